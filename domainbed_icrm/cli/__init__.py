@@ -1,0 +1,1 @@
+"""The `domainbed-icrm` commands, one module each."""

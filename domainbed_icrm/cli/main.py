@@ -1,0 +1,62 @@
+"""`domainbed-icrm`: finds the command and turns bad input into a message.
+
+Each command is a module here with `add_arguments(parser)` and `run(args) -> exit status`.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from domainbed_icrm.cli.host_flags import expand_abbreviations
+from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.version import __version__
+
+COMMANDS = {
+    "demo": "ERM against ICRM on rotated digits, in a few minutes",
+    "train": "run one job (DomainBed's train)",
+    "sweep": "launch, inspect or clean a sweep (DomainBed's sweep)",
+    "collect": "print the result tables (DomainBed's collect_results)",
+    "evaluate": "score finished jobs again: other context sizes, methods or controls",
+    "prepare": "download or build a dataset, and check it",
+    "report": "write an HTML report with figures",
+    "list": "show the algorithms, datasets, backbones and launchers",
+    "doctor": "check the hook, the host, the plugins and the device",
+}
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # `| head`: keep Python's last flush quiet too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0].startswith("-"):
+        overview = argparse.ArgumentParser(
+            prog="domainbed-icrm",
+            usage="%(prog)s COMMAND [options]",
+            description="commands:\n" + "\n".join(f"  {n:9} {s}" for n, s in COMMANDS.items()),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        overview.add_argument("--version", action="version", version=__version__)
+        overview.parse_args(argv)
+        overview.print_help()
+        return 2
+    name, *rest = argv
+    if name not in COMMANDS:
+        raise UserError(f"Unknown command {name!r}.{nearest(name, COMMANDS)} See --help.")
+    command = importlib.import_module(f"domainbed_icrm.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"domainbed-icrm {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    return int(command.run(parser.parse_args(expand_abbreviations(name, rest))))

@@ -1,0 +1,83 @@
+"""The base of this package's datasets."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from domainbed_icrm.data.environment import Environment
+from domainbed_icrm.data.preprocessing import Preprocessing
+from domainbed_icrm.errors import UserError
+
+
+class EnvironmentDataset:
+    """A list of environments with the attributes of DomainBed's `MultipleDomainDataset`.
+
+    Subclasses are built as `cls(root, test_envs, hparams)`. Either every environment has a role
+    (a fixed split, which ignores `test_envs`) or none has.
+    """
+
+    N_STEPS = 5001
+    CHECKPOINT_FREQ = 100
+    N_WORKERS = 0
+    #: Names, where they are known without the data. Instances always have them.
+    ENVIRONMENTS: Sequence[str] = ()
+    #: True if the environments show the same examples, so all must hold out the same ones.
+    SHARED_EXAMPLES: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        environments: Sequence[Environment],
+        input_shape: tuple[int, ...],
+        class_names: Sequence[str],
+        fingerprint: str,
+        preprocessing: Preprocessing | None = None,
+        variant: str | None = None,
+    ) -> None:
+        if empty := [env.name for env in environments if not len(env)]:
+            raise UserError(f"{type(self).__name__}: the environment {empty[0]!r} has no examples.")
+        self.datasets = list(environments)
+        self.ENVIRONMENTS = [env.name for env in environments]
+        self.input_shape = input_shape
+        self.class_names = list(class_names)
+        self.num_classes = len(class_names)
+        self.fingerprint = fingerprint
+        self.preprocessing = preprocessing
+        self.variant = variant
+
+    @property
+    def fixed_split(self) -> bool:
+        return self.datasets[0].role is not None
+
+    def official_metrics(self, predictions: Mapping[int, np.ndarray]) -> dict[str, float]:
+        """The benchmark's own scores, from the predicted classes of each test environment."""
+        return {}
+
+    def export_predictions(
+        self, folder: Path, trial_seed: int, predictions: Mapping[int, np.ndarray]
+    ) -> list[Path]:
+        """Write the validation and test predictions in the benchmark's submission layout."""
+        raise UserError(f"{type(self).__name__} has no submission layout; WILDS datasets do.")
+
+    def __getitem__(self, index: int) -> Environment:
+        return self.datasets[index]
+
+    def __len__(self) -> int:
+        return len(self.datasets)
+
+
+def fingerprint(*parts: object) -> str:
+    """A short digest of arrays and plain values. Give it nothing that varies between machines."""
+    digest = hashlib.sha256()
+    for part in parts:
+        is_array = isinstance(part, np.ndarray)
+        digest.update(np.ascontiguousarray(part).data if is_array else repr(part).encode())
+    return digest.hexdigest()[:12]
+
+
+def data_folder(root: str | Path | None, dataset: str) -> Path:
+    if root is None:
+        raise UserError(f"{dataset} needs --data_dir.")
+    return Path(root).expanduser()

@@ -1,0 +1,103 @@
+"""FEMNIST: handwritten characters, with one environment per writer."""
+
+import json
+import shlex
+import string
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from domainbed_icrm.data.base import EnvironmentDataset, data_folder, fingerprint
+from domainbed_icrm.data.cache import Arrays, cached_arrays, file_stamps
+from domainbed_icrm.data.environment import ArrayEnvironment
+from domainbed_icrm.data.preprocessing import greyscale
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.hooks import Hparams
+from domainbed_icrm.records import Role
+
+CLASSES = string.digits + string.ascii_uppercase + string.ascii_lowercase
+ROLES: tuple[Role, ...] = ("train", "val", "test")
+FOLDERS = ("femnist-data", "femnist")
+
+
+class FEMNIST(EnvironmentDataset):
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
+        shards = _find_shards(data_folder(root, "FEMNIST"))
+        stamps = file_stamps(path for paths in shards.values() for path in paths)
+        arrays = cached_arrays("femnist", stamps, lambda: _parse(shards))
+        preprocessing = greyscale(invert=True)
+        ends = np.cumsum(arrays["counts"])
+        environments = [
+            ArrayEnvironment(
+                str(writer),
+                ROLES[role],
+                arrays["images"][end - count : end],
+                arrays["labels"][end - count : end],
+                preprocessing.normalize,
+            )
+            for writer, role, count, end in zip(
+                arrays["writers"], arrays["roles"], arrays["counts"], ends, strict=True
+            )
+        ]
+        digest = str(arrays["fingerprint"][0])
+        super().__init__(environments, (1, 28, 28), CLASSES, digest, preprocessing)
+
+
+def _find_shards(data_dir: Path) -> dict[Role, list[Path]]:
+    folder = next((data_dir / name for name in FOLDERS if (data_dir / name).is_dir()), None)
+    shards = {
+        role: sorted(folder.glob(f"{role}/[!.]*.json")) if folder else [] for role in ROLES
+    }
+    if missing := [role for role in ROLES if not shards[role]]:
+        found = f"no JSON in {folder}/{missing[0]}" if folder else "no such folder"
+        raise UserError(
+            f"FEMNIST: expected {data_dir / FOLDERS[0]}/{{train,val,test}}/*.json, found {found}. "
+            f"Run: domainbed-icrm prepare FEMNIST --data_dir {shlex.quote(str(data_dir))}"
+        )
+    return shards
+
+
+def _parse(shards: dict[Role, list[Path]]) -> Arrays:
+    writers: dict[str, tuple[int, Path, np.ndarray, np.ndarray]] = {}
+    for role, paths in shards.items():
+        for path in paths:
+            for name, images, labels in read_leaf(path):
+                if name in writers:
+                    raise UserError(
+                        f"FEMNIST: the writer {name} is in both {writers[name][1]} and {path}. "
+                        "Each writer must be in one file of one split."
+                    )
+                writers[name] = (ROLES.index(role), path, images, labels)
+    names = sorted(writers, key=lambda name: (writers[name][0], name))
+    arrays = {
+        "writers": np.array(names),
+        "roles": np.array([writers[name][0] for name in names], np.int64),
+        "counts": np.array([len(writers[name][3]) for name in names], np.int64),
+        "images": np.concatenate([writers[name][2] for name in names]),
+        "labels": np.concatenate([writers[name][3] for name in names]),
+    }
+    return {**arrays, "fingerprint": np.array([fingerprint(*arrays.values())])}
+
+
+def read_leaf(path: Path) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each writer of a LEAF file: name, uint8 images [n, 1, 28, 28] on white, and labels."""
+    try:
+        leaf = json.loads(path.read_bytes())
+        if not leaf["users"]:
+            raise ValueError("it lists no writer")
+        for name in leaf["users"]:
+            x, y = (np.array(leaf["user_data"][name][key], np.float32) for key in "xy")
+            if y.ndim != 1 or not len(y) or x.shape != (len(y), 784):
+                raise ValueError(f"writer {name} has x of shape {x.shape} and y of {y.shape}")
+            if not ((x >= 0) & (x <= 1)).all():
+                raise ValueError(f"writer {name} has pixels outside 0 to 1")
+            if not np.isin(y, np.arange(len(CLASSES))).all():
+                raise ValueError(f"writer {name} has labels outside 0 to {len(CLASSES) - 1}")
+            images = np.rint(x * 255).astype(np.uint8).reshape(-1, 1, 28, 28)
+            yield str(name), images, y.astype(np.int64)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
+        raise UserError(
+            f"{path} is not FEMNIST in LEAF's format (rows of 784 pixels with labels): {cause}."
+        ) from error

@@ -1,0 +1,41 @@
+"""From a picture to a network's input."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What a dataset does to its evaluation images. It is saved with each trained model."""
+
+    size: int
+    channels: int = 3
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    #: For dark ink on white paper.
+    invert: bool = False
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        """One picture of any mode and size -> [channels, size, size]."""
+        image = image.convert("RGB" if self.channels == 3 else "L")
+        image = image.resize((self.size, self.size), Image.Resampling.BILINEAR)
+        return self.normalize(torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1))
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        """uint8 [..., channels, height, width] -> float32 of the same shape."""
+        x = pixels.float().div_(255)
+        if self.invert:
+            x = 1 - x
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        return x.sub_(mean).div_(std)
+
+
+def greyscale(size: int = 28, invert: bool = False) -> Preprocessing:
+    return Preprocessing(size, channels=1, mean=(0.0,), std=(1.0,), invert=invert)

@@ -1,0 +1,32 @@
+"""Errors that the user can act on."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UserError(ValueError):
+    """Bad input. Commands print the message, which gives cause and remedy, without a traceback."""
+
+
+class DivergedError(ArithmeticError):
+    """A loss or a prediction is not finite."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name closest to `name`, or "" if none is close."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
+    return f" Did you mean {by_folded[matches[0]]!r}?" if matches else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"This needs {module!r}, which failed to import ({error}). "
+            f"Install it with: pip install 'domainbed-icrm[{extra}]'"
+        ) from error

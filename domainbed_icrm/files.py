@@ -1,0 +1,48 @@
+"""Writing files so that a reader never meets half of one."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from domainbed_icrm.errors import UserError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def write_error(path: Path, error: OSError) -> UserError:
+    return UserError(
+        f"Cannot write {path}: {error.strerror or error}. "
+        "What was saved before is intact; fix the cause and run the command again."
+    )
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write under a temporary name; `path` is replaced only once everything is on disk."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def cache_root() -> Path:
+    """Where parsed data and file indexes go. Data folders may be read-only, so never there."""
+    if chosen := os.environ.get("DOMAINBED_ICRM_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "domainbed-icrm"

@@ -1,0 +1,1 @@
+"""The only code that imports or patches DomainBed and wilds."""

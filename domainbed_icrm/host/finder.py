@@ -1,0 +1,77 @@
+"""What the start-up hook does when DomainBed or wilds is imported."""
+
+import pkgutil
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+SCRIPTS = {
+    "domainbed.scripts.train": "train",
+    "domainbed.scripts.sweep": "sweep",
+    "domainbed.scripts.collect_results": "collect",
+}
+#: module -> the function that is called with it once it has loaded
+PATCHES = {
+    "domainbed.algorithms": "domainbed_icrm.host.patches:add_algorithms",
+    "domainbed.datasets": "domainbed_icrm.host.patches:add_datasets",
+    "domainbed.hparams_registry": "domainbed_icrm.host.patches:add_hparams",
+    "domainbed.command_launchers": "domainbed_icrm.host.patches:add_launchers",
+    "domainbed.networks": "domainbed_icrm.host.patches:add_backbones",
+    "wilds": "domainbed_icrm.host.wilds_patch:add_datasets",
+}
+_ENTER = "__import__('domainbed_icrm.host.routing', fromlist=['enter']).enter(globals())"
+
+_standing_down = False
+
+
+def stand_down() -> None:
+    """Leave every later import alone: the host's own script is about to run."""
+    global _standing_down
+    _standing_down = True
+
+
+class PatchingLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        pkgutil.resolve_name(PATCHES[self.name])(module)
+
+
+class ScriptLoader(SourceFileLoader):
+    """Puts the choice of route in front of a script. `python -m` runs what `get_code` gives."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(_ENTER, "<domainbed-icrm routing>", "exec")
+
+    def host_code(self) -> CodeType | None:
+        return super().get_code(self.name)
+
+
+def find_spec(name: str, path: Any, boot_finder: object) -> ModuleSpec | None:
+    if _standing_down:
+        return None
+    others = (f for f in sys.meta_path if f is not boot_finder and hasattr(f, "find_spec"))
+    spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+    if spec is None:
+        return _without_host(name)
+    if name == "domainbed" and spec.origin:
+        from domainbed_icrm.host.routing import check_direct_run
+
+        check_direct_run(spec.origin)
+    if type(spec.loader) is SourceFileLoader and spec.origin:
+        if name in SCRIPTS:
+            spec.loader = ScriptLoader(name, spec.origin)
+        elif name in PATCHES:
+            spec.loader = PatchingLoader(name, spec.origin)
+    return spec
+
+
+def _without_host(name: str) -> ModuleSpec | None:
+    """Just enough for `python -m` to reach a script's name; `import domainbed` still fails."""
+    starting = sys.argv[:1] == ["-m"]
+    module = sys.orig_argv[-len(sys.argv)].removeprefix("-m") if starting else ""
+    if module not in SCRIPTS or not f"{module}.".startswith(f"{name}."):
+        return None
+    if name == module:
+        return ModuleSpec(name, ScriptLoader(name, ""), origin="domainbed-icrm")
+    return ModuleSpec(name, None, is_package=True)

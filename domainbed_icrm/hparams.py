@@ -1,0 +1,181 @@
+"""Resolving and checking a job's hyperparameters."""
+
+import copy
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from domainbed_icrm import registry
+from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.hooks import AlgorithmEntry, DatasetEntry, Hparam, Hparams, Rule
+from domainbed_icrm.seeding import seed_hash
+
+PRESETS = ("paper", "release", "quick")
+
+BOOLEAN = Rule("true or false", lambda value: value in (True, False))
+TEXT = Rule("a text", lambda value: isinstance(value, str) and bool(value))
+
+
+def integer(low: int, high: float = math.inf) -> Rule:
+    span = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
+    return Rule(f"a whole number {span}", lambda v: type(v) is int and low <= v <= high)
+
+
+def number(low: float = -math.inf) -> Rule:
+    span = "" if low == -math.inf else f" of at least {low}"
+    return Rule(
+        f"a finite number{span}",
+        lambda value: type(value) in (int, float) and math.isfinite(value) and value >= low,
+    )
+
+
+def one_of(*choices: object) -> Rule:
+    return Rule("one of " + ", ".join(map(json.dumps, choices)), lambda value: value in choices)
+
+
+def optional(rule: Rule) -> Rule:
+    return Rule(f"{rule.expected}, or null", lambda value: value is None or rule.accepts(value))
+
+
+# What the methods here read, for when neither a host nor the dataset gives a value.
+_FALLBACKS = {
+    "lr": Hparam(1e-3, rule=number(0)),
+    "weight_decay": Hparam(0.0, rule=number(0)),
+    "batch_size": Hparam(32, rule=integer(1, 10**6)),
+    "class_balanced": Hparam(False, rule=BOOLEAN),
+    "data_augmentation": Hparam(True, rule=BOOLEAN),
+    "nonlinear_classifier": Hparam(False, rule=BOOLEAN),
+    "freeze_bn": Hparam(False, rule=BOOLEAN),
+    "resnet_dropout": Hparam(0.0, rule=number(0)),
+}
+
+
+def parse(text: str | None) -> Hparams:
+    """The value of `--hparams`."""
+    if not text:
+        return {}
+    example = """for example --hparams '{"preset": "quick"}'"""
+    try:
+        chosen = json.loads(text, object_pairs_hook=_refuse_repeats)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"--hparams is not valid JSON ({error}); {example}.") from error
+    if not isinstance(chosen, dict):
+        raise UserError(f"--hparams must be a JSON object; {example}.")
+    return chosen
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> Hparams:
+    values: Hparams = {}
+    for name, value in pairs:
+        if name in values:
+            raise UserError(f"--hparams gives {name!r} twice.")
+        values[name] = value
+    return values
+
+
+def resolve(
+    algorithm: str, dataset: str, chosen: Mapping[str, Any] | None = None, seed: int | None = None
+) -> Hparams:
+    """The defaults, or the random draw for `seed`, with the user's `chosen` values on top."""
+    chosen = dict(chosen or {})
+    method, data = registry.algorithm(algorithm), registry.dataset(dataset)
+    preset = chosen.get("preset", PRESETS[0])
+    _check_value("preset", preset, one_of(*PRESETS))
+    specs = _FALLBACKS | _host_specs(method, data, seed)
+    for name in filter(None, [method.base, method.name]):
+        own = _plugin_specs(name, data.name, preset)
+        if name != method.name or not method.base:
+            specs = _override(specs, own)
+        else:  # A wrapper adds to its base's values; the dataset's must not replace those again.
+            shared = _plugin_specs("", data.name, preset)
+            specs = _override(specs, {k: spec for k, spec in own.items() if k not in shared})
+    _check_chosen(chosen, specs)
+
+    values = {k: _value(k, spec, seed) for k, spec in specs.items()} | chosen
+    for name, value in values.items():
+        if callable(value):
+            values[name] = value(values)
+    values["context_sizes"] = sorted(values["context_sizes"])
+    if not method.any_envs:
+        if chosen.get("envs_per_step"):
+            raise UserError(
+                f"{method.name} may take a minibatch's position in the list for its environment, "
+                "so it needs every environment at each step. Leave out envs_per_step, or set it to 0."
+            )
+        values["envs_per_step"] = 0
+    for name in filter(None, [method.base, method.name]):
+        registry.plugins().hook.domainbed_check_hparams(
+            algorithm=name, dataset=data.name, hparams=values
+        )
+    return values
+
+
+def plugin_specs() -> dict[str, Hparam]:
+    """Every hyperparameter that some plugin declares."""
+    algorithms = [*registry.names("algorithm"), "ERM_MAP"]
+    pairs = [(name, "") for name in algorithms] + [("", d) for d in registry.names("dataset")]
+    specs = dict(_FALLBACKS)
+    for preset in PRESETS:
+        for pair in pairs:
+            specs = _override(specs, _plugin_specs(*pair, preset))
+    return specs
+
+
+def _plugin_specs(algorithm: str, dataset: str, preset: str) -> dict[str, Hparam]:
+    hook = registry.plugins().hook.domainbed_hparams
+    specs: dict[str, Hparam] = {}
+    for answer in reversed(hook(algorithm=algorithm, dataset=dataset, preset=preset)):
+        specs = _override(specs, answer)
+    return specs
+
+
+def _override(specs: dict[str, Hparam], newer: Mapping[str, Hparam]) -> dict[str, Hparam]:
+    """A new default keeps the rule of the one it replaces."""
+    return specs | {
+        name: replace(spec, rule=specs[name].rule) if name in specs and not spec.rule else spec
+        for name, spec in newer.items()
+    }
+
+
+def _host_specs(method: AlgorithmEntry, data: DatasetEntry, seed: int | None) -> dict[str, Hparam]:
+    base = registry.algorithm(method.base) if method.base else method
+    checkout = registry.host()
+    if checkout is None:
+        return {}
+    # The host gives an unknown dataset its values for large images.
+    like = "RotatedMNIST" if data.small_images and not data.from_host else data.name
+    values = checkout.hparams(base.name, like, seed)
+    return _override(_FALLBACKS, {name: Hparam(value) for name, value in values.items()})
+
+
+def _value(name: str, spec: Hparam, seed: int | None) -> Any:
+    if seed is None or spec.draw is None:
+        return copy.copy(spec.default)
+    import numpy as np
+
+    drawn = spec.draw(np.random.RandomState(seed_hash(seed, name)))
+    return drawn.item() if isinstance(drawn, np.generic) else drawn
+
+
+def _check_chosen(chosen: Hparams, specs: Mapping[str, Hparam]) -> None:
+    """One `--hparams` serves a whole sweep, so a key of another algorithm is allowed."""
+    known = specs if chosen.keys() <= specs.keys() else {**plugin_specs(), **specs}
+    checkout = registry.host()
+    names = known.keys() | (checkout.hparam_names() if checkout else set())
+    for name, value in chosen.items():
+        if name not in names:
+            raise UserError(f"Unknown hyperparameter {name!r}.{nearest(name, names)}")
+        if name in known:
+            _check_value(name, value, known[name].rule or _rule_like(known[name].default))
+
+
+def _rule_like(default: object) -> Rule | None:
+    rules = {bool: BOOLEAN, int: number(), float: number(), str: TEXT}
+    return rules.get(type(default))
+
+
+def _check_value(name: str, value: object, rule: Rule | None) -> None:
+    if rule and not rule.accepts(value):
+        raise UserError(f"The hyperparameter {name} must be {rule.expected}, not {value!r}.")

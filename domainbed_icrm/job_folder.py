@@ -1,0 +1,131 @@
+"""The files of one job, and the state that they show."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.files import write_text
+
+FORMAT = 1
+
+
+class State(StrEnum):
+    DONE = "done"
+    RUNNING = "running"
+    FAILED = "failed"
+    DIVERGED = "diverged"
+    #: Stopped or killed part-way; the next launch continues it.
+    INTERRUPTED = "interrupted"
+    WAITING = "waiting"
+
+
+class JobBusyError(UserError):
+    """Another process holds the job."""
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    path: Path
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results.jsonl"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations.jsonl"
+
+    @property
+    def last_model(self) -> Path:
+        return self.path / "model.pkl"
+
+    @property
+    def selected_model(self) -> Path:
+        return self.path / "selected.pkl"
+
+    @property
+    def resume_point(self) -> Path:
+        return self.path / "resume.pt"
+
+    @property
+    def out_log(self) -> Path:
+        return self.path / "out.txt"
+
+    @property
+    def err_log(self) -> Path:
+        return self.path / "err.txt"
+
+    @property
+    def done(self) -> Path:
+        return self.path / "done"
+
+    @property
+    def status_file(self) -> Path:
+        return self.path / "job.json"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    def status(self) -> dict[str, Any]:
+        """`args`, and `state` and `cause` after a bad end. Empty for a job that the host made."""
+        try:
+            status = json.loads(self.status_file.read_bytes())
+        except (OSError, ValueError):
+            return {}
+        if not isinstance(status, dict) or not isinstance(status.get("format"), int):
+            return {}
+        if status["format"] > FORMAT:
+            raise UserError(f"{self.status_file} is from a newer domainbed-icrm. Upgrade it.")
+        return status
+
+    def write_status(
+        self, args: dict[str, Any], state: State | None = None, cause: str | None = None
+    ) -> None:
+        status = {"format": FORMAT, "args": args, "state": state, "cause": cause}
+        write_text(self.status_file, json.dumps(status, sort_keys=True, indent=1))
+
+    def state(self) -> State:
+        if self.done.exists():
+            return State.DONE
+        if not self.path.is_dir():
+            return State.WAITING
+        if self._is_locked():
+            return State.RUNNING
+        if self.done.exists():  # It finished between the two looks.
+            return State.DONE
+        return State(self.status().get("state") or State.INTERRUPTED)
+
+    @contextmanager
+    def claim(self, timeout: float = 1.0) -> Iterator[None]:
+        """Hold the job. The system frees the lock when its process dies, however that happens.
+
+        The wait only outlasts another process's look at the state.
+        """
+        lock = FileLock(self.lock_file, timeout=timeout)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise JobBusyError(f"Another process is running the job in {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _is_locked(self) -> bool:
+        if not self.lock_file.exists():
+            return False
+        try:
+            with self.claim(timeout=0):
+                return False
+        except JobBusyError:
+            return True
+        except OSError:  # A read-only copy of a sweep: nothing runs in it.
+            return False

@@ -1,0 +1,1 @@
+"""The learning algorithms, one file per method."""

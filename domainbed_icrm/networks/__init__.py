@@ -1,0 +1,1 @@
+"""Backbones, the GPT-2 head and adapters."""

@@ -1,0 +1,1 @@
+"""Training jobs, checkpoints, sweeps and launchers."""

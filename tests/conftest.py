@@ -1,0 +1,48 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.helpers import ROOT
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+# Test processes run side by side.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["DOMAINBED_ICRM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def checkout():
+    """The path of a real DomainBed checkout."""
+    places = [os.environ.get("DOMAINBED_DIR"), ROOT.parent / "DomainBed", Path.home() / "DomainBed"]
+    for place in filter(None, places):
+        if (Path(place) / "domainbed" / "algorithms.py").exists():
+            return Path(place).resolve()
+    pytest.skip("no DomainBed checkout in DOMAINBED_DIR, ../DomainBed or ~/DomainBed")
+
+
+@pytest.fixture
+def host(checkout, monkeypatch):
+    """Makes the real checkout importable, in this process and its children, for one test."""
+    monkeypatch.syspath_prepend(checkout)
+    monkeypatch.setenv("PYTHONPATH", str(checkout))
+    yield checkout
+    for name in [name for name in sys.modules if name.partition(".")[0] == "domainbed"]:
+        del sys.modules[name]
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("ICRM_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("ICRM_TEST_DATA does not name a folder of real data samples")
+    return Path(folder).resolve()

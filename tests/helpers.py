@@ -1,0 +1,76 @@
+"""Ways to run the commands, and settings that keep a job tiny."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from domainbed_icrm.cli.main import main
+
+ROOT = Path(__file__).resolve().parents[1]
+TINY = {"preset": "quick", "n_layer": 1, "n_embd": 16, "context_sizes": [0, 4], "batch_size": 8}
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, f"exit {self.code}\n{self.out}\n{self.err}"
+        return self
+
+    def refused(self, *words):
+        assert self.code != 0, self.out
+        assert "Traceback" not in self.err, self.err
+        for word in words:
+            assert word in self.err, self.err
+        return self
+
+
+def tiny(**changes):
+    return json.dumps(TINY | changes)
+
+
+def cli(*args):
+    """`domainbed-icrm ...` in this process, which spares the start-up."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            code = main([str(arg) for arg in args])
+        except SystemExit as stop:
+            code = stop.code
+    return Result(code, out.getvalue(), err.getvalue())
+
+
+def python(*args, cwd, env=None, stdin="", executable=sys.executable, timeout=600):
+    """A new interpreter. The host's jobs call a bare `python`, so ours leads the PATH."""
+    path = f"{Path(executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        [executable, *map(str, args)],
+        cwd=cwd,
+        env={**os.environ, "PATH": path, **(env or {})},
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def train(folder, algorithm="ICRM", dataset="GaussianShift", *flags, steps=3, **hparams):
+    """One tiny job in this process."""
+    return cli(
+        "train",
+        *("--algorithm", algorithm, "--dataset", dataset, "--output_dir", folder),
+        *("--steps", steps, "--hparams", tiny(**hparams), *flags),
+    )
+
+
+def records(folder, name="results.jsonl"):
+    return [json.loads(line) for line in (Path(folder) / name).read_text().splitlines()]

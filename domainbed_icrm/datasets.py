@@ -1,7 +1,9 @@
 """The catalogue of datasets, with the hyperparameters that each brings."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
+from domainbed_icrm import registry
 from domainbed_icrm.hooks import DatasetEntry, Hparam, hookimpl
 from domainbed_icrm.presets import fixed, quick_training, table6
 
@@ -33,6 +35,23 @@ def _colored_mnist(preset: str) -> dict[str, Hparam]:
     if preset != "quick":
         return {}
     return fixed(backbone="half_size_mlp", batch_size=4096, steps=701, checkpoint_freq=100)
+
+
+def _colored_mnist_shift(preset: str) -> dict[str, Hparam]:
+    backbone = Hparam(lambda hp: "host" if registry.host() else "convnet")
+    return _domainbed_search(small_images=True) | {"backbone": backbone} | _colored_mnist(preset)
+
+
+def _domainbed_search(small_images: bool) -> dict[str, Hparam]:
+    """DomainBed's defaults and ranges, for when there is no checkout to give them."""
+    if registry.host():
+        return {}
+    search = table6(small_images)
+    if small_images:
+        batch_size = Hparam(64, lambda r: int(2 ** r.uniform(3, 9)))
+        return {"lr": replace(search["lr"], default=1e-3), "batch_size": batch_size}
+    batch_size = Hparam(32, lambda r: int(2 ** r.uniform(3, 5.5)))
+    return search | {"lr": replace(search["lr"], default=5e-5), "batch_size": batch_size}
 
 
 _CATALOGUE: list[tuple[DatasetEntry, Defaults]] = [
@@ -77,6 +96,16 @@ _CATALOGUE: list[tuple[DatasetEntry, Defaults]] = [
             small_images=True,
         ),
         _gaussian,
+    ),
+    (
+        DatasetEntry(
+            "ColoredMNISTShift",
+            "domainbed_icrm.data.colored_mnist_shift:ColoredMNISTShift",
+            "ColoredMNIST with five test shifts in one run",
+            fixed_split=True,
+            small_images=True,
+        ),
+        _colored_mnist_shift,
     ),
 ]
 _DEFAULTS = {entry.name: defaults for entry, defaults in _CATALOGUE}

@@ -1,6 +1,23 @@
 """Shows the plugins' datasets in `wilds`."""
 
+import importlib
+import sys
 from types import ModuleType
+
+
+def skip_version_check() -> None:
+    """Import wilds without the thread in which it asks PyPI for its latest version."""
+    if "wilds" in sys.modules:
+        return
+    # wilds starts no check if this package fails to import, which None brings about.
+    loaded = sys.modules.get("outdated")
+    sys.modules["outdated"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("wilds")
+    finally:
+        del sys.modules["outdated"]
+        if loaded:
+            sys.modules["outdated"] = loaded
 
 
 def add_datasets(wilds: ModuleType) -> None:

@@ -13,7 +13,7 @@ from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.records import Role
 
 LABEL_NOISE = 0.25
-#: For each third of MNIST: its role, and how often colour agrees with the label in its environments.
+#: For each third of MNIST: its role, and how often colour agrees with the label.
 THIRDS: tuple[tuple[Role, tuple[float, ...]], ...] = (
     ("train", (0.9,)),
     ("train", (0.8,)),

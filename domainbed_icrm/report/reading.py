@@ -1,0 +1,170 @@
+"""Reading a sweep folder, however damaged or mixed."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from domainbed_icrm import records
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.job_folder import JobFolder, State
+from domainbed_icrm.records import Record
+from domainbed_icrm.report.runs import Checkpoint, CheckpointReader, Data, Run, check_args, run_of
+
+_NOT_A_RECORD = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+_EVALUATION_KEYS = {"trained_as", "selection", "context_from"}
+
+
+@dataclass
+class Reading:
+    runs: list[Run] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    n_records: int = 0
+    #: One copy of each list of environments: a sweep repeats it in thousands of jobs.
+    _shared: dict[Data | None, Data | None] = field(default_factory=dict)
+
+    def read_job(self, job: JobFolder) -> None:
+        status = job.status()
+        try:
+            state = job.state()
+        except ValueError:  # A stranger's job.json.
+            state = State.INTERRUPTED
+        cause = str(status["cause"]) if status.get("cause") else None
+        runs = self._read_results(job, state, cause)
+        if runs:
+            self.runs += [*runs, *self._read_evaluations(job, runs[-1])]
+            return
+        try:
+            check_args(status["args"])
+        except _NOT_A_RECORD:
+            if job.err_log.is_file():
+                self.warnings.append(f"{job.path} holds a job with no record; see its err.txt.")
+            return
+        if state is State.DONE:
+            state, cause = State.FAILED, "its records are missing"
+        self.runs.append(Run(job.path, status["args"], state, cause))
+
+    def _read_results(self, job: JobFolder, state: State, cause: str | None) -> list[Run]:
+        # The host appends whatever is run into a folder, so one file may hold several runs.
+        found: list[tuple[CheckpointReader, dict[int, Checkpoint]]] = []
+        repeats = 0
+        skipped: list[int] = []
+        for number, record in self._lines(job.results, skipped):
+            try:
+                known = next((f for f in found if _belongs(record, f[0].run)), None)
+                read, by_step = known or (CheckpointReader(self._run(record, job, state)), {})
+                checkpoint = read(record)
+            except _NOT_A_RECORD:
+                skipped.append(number)
+                continue
+            if not known:
+                found.append((read, by_step))
+            repeats += checkpoint.step in by_step
+            by_step[checkpoint.step] = checkpoint
+            if read.run.details and record[records.KEY].get("repeated_context"):
+                read.run.details["repeated_context"] = True
+        self._warn_of(job.results, skipped)
+        if repeats:
+            self.warnings.append(
+                f"{job.results} repeats {repeats} record(s); the later of each counts, once."
+            )
+        for read, by_step in found:
+            read.run.checkpoints = [by_step[step] for step in sorted(by_step)]
+            read.run.cause = cause
+            _correct_state(read.run)
+            self.n_records += len(by_step)
+        return [read.run for read, _ in found]
+
+    def _read_evaluations(self, job: JobFolder, trained: Run) -> list[Run]:
+        runs = []
+        skipped: list[int] = []
+        for number, record in self._lines(job.evaluations, skipped):
+            try:
+                run = self._run(record, job, trained.state)
+                run.trained, run.cause = trained, trained.cause
+                if not all(isinstance(run.evaluation[key], str) for key in _EVALUATION_KEYS):
+                    raise TypeError("not an evaluation")
+                run.checkpoints = [CheckpointReader(run)(record)]
+                runs.append(run)
+            except _NOT_A_RECORD:
+                skipped.append(number)
+        self._warn_of(job.evaluations, skipped)
+        self.n_records += len(runs)
+        return runs
+
+    def _run(self, record: Record, job: JobFolder, state: State) -> Run:
+        run = run_of(record, job.path, state, None)
+        run.data = self._shared.setdefault(run.data, run.data)
+        return run
+
+    def _lines(self, path: Path, skipped: list[int]) -> Iterator[tuple[int, Record]]:
+        try:
+            with path.open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    try:
+                        record = json.loads(line)
+                        newer = records.KEY in record and (
+                            record[records.KEY]["format"] > records.FORMAT
+                        )
+                    except _NOT_A_RECORD:
+                        skipped += [number] if line.strip() else []
+                        continue
+                    if newer:
+                        raise UserError(
+                            f"{path} is in record format {record[records.KEY]['format']}, from a "
+                            f"newer domainbed-icrm; this one reads format {records.FORMAT}. "
+                            "Upgrade it."
+                        )
+                    yield number, record
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            self.warnings.append(f"Cannot read {path}: {error.strerror}. It is left out.")
+
+    def _warn_of(self, path: Path, skipped: list[int]) -> None:
+        if skipped:
+            more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
+            self.warnings.append(
+                f"{path}: skipped line {skipped[0]}{more} (truncated, or not a record)."
+            )
+
+
+def _belongs(record: Record, run: Run) -> bool:
+    return bool(record["args"] == run.args) and (records.KEY in record) == bool(run.details)
+
+
+def _correct_state(run: Run) -> None:
+    """The records know better than a `done` file that was not copied, or that an older run left."""
+    n_steps = run.details.get("n_steps") or run.args.get("steps")
+    if isinstance(n_steps, int) and run.state in (State.DONE, State.INTERRUPTED):
+        run.state = State.DONE if run.checkpoints[-1].step >= n_steps - 1 else State.INTERRUPTED
+    # The host trains on through a non-finite loss.
+    for checkpoint in run.checkpoints:
+        if checkpoint.loss is not None and not math.isfinite(checkpoint.loss):
+            run.state = State.DIVERGED
+            run.cause = run.cause or f"the loss is {checkpoint.loss} at step {checkpoint.step}"
+
+
+def read_folder(folder: Path) -> Reading:
+    """The jobs one level below `folder`, and `folder` itself if it is a job."""
+    reading = Reading()
+    try:
+        paths = [folder, *sorted(folder.iterdir())]
+    except OSError as error:
+        raise UserError(
+            f"Cannot read the folder {folder}: {error.strerror}. "
+            "Give --input_dir the --output_dir of a sweep or of a job."
+        ) from error
+    for path in paths:
+        try:
+            if path.is_dir():
+                reading.read_job(JobFolder(path))
+        except OSError as error:
+            reading.warnings.append(f"Cannot read {path}: {error.strerror}. It is left out.")
+    if not reading.runs:
+        raise UserError(
+            f"No results in {folder}, nor in the folders directly inside it. Give --input_dir the "
+            "--output_dir of a sweep or of a job." + "".join(f"\n{w}" for w in reading.warnings[:5])
+        )
+    return reading

@@ -21,10 +21,18 @@ def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
     return [(str(path.resolve()), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
 
 
-def cached_arrays(name: str, key: object, build: Callable[[], Arrays]) -> Arrays:
-    """The arrays that `build` gives, stored under `key`. Of parallel jobs, only one builds."""
+def cached_arrays(
+    name: str,
+    key: object,
+    build: Callable[[], Arrays],
+    is_current: Callable[[Arrays], bool] = lambda arrays: True,
+) -> Arrays:
+    """The arrays that `build` gives, stored under `key`. Of parallel jobs, only one builds.
+
+    A stored entry that `is_current` rejects is replaced.
+    """
     folder = cache_root() / f"{name}-v{FORMAT}-{fingerprint(key)}"
-    if arrays := _read(folder):
+    if (arrays := _read(folder)) and is_current(arrays):
         return arrays
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -34,7 +42,7 @@ def cached_arrays(name: str, key: object, build: Callable[[], Arrays]) -> Arrays
         failure.args = (f"{failure} DOMAINBED_ICRM_CACHE chooses another cache folder.",)
         raise failure from error
     with lock:
-        if arrays := _read(folder):
+        if (arrays := _read(folder)) and is_current(arrays):
             return arrays
         arrays = build()
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,7 +1,6 @@
 """FEMNIST: handwritten characters, with one environment per writer."""
 
 import json
-import shlex
 import string
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +10,8 @@ import numpy as np
 from domainbed_icrm.data.base import EnvironmentDataset, data_folder, fingerprint
 from domainbed_icrm.data.cache import Arrays, cached_arrays, file_stamps
 from domainbed_icrm.data.environment import ArrayEnvironment
+from domainbed_icrm.data.generated import read_generated
+from domainbed_icrm.data.layout import found_near, prepare_command
 from domainbed_icrm.data.preprocessing import greyscale
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import Hparams
@@ -19,14 +20,20 @@ from domainbed_icrm.records import Role
 CLASSES = string.digits + string.ascii_uppercase + string.ascii_lowercase
 ROLES: tuple[Role, ...] = ("train", "val", "test")
 FOLDERS = ("femnist-data", "femnist")
+FROM_LEAF = "femnist-leaf"
+PREPROCESSING = greyscale(invert=True)
 
 
 class FEMNIST(EnvironmentDataset):
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
-        shards = _find_shards(data_folder(root, "FEMNIST"))
+        data_dir = data_folder(root, "FEMNIST")
+        published = any(any((data_dir / name).glob("val/*.json")) for name in FOLDERS)
+        if not published and (data_dir / FROM_LEAF).is_dir():
+            self._init_from_leaf(data_dir / FROM_LEAF)
+            return
+        shards = _find_shards(data_dir)
         stamps = file_stamps(path for paths in shards.values() for path in paths)
         arrays = cached_arrays("femnist", stamps, lambda: _parse(shards))
-        preprocessing = greyscale(invert=True)
         ends = np.cumsum(arrays["counts"])
         environments = [
             ArrayEnvironment(
@@ -34,28 +41,39 @@ class FEMNIST(EnvironmentDataset):
                 ROLES[role],
                 arrays["images"][end - count : end],
                 arrays["labels"][end - count : end],
-                preprocessing.normalize,
+                PREPROCESSING.normalize,
             )
             for writer, role, count, end in zip(
                 arrays["writers"], arrays["roles"], arrays["counts"], ends, strict=True
             )
         ]
         digest = str(arrays["fingerprint"][0])
-        super().__init__(environments, (1, 28, 28), CLASSES, digest, preprocessing)
+        super().__init__(environments, (1, 28, 28), CLASSES, digest, PREPROCESSING)
+
+    def _init_from_leaf(self, folder: Path) -> None:
+        stored = read_generated(folder)
+        environments = [
+            ArrayEnvironment(
+                env.name, env.role, env.rows.read(slice(None)), env.labels, PREPROCESSING.normalize
+            )
+            for env in stored.environments
+        ]
+        digest = stored.fingerprint
+        super().__init__(environments, (1, 28, 28), CLASSES, digest, PREPROCESSING, "leaf")
 
 
 def _find_shards(data_dir: Path) -> dict[Role, list[Path]]:
-    folder = next((data_dir / name for name in FOLDERS if (data_dir / name).is_dir()), None)
-    shards = {
-        role: sorted(folder.glob(f"{role}/[!.]*.json")) if folder else [] for role in ROLES
-    }
-    if missing := [role for role in ROLES if not shards[role]]:
-        found = f"no JSON in {folder}/{missing[0]}" if folder else "no such folder"
-        raise UserError(
-            f"FEMNIST: expected {data_dir / FOLDERS[0]}/{{train,val,test}}/*.json, found {found}. "
-            f"Run: domainbed-icrm prepare FEMNIST --data_dir {shlex.quote(str(data_dir))}"
-        )
-    return shards
+    folders = [data_dir / name for name in FOLDERS]
+    for folder in folders:
+        shards = {role: sorted(folder.glob(f"{role}/[!.]*.json")) for role in ROLES}
+        if all(shards.values()):
+            return shards
+    found = found_near(next(filter(Path.is_dir, folders), data_dir))
+    raise UserError(
+        f"FEMNIST: expected {folders[0]}/{{train,val,test}}/*.json, found {found}. "
+        f"Run: {prepare_command('FEMNIST', data_dir)} "
+        "(with --generate --source FOLDER for LEAF's own output)"
+    )
 
 
 def _parse(shards: dict[Role, list[Path]]) -> Arrays:

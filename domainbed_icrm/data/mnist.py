@@ -1,20 +1,20 @@
 """Reading and rotating MNIST digits."""
 
 import gzip
-import shlex
 import zlib
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from domainbed_icrm.data.layout import missing_data
 from domainbed_icrm.errors import UserError
 
 DIGITS = "0123456789"
 
 
 def read_mnist(data_dir: Path, part: str, dataset: str) -> tuple[np.ndarray, np.ndarray]:
-    """uint8 images [n, 28, 28] and labels of `part` ("train" or "t10k"), in torchvision's layout."""
+    """uint8 images [n, 28, 28] and labels of `part` ("train" or "t10k"), in torchvision's files."""
     images = _read_idx(data_dir, f"{part}-images-idx3-ubyte", dataset)
     labels = _read_idx(data_dir, f"{part}-labels-idx1-ubyte", dataset)
     if images.shape != (len(labels), 28, 28) or labels.max(initial=0) > 9:
@@ -29,10 +29,7 @@ def _read_idx(data_dir: Path, name: str, dataset: str) -> np.ndarray:
     plain = data_dir / "MNIST" / "raw" / name
     path = plain if plain.exists() else plain.with_suffix(".gz")
     if not path.exists():
-        raise UserError(
-            f"{dataset}: expected {plain} or its .gz, found neither. "
-            f"Run: domainbed-icrm prepare {dataset} --data_dir {shlex.quote(str(data_dir))}"
-        )
+        raise missing_data(dataset, data_dir, f"MNIST/raw/{name}[.gz]")
     try:
         raw = path.read_bytes() if path == plain else gzip.decompress(path.read_bytes())
         if raw[:3] != b"\0\0\x08":

@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from domainbed_icrm.errors import UserError
+
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -21,10 +23,16 @@ class Preprocessing:
     std: tuple[float, ...] = IMAGENET_STD
     #: For dark ink on white paper.
     invert: bool = False
+    #: Cut out the central square first, instead of stretching the picture.
+    crop: bool = False
 
     def __call__(self, image: Image.Image) -> Tensor:
         """One picture of any mode and size -> [channels, size, size]."""
-        image = image.convert("RGB" if self.channels == 3 else "L")
+        image = eight_bit(image, "RGB" if self.channels == 3 else "L")
+        if self.crop:
+            side = min(image.size)
+            left, top = (round((length - side) / 2) for length in image.size)
+            image = image.crop((left, top, left + side, top + side))
         image = image.resize((self.size, self.size), Image.Resampling.BILINEAR)
         return self.normalize(torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1))
 
@@ -35,6 +43,17 @@ class Preprocessing:
             x = 1 - x
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return x.sub_(mean).div_(std)
+
+
+def eight_bit(image: Image.Image, mode: str) -> Image.Image:
+    """`image.convert(mode)`, except that Pillow would clip deeper pixels to white."""
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise UserError("32-bit pixels have no fixed range; save the image with 8 or 16 bits")
+    elif image.mode == "P":  # Pillow warns if a palette with transparency skips this step.
+        image = image.convert("RGBA")
+    return image.convert(mode)
 
 
 def greyscale(size: int = 28, invert: bool = False) -> Preprocessing:

@@ -1,0 +1,100 @@
+"""`prepare`: download or build a dataset, then check it."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from domainbed_icrm import hparams, registry
+from domainbed_icrm.errors import UserError
+
+MAX_NAMED_FAILURES = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset")
+    parser.add_argument("--data_dir", help="the folder that jobs will be given")
+    parser.add_argument(
+        "--archive",
+        action="append",
+        default=[],
+        help="a file or an address to use instead of the published one; may be repeated",
+    )
+    parser.add_argument("--mirror", help="an address or a folder with the archives, by their names")
+    parser.add_argument(
+        "--generate", action="store_true", help="build a variant from other data instead"
+    )
+    parser.add_argument(
+        "--source",
+        action="append",
+        default=[],
+        help="a folder to generate from (default: --data_dir); may be repeated",
+    )
+    parser.add_argument(
+        "--examples",
+        type=int,
+        help="generate at most this many examples per environment (COCO: per class in each)",
+    )
+    parser.add_argument(
+        "--read_all", action="store_true", help="decode every image, and name those that fail"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    entry = registry.dataset(args.dataset)
+    if entry.from_host:
+        raise UserError(f"{entry.name} is DomainBed's own: see its domainbed/scripts/download.py.")
+    if entry.needs_data_dir and not args.data_dir:
+        raise UserError(f"{entry.name} needs --data_dir.")
+    if args.examples is not None and args.examples < 1:
+        raise UserError(f"--examples must be at least 1, not {args.examples}.")
+
+    from domainbed_icrm.data.prepare.recipe import Request, prepare
+    from domainbed_icrm.data.prepare.recipes import recipe_of
+
+    dataset_class = entry.load()
+    request = Request(
+        Path(args.data_dir or ".").expanduser(),
+        args.archive,
+        args.mirror,
+        args.generate,
+        [Path(source).expanduser() for source in args.source],
+        args.examples,
+    )
+    prepare(entry.name, recipe_of(entry.name, dataset_class), request)
+    dataset = dataset_class(args.data_dir, [], hparams.resolve("ERM", entry.name))
+    _read_examples(dataset, args.read_all)
+    _describe(entry.name, dataset)
+    return 0
+
+
+def _read_examples(dataset: Any, every: bool) -> None:
+    """Load the first and last example of each environment, or `every` one."""
+    from tqdm import tqdm
+
+    failures = []
+    for env in tqdm(dataset, "Reading", unit=" environments", disable=None if every else True):
+        for index in range(len(env)) if every else sorted({0, len(env) - 1}):
+            try:
+                env[index]
+            except UserError as error:
+                failures.append(str(error))
+    if failures:
+        named = "\n".join(failures[:MAX_NAMED_FAILURES])
+        raise UserError(f"{len(failures):,} of the examples cannot be read:\n{named}")
+
+
+def _describe(name: str, dataset: Any) -> None:
+    """A plugin's dataset may have no more than DomainBed's attributes."""
+    names = dataset.ENVIRONMENTS or range(len(dataset))
+    roles = [getattr(dataset[i], "role", None) or "any" for i in range(len(dataset))]
+    sizes = [len(dataset[i]) for i in range(len(dataset))]
+    print(f"{'index':>5}  {'role':5}  {'examples':>9}  environment")
+    for index, (env, role, size) in enumerate(zip(names, roles, sizes, strict=True)):
+        print(f"{index:5}  {role:5}  {size:9,}  {env}")
+    variant = getattr(dataset, "variant", None)
+    print(f"\n{name}{f' (variant: {variant})' if variant else ''}: {dataset.num_classes} classes")
+    for role in dict.fromkeys(roles):
+        own = [size for size, its_role in zip(sizes, roles, strict=True) if its_role == role]
+        print(f"{role}: {len(own):,} environments, {sum(own):,} examples")
+    if fingerprint := getattr(dataset, "fingerprint", None):
+        print(f"fingerprint: {fingerprint}")

@@ -1,0 +1,131 @@
+"""Datasets of image files, which are indexed once."""
+
+import json
+import os
+import posixpath
+import stat
+import sys
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
+from domainbed_icrm.data.cache import Arrays, cached_arrays
+from domainbed_icrm.data.layout import found_near
+from domainbed_icrm.data.pictures import FileEnvironment, Pipeline
+from domainbed_icrm.data.scan import Scan, stamp
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.records import Role
+from domainbed_icrm.version import __version__
+
+#: The fingerprint reads the start of this many files, evenly spread, at every run.
+SAMPLED_FILES = 64
+SAMPLED_BYTES = 2**18
+
+#: (role, name) -> (path, label) of each example
+Members = dict[tuple[Role | None, str], list[tuple[str, int]]]
+
+
+@dataclass(frozen=True)
+class Listing:
+    environments: Members
+    classes: Sequence[str]
+    ordered: bool = False
+
+
+class FileDataset(EnvironmentDataset):
+    """`build` lists the files under `root`. It runs again only when something it saw has changed.
+
+    `key` holds whatever else its answer depends on.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        build: Callable[[Scan], Listing],
+        pipeline: Pipeline,
+        key: object = None,
+        variant: str | None = None,
+    ) -> None:
+        root = root.resolve()
+        index = cached_arrays(
+            "index",
+            (type(self).__name__, str(root), key, __version__),
+            lambda: _index(Scan(root), build),
+            lambda arrays: _is_current(root, arrays),
+        )
+        about = json.loads(index["about"].tobytes())
+        environments, start = [], 0
+        for role, name, count in about["environments"]:
+            labels, paths = (index[part][start : start + count] for part in ("labels", "paths"))
+            environments.append(FileEnvironment(name, role, labels, pipeline, root, paths))
+            environments[-1].ordered = about["ordered"]
+            start += count
+        for note in about["notes"]:
+            print(f"note: {type(self).__name__}: {note}", file=sys.stderr)
+        digest = fingerprint(about["digest"], variant, *_sample(root, index["paths"]))
+        shape, preprocessing = pipeline.input_shape, pipeline.preprocessing
+        super().__init__(environments, shape, about["classes"], digest, preprocessing, variant)
+
+
+def _index(scan: Scan, build: Callable[[Scan], Listing]) -> Arrays:
+    listing = build(scan)
+    paths = [path for members in listing.environments.values() for path, _ in members]
+    labels = np.array([y for members in listing.environments.values() for _, y in members], "<i8")
+    about = {
+        "environments": [[*key, len(members)] for key, members in listing.environments.items()],
+        "classes": list(listing.classes),
+        "ordered": listing.ordered,
+    }
+    # Folder names stay out, so that the data may move.
+    names = unicodedata.normalize("NFC", "/".join(map(posixpath.basename, paths)))
+    digest = fingerprint(about, labels, _sizes(scan, paths), names)
+    text = json.dumps(about | {"digest": digest, "notes": scan.all_notes()})
+    return {
+        "about": np.frombuffer(text.encode(), np.uint8),
+        "paths": np.array([os.fsencode(path) for path in paths], "S"),
+        "labels": labels,
+        "watched": np.array([os.fsencode(path) for path in scan.stamps], "S"),
+        "stamps": np.array(list(scan.stamps.values()), np.int64),
+    }
+
+
+def _sizes(scan: Scan, paths: list[str]) -> np.ndarray:
+    sizes, root = np.full(len(paths), -1, "<i8"), str(scan.root)
+    for position, path in enumerate(paths):
+        scan.watch(path.rpartition("/")[0])
+        try:
+            status = os.stat(posixpath.join(root, path))  # noqa: PTH116
+        except (OSError, ValueError):
+            continue
+        if stat.S_ISREG(status.st_mode):
+            sizes[position] = status.st_size
+    if len(missing := np.flatnonzero(sizes < 0)):
+        first = scan.root / paths[missing[0]]
+        raise UserError(
+            f"{len(missing):,} of {len(paths):,} listed images are missing. The first: "
+            f"expected {first}, found {found_near(first)}. Restore them, or correct the list."
+        )
+    if len(empty := np.flatnonzero(sizes == 0)):
+        raise UserError(f"The image {scan.root / paths[empty[0]]} is empty. Replace or remove it.")
+    return sizes
+
+
+def _is_current(root: Path, index: Arrays) -> bool:
+    watched = zip(index["watched"].tolist(), index["stamps"].tolist(), strict=True)
+    return all(stamp(root / os.fsdecode(path)) == tuple(then) for path, then in watched)
+
+
+def _sample(root: Path, paths: np.ndarray) -> list[str]:
+    digests = []
+    for position in np.linspace(0, len(paths) - 1, min(SAMPLED_FILES, len(paths)), dtype=int):
+        path = root / os.fsdecode(paths[position])
+        try:
+            with path.open("rb") as file:
+                digests.append(fingerprint(np.frombuffer(file.read(SAMPLED_BYTES), np.uint8)))
+        except OSError as error:
+            raise UserError(f"Cannot read the image {path}: {error.strerror}.") from error
+    return digests

@@ -1,0 +1,1 @@
+"""Downloading, unpacking and generating datasets, for `domainbed-icrm prepare`."""

@@ -1,0 +1,96 @@
+"""Fetching one file over HTTP or from Google Drive."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from domainbed_icrm.errors import UserError
+
+DRIVE = "https://drive.google.com/uc?id="
+#: Seconds before the second and each later attempt.
+PAUSES = (1, 5, 20)
+TIMEOUT = 60
+#: Of the client errors, only these may pass.
+PASSING_STATUSES = (408, 429)
+
+
+def is_address(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+class _Sink:
+    """Writes a download up to `limit` bytes, and picks it up again where the server can."""
+
+    def __init__(self, file: BinaryIO, address: str, limit: int) -> None:
+        self.file, self.address, self.limit = file, address, limit
+        self.resumable = False
+
+    def write(self, chunk: bytes) -> int:
+        self._check_size(len(chunk))
+        return self.file.write(chunk)
+
+    def flush(self) -> None:
+        self.file.flush()
+
+    def restart(self) -> None:
+        self.file.seek(0)
+        self.file.truncate()
+
+    def request_headers(self) -> dict[str, str]:
+        rest = {"Range": f"bytes={self.file.tell()}-"} if self.resumable else {}
+        return {"Accept-Encoding": "identity", **rest}
+
+    def on_response(self, response: Any, **_: object) -> None:
+        headers = response.headers
+        if response.status_code == 200:
+            self.restart()
+            ranges = headers.get("Accept-Ranges") == "bytes"
+            self.resumable = ranges and "Content-Encoding" not in headers
+            if headers.get("Content-Length", "").isdecimal():
+                self._check_size(int(headers["Content-Length"]))
+
+    def _check_size(self, more: int) -> None:
+        if self.file.tell() + more > self.limit:
+            raise UserError(f"{self.address} is larger than the limit of {self.limit:,} bytes.")
+
+
+def download(address: str, path: Path, limit: int) -> None:
+    from gdown.exceptions import DownloadError, FileURLRetrievalError
+    from requests import RequestException
+
+    print(f"Downloading {address}", file=sys.stderr)
+    with path.open("wb") as file:
+        sink = _Sink(file, address, limit)
+        for pause in (*PAUSES, None):
+            try:
+                _attempt(sink)
+                return
+            except (RequestException, DownloadError) as error:
+                cause = " ".join(str(error).split())[:300]
+                status = getattr(getattr(error, "response", None), "status_code", 500)
+                lasting = isinstance(error, FileURLRetrievalError | ValueError) or (
+                    400 <= status < 500 and status not in PASSING_STATUSES
+                )
+                if lasting or pause is None:
+                    raise UserError(f"Cannot download {address}: {cause}.") from error
+                print(f"The download failed; trying again in {pause} s.", file=sys.stderr)
+                time.sleep(pause)
+
+
+def _attempt(sink: _Sink) -> None:
+    import gdown
+    import pooch
+
+    if sink.address.startswith(DRIVE):
+        sink.restart()
+        gdown.download(sink.address, sink, use_cookies=False, timeout=TIMEOUT)  # type: ignore[arg-type]
+        return
+    fetch = pooch.HTTPDownloader(
+        progressbar=True,
+        chunk_size=2**16,
+        timeout=TIMEOUT,
+        headers=sink.request_headers(),
+        hooks={"response": sink.on_response},
+    )
+    fetch(sink.address, sink, None)

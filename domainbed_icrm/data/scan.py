@@ -1,0 +1,94 @@
+"""Listing image folders while remembering what the answer depends on."""
+
+import os
+import posixpath
+import time
+from pathlib import Path
+
+from domainbed_icrm.data.layout import is_stray, some
+from domainbed_icrm.errors import UserError
+
+EXTENSIONS = (
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg"),
+    *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
+MAX_FILES = 10_000_000
+#: A time stamp this recent may stay the same through another change: some clocks tick slowly.
+SETTLING_NS = 2 * 10**9
+UNSETTLED = (-1, -1)
+
+
+def stamp(path: str | Path) -> tuple[int, int]:
+    """Changes when the file does, or when the folder gains or loses an entry."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return (0, 0)
+    return (status.st_mtime_ns, status.st_size)
+
+
+class Scan:
+    """Paths are text, relative to `root`, with forward slashes."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.stamps: dict[str, tuple[int, int]] = {}
+        #: What the user should know about the data, though it can be used.
+        self.notes: list[str] = []
+        self._not_images: list[str] = []
+        self._images_seen = 0
+
+    def watch(self, path: str) -> None:
+        """Call before reading `path`, so that a change during the reading is noticed too."""
+        if path not in self.stamps:
+            found = stamp(self.root / path)
+            settled = abs(time.time_ns() - found[0]) > SETTLING_NS
+            self.stamps[path] = found if settled else UNSETTLED
+
+    def entries(self, folder: str) -> tuple[list[str], list[str]]:
+        """The names of the subfolders and the paths of the images, both sorted."""
+        self.watch(folder)
+        subfolders, images = [], []
+        try:
+            with os.scandir(self.root / folder) as listing:
+                for entry in listing:
+                    if is_stray(entry.name):
+                        continue
+                    if entry.is_dir():
+                        subfolders.append(entry.name)
+                    elif entry.name.lower().endswith(EXTENSIONS):
+                        images.append(posixpath.join(folder, entry.name))
+                    elif folder:
+                        self._not_images.append(posixpath.join(folder, entry.name))
+        except OSError as error:
+            raise UserError(f"Cannot list {self.root / folder}: {error.strerror}.") from error
+        self._images_seen += len(images)
+        if self._images_seen > MAX_FILES:
+            raise UserError(f"{self.root} holds over {MAX_FILES:,} images, which is the limit.")
+        return sorted(subfolders), sorted(images)
+
+    def classes(self, folder: str) -> dict[str, list[str]]:
+        """The images of each subfolder that has any. Deeper images are refused, not guessed at."""
+        subfolders, loose = self.entries(folder)
+        found = {}
+        for name in subfolders:
+            deeper, images = self.entries(f"{folder}/{name}")
+            if deeper:
+                raise self._misplaced(folder, f"the folder {folder}/{name}/{deeper[0]}")
+            if images:
+                found[name] = images
+        if loose and not found:
+            raise self._misplaced(folder, f"the image {loose[0]} in no class folder")
+        if loose:
+            self.notes.append(f"Left out, as they are in no class folder: {some(loose)}.")
+        return found
+
+    def all_notes(self) -> list[str]:
+        skipped = [f"Left out, as they are not images: {some(sorted(self._not_images))}."]
+        return self.notes + (skipped if self._not_images else [])
+
+    def _misplaced(self, folder: str, found: str) -> UserError:
+        return UserError(
+            f"Expected {self.root / folder}/<class>/<image>, found {found}. "
+            "Check that --data_dir is at the right level, or move it."
+        )

@@ -1,0 +1,135 @@
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from domainbed_icrm import UserError
+from domainbed_icrm.host.wilds_compat import import_wilds
+from domainbed_icrm.host.wilds_patch import skip_version_check
+from tests.data import layouts, wilds_layouts
+from tests.data.layouts import open_dataset, put, reds
+from tests.helpers import cli, python
+
+SPLITS = {
+    "Camelyon17": "0:11 3:11 4:11 | 1:12 | 2:12",
+    "IWildCam": "0:6 | 2:6 | 3:6 4:6",
+    "FMoW": "2002:6 | 2014:6 | 2016:6 2017:6",
+    "RxRx1": "RPE-01:4 | RPE-02:8 | RPE-03:8 U2OS-01:8",
+}
+
+
+@pytest.fixture
+def wilds():
+    skip_version_check()
+    return sys.modules["wilds"]
+
+
+def written(name, root):
+    return open_dataset(name, getattr(wilds_layouts, name.lower())(root))
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_official_splits_become_environments(tmp_path, name):
+    limit = Image.MAX_IMAGE_PIXELS
+    dataset = written(name, tmp_path)
+    found = [
+        " ".join(f"{e.name.partition('_')[2]}:{len(e)}" for e in dataset if e.role == role)
+        for role in ("train", "val", "test")
+    ]
+    assert " | ".join(found) == SPLITS[name]
+    for env in dataset:
+        assert reds(env) == env.labels.tolist()
+        assert len({env.picture(i).getpixel((0, 0))[1] for i in range(len(env))}) == 1
+    assert b"wilds_d" not in pickle.dumps(dataset[0])
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Camelyon17", {"acc_avg": 11 / 12, "acc_wg": 2 / 3}),
+        ("IWildCam", {"acc_avg": 11 / 12, "recall-macro_all": 11 / 12}),
+        ("FMoW", {"acc_avg": 11 / 12, "acc_worst_year": 5 / 6, "acc_worst_region": 5 / 6}),
+        ("RxRx1", {"acc_avg": 15 / 16, "acc_wg": 7 / 8}),
+    ],
+)
+def test_wilds_scores_one_mistake_without_torch_scatter(tmp_path, monkeypatch, name, expected):
+    monkeypatch.setitem(sys.modules, "torch_scatter", None)
+    dataset = written(name, tmp_path)
+    predictions = {i: env.labels.copy() for i, env in enumerate(dataset) if env.role == "test"}
+    assert set(dataset.official_metrics(predictions).values()) == {1.0}
+    predictions[max(predictions)][0] ^= 1
+    scores = dataset.official_metrics(predictions)
+    assert {key: scores[key] for key in expected} == pytest.approx(expected)
+
+
+def test_predictions_export_in_the_order_of_wilds_subsets(tmp_path, wilds):
+    dataset = written("IWildCam", tmp_path)
+    predictions = {i: env.labels for i, env in enumerate(dataset) if env.role != "train"}
+    paths = dataset.export_predictions(tmp_path / "out", 2, predictions)
+    theirs = wilds.get_dataset("iwildcam", root_dir=tmp_path)
+    for path, split in zip(paths, ("val", "test"), strict=True):
+        assert path == tmp_path / f"out/iwildcam/iwildcam_split:{split}_seed:2_epoch:best_pred.csv"
+        assert np.loadtxt(path).tolist() == theirs.get_subset(split).y_array.tolist()
+
+
+def test_prepare_installs_a_wilds_archive_and_names_a_bad_table(tmp_path):
+    import shutil
+
+    source = wilds_layouts.camelyon17(tmp_path / "source") / "camelyon17_v1.0"
+    shutil.make_archive(tmp_path / "camelyon17_v1.0", "gztar", source)
+    flags = ("prepare", "Camelyon17", "--data_dir", tmp_path / "data", "--mirror", tmp_path)
+    assert "train: 3 environments, 33 examples" in cli(*flags).ok().out
+    put(tmp_path / "data/camelyon17_v1.0/metadata.csv", "a,b\n1,2\n")
+    cli(*flags).refused("metadata.csv", "tumor")
+
+
+def test_femnist_works_with_wilds_subsets_grouper_and_loaders(tmp_path, wilds):
+    dataset = wilds.get_dataset("femnist", root_dir=layouts.femnist(tmp_path))
+    assert isinstance(dataset, import_wilds("datasets.wilds_dataset").WILDSDataset)
+    grouper = import_wilds("common.grouper").CombinatorialGrouper(dataset, ["environment"])
+    loaders = import_wilds("common.data_loaders")
+    train, test = (dataset.get_subset(split, transform=np.array) for split in ("train", "test"))
+    grouped = loaders.get_train_loader("group", train, 2, grouper=grouper, n_groups_per_batch=1)
+    assert grouper.metadata_to_group(next(iter(grouped))[2]).tolist() == [0, 0]
+    [(x, y, metadata)] = loaders.get_eval_loader("standard", test, 8)
+    assert (x.shape, x.unique().tolist(), y.tolist()) == ((3, 28, 28), [2], [2, 2, 2])
+    scores, text = test.eval(torch.tensor([2, 2, 0]), y, metadata)
+    assert scores["acc_wg"] == scores["acc_environment:f7"] == pytest.approx(2 / 3)
+    assert "environment = f7" in text
+    assert pickle.loads(pickle.dumps(dataset))[8][1] == 2
+
+
+def test_data_without_roles_takes_test_envs(tmp_path, wilds):
+    layouts.domains(tmp_path, each=5)
+    with pytest.raises(UserError, match="test_envs"):
+        wilds.get_dataset("imagedomains", root_dir=tmp_path)
+    dataset = wilds.get_dataset("ImageDomains", root_dir=tmp_path, test_envs=[0])
+    subsets = [dataset.get_subset(split) for split in ("train", "val", "test")]
+    assert [subset.metadata_array[:, 0].tolist() for subset in subsets] == [
+        [1] * 8,
+        [1] * 2,
+        [0] * 10,
+    ]
+    assert all(x.getpixel((0, 0))[:2] == (y, metadata[0]) for x, y, metadata in dataset)
+
+
+def test_wilds_own_names_are_unchanged(tmp_path, wilds):
+    dataset = wilds.get_dataset("camelyon17", root_dir=wilds_layouts.camelyon17(tmp_path))
+    assert type(dataset) is import_wilds("datasets.camelyon17_dataset").Camelyon17Dataset
+    assert "femnist" in wilds.supported_datasets
+    assert wilds.supported_datasets.count("camelyon17") == 1
+    with pytest.raises(ValueError, match="not recognized"):
+        wilds.get_dataset("nothing")
+
+
+def test_importing_wilds_loads_no_plugin_and_starts_no_version_check(tmp_path):
+    put(tmp_path / "outdated.py", "def check_outdated(*_): print('asked')")
+    code = (
+        "import sys; from domainbed_icrm.host.wilds_patch import skip_version_check as skip; "
+        "skip(); import outdated, wilds; print({'torch', 'pluggy'} & set(sys.modules))"
+    )
+    assert python("-c", code, cwd=tmp_path).ok().out == "set()\n"

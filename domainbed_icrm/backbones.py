@@ -1,0 +1,26 @@
+"""The catalogue of backbones. Any other value of `backbone` names a timm model."""
+
+from domainbed_icrm.hooks import BackboneEntry, hookimpl
+
+_SMALL = "domainbed_icrm.networks.small"
+_TIMM = "domainbed_icrm.networks.pretrained:timm_backbone"
+
+FROM_SCRATCH = [
+    BackboneEntry("convnet", f"{_SMALL}:convnet", "the ICRM paper's two-layer ConvNet"),
+    BackboneEntry("release_convnet", f"{_SMALL}:release_convnet", "ICRM's released featurizer"),
+    BackboneEntry("small_convnet", f"{_SMALL}:small_convnet", "two 32-channel convolutions"),
+    BackboneEntry("mlp", f"{_SMALL}:mlp", "two layers of 64, on flattened input"),
+    BackboneEntry(
+        "half_size_mlp", f"{_SMALL}:half_size_mlp", "two layers of 128, half-size images"
+    ),
+    BackboneEntry("resnet8", f"{_SMALL}:resnet8", "MAP's network for the COCO sets"),
+]
+
+
+@hookimpl
+def domainbed_backbones() -> list[BackboneEntry]:
+    return [
+        *FROM_SCRATCH,
+        BackboneEntry("resnet18", _TIMM, "ResNet-18 with torchvision's first ImageNet weights"),
+        BackboneEntry("resnet50", _TIMM, "ResNet-50 with torchvision's first ImageNet weights"),
+    ]

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -52,27 +53,25 @@ _FALLBACKS = {
 }
 
 
-def parse(text: str | None) -> Hparams:
-    """The value of `--hparams`."""
+def parse(text: str | None, flag: str = "--hparams") -> Hparams:
+    """The value of a flag that takes a JSON object."""
     if not text:
         return {}
-    example = """for example --hparams '{"preset": "quick"}'"""
+
+    def refuse_repeats(pairs: list[tuple[str, Any]]) -> Hparams:
+        for name, count in Counter(name for name, _ in pairs).items():
+            if count > 1:
+                raise UserError(f"{flag} gives {name!r} twice.")
+        return dict(pairs)
+
+    form = f"""write it as {flag} '{{"name": "text", "other": 1}}'"""
     try:
-        chosen = json.loads(text, object_pairs_hook=_refuse_repeats)
+        chosen = json.loads(text, object_pairs_hook=refuse_repeats)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"--hparams is not valid JSON ({error}); {example}.") from error
+        raise UserError(f"{flag} is not valid JSON ({error}); {form}.") from error
     if not isinstance(chosen, dict):
-        raise UserError(f"--hparams must be a JSON object; {example}.")
+        raise UserError(f"{flag} must be a JSON object; {form}.")
     return chosen
-
-
-def _refuse_repeats(pairs: list[tuple[str, Any]]) -> Hparams:
-    values: Hparams = {}
-    for name, value in pairs:
-        if name in values:
-            raise UserError(f"--hparams gives {name!r} twice.")
-        values[name] = value
-    return values
 
 
 def resolve(
@@ -84,25 +83,19 @@ def resolve(
     preset = chosen.get("preset", PRESETS[0])
     _check_value("preset", preset, one_of(*PRESETS))
     specs = _FALLBACKS | _host_specs(method, data, seed)
-    for name in filter(None, [method.base, method.name]):
-        own = _plugin_specs(name, data.name, preset)
-        if name != method.name or not method.base:
-            specs = _override(specs, own)
-        else:  # A wrapper adds to its base's values; the dataset's must not replace those again.
-            shared = _plugin_specs("", data.name, preset)
-            specs = _override(specs, {k: spec for k, spec in own.items() if k not in shared})
+    specs = _override(specs, _plugin_specs(method.base or method.name, data.name, preset))
+    if method.base:  # A wrapper adds to its base's values, and replaces none.
+        specs = _plugin_specs(method.name, data.name, preset) | specs
     _check_chosen(chosen, specs)
 
-    values = {k: _value(k, spec, seed) for k, spec in specs.items()} | chosen
-    for name, value in values.items():
-        if callable(value):
-            values[name] = value(values)
+    pending = _Dependent({k: _value(k, spec, seed) for k, spec in specs.items()} | chosen)
+    values = {name: pending[name] for name in pending}
     values["context_sizes"] = sorted(values["context_sizes"])
     if not method.any_envs:
         if chosen.get("envs_per_step"):
             raise UserError(
                 f"{method.name} may take a minibatch's position in the list for its environment, "
-                "so it needs every environment at each step. Leave out envs_per_step, or set it to 0."
+                "so it needs every environment at each step. Leave out envs_per_step."
             )
         values["envs_per_step"] = 0
     for name in filter(None, [method.base, method.name]):
@@ -110,6 +103,21 @@ def resolve(
             algorithm=name, dataset=data.name, hparams=values
         )
     return values
+
+
+def with_defaults(algorithm: str, dataset: str, stored: Hparams) -> Hparams:
+    """A saved job's values, plus any that it lacks: another method's, or a later release's."""
+    specs = _FALLBACKS | _plugin_specs(algorithm, dataset, stored.get("preset", PRESETS[0]))
+    pending = _Dependent({name: spec.default for name, spec in specs.items()} | stored)
+    return {name: pending[name] for name in pending}
+
+
+class _Dependent(dict[str, Any]):
+    """Works out the defaults that are functions of other values."""
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        return value(self) if callable(value) else value
 
 
 def plugin_specs() -> dict[str, Hparam]:

@@ -23,6 +23,8 @@ class Evaluation(TypedDict):
     #: The rule that chose the checkpoint: "validation", "training-domain" or "last".
     selection: str
     context_from: Literal["same", "other"]
+    #: The user's changes to the adaptation settings, such as `tent_lr`.
+    overrides: dict[str, Any]
 
 
 class Details(TypedDict):

@@ -6,8 +6,10 @@ Each command is a module here with `add_arguments(parser)` and `run(args) -> exi
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from domainbed_icrm.cli.host_flags import expand_abbreviations
 from domainbed_icrm.errors import UserError, nearest
@@ -56,7 +58,19 @@ def _dispatch(argv: list[str]) -> int:
     name, *rest = argv
     if name not in COMMANDS:
         raise UserError(f"Unknown command {name!r}.{nearest(name, COMMANDS)} See --help.")
-    command = importlib.import_module(f"domainbed_icrm.cli.{name}")
+    args = parser_of(name).parse_args(expand_abbreviations(name, rest))
+    return int(_module(name).run(args))
+
+
+def parser_of(name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"domainbed-icrm {name}", description=COMMANDS[name])
-    command.add_arguments(parser)
-    return int(command.run(parser.parse_args(expand_abbreviations(name, rest))))
+    _module(name).add_arguments(parser)
+    return parser
+
+
+def flags_of(name: str) -> set[str]:
+    return set(re.findall(r"--(\w+)", parser_of(name).format_usage()))
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"domainbed_icrm.cli.{name}")

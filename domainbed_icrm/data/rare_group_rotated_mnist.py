@@ -24,7 +24,9 @@ class RareGroupRotatedMNIST(RotatedDataset):
         name = "RareGroupRotatedMNIST"
         train_x, train_y = read_mnist(data_folder(root, name), "train", name)
         test_x, test_y = read_mnist(data_folder(root, name), "t10k", name)
-        pool, val = np.split(np.random.RandomState(0).permutation(len(train_y)), [len(train_y) * 9 // 10])
+        pool, val = np.split(
+            np.random.RandomState(0).permutation(len(train_y)), [len(train_y) * 9 // 10]
+        )
         ends = np.cumsum([max(1, size * len(pool) // 54_000) for size in TRAIN_SIZES])
         members: dict[tuple[Role, int], np.ndarray] = {
             ("train", angle): rows
@@ -32,4 +34,6 @@ class RareGroupRotatedMNIST(RotatedDataset):
         }
         members |= {("val", angle): val for angle in ANGLES}
         members |= {("test", angle): len(train_y) + np.arange(len(test_y)) for angle in ANGLES}
-        super().__init__(np.concatenate([train_x, test_x]), np.concatenate([train_y, test_y]), members)
+        super().__init__(
+            np.concatenate([train_x, test_x]), np.concatenate([train_y, test_y]), members
+        )

@@ -1,0 +1,37 @@
+"""Flags that several commands share."""
+
+import argparse
+from collections.abc import Callable
+
+from domainbed_icrm.run.job_args import TASKS, JobArgs
+
+MAX_WORKERS = 256
+
+
+def whole_number(low: int, high: int = 10**9) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data_dir", help="the folder that holds the datasets")
+    parser.add_argument("--task", default=JobArgs.task, choices=TASKS)
+    parser.add_argument("--hparams", help="""JSON, such as '{"preset": "quick"}'""")
+    parser.add_argument("--steps", type=int, help="default: the preset's or the dataset's")
+    parser.add_argument("--holdout_fraction", type=float, default=JobArgs.holdout_fraction)
+
+
+def add_resource_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+    parser.add_argument(
+        "--workers",
+        type=whole_number(0, MAX_WORKERS),
+        help="processes that load image files; default: up to 8 beside an accelerator, else none",
+    )
+    parser.add_argument(
+        "--eval_batch_size", type=whole_number(1), help="affects memory and speed, not results"
+    )

@@ -1,0 +1,186 @@
+"""`sweep`: launch, inspect or clean a sweep."""
+
+import argparse
+import inspect
+import json
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from domainbed_icrm import hparams, registry
+from domainbed_icrm.cli.arguments import add_experiment_flags, add_resource_flags, whole_number
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.hooks import LauncherEntry
+from domainbed_icrm.job_folder import JobBusyError, State
+from domainbed_icrm.registry import Kind
+from domainbed_icrm.run import sweep_status
+from domainbed_icrm.run.launchers.options import LaunchOptions
+from domainbed_icrm.run.sweep import Job, Sweep, one_of_each, rehearse
+
+MAX_LISTED = 40
+TO_RUN = (State.WAITING, State.INTERRUPTED, State.FAILED)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("command", choices=["launch", "status", "delete_incomplete"])
+    parser.add_argument("--datasets", nargs="+", help="default: the host's, or RotatedDigits")
+    parser.add_argument("--algorithms", nargs="+", help="default: the host's, or ERM and ICRM")
+    add_experiment_flags(parser)
+    parser.add_argument("--n_hparams_from", type=whole_number(0), default=0)
+    parser.add_argument("--n_hparams", type=whole_number(1), help="default: 20")
+    parser.add_argument("--n_trials", type=whole_number(1), default=3)
+    parser.add_argument("--output_dir", type=Path, default=Path("sweep_output"))
+    parser.add_argument("--seed", type=int, default=0, help="unused, as in DomainBed")
+    parser.add_argument("--command_launcher", default="local")
+    parser.add_argument("--single_test_envs", action="store_true")
+    parser.add_argument("--skip_confirmation", action="store_true")
+    parser.add_argument("--dry_run", action="store_true", help="print the plan; change nothing")
+    parser.add_argument("--max_parallel", type=whole_number(1), help="the most jobs at once")
+    parser.add_argument("--threads_per_job", type=whole_number(1, 4096))
+    parser.add_argument(
+        "--gpus_per_job", type=whole_number(0, 64), help="above 1: through torchrun"
+    )
+    parser.add_argument("--ray_address", help="default: RAY_ADDRESS, or a new local cluster")
+    parser.add_argument("--slurm_options", help="""JSON, such as '{"partition": "gpu"}'""")
+    add_resource_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.command == "status" and not (args.datasets or args.algorithms):
+        return sweep_status.show_folder(args.output_dir)
+    launcher, options = _launcher(args.command_launcher), _launch_options(args)
+    jobs = _plan(args).jobs()
+    for job in one_of_each(jobs):
+        job.args.checked().resolve_hparams()
+    states = [job.folder.state() for job in jobs]
+    for job, state in list(zip(jobs, states, strict=True))[:MAX_LISTED]:
+        print(f"{state}: {job}")
+    if len(jobs) > MAX_LISTED:
+        print(f"... and {len(jobs) - MAX_LISTED} more")
+    if args.command == "status":
+        return sweep_status.show([job.folder for job in jobs])
+    print(sweep_status.counts(states))
+
+    deleting = args.command == "delete_incomplete"
+    wanted = (State.INTERRUPTED, State.FAILED, State.DIVERGED) if deleting else TO_RUN
+    chosen = [job for job, state in zip(jobs, states, strict=True) if state in wanted]
+    verb = "delete" if deleting else "launch"
+    print(f"{'Would' if args.dry_run else 'About to'} {verb} {len(chosen)} jobs.")
+    if args.dry_run or (chosen and not args.skip_confirmation and not _confirmed()):
+        return 0
+    if deleting:
+        return _delete(chosen)
+    if chosen:
+        rehearse(chosen)
+        sweep_status.remember_plan(args.output_dir, [job.folder for job in jobs])
+        _launch(launcher, chosen, options, args)
+    if not launcher.waits:
+        print(f"Handed {len(chosen)} jobs to the launcher {launcher.name}.")
+        return 0
+    status = sweep_status.show([job.folder for job in jobs], all_should_have_run=True)
+    print(f"Tables: domainbed-icrm collect --input_dir {shlex.quote(str(args.output_dir))}")
+    return status
+
+
+def _plan(args: argparse.Namespace) -> Sweep:
+    text, n_hparams = args.hparams, args.n_hparams or 20
+    datasets, algorithms = args.datasets, args.algorithms
+    if args.data_dir is None and datasets is None:
+        chosen = hparams.parse(text)
+        text = text if "preset" in chosen else json.dumps({"preset": "quick"} | chosen)
+        datasets, n_hparams = ["RotatedDigits"], args.n_hparams or args.n_hparams_from + 1
+        algorithms = algorithms or ["ERM", "ICRM"]
+        print(f"No --data_dir, so this is a small sweep on RotatedDigits with --hparams '{text}'.")
+    if args.n_hparams_from >= n_hparams:
+        raise UserError(f"--n_hparams_from must be below --n_hparams ({n_hparams}).")
+    datasets = _names("dataset", datasets)
+    for name in datasets:
+        if args.data_dir is None and registry.dataset(name).needs_data_dir:
+            raise UserError(f"{name} needs --data_dir.")
+    return Sweep(
+        datasets=datasets,
+        algorithms=_names("algorithm", algorithms),
+        output_dir=args.output_dir,
+        data_dir=args.data_dir,
+        hparams=text,
+        draws=range(args.n_hparams_from, n_hparams),
+        n_trials=args.n_trials,
+        steps=args.steps,
+        task=args.task,
+        holdout_fraction=args.holdout_fraction,
+        single_test_envs=args.single_test_envs,
+    )
+
+
+def _names(kind: Kind, given: Sequence[str] | None) -> list[str]:
+    """Aliases become names, so that each job has one folder."""
+    if given is None:
+        host = registry.host()
+        if host is None:
+            raise UserError(f"Name the --{kind}s; `domainbed-icrm list` shows them.")
+        given = host.default_sweep(kind)
+    return list(dict.fromkeys(registry.find(kind, name).name for name in given))
+
+
+def _launcher(name: str) -> LauncherEntry:
+    """Our `local` even beside the host's, which cannot stop its job gently."""
+    own = [entry for _, entry in registry.owned_entries("launcher") if entry.stand_in]
+    entry = next((entry for entry in own if entry.name == name), None)
+    return entry if isinstance(entry, LauncherEntry) else registry.launcher(name)
+
+
+def _launch_options(args: argparse.Namespace) -> LaunchOptions:
+    return LaunchOptions(
+        args.output_dir,
+        args.max_parallel,
+        args.threads_per_job,
+        args.gpus_per_job,
+        args.ray_address,
+        hparams.parse(args.slurm_options, "--slurm_options"),
+    )
+
+
+def _confirmed() -> bool:
+    try:
+        answer = input("Are you sure? (y/n) ")
+    except EOFError:
+        raise UserError("There is no terminal to ask on. Add --skip_confirmation.") from None
+    if answer.strip().lower().startswith("y"):
+        return True
+    print("Nevermind!")
+    return False
+
+
+def _launch(
+    launcher: LauncherEntry, jobs: Sequence[Job], options: LaunchOptions, args: argparse.Namespace
+) -> None:
+    passed_on = {
+        "device": None if args.device == "auto" else args.device,
+        "workers": args.workers,
+        "eval_batch_size": args.eval_batch_size,
+        "threads": args.threads_per_job,
+    }
+    extra = [f"--{name}={value}" for name, value in passed_on.items() if value is not None]
+    commands = [job.command(extra, args.gpus_per_job or 1) for job in jobs]
+    launch = launcher.load()
+    sys.stdout.flush()
+    if "options" in inspect.signature(launch).parameters:
+        launch(commands, options=options)
+    else:
+        launch(commands)
+
+
+def _delete(jobs: Sequence[Job]) -> int:
+    deleted = 0
+    for job in jobs:
+        try:
+            with job.folder.claim():  # It may have started, or finished, since the listing.
+                if not job.folder.done.exists():
+                    shutil.rmtree(job.folder.path)
+                    deleted += 1
+        except JobBusyError:
+            print(f"Spared {job.folder.path}: it is running.")
+    print(f"Deleted {deleted} jobs.")
+    return 0

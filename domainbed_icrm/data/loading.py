@@ -1,0 +1,112 @@
+"""Loading examples. One bounded pool of workers serves every environment that is not in memory."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import wait
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed_icrm.data.environment import Environment
+from domainbed_icrm.data.sampling import Draw
+from domainbed_icrm.data.splits import Split
+
+#: Waits for a load and gives its result.
+Pending = Callable[[], Tensor]
+EXAMPLES_PER_TASK = 16
+BATCHES_AHEAD = 2
+
+_worker_environments: Sequence[Environment] = ()
+
+
+class Loader:
+    """The pool starts with the first load that needs it, so in-memory data starts no process."""
+
+    def __init__(self, environments: Sequence[Environment] = (), workers: int = 0) -> None:
+        self.on_disk = [env for env in environments if not env.in_memory] if workers else []
+        self.slots = {id(env): slot for slot, env in enumerate(self.on_disk)}
+        self.workers = workers
+        self.pool: ProcessPoolExecutor | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.pool:
+            self.pool.shutdown(cancel_futures=True)
+
+    def request(
+        self, env: Environment, indices: np.ndarray, seeds: np.ndarray | None = None
+    ) -> Pending:
+        if id(env) not in self.slots:
+            return lambda: env.load(indices, seeds)
+        if self.pool is None:
+            # Spawned, since a forked worker would inherit the job's lock and torch's threads.
+            spawn = multiprocessing.get_context("spawn")
+            self.pool = ProcessPoolExecutor(self.workers, spawn, _start_worker, (self.on_disk,))
+        tasks = []
+        for start in range(0, len(indices), EXAMPLES_PER_TASK):
+            part = slice(start, start + EXAMPLES_PER_TASK)
+            part_seeds = None if seeds is None else seeds[part]
+            tasks.append(self.pool.submit(_load, self.slots[id(env)], indices[part], part_seeds))
+        return lambda: torch.from_numpy(np.concatenate([task.result() for task in tasks]))
+
+    def batches(self, env: Environment, index_lists: Iterator[np.ndarray]) -> Iterator[Tensor]:
+        """Loads a little ahead of its consumer."""
+        queue: deque[Pending] = deque()
+        for indices in index_lists:
+            queue.append(self.request(env, indices))
+            if len(queue) > BATCHES_AHEAD:
+                yield queue.popleft()()
+        while queue:
+            yield queue.popleft()()
+
+    def minibatch(self, splits: Sequence[Split], draw: Draw) -> Callable[[], tuple[Tensor, Tensor]]:
+        """Start loading a training minibatch, whose examples may come from several splits."""
+        labels, parts = np.empty(len(draw), np.int64), []
+        for number in np.unique(draw.splits):
+            split, mask = splits[number], draw.splits == number
+            indices = split.indices[draw.rows[mask]]
+            labels[mask] = split.env.labels[indices]
+            parts.append(self.request(split.env, indices, draw.seeds[mask]))
+
+        def result() -> tuple[Tensor, Tensor]:
+            if len(parts) == 1:
+                return parts[0](), torch.from_numpy(labels)
+            as_drawn = np.argsort(np.argsort(draw.splits, kind="stable"))
+            return torch.cat([part() for part in parts])[as_drawn], torch.from_numpy(labels)
+
+        return result
+
+
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU overlaps its work."""
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+
+
+def _start_worker(environments: Sequence[Environment]) -> None:
+    global _worker_environments
+    _worker_environments = environments
+    torch.set_num_threads(1)
+    # A signal to the whole process group is the job's to handle: it saves, then ends the pool.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        wait([parent.sentinel])
+        os._exit(1)
+
+
+def _load(slot: int, indices: np.ndarray, seeds: np.ndarray | None) -> np.ndarray:
+    # As numpy, so that it travels by pipe: containers have little shared memory.
+    return _worker_environments[slot].load(indices, seeds).numpy()

@@ -1,0 +1,40 @@
+"""Parts of environments: what is trained on, held out and scored."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from domainbed_icrm.data.environment import Environment
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    env: Environment
+    #: "in", "out" or "uda", as in DomainBed's records.
+    part: str
+    indices: np.ndarray
+
+    @staticmethod
+    def whole(env: Environment) -> "Split":
+        return Split(env, "in", np.arange(len(env)))
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.env.labels[self.indices]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def divide(self, count: int, seed: int, part: str) -> tuple["Split", "Split"]:
+        """`count` examples named `part`, and the rest: the division that DomainBed makes."""
+        order = np.random.RandomState(seed).permutation(len(self))
+        taken, rest = (self.indices[rows] for rows in np.split(order, [count]))
+        if self.env.ordered:
+            taken, rest = np.sort(taken), np.sort(rest)
+        return Split(self.env, part, taken), replace(self, indices=rest)
+
+    def sample(self, limit: int) -> "Split":
+        """A fixed sample of at most `limit` examples."""
+        if self.env.ordered:
+            return replace(self, indices=self.indices[:limit])
+        return self if len(self) <= limit else self.divide(limit, 0, self.part)[0]

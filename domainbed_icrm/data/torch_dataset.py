@@ -1,0 +1,79 @@
+"""Environments from plain torch datasets, as the host and other plugins give them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
+from domainbed_icrm.data.environment import ArrayEnvironment, Environment, ItemEnvironment
+from domainbed_icrm.data.preprocessing import Preprocessing, greyscale
+from domainbed_icrm.errors import UserError
+
+
+class TorchEnvironment(ItemEnvironment):
+    """Its transform is its own: the host augments a training environment even when scoring it."""
+
+    def __init__(self, name: str, dataset: Any) -> None:
+        super().__init__(name, None, _labels(dataset))
+        self.dataset = dataset
+
+    def item(self, index: int, augment: bool) -> Tensor:
+        return torch.as_tensor(self.dataset[index][0])
+
+
+def _labels(dataset: Any) -> np.ndarray:
+    """Without decoding any image, where the dataset's kind allows it."""
+    if type(dataset) is ConcatDataset:
+        return np.concatenate([_labels(part) for part in dataset.datasets])
+    if type(dataset) is Subset:
+        return _labels(dataset.dataset)[np.asarray(dataset.indices)]
+    if hasattr(dataset, "targets") and getattr(dataset, "target_transform", True) is None:
+        return np.asarray(dataset.targets)
+    if type(dataset).__name__ == "WILDSEnvironment":
+        return np.asarray(dataset.dataset.y_array[dataset.indices])
+    with torch.random.fork_rng(devices=[]):
+        return np.array([int(dataset[i][1]) for i in range(len(dataset))])
+
+
+def _environment(name: str, dataset: Any) -> Environment:
+    if isinstance(dataset, Environment):
+        return dataset
+    if type(dataset) is TensorDataset:
+        x, y = dataset.tensors
+        return ArrayEnvironment(name, None, x.numpy(), y.numpy())
+    return TorchEnvironment(name, dataset)
+
+
+def adopt(source: Any, from_host: bool) -> EnvironmentDataset:
+    """A dataset in DomainBed's shape, as an `EnvironmentDataset`."""
+    if isinstance(source, EnvironmentDataset):
+        return source
+    title, parts = type(source).__name__, [source[i] for i in range(len(source))]
+    names = list(getattr(source, "ENVIRONMENTS", None) or range(len(parts)))
+    if len(names) != len(parts):
+        raise UserError(f"{title} should have the environments {names}, but has {len(parts)}.")
+    class_lists = {tuple(part.classes) for part in parts if hasattr(part, "classes")}
+    if len(class_lists) > 1:
+        odd = set().union(*class_lists) - set.intersection(*map(set, class_lists))
+        raise UserError(
+            f"{title}: the class folders {sorted(odd)[:5]} are not in every environment, "
+            "which would shift the labels."
+        )
+    environments = [_environment(str(name), part) for name, part in zip(names, parts, strict=True)]
+    shape = tuple(source.input_shape)
+    dataset = EnvironmentDataset(
+        environments,
+        shape,
+        class_lists.pop() if class_lists else [str(i) for i in range(source.num_classes)],
+        # The host shuffles some datasets by the job's seed, so only sizes are common to all jobs.
+        fingerprint(title, shape, [len(env) for env in environments]),
+        {(3, 224, 224): Preprocessing(224), (1, 28, 28): greyscale()}.get(shape)
+        if from_host
+        else None,
+    )
+    dataset.N_STEPS = getattr(source, "N_STEPS", dataset.N_STEPS)
+    dataset.CHECKPOINT_FREQ = getattr(source, "CHECKPOINT_FREQ", dataset.CHECKPOINT_FREQ)
+    return dataset

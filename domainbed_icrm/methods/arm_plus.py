@@ -1,0 +1,31 @@
+"""ARM+: the GPT-2 attends to a coarse summary of the context (section 6.2)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork
+
+
+class ARMPlusNetwork(ICRMNetwork):
+    """Reads two tokens: the mean of the context's tokens (zero if it is empty), then the query."""
+
+    def read(self, tokens: Tensor, y: Tensor) -> Tensor:
+        counts = torch.arange(1, tokens.shape[1], device=tokens.device)[:, None]
+        means = F.pad(tokens[:, :-1].cumsum(1) / counts, (0, 0, 1, 0))
+        pairs = torch.stack([means, tokens], 2).flatten(0, 1)
+        return self.head(pairs)[:, 1].unflatten(0, y.shape)
+
+    def answer(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
+    ) -> Tensor:
+        means = [context[:size].sum(0, keepdim=True) / max(size, 1) for size in sizes]
+        read_after = super().answer
+        return torch.cat([read_after(queries, mean, [1], None) for mean in means])
+
+
+class ARM_Plus(ICRM):
+    network_class = ARMPlusNetwork
+    uses_positions = False

@@ -1,0 +1,43 @@
+"""Supervised ICRM: the context carries its labels (section D.3)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_icrm.hooks import Hparams
+from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork
+from domainbed_icrm.networks.backbone import Shape
+
+
+class SupervisedNetwork(ICRMNetwork):
+    """An example is read twice: with its label as context, and without it as a query."""
+
+    def __init__(self, input_shape: Shape, num_classes: int, hparams: Hparams) -> None:
+        super().__init__(input_shape, num_classes, hparams)
+        self.label_embedding = nn.Embedding(num_classes, hparams["n_embd"])
+
+    def read(self, tokens: Tensor, y: Tensor) -> Tensor:
+        n_sequences, length = y.shape
+        positions = torch.arange(length, device=y.device).repeat(2)
+        slots = torch.arange(2 * length, device=y.device)
+        # Every token sees itself and the labelled tokens of earlier examples.
+        visible = (slots == slots[:, None]) | ((slots < length) & (positions < positions[:, None]))
+        logits = self.head(
+            torch.cat([tokens + self.label_embedding(y), tokens], 1),
+            attention_mask=visible.expand(n_sequences, 1, -1, -1),
+            position_ids=positions.expand(n_sequences, -1),
+        )
+        return logits[:, length:]
+
+    def answer(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
+    ) -> Tensor:
+        if len(context):
+            context = context + self.label_embedding(labels)
+        return super().answer(queries, context, sizes, None)
+
+
+class ICRM_Supervised(ICRM):
+    network_class = SupervisedNetwork
+    uses_labels = True

@@ -1,0 +1,73 @@
+"""Prediction for inputs that arrive one by one."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from domainbed_icrm.errors import UserError
+
+if TYPE_CHECKING:
+    from domainbed_icrm.methods.base import Method
+
+
+class Stream:
+    """Each input's context is the inputs before it, up to `window` of them.
+
+    A full window drops its oldest `stride` inputs. With stride 1 the context is always the last
+    `window` inputs; a larger stride lets ICRM reuse its keys and values for that many more.
+    """
+
+    def __init__(self, method: Method, window: int | None, stride: int) -> None:
+        self.method = method
+        self.window = method.default_window() if window is None else window
+        self.stride = stride
+        if not 1 <= stride <= self.window:
+            raise UserError(
+                f"A stream needs 1 <= stride <= window, not {stride} and {self.window}."
+            )
+        method.check_context_size(self.window)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the context, as when the environment changes."""
+        self._encoded: list[Tensor] = []
+        self._labels: list[Tensor] = []
+        self._forget()
+
+    def __len__(self) -> int:
+        return len(self._encoded)
+
+    @torch.no_grad()
+    def predict(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Logits for one input, or for a batch taken in order; x then joins the context.
+
+        Only ICRM_Supervised takes `labels`. A label joins the context after its input is scored.
+        """
+        from domainbed_icrm.methods.base import evaluating
+
+        if tuple(x.shape) == self.method.input_shape:
+            return self.predict(x[None], None if labels is None else labels.view(1))[0]
+        self.method.check_inputs(x, "x")
+        self.method.check_labels(labels, len(x))
+        logits = []
+        with evaluating(self.method):
+            for row, encoded in enumerate(self.method.encode(x).split(1)):
+                logits.append(self._score(encoded))
+                self._encoded.append(encoded.clone())
+                if labels is not None:
+                    self._labels.append(labels[row].clone())
+                if len(self) > self.window:
+                    del self._encoded[: self.stride], self._labels[: self.stride]
+                    self._forget()
+        return torch.cat(logits)
+
+    def _score(self, query: Tensor) -> Tensor:
+        context = torch.cat([query[:0], *self._encoded])
+        labels = torch.stack(self._labels) if self._labels else None
+        return self.method.answer(query, context, [len(context)], labels)[0]
+
+    def _forget(self) -> None:
+        """Called when the context loses examples."""

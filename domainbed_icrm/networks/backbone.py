@@ -1,0 +1,59 @@
+"""Building the network that turns an input into a feature vector."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from domainbed_icrm import registry
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.hooks import Hparams
+
+Shape = tuple[int, ...]
+
+
+class Backbone(nn.Module):
+    """[n, *input_shape] -> [n, n_outputs], like the result of DomainBed's `Featurizer`."""
+
+    def __init__(self, layers: nn.Module, n_outputs: int, hparams: Hparams) -> None:
+        super().__init__()
+        # Channels-last is the layout that both oneDNN and cuDNN convolve fastest.
+        self.layers = layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.n_outputs = n_outputs
+        self.freeze_bn = hparams.get("freeze_bn", False)
+        self.train()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 4:
+            x = x.to(memory_format=torch.channels_last)
+        return self.layers(x)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.freeze_bn:
+            for layer in batch_norms(self):
+                layer.eval()
+        return self
+
+
+def batch_norms(network: nn.Module) -> list[_BatchNorm]:
+    return [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
+
+
+def build_backbone(input_shape: Shape, hparams: Hparams) -> Any:
+    """The backbone that `hparams["backbone"]` names."""
+    if entry := registry.plugin_entry("backbone", hparams.get("backbone", "host")):
+        return entry.load()(tuple(input_shape), hparams)
+    from domainbed_icrm.networks.pretrained import timm_backbone
+
+    return timm_backbone(tuple(input_shape), hparams)
+
+
+def image_channels(input_shape: Shape, user: str, smallest: int = 1) -> int:
+    if len(input_shape) != 3 or min(input_shape[1:]) < smallest:
+        raise UserError(
+            f"{user} needs images of at least {smallest} x {smallest} pixels, "
+            f"but this dataset's inputs have shape {tuple(input_shape)}."
+        )
+    return input_shape[0]

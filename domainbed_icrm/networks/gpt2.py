@@ -1,0 +1,117 @@
+"""The GPT-2 head: linear read-in, causal transformer, linear read-out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from domainbed_icrm.hooks import Hparams
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A context's keys and values: for each layer, [heads, length, head_size]."""
+
+    keys: tuple[Tensor, ...] = ()
+    values: tuple[Tensor, ...] = ()
+
+    def __len__(self) -> int:
+        return self.keys[0].shape[1] if self.keys else 0
+
+    def first(self, length: int) -> "Memory":
+        """Attention is causal, so this is exactly the memory of the context's prefix."""
+        return Memory(*(tuple(t[:, :length] for t in part) for part in (self.keys, self.values)))
+
+
+class NoPositions(nn.Module):
+    def forward(self, position_ids: Tensor) -> Tensor:
+        return torch.zeros((), device=position_ids.device)
+
+
+class GPT2Head(nn.Module):
+    """Trains through `transformers`; `extend` and `query` run the same blocks on a `Memory`.
+
+    They exist because the library's cache would copy a context's keys and values for each query.
+    """
+
+    def __init__(self, n_inputs: int, n_classes: int, n_positions: int, hparams: Hparams) -> None:
+        from transformers.models.gpt2.configuration_gpt2 import GPT2Config
+        from transformers.models.gpt2.modeling_gpt2 import GPT2Model
+
+        super().__init__()
+        config = GPT2Config(
+            vocab_size=1,
+            bos_token_id=None,
+            eos_token_id=None,
+            n_positions=n_positions,
+            n_embd=hparams["n_embd"],
+            n_layer=hparams["n_layer"],
+            n_head=hparams["n_head"],
+            activation_function="gelu_pytorch_tanh",  # GPT-2's GELU, as one kernel
+            resid_pdrop=0.0,
+            embd_pdrop=0.0,
+            attn_pdrop=0.0,
+            use_cache=False,
+        )
+        self.n_head: int = hparams["n_head"]
+        self.read_in = nn.Linear(n_inputs, hparams["n_embd"])
+        self.gpt2: Any = GPT2Model(config)
+        self.read_out = nn.Linear(hparams["n_embd"], n_classes)
+        self.gpt2.wte.requires_grad_(False)  # There are no words to embed.
+        if hparams["positions"] == "none":
+            self.gpt2.wpe = NoPositions()
+        for name, parameter in self.named_parameters():  # The authors' initialisation.
+            if parameter.ndim > 1:
+                nn.init.xavier_uniform_(parameter)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
+
+    def forward(self, tokens: Tensor, **layout: Tensor) -> Tensor:
+        """One causal pass: tokens [sequences, length, n_embd] -> [sequences, length, classes]."""
+        return self.read_out(self.gpt2(inputs_embeds=tokens, **layout).last_hidden_state)
+
+    def extend(self, memory: Memory, tokens: Tensor) -> tuple[Tensor, Memory]:
+        """Append tokens [n, n_embd] to a context: their hidden states, and the longer memory."""
+        if not len(tokens):
+            return tokens, memory
+        start = len(memory)
+        positions = torch.arange(start + len(tokens), device=tokens.device)
+        visible = positions <= positions[start:, None]
+        hidden = tokens + self.gpt2.wpe(positions[start:])
+        keys, values = [], []
+        for layer, block in enumerate(self.gpt2.h):
+            q, k, v = self._project(block, hidden)
+            keys.append(torch.cat([memory.keys[layer], k], 1) if start else k)
+            values.append(torch.cat([memory.values[layer], v], 1) if start else v)
+            mixed = F.scaled_dot_product_attention(
+                q[None], keys[-1][None], values[-1][None], visible
+            )
+            hidden = self._finish(block, hidden, mixed[0])
+        return self.gpt2.ln_f(hidden), Memory(tuple(keys), tuple(values))
+
+    def query(self, memory: Memory, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Each of tokens [n, n_embd] as the next after the context; none sees another.
+
+        Gives the hidden states, and each layer's attention [heads, n, len(memory) + 1].
+        """
+        hidden = tokens + self.gpt2.wpe(torch.full((1,), len(memory), device=tokens.device))
+        attention = []
+        for layer, block in enumerate(self.gpt2.h):
+            q, k, v = self._project(block, hidden)
+            keys, values = (memory.keys[layer], memory.values[layer]) if memory else (k[:, :0],) * 2
+            scores = torch.cat([q @ keys.mT, (q * k).sum(-1, keepdim=True)], -1)
+            weights = (scores * q.shape[-1] ** -0.5).softmax(-1)
+            hidden = self._finish(block, hidden, weights[..., :-1] @ values + weights[..., -1:] * v)
+            attention.append(weights)
+        return self.gpt2.ln_f(hidden), attention
+
+    def _project(self, block: Any, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each [heads, n, head_size]."""
+        projected = block.attn.c_attn(block.ln_1(hidden)).unflatten(-1, (3, self.n_head, -1))
+        return projected.permute(1, 2, 0, 3).unbind()
+
+    def _finish(self, block: Any, hidden: Tensor, mixed: Tensor) -> Tensor:
+        hidden = hidden + block.attn.c_proj(mixed.transpose(0, 1).flatten(1))
+        return hidden + block.mlp(block.ln_2(hidden))

@@ -1,0 +1,79 @@
+"""The backbones that are trained from scratch."""
+
+import math
+
+from torch import Tensor, nn
+
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.hooks import Hparams
+from domainbed_icrm.networks.backbone import Backbone, Shape, image_channels
+
+
+def _from_scratch(layers: list[nn.Module], n_outputs: int, hparams: Hparams) -> Backbone:
+    if (weights := hparams.get("weights", "none")) not in ("pretrained", "none"):
+        raise UserError(
+            f"The backbone {hparams['backbone']} trains from scratch and cannot load {weights}. "
+            "Choose resnet18, resnet50 or a timm model."
+        )
+    return Backbone(nn.Sequential(*layers), n_outputs, hparams)
+
+
+def convnet(input_shape: Shape, hparams: Hparams) -> Backbone:
+    """The ConvNet of ARM and ICRM's baselines. Pooling before ReLU gives the same, cheaper."""
+    layers: list[nn.Module] = []
+    for channels in (image_channels(input_shape, "convnet", 16), 128):
+        layers += [nn.Conv2d(channels, 128, 5), nn.BatchNorm2d(128), nn.MaxPool2d(2), nn.ReLU()]
+    layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 200), nn.ReLU()]
+    return _from_scratch(layers, 200, hparams)
+
+
+def small_convnet(input_shape: Shape, hparams: Hparams) -> Backbone:
+    layers: list[nn.Module] = []
+    for channels in (image_channels(input_shape, "small_convnet", 16), 32):
+        layers += [nn.Conv2d(channels, 32, 5), nn.MaxPool2d(2), nn.BatchNorm2d(32), nn.ReLU()]
+    return _from_scratch([*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten()], 128, hparams)
+
+
+def same_size_convolutions(channels: int, width: int, out_channels: int) -> list[nn.Module]:
+    """ARM's context network: three 5 x 5 convolutions that keep the image's size."""
+    layers: list[nn.Module] = []
+    for n_in in (channels, width):
+        layers += [nn.Conv2d(n_in, width, 5, padding=2), nn.BatchNorm2d(width), nn.ReLU(True)]
+    return [*layers, nn.Conv2d(width, out_channels, 5, padding=2)]
+
+
+def release_convnet(input_shape: Shape, hparams: Hparams) -> Backbone:
+    layers = same_size_convolutions(image_channels(input_shape, "release_convnet"), 128, 1)
+    return _from_scratch([*layers, nn.Flatten()], math.prod(input_shape[1:]), hparams)
+
+
+def _two_layers(n_inputs: int, width: int) -> list[nn.Module]:
+    return [nn.Flatten(), nn.Linear(n_inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
+
+
+def mlp(input_shape: Shape, hparams: Hparams) -> Backbone:
+    return _from_scratch(_two_layers(math.prod(input_shape), 64), 64, hparams)
+
+
+class EveryOtherPixel(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., ::2, ::2]
+
+
+def half_size_mlp(input_shape: Shape, hparams: Hparams) -> Backbone:
+    channels = image_channels(input_shape, "half_size_mlp")
+    n_inputs = channels * math.prod((side + 1) // 2 for side in input_shape[1:])
+    return _from_scratch([EveryOtherPixel(), *_two_layers(n_inputs, 128)], 128, hparams)
+
+
+def resnet8(input_shape: Shape, hparams: Hparams) -> Backbone:
+    from torchvision.models.resnet import BasicBlock
+
+    def halving(n_in: int, n_out: int) -> nn.Module:
+        shortcut = nn.Sequential(nn.Conv2d(n_in, n_out, 1, 2, bias=False), nn.BatchNorm2d(n_out))
+        return BasicBlock(n_in, n_out, stride=2, downsample=shortcut)
+
+    stem = nn.Conv2d(image_channels(input_shape, "resnet8"), 128, 3, padding=1, bias=False)
+    layers = [stem, nn.BatchNorm2d(128), nn.ReLU(), BasicBlock(128, 128)]
+    layers += [halving(128, 256), halving(256, 512), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    return _from_scratch(layers, 512, hparams)

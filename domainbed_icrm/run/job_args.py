@@ -1,0 +1,69 @@
+"""A job's arguments, under the names of DomainBed's train script."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Self
+
+from domainbed_icrm import hparams, registry
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.hooks import Hparams
+from domainbed_icrm.seeding import seed_hash
+
+TASKS = ("domain_generalization", "domain_adaptation")
+
+
+@dataclass(frozen=True)
+class JobArgs:
+    data_dir: str | None = None
+    dataset: str = "RotatedMNIST"
+    algorithm: str = "ERM"
+    task: str = TASKS[0]
+    hparams: str | None = None
+    hparams_seed: int = 0
+    trial_seed: int = 0
+    seed: int = 0
+    steps: int | None = None
+    checkpoint_freq: int | None = None
+    #: None until the dataset is known: its own test environments, or else the host's default.
+    test_envs: list[int] | None = None
+    output_dir: str = "train_output"
+    holdout_fraction: float = 0.2
+    uda_holdout_fraction: float = 0
+    skip_model_save: bool = False
+    save_model_every_checkpoint: bool = False
+
+    @classmethod
+    def from_mapping(cls, values: dict[str, Any]) -> Self:
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def checked(self) -> Self:
+        """The same arguments under the algorithm's own name, or an error."""
+        for name in ("steps", "checkpoint_freq"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
+                raise UserError(f"--{name} must be at least 1, not {getattr(self, name)}.")
+        for name in ("holdout_fraction", "uda_holdout_fraction"):
+            if not 0 <= getattr(self, name) < 1:
+                raise UserError(f"--{name} must be from 0 to below 1, not {getattr(self, name)}.")
+        if not 0 <= self.seed < 2**32:
+            raise UserError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        if self.task not in TASKS:
+            raise UserError(f"--task must be {' or '.join(TASKS)}, not {self.task!r}.")
+        algorithm, dataset = registry.algorithm(self.algorithm), registry.dataset(self.dataset)
+        return replace(self, algorithm=algorithm.name, dataset=dataset.name)
+
+    def resolve_hparams(self) -> Hparams:
+        seed = seed_hash(self.hparams_seed, self.trial_seed) if self.hparams_seed else None
+        return hparams.resolve(self.algorithm, self.dataset, hparams.parse(self.hparams), seed)
+
+    def differences(self, stored: dict[str, Any]) -> list[str]:
+        """The arguments in which a stored job is another experiment. Folders may have moved."""
+        ignored = ("output_dir", "data_dir", "skip_model_save", "save_model_every_checkpoint")
+        ours, theirs = (
+            job.to_dict() | {"hparams": hparams.parse(job.hparams)}
+            for job in (self, self.from_mapping(stored))
+        )
+        if None in (ours["test_envs"], theirs["test_envs"]):
+            ours["test_envs"] = theirs["test_envs"]
+        return [name for name in ours if name not in ignored and ours[name] != theirs[name]]

@@ -1,0 +1,114 @@
+"""A job's dataset, with each environment's role and splits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from domainbed_icrm import registry
+from domainbed_icrm.data.base import EnvironmentDataset
+from domainbed_icrm.data.environment import Environment
+from domainbed_icrm.data.splits import Split
+from domainbed_icrm.data.torch_dataset import adopt
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.hooks import Hparams
+from domainbed_icrm.methods.state import leaving_no_trace, seed_everything
+from domainbed_icrm.records import Role
+from domainbed_icrm.run.job_args import JobArgs
+from domainbed_icrm.seeding import seed_hash
+
+#: Training accuracy is only watched, never reported, so it is taken on a fixed sample.
+SAMPLED_ENVIRONMENTS = 16
+SAMPLED_EXAMPLES = 200
+
+
+@dataclass(frozen=True)
+class JobData:
+    dataset: EnvironmentDataset
+    roles: list[Role]
+    #: For each environment, its non-empty splits by part: "in", and maybe "out" and "uda".
+    splits: list[dict[str, Split]]
+
+    @property
+    def environments(self) -> list[Environment]:
+        return self.dataset.datasets
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint
+
+    def indices(self, role: Role) -> list[int]:
+        return [i for i, its_role in enumerate(self.roles) if its_role == role]
+
+    def parts(self, role: Role, part: str) -> list[Split]:
+        return [self.splits[i][part] for i in self.indices(role) if part in self.splits[i]]
+
+    def scored_splits(self) -> Iterator[tuple[int, Split]]:
+        train = self.indices("train")
+        sampled = train[:: -(-len(train) // SAMPLED_ENVIRONMENTS)]
+        for i, parts in enumerate(self.splits):
+            for split in parts.values():
+                if self.roles[i] != "train" or split.part != "in":
+                    yield i, split
+                elif i in sampled:
+                    yield i, split.sample(SAMPLED_EXAMPLES)
+
+
+def load_dataset(args: JobArgs, hparams: Hparams) -> EnvironmentDataset:
+    """Seeds as the host does, since its MNIST sets are shuffled and coloured at random."""
+    entry = registry.dataset(args.dataset)
+    if entry.needs_data_dir and args.data_dir is None:
+        raise UserError(f"{entry.name} needs --data_dir.")
+    dataset_class = entry.load()
+    if entry.fixed_split is False and getattr(dataset_class, "ENVIRONMENTS", None):
+        _check_test_envs(args, len(dataset_class.ENVIRONMENTS))
+    seed_everything(args.seed)
+    try:
+        source = dataset_class(args.data_dir, args.test_envs or [0], hparams)
+    except (OSError, RuntimeError, EOFError) as error:
+        cause = " ".join(str(error).split())[:400]
+        raise UserError(f"Cannot load {entry.name} from {args.data_dir}: {cause}") from error
+    return adopt(source, entry.from_host)
+
+
+def load_data(args: JobArgs, hparams: Hparams) -> JobData:
+    dataset = load_dataset(args, hparams)
+    _check_test_envs(args, len(dataset))
+    test_envs = args.test_envs or [0]
+    roles: list[Role] = [
+        env.role or ("test" if i in test_envs else "train")
+        for i, env in enumerate(dataset.datasets)
+    ]
+    for role in ("train", "test"):
+        if role not in roles:
+            raise UserError(f"{args.dataset} is left with no {role} environment.")
+    splits = []
+    for i, env in enumerate(dataset.datasets):
+        seed = seed_hash(args.trial_seed, 0 if dataset.SHARED_EXAMPLES else i)
+        held, kept = [], Split.whole(env)
+        if env.role is None or (env.role == "train" and hparams.get("train_holdout", True)):
+            out, kept = kept.divide(int(len(env) * args.holdout_fraction), seed, "out")
+            held.append(out)
+        if roles[i] == "test" and (env.role is None or args.uda_holdout_fraction):
+            uda, kept = kept.divide(int(len(kept) * args.uda_holdout_fraction), seed, "uda")
+            held.append(uda)
+        splits.append({split.part: split for split in (kept, *held) if len(split)})
+    data = JobData(dataset, roles, splits)
+    if args.task == "domain_adaptation" and not data.parts("test", "uda"):
+        raise UserError("Domain adaptation needs unlabeled examples: raise --uda_holdout_fraction.")
+    return data
+
+
+def reload_data(args: dict[str, Any], hparams: Hparams, data_dir: str | None = None) -> JobData:
+    """The data of a job that has run, optionally from another folder."""
+    job = JobArgs.from_mapping(args)
+    with leaving_no_trace():
+        return load_data(replace(job, data_dir=data_dir or job.data_dir), hparams)
+
+
+def _check_test_envs(args: JobArgs, count: int) -> None:
+    test_envs = args.test_envs or []
+    if any(not 0 <= i < count for i in test_envs) or len(set(test_envs)) < len(test_envs):
+        raise UserError(
+            f"--test_envs {' '.join(map(str, test_envs))} is out of range or repeats itself: "
+            f"{args.dataset} has the environments 0 to {count - 1}."
+        )

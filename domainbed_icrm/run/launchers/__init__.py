@@ -1,0 +1,1 @@
+"""Launchers: functions of a list of shell commands, as in DomainBed."""

@@ -1,0 +1,73 @@
+"""What a job does to its process: copies of its output, and a gentle stop on signals."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+
+class Tee:
+    """A stream that also appends to a log. Progress bars, which redraw a line, stay out of it."""
+
+    def __init__(self, stream: TextIO, log: Path) -> None:
+        self._stream, self._log = stream, log
+        log.touch()
+
+    def write(self, text: str) -> int:
+        if "\r" not in text:
+            # On a full disk, the checkpoint's own error is the one to see.
+            with suppress(OSError), self._log.open("a", encoding="utf-8") as file:
+                file.write(text)
+        written = self._stream.write(text)
+        self._stream.flush()
+        return written
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def logging_to(out: Path, err: Path) -> Iterator[None]:
+    # tqdm's default lock starts a helper process, which a killed job would leave complaining.
+    tqdm.set_lock(threading.RLock())
+    with redirect_stdout(Tee(sys.stdout, out)), redirect_stderr(Tee(sys.stderr, err)):
+        yield
+
+
+class StopSignal:
+    """Notes SIGTERM and Ctrl-C, so that the job can save first. A second Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopSignal":
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {
+                n: signal.signal(n, self._note) for n in (signal.SIGTERM, signal.SIGINT)
+            }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, frame: object) -> None:
+        if number == self.number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.number = self.number or number
+
+    def received(self) -> bool:
+        return bool(self.number)
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -81,7 +81,7 @@ def resolve(
     chosen = dict(chosen or {})
     method, data = registry.algorithm(algorithm), registry.dataset(dataset)
     preset = chosen.get("preset", PRESETS[0])
-    _check_value("preset", preset, one_of(*PRESETS))
+    check_value("preset", preset, one_of(*PRESETS))
     specs = _FALLBACKS | _host_specs(method, data, seed)
     specs = _override(specs, _plugin_specs(method.base or method.name, data.name, preset))
     if method.base:  # A wrapper adds to its base's values, and replaces none.
@@ -176,7 +176,7 @@ def _check_chosen(chosen: Hparams, specs: Mapping[str, Hparam]) -> None:
         if name not in names:
             raise UserError(f"Unknown hyperparameter {name!r}.{nearest(name, names)}")
         if name in known:
-            _check_value(name, value, known[name].rule or _rule_like(known[name].default))
+            check_value(name, value, known[name].rule or _rule_like(known[name].default))
 
 
 def _rule_like(default: object) -> Rule | None:
@@ -184,6 +184,6 @@ def _rule_like(default: object) -> Rule | None:
     return rules.get(type(default))
 
 
-def _check_value(name: str, value: object, rule: Rule | None) -> None:
+def check_value(name: str, value: object, rule: Rule | None) -> None:
     if rule and not rule.accepts(value):
         raise UserError(f"The hyperparameter {name} must be {rule.expected}, not {value!r}.")

@@ -14,6 +14,8 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import write_text
 
 FORMAT = 1
+#: The exit statuses of `train`, besides 0, 2 for bad input and 128 + a signal's number.
+DIVERGED, BUSY = 3, 4
 
 
 class State(StrEnum):
@@ -85,6 +87,16 @@ class JobFolder:
         if status["format"] > FORMAT:
             raise UserError(f"{self.status_file} is from a newer domainbed-icrm. Upgrade it.")
         return status
+
+    def stored_args(self) -> dict[str, Any]:
+        """From `job.json`, or else from the host's first record. Empty if there is neither."""
+        if args := self.status().get("args"):
+            return dict(args)
+        try:
+            with self.results.open("rb") as lines:
+                return dict(json.loads(lines.readline())["args"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}
 
     def write_status(
         self, args: dict[str, Any], state: State | None = None, cause: str | None = None

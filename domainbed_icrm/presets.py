@@ -8,7 +8,7 @@ from domainbed_icrm.hparams import BOOLEAN, PRESETS, TEXT, integer, number, one_
 MAX_CONTEXT = 4096
 MAX_CONTEXT_SIZES = 256
 
-_SIZES = Rule(
+CONTEXT_SIZES = Rule(
     f"a list of 1 to {MAX_CONTEXT_SIZES} different whole numbers from 0 to {MAX_CONTEXT}",
     lambda sizes: (
         isinstance(sizes, list)
@@ -23,7 +23,7 @@ _SIZES = Rule(
 def domainbed_hparams(preset: str) -> Mapping[str, Hparam]:
     return {
         "preset": Hparam(preset, rule=one_of(*PRESETS)),
-        "context_sizes": Hparam([0, 25, 50, 75, 100], rule=_SIZES),
+        "context_sizes": Hparam([0, 25, 50, 75, 100], rule=CONTEXT_SIZES),
         "envs_per_step": Hparam(0, rule=integer(0)),
         "backbone": Hparam("host", rule=TEXT),
         "weights": Hparam("pretrained", rule=TEXT),

@@ -1,8 +1,10 @@
 """`train`: one job."""
 
 import argparse
+import sys
 
 from domainbed_icrm.cli.arguments import add_experiment_flags, add_resource_flags, whole_number
+from domainbed_icrm.job_folder import BUSY, JobBusyError
 from domainbed_icrm.run.job_args import JobArgs
 
 
@@ -33,4 +35,8 @@ def run(args: argparse.Namespace) -> int:
     from domainbed_icrm.run.job import Resources, run_job
 
     resources = Resources(args.device, args.threads, args.workers, args.eval_batch_size)
-    return run_job(job, resources, args.in_sweep)
+    try:
+        return run_job(job, resources, args.in_sweep)
+    except JobBusyError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BUSY

@@ -13,7 +13,7 @@ import torch
 from domainbed_icrm import registry
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.files import PARTIAL_SUFFIX, write_error, write_text
-from domainbed_icrm.job_folder import JobBusyError, JobFolder, State
+from domainbed_icrm.job_folder import DIVERGED, JobFolder, State
 from domainbed_icrm.run.devices import choose_device, default_workers
 from domainbed_icrm.run.distributed import Group
 from domainbed_icrm.run.job_args import JobArgs
@@ -21,8 +21,6 @@ from domainbed_icrm.run.loop import Loop, StoppedError
 from domainbed_icrm.run.process import StopSignal, logging_to
 from domainbed_icrm.run.training import Training
 from domainbed_icrm.version import __version__
-
-DIVERGED = 3
 
 
 @dataclass(frozen=True)
@@ -88,10 +86,7 @@ def _weight_sum(training: Training) -> float:
 
 
 def _refuse_another_jobs_folder(folder: JobFolder, args: JobArgs) -> None:
-    stored = folder.status().get("args")
-    if stored is None and folder.results.is_file():
-        with suppress(ValueError, KeyError, TypeError), folder.results.open() as lines:
-            stored = json.loads(lines.readline())["args"]
+    stored = folder.stored_args()
     has_work = folder.results.exists() or folder.resume_point.exists()
     if not stored or not has_work:
         return
@@ -119,8 +114,6 @@ def _own(folder: JobFolder, args: JobArgs) -> Iterator[None]:
         folder.write_status(args.to_dict())
         try:
             yield
-        except JobBusyError:
-            raise
         except Exception as error:
             expected = isinstance(error, UserError)
             cause = str(error) if expected else f"{type(error).__name__}: {error}"

@@ -1,0 +1,40 @@
+"""`list`: every name that the commands take."""
+
+import argparse
+import textwrap
+from typing import get_args
+
+from domainbed_icrm import registry
+from domainbed_icrm.algorithms import NOT_WRAPPABLE
+from domainbed_icrm.registry import Kind
+
+_PATTERNS = {
+    "algorithm": ("<Base>_MAP", f"adapters on any base except {', '.join(NOT_WRAPPABLE)}"),
+    "backbone": ("<timm name>", "any timm model, such as resnet18.a1_in1k"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(args: argparse.Namespace) -> int:
+    for kind in get_args(Kind):
+        print(f"{kind.capitalize()}s")
+        from_host = registry.host_entries(kind)
+        for owner, entry in registry.owned_entries(kind):
+            if not (entry.stand_in and entry.name in from_host):
+                aliases = f" (also {', '.join(entry.aliases)})" if entry.aliases else ""
+                origin = "" if owner == registry.DISTRIBUTION else f" [{owner}]"
+                print(f"  {entry.name:23}{entry.summary}{aliases}{origin}")
+        if kind in _PATTERNS:
+            print("  {:23}{}".format(*_PATTERNS[kind]))
+        host = registry.host()
+        if host and from_host:
+            names = list(from_host) if kind == "launcher" else host.default_sweep(kind)
+            text = f"From DomainBed: {', '.join(names)}"
+            print(textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="    "))
+        print()
+    if registry.host() is None:
+        print(registry.NO_HOST)
+    return 0

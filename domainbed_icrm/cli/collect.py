@@ -37,7 +37,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_results(args: argparse.Namespace) -> Results:
     results = load_results(args.input_dir, args.selection, environment_names())
-    _tell("warning", results.warnings)
+    tell("warning", results.warnings)
     return results
 
 
@@ -63,15 +63,13 @@ def run(args: argparse.Namespace) -> int:
         try:
             write_text(args.input_dir / copy, output)
         except (UserError, OSError):
-            _tell(
-                "warning", [f"Cannot write {args.input_dir / copy}; the tables are only printed."]
-            )
+            tell("warning", [f"Cannot write {args.input_dir / copy}; the tables are only printed."])
     sys.stdout.write(output)
     if args.format == "csv":
-        _tell("note", formats.csv_remarks(results))
+        tell("note", formats.csv_remarks(results))
     return 0
 
 
-def _tell(kind: str, messages: Sequence[str]) -> None:
+def tell(kind: str, messages: Sequence[str]) -> None:
     for message in messages:
         print(f"{kind}: {formats.printable(message)}", file=sys.stderr)

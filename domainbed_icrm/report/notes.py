@@ -8,7 +8,6 @@ from domainbed_icrm.report.cells import NO_HOLDOUT, listing
 from domainbed_icrm.report.grouping import Experiment, Row
 from domainbed_icrm.report.results import rule_to_report
 from domainbed_icrm.report.scores import Scores
-from domainbed_icrm.report.selection import RULES
 from domainbed_icrm.report.setups import DEFAULT
 
 
@@ -32,7 +31,7 @@ def _reading(scored: Sequence[Scores]) -> Iterator[str]:
     largest = {row.largest for row in rows}
     size = f"context {min(largest)}" if len(largest) == 1 else "each row's largest trained context"
     at = f", at {size}" * experiment.uses_context
-    yield f"Report the numbers under --selection {rule} ({RULES[rule]}){at}."
+    yield f"Report the numbers under --selection {rule}{at}."
     if experiment.uses_context:
         yield f"Selection, and every table without context columns, use {size}."
     if "oracle" in rules:

@@ -12,6 +12,11 @@ from domainbed_icrm.job_folder import JobFolder, State
 from domainbed_icrm.records import Record
 from domainbed_icrm.report.runs import Checkpoint, CheckpointReader, Data, Run, check_args, run_of
 
+try:
+    from orjson import loads as _quick_loads
+except ImportError:
+    from json import loads as _quick_loads  # type: ignore[assignment]
+
 _NOT_A_RECORD = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 _EVALUATION_KEYS = {"trained_as", "selection", "context_from"}
 
@@ -103,7 +108,7 @@ class Reading:
             with path.open("rb") as file:
                 for number, line in enumerate(file, 1):
                     try:
-                        record = json.loads(line)
+                        record = _parse(line)
                         newer = records.KEY in record and (
                             record[records.KEY]["format"] > records.FORMAT
                         )
@@ -128,6 +133,14 @@ class Reading:
             self.warnings.append(
                 f"{path}: skipped line {skipped[0]}{more} (truncated, or not a record)."
             )
+
+
+def _parse(line: bytes) -> Record:
+    """Parsing is most of the time that a large sweep takes. Only `json` reads the host's NaN."""
+    try:
+        return _quick_loads(line)
+    except ValueError:
+        return json.loads(line)
 
 
 def _belongs(record: Record, run: Run) -> bool:

@@ -77,6 +77,8 @@ class Run:
     @property
     def largest_size(self) -> int:
         """The context size of the validation and IID accuracies."""
+        if self.trained and not self.trained.details:  # The host's job names no size.
+            return int(max(self.hparams.get("context_sizes", self.sizes)))
         return max((self.trained or self).sizes)
 
 
@@ -138,12 +140,13 @@ class CheckpointReader:
         others = [i for i in range(len(run.data.environments)) if i not in self.tests]
         training = _with_role(run.data.roles, "train") if self.fixed else others
         self.held_out_keys = [f"env{i}_out_acc" for i in training]
+        self.test_keys = [str(i) for i in self.tests]
         self.oracle_keys = [f"env{i}_out_acc" for i in self.tests]
 
     def __call__(self, record: Record) -> Checkpoint:
         details = record.get(records.KEY)
         if details:
-            rows = [details["context_acc"][str(i)] for i in self.tests]
+            rows = [details["context_acc"][key] for key in self.test_keys]
         else:
             rows = [[record[f"env{i}_in_acc"]] for i in self.tests]
         accuracy = np.array(rows, dtype=float).reshape(len(self.tests), len(self.run.sizes))

@@ -150,3 +150,16 @@ def test_official_metrics_have_their_own_table(tmp_path):
     write_job(tmp_path, record(official={"F1": [0.11, 0.12]}))
     assert "F1: ICRM 11.0 +/- 0.0 12.0 +/- 0.0" in text(tmp_path)
     assert not [row for row in tidy(tmp_path) if "F1" in row["metric"]]
+
+
+def test_an_evaluation_of_the_hosts_job_names_its_own_context_size(tmp_path):
+    erm = host_record(arguments("ERM", test_envs=[0]), [0.2, 1], [1, 1])
+    tent = routed(
+        erm | {"args": erm["args"] | {"algorithm": "TENT"}, "hparams": {"context_sizes": [0, 10]}},
+        uses_context=True,
+        context_acc={"0": [0.2, 0.6]},
+        evaluation={"trained_as": "ERM", "selection": "last", "context_from": "same"},
+    )
+    write_job(tmp_path, erm, evaluations=[tent])
+    found = means(tmp_path, "--selection", "last", metric="ood", context=10)
+    assert found == {"ERM": 20, "TENT": 60}

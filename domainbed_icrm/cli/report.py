@@ -1,0 +1,24 @@
+"""`report`: an HTML page and its figures."""
+
+import argparse
+from pathlib import Path
+
+from domainbed_icrm.cli.collect import add_input_arguments, read_results, tell
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+    parser.add_argument("--output_dir", type=Path, help="default: INPUT_DIR/report")
+    parser.add_argument(
+        "--data_dir", help="the data for attention and the probe (default: each job's own)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    results = read_results(args)
+    from domainbed_icrm.report.page import write_report  # Loads matplotlib.
+
+    folder = args.output_dir or args.input_dir / "report"
+    page = write_report(results, folder, args.data_dir, lambda note: tell("note", [note]))
+    print(f"Report: {page}")
+    return 0

@@ -1,0 +1,94 @@
+"""A linear probe that tells the environment from an embedding (the ICRM paper's Figure 7)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.report.drawing import COLOURS, add_legend, name
+
+if TYPE_CHECKING:
+    from domainbed_icrm.data.environment import Environment
+    from domainbed_icrm.run.trained_model import TrainedModel
+
+#: Each half of an environment gives this many contexts, each with its own few queries.
+CONTEXTS = 5
+QUERIES = 6
+MAX_CONTEXT = 50
+MAX_ENVIRONMENTS = 40
+MIN_EXAMPLES = 32
+#: At most this many examples of an environment are loaded.
+MAX_EXAMPLES = 400
+
+
+class Probe(NamedTuple):
+    n_envs: int
+    #: How many embeddings were scored, at each size.
+    n_scored: int
+    #: context size -> a fraction
+    accuracy: dict[int, float]
+
+
+def probe(model: TrainedModel, environments: Sequence[Environment], largest: int) -> Probe:
+    """Fit on one half of each environment and score on the other.
+
+    Queries and contexts both stay within their half. Every environment gives as many
+    embeddings, so chance is one over their number.
+    """
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    usable = [env for env in environments if len(env) >= MIN_EXAMPLES][:MAX_ENVIRONMENTS]
+    if len(usable) < 2:
+        raise UserError(f"The probe needs two environments of at least {MIN_EXAMPLES} examples.")
+    room = min(map(len, usable)) // 2 - QUERIES
+    top = min(largest, MAX_CONTEXT, room)
+    sizes = sorted({0, top // 5, top})
+    fit, held_out = (
+        np.concatenate([_embed(model, env, half, sizes) for env in usable], axis=1)
+        for half in (0, 1)
+    )
+    labels = np.repeat(np.arange(len(usable)), CONTEXTS * QUERIES)
+    classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    accuracy = {
+        size: float(classifier.fit(fit[i], labels).score(held_out[i], labels))
+        for i, size in enumerate(sizes)
+    }
+    return Probe(len(usable), len(labels), accuracy)
+
+
+def _embed(model: TrainedModel, env: Environment, half: int, sizes: Sequence[int]) -> np.ndarray:
+    """[size, query, width]"""
+    # One seed for all: environments that show the same examples must split them alike.
+    rng = np.random.default_rng(0)
+    inputs = env.load(rng.permutation(len(env))[:MAX_EXAMPLES][half::2])
+    blocks = []
+    for _ in range(CONTEXTS):
+        drawn = inputs[rng.permutation(len(inputs))[: QUERIES + max(sizes)]]
+        queries, context = drawn[:QUERIES], drawn[QUERIES:]
+        embedded = [model.embed(queries, context[:size] if size else None) for size in sizes]
+        blocks.append(np.stack([e.detach().float().cpu().numpy() for e in embedded]))
+    return np.concatenate(blocks, axis=1)
+
+
+def draw_probes(probes: Mapping[str, Probe]) -> Figure:
+    """One line for each model, all probed on the same environments."""
+    figure = Figure(figsize=(4.6, 3.2))
+    axes = figure.subplots()
+    entries = []
+    for position, (label, found) in enumerate(probes.items()):
+        line = {"color": COLOURS[position % len(COLOURS)], "marker": "os"[position % 2]}
+        axes.plot(list(found.accuracy), [100 * a for a in found.accuracy.values()], **line)
+        entries.append((name(label), line))
+    chance = {"color": "0.4", "linestyle": ":"}
+    axes.axhline(100 / found.n_envs, **chance)
+    axes.set(xlabel="Context size", ylabel="Environments named correctly (%)", ylim=(0, 103))
+    axes.set_xticks(sorted({size for each in probes.values() for size in each.accuracy}))
+    axes.grid()
+    add_legend(figure, [*entries, (f"chance: 1 in {found.n_envs}", chance)])
+    return figure

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.typing import ColorType
 
@@ -46,7 +44,7 @@ def draw_attention(
     pictures = _pictures(inputs, model)
     order = np.argsort(-weights[:-1], kind="stable")[:MAX_SHOWN]
     predicted = model.class_names[int(model.predict(query[None], context=context).argmax())]
-    colours = ScalarMappable(Normalize(0, weights[:-1].max()), mpl.colormaps["YlOrRd"])
+    shades = weights / (weights[:-1].max() or 1)
     down = math.ceil(len(order) / _ACROSS)
     with look():
         figure = Figure(figsize=(9, 0.6 + 0.95 * max(down, 2)))
@@ -56,7 +54,8 @@ def draw_attention(
         axes.set_title(name(f"Query, predicted: {predicted}", 22))
         for place, index in enumerate(order):
             axes = figure.add_subplot(grid[place // _ACROSS, 1 + place % _ACROSS])
-            _show(axes, pictures[index], f"{weights[index]:.1%}", colours.to_rgba(weights[index]))
+            frame = mpl.colormaps["YlOrRd"](float(shades[index]))
+            _show(axes, pictures[index], f"{weights[index]:.1%}", frame)
         heads = "mean over heads" if head is None else f"head {head % every.shape[1]}"
         shown = f"the heaviest {len(order)} of " * (len(order) < len(context))
         figure.suptitle(

@@ -59,7 +59,8 @@ class Table:
                     empty[cell.why_empty].append((label, column))
         for reason, places in empty.items():
             labels, columns = zip(*places, strict=True)
-            where = f" ({listing(labels)}; {listing(columns)})" if len(empty) > 1 else ""
+            some = "" if len(set(labels)) == len(self.rows) else f"{listing(labels)}; "
+            where = f" ({some}{listing(columns)})" if len(empty) > 1 else ""
             notes.append(f"X{where}: {reason}.")
         return notes
 

@@ -1,6 +1,6 @@
 """What a reader must know about an experiment's tables before quoting them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from domainbed_icrm.job_folder import State
@@ -44,6 +44,8 @@ def _reading(scored: Sequence[Scores]) -> Iterator[str]:
     )
     if not any(key.metric == "iid" for row in rows for key in row.values):
         yield f"No IID accuracy or harmonic mean: {NO_HOLDOUT}."
+    elif experiment.fixed and len(experiment.test_envs) > 1:
+        yield f"OOD is the mean over all {len(experiment.test_envs)} test environments."
     if experiment.data.variant:
         yield f"The data is the variant {experiment.data.variant!r}, not the published set."
 
@@ -109,11 +111,11 @@ def _differences(rows: Sequence[Row]) -> Iterator[str]:
         | {"number of hyperparameter draws": str(len({run.draw for run in row.runs}))}
         for row in rows
     }
-    recorded = {key for row in rows for key, _ in row.setup.recorded}
     for key in dict.fromkeys(key for row in rows for key in facets[row]):
         groups = defaultdict(list)
         for row in rows:
-            if key in facets[row] or row.setup.recorded or key not in recorded:
+            known = key.removeprefix("evaluated ") in row.runs[0].hparams or key.startswith("--")
+            if key in facets[row] or known:
                 groups[facets[row].get(key, DEFAULT)].append(row.label)
         if len(groups) > 1:
             values = listing((f"{v} ({listing(labels, 3)})" for v, labels in groups.items()), 8)
@@ -122,6 +124,16 @@ def _differences(rows: Sequence[Row]) -> Iterator[str]:
 
 def _troubles(experiment: Experiment) -> Iterator[str]:
     for row in experiment.rows:
+        draws = Counter(
+            (run.trial, *([] if experiment.fixed else run.test_envs))
+            for run in row.runs
+            if not run.trained
+        ).values()
+        if len(set(draws)) > 1:
+            yield (
+                f"{row.label}: its trials are chosen among {min(draws)} to {max(draws)} "
+                "hyperparameter draws, so some jobs are missing."
+            )
         by_state = defaultdict(list)
         for run in row.runs:
             if run.state is not State.DONE and not run.trained:

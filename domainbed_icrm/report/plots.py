@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from domainbed_icrm.report.cells import marks_of
 from domainbed_icrm.report.drawing import add_legend, legend_name, name, style
 from domainbed_icrm.report.runs import Checkpoint, Run
 from domainbed_icrm.report.scores import ByTrial, RowScores, Scores, estimate
@@ -171,14 +172,16 @@ def iid_against_ood(scores: Scores, env: int | None) -> Figure | None:
             for metric in ("iid", "ood")
         )
         joined = len(curve) > 1
-        its_style = style(scores, first) | {"markersize": 6, "linestyle": "-" if joined else ""}
+        its_style = style(scores, first)
+        its_style.update(markersize=6, linestyle="-" if joined else "")
         axes.errorbar(iid[:, 0], ood[:, 0], ood[:, 1], iid[:, 1], elinewidth=0.7, **its_style)
         label = legend_name(first)
         if joined:
             label = _curve_name(first)
-            for (rate, _), x, y in zip(curve, iid[:, 0], ood[:, 0], strict=True):
-                place = {"xytext": (5, 5), "textcoords": "offset points", "fontsize": 7}
-                axes.annotate(f"{rate:g}", (x, y), color=its_style["color"], **place)
+            for (rate, row), x, y in zip(curve, iid[:, 0], ood[:, 0], strict=True):
+                text = f"{rate:g}{marks_of(row.troubled(env))}"
+                note = axes.annotate(text, (x, y), (5, 5), textcoords="offset points")
+                note.set(color=its_style["color"], fontsize=7)
         entries.append((label, its_style))
     axes.margins(0.12)
     axes.set(xlabel="IID accuracy (%)", ylabel="OOD accuracy (%)")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -82,10 +82,13 @@ def draw_probes(probes: Mapping[str, Probe]) -> Figure:
     axes = figure.subplots()
     entries = []
     for position, (label, found) in enumerate(probes.items()):
-        line = {"color": COLOURS[position % len(COLOURS)], "marker": "os"[position % 2]}
+        line: dict[str, Any] = {
+            "color": COLOURS[position % len(COLOURS)],
+            "marker": "os"[position % 2],
+        }
         axes.plot(list(found.accuracy), [100 * a for a in found.accuracy.values()], **line)
         entries.append((name(label), line))
-    chance = {"color": "0.4", "linestyle": ":"}
+    chance: dict[str, Any] = {"color": "0.4", "linestyle": ":"}
     axes.axhline(100 / found.n_envs, **chance)
     axes.set(xlabel="Context size", ylabel="Environments named correctly (%)", ylim=(0, 103))
     axes.set_xticks(sorted({size for each in probes.values() for size in each.accuracy}))

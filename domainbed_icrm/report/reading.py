@@ -11,11 +11,12 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.job_folder import JobFolder, State
 from domainbed_icrm.records import Record
 from domainbed_icrm.report.runs import Checkpoint, CheckpointReader, Data, Run, check_args, run_of
+from domainbed_icrm.run.sweep_status import PLAN
 
 try:
     from orjson import loads as _quick_loads
 except ImportError:
-    from json import loads as _quick_loads  # type: ignore[assignment]
+    from json import loads as _quick_loads  # type: ignore[assignment, unused-ignore]
 
 _NOT_A_RECORD = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 _EVALUATION_KEYS = {"trained_as", "selection", "context_from"}
@@ -159,9 +160,20 @@ def _correct_state(run: Run) -> None:
             run.cause = run.cause or f"the loss is {checkpoint.loss} at step {checkpoint.step}"
 
 
+def _not_started(folder: Path) -> list[str]:
+    """A job that is still waiting has no folder, so no cell can be marked for it."""
+    try:
+        planned = json.loads((folder / PLAN).read_bytes())["jobs"]
+        waiting = sum(not (folder / name).exists() for name in planned)
+    except (OSError, *_NOT_A_RECORD):
+        return []
+    warning = f"{waiting} of the sweep's {len(planned)} jobs have not started: it is incomplete."
+    return [warning] if waiting else []
+
+
 def read_folder(folder: Path) -> Reading:
     """The jobs one level below `folder`, and `folder` itself if it is a job."""
-    reading = Reading()
+    reading = Reading(warnings=_not_started(folder))
     try:
         paths = [folder, *sorted(folder.iterdir())]
     except OSError as error:

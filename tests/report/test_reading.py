@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_icrm import UserError, records
-from domainbed_icrm.job_folder import State
+from domainbed_icrm.job_folder import JobFolder, State
 from domainbed_icrm.report.formats import as_csv, as_text
 from domainbed_icrm.report.results import load_results
+from domainbed_icrm.run.sweep_status import remember_plan
 from tests.helpers import python
 from tests.report.sweeps import (
     arguments,
@@ -114,6 +115,14 @@ def test_a_running_draw_marks_its_row(tmp_path):
         shown = text(tmp_path)
     assert "30.0 +/- 0.0*" in shown
     assert "1 of 2 jobs running" in shown
+
+
+def test_jobs_that_have_not_started_are_missed(tmp_path):
+    seeds = [(0, 0), (0, 1), (1, 0)]
+    jobs = [write_job(tmp_path, record(arguments(trial=t, draw=d))) for t, d in seeds]
+    remember_plan(tmp_path, [*jobs, JobFolder(tmp_path / "waiting")])
+    assert "1 of the sweep's 4 jobs have not started" in collect(tmp_path).err
+    assert "chosen among 1 to 2 hyperparameter draws" in text(tmp_path)
 
 
 def test_the_hosts_non_finite_loss_is_divergence(tmp_path):

@@ -107,7 +107,7 @@ def test_one_test_environment_of_a_host_dataset(tmp_path):
     assert found == {"env": 20, "avg": 20, "worst": 20, "iid": 80, "ood": 20, "hm": 32}
     assert not tidy(tmp_path, test_env="")
     shown = text(tmp_path)
-    assert "X (ERM; env0, env1): no job has this test environment" in shown
+    assert "X (env0, env1): no job has this test environment" in shown
     assert "--single_test_envs" in shown
     assert "20.0 +/- 0.0~" in shown
 

@@ -127,7 +127,8 @@ def _lookalikes(names: Iterable[str]) -> list[tuple[str, str]]:
     first_seen: dict[object, str] = {}
     pairs = []
     for name in names:
-        folded = Decimal(name) if _is_number(name) else re.sub(r"[\s_]", "", name.casefold())
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        folded = Decimal(plain) if _is_number(plain) else re.sub(r"[\s_]", "", plain)
         pairs.append((first_seen.setdefault(folded, name), name))
     return [(first, second) for first, second in pairs if first != second]
 
@@ -138,4 +139,4 @@ def _sorted(names: Collection[str]) -> list[str]:
 
 
 def _is_number(text: str) -> bool:
-    return bool(re.fullmatch(r"-?\d+(\.\d+)?", text, re.ASCII))
+    return bool(re.fullmatch(r"-?\d+(\.\d+)?([eE][-+]\d\d)?", text, re.ASCII))

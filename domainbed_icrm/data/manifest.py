@@ -32,7 +32,7 @@ SPLITS: dict[str, Role] = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 #: What spreadsheets, databases and pandas write for a missing value.
-NO_VALUE = {"", "#n/a", "n/a", "nan", "null", "<na>", "#ref!", "#value!", "#name?"}
+NO_VALUE = re.compile(r"|#?n/a|nan|null|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 50
 
@@ -123,7 +123,7 @@ def _values(where: str, cells: list[str], width: int, columns: dict[str, int]) -
         )
     values = {column: cells[i] if i < len(cells) else "" for column, i in columns.items()}
     for column, value in values.items():
-        if value.casefold() in NO_VALUE:
+        if NO_VALUE.fullmatch(value):
             raise UserError(
                 f"{where}: the {column} is missing ({value!r}). Fill it in, or remove the row."
             )
@@ -151,7 +151,7 @@ def _order_keys(path: Path, orders: list[tuple[int, str]]) -> list[Any]:
             kinds.add("numbers")
         else:
             try:
-                keys.append(datetime.fromisoformat(text))
+                keys.append(datetime.fromisoformat(text.replace("/", "-")))
             except ValueError:
                 raise UserError(
                     f"{where} is neither a plain number nor a date such as 2024-01-31 13:45:00."

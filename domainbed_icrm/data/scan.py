@@ -22,7 +22,7 @@ def stamp(path: str | Path) -> tuple[int, int]:
     """Changes when the file does, or when the folder gains or loses an entry."""
     try:
         status = os.stat(path)  # noqa: PTH116
-    except OSError:
+    except (OSError, ValueError):
         return (0, 0)
     return (status.st_mtime_ns, status.st_size)
 

@@ -1,7 +1,6 @@
 """Shows the plugins' datasets in `wilds`."""
 
 import functools
-import importlib
 import sys
 from types import ModuleType
 from typing import Any
@@ -17,7 +16,7 @@ def skip_version_check() -> None:
     loaded = sys.modules.get("outdated")
     sys.modules["outdated"] = None  # type: ignore[assignment]
     try:
-        importlib.import_module("wilds")
+        import wilds  # noqa: F401
     finally:
         del sys.modules["outdated"]
         if loaded:

@@ -89,6 +89,7 @@ def sources(tmp_path):
     return tmp_path / "coco", tmp_path / "places"
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 @pytest.mark.parametrize("name", ["ColoredCOCO", "COCOPlaces"])
 def test_coco_objects_meet_their_background_at_the_stated_rates(sources, tmp_path, name):
     generate(name, tmp_path / "data", *sources, examples=11).refused("33 images", "30 were found")

@@ -97,9 +97,10 @@ def test_the_wrong_level_shows_expected_and_found(tmp_path, place, words):
         open_dataset("ImageDomains", tmp_path / place)
 
 
-def test_two_spellings_of_a_class_are_refused_unless_domains_have_both(tmp_path):
-    (layouts.domains(tmp_path / "a") / "art/dog").rename(tmp_path / "a/art/Dog")
-    with pytest.raises(UserError, match="'Dog' and 'dog'"):
+@pytest.mark.parametrize("other", ["Dog", "dog.", "\uff44og"])
+def test_two_spellings_of_a_class_are_refused_unless_domains_have_both(tmp_path, other):
+    (layouts.domains(tmp_path / "a") / "art/dog").rename(tmp_path / "a/art" / other)
+    with pytest.raises(UserError, match=f"classes.*'{other}'.*one spelling"):
         open_dataset("ImageDomains", tmp_path / "a")
     letters = layouts.domains(tmp_path / "b", classes=("A", "a"))
     assert open_dataset("ImageDomains", letters).num_classes == 2

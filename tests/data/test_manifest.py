@@ -43,7 +43,7 @@ def with_order(*values):
     [
         ("10", "2", "9"),
         ("1,5", "-3", "1,25"),
-        ("2024-02-01", "2023-12-31 23:59", "2024-01-02T00:00:00"),
+        ("2024/02/01", "2023-12-31 23:59", "2024-01-02T00:00:00"),
         ("1700000000000000003", "1700000000000000001", "1700000000000000002"),
     ],
 )
@@ -62,6 +62,7 @@ def test_order_is_by_value(tmp_path, values):
         ("path,label,label,domain\na,b,c,d\n", "two label columns"),
         (CLEAN + "c.png,,north\n", "line 4: the label is missing"),
         (CLEAN + "c.png,#N/A,north\n", "line 4: the label is missing"),
+        (CLEAN + "c.png,x,#DIV/0!\n", "line 4: the domain is missing"),
         (CLEAN + "c,d.png,x,north\n", "line 4 has 4 cells"),
         (CLEAN + "a\\1.png,x,south\n", "line 4: a/1.png is on line 2 too"),
         (CLEAN + 'c.png,x,"north\nd.png,x,south\n', "line 4.*quote"),
@@ -79,7 +80,7 @@ def test_a_bad_manifest_names_the_cause(tmp_path, content, words):
 
 
 names = st.text('abÉß猫 ,;|"0', min_size=1, max_size=6).map(lambda text: " ".join(text.split()))
-names = names.filter(lambda text: text.casefold() not in NO_VALUE)
+names = names.filter(lambda text: not NO_VALUE.fullmatch(text))
 
 
 @given(

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 import sys
 
 import numpy as np
@@ -77,8 +78,6 @@ def test_predictions_export_in_the_order_of_wilds_subsets(tmp_path, wilds):
 
 
 def test_prepare_installs_a_wilds_archive_and_names_a_bad_table(tmp_path):
-    import shutil
-
     source = wilds_layouts.camelyon17(tmp_path / "source") / "camelyon17_v1.0"
     shutil.make_archive(tmp_path / "camelyon17_v1.0", "gztar", source)
     flags = ("prepare", "Camelyon17", "--data_dir", tmp_path / "data", "--mirror", tmp_path)

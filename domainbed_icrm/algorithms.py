@@ -89,6 +89,17 @@ def domainbed_derived_algorithm(name: str) -> AlgorithmEntry | None:
 
 @hookimpl
 def domainbed_hparams(algorithm: str, dataset: str, preset: str) -> Mapping[str, Hparam]:
+    specs = dict(_hparams_of(algorithm, dataset, preset))
+    if _is_quick_colored_mnist(dataset, preset):  # Its large batch is every algorithm's budget.
+        specs.pop("batch_size", None)
+    return specs
+
+
+def _is_quick_colored_mnist(dataset: str, preset: str) -> bool:
+    return preset == "quick" and dataset in ("ColoredMNIST", "ColoredMNISTShift")
+
+
+def _hparams_of(algorithm: str, dataset: str, preset: str) -> Mapping[str, Hparam]:
     if algorithm in FAMILY:
         return _transformer(preset) | _family_on(dataset, preset)
     if algorithm.endswith(MAP_SUFFIX):
@@ -125,8 +136,11 @@ def _transformer(preset: str) -> dict[str, Hparam]:
         "n_head": Hparam(4, rule=integer(1, 256)),
         "n_embd": Hparam(64 if quick else 128, rule=integer(1, 16384)),
         "positions": Hparam("none" if quick else "learned", rule=one_of("learned", "none")),
+        "head_init": Hparam("gpt2" if quick else "xavier", rule=one_of("xavier", "gpt2")),
         "sequences_per_pass": Hparam(0, rule=integer(0)),
         "freeze_bn": Hparam(_is_pretrained),
+        "freeze_backbone": Hparam(False, rule=BOOLEAN),
+        "compile": Hparam(False, rule=BOOLEAN),
     }
 
 
@@ -146,7 +160,7 @@ def _family_on(dataset: str, preset: str) -> dict[str, Hparam]:
 
 def _penalty(algorithm: str, dataset: str, preset: str) -> dict[str, Hparam]:
     weight, start = f"{algorithm.lower()}_lambda", f"{algorithm.lower()}_penalty_anneal_iters"
-    if preset == "quick" and dataset.startswith("ColoredMNIST"):
+    if _is_quick_colored_mnist(dataset, preset):
         return {
             weight: Hparam(1e4, lambda r: 10 ** r.uniform(2, 5), number(0)),
             start: Hparam(200, rule=number(0)),
@@ -178,8 +192,12 @@ _MAP = {
 def domainbed_check_hparams(algorithm: str, hparams: Hparams) -> None:
     if algorithm in FAMILY:
         _check_transformer(algorithm, hparams)
-    if algorithm.endswith(MAP_SUFFIX) and hparams["precision"] == "bf16":
+    if not algorithm.endswith(MAP_SUFFIX):
+        return
+    if hparams["precision"] == "bf16":
         raise UserError(f"{algorithm} takes a finite difference, which needs precision fp32.")
+    if algorithm.removesuffix(MAP_SUFFIX) in FAMILY and hparams["freeze_backbone"]:
+        raise UserError(f"{algorithm} adapts the backbone, so it cannot have freeze_backbone.")
 
 
 def _check_transformer(algorithm: str, hparams: Hparams) -> None:

@@ -8,7 +8,9 @@ _TIMM = "domainbed_icrm.networks.pretrained:timm_backbone"
 FROM_SCRATCH = [
     BackboneEntry("convnet", f"{_SMALL}:convnet", "the ICRM paper's two-layer ConvNet"),
     BackboneEntry("release_convnet", f"{_SMALL}:release_convnet", "ICRM's released featurizer"),
-    BackboneEntry("small_convnet", f"{_SMALL}:small_convnet", "two 32-channel convolutions"),
+    BackboneEntry(
+        "small_convnet", f"{_SMALL}:small_convnet", "two narrow convolutions, for 2 cores"
+    ),
     BackboneEntry("mlp", f"{_SMALL}:mlp", "two layers of 64, on flattened input"),
     BackboneEntry(
         "half_size_mlp", f"{_SMALL}:half_size_mlp", "two layers of 128, half-size images"

@@ -49,7 +49,7 @@ def fixed(**values: object) -> dict[str, Hparam]:
     return {name: Hparam(value) for name, value in values.items()}
 
 
-def quick_training(steps: int, backbone: str, lr: float = 3e-3) -> dict[str, Hparam]:
+def quick_training(steps: int, backbone: str, lr: float = 5e-3) -> dict[str, Hparam]:
     """A budget for 2 CPU cores, the same for every algorithm: steps of 4 x 32 examples."""
     return table6(small_images=True) | {
         "lr": Hparam(lr, lambda r: lr * 10 ** r.uniform(-0.5, 0.3)),

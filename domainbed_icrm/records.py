@@ -72,4 +72,6 @@ def selection_score(record: Mapping[str, Any]) -> float | None:
     role, part = ("val", "in") if "val" in roles else ("train", "out")
     keys = [f"env{i}_{part}_acc" for i, its_role in enumerate(roles) if its_role == role]
     scores = [record[key] for key in keys if key in record]
-    return sum(scores) / len(scores) if scores else None
+    import numpy as np  # Its rounding breaks ties as the host's does.
+
+    return float(np.mean(scores)) if scores else None

@@ -1,11 +1,10 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, forget_host
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -36,8 +35,7 @@ def host(checkout, monkeypatch):
     monkeypatch.syspath_prepend(checkout)
     monkeypatch.setenv("PYTHONPATH", str(checkout))
     yield checkout
-    for name in [name for name in sys.modules if name.partition(".")[0] == "domainbed"]:
-        del sys.modules[name]
+    forget_host()
 
 
 @pytest.fixture(scope="session")

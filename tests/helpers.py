@@ -72,5 +72,29 @@ def train(folder, algorithm="ICRM", dataset="GaussianShift", *flags, steps=3, **
     )
 
 
+def sweep_flags(folder, steps=3):
+    """ERM and ICRM on GaussianShift, once each. Flags that follow these replace them."""
+    plan = ["--datasets", "GaussianShift", "--algorithms", "ERM", "ICRM", "--hparams", tiny()]
+    plan += ["--n_hparams", 1, "--n_trials", 1, "--steps", steps, "--threads_per_job", 1]
+    return [*plan, "--output_dir", folder, "--skip_confirmation"]
+
+
+def sweep(folder, *flags, command="launch"):
+    return cli("sweep", command, *sweep_flags(folder), *flags)
+
+
 def records(folder, name="results.jsonl"):
     return [json.loads(line) for line in (Path(folder) / name).read_text().splitlines()]
+
+
+def forget_host():
+    for name in [name for name in sys.modules if name.partition(".")[0] == "domainbed"]:
+        del sys.modules[name]
+
+
+def outcome(folder):
+    """A job's records, without timings and paths."""
+    return [
+        record | {"step_time": None, "args": record["args"] | {"output_dir": None}}
+        for record in records(folder)
+    ]

@@ -58,7 +58,7 @@ class ArrayEnvironment(Environment):
         self.convert = convert
 
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
-        return self.convert(torch.from_numpy(np.asarray(self.rows[indices])))
+        return self.convert(torch.from_numpy(np.asarray(self.rows)[indices]))
 
 
 class ItemEnvironment(Environment):

@@ -41,6 +41,8 @@ class Preprocessing:
         x = pixels.float().div_(255)
         if self.invert:
             x = 1 - x
+        if not any(self.mean) and set(self.std) == {1}:
+            return x
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return x.sub_(mean).div_(std)
 

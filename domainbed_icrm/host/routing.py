@@ -93,9 +93,8 @@ def _flags(argv: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _has_own_flag(command: str, flags: dict[str, list[str]]) -> bool:
-    if command == "sweep" and any(
-        "status" in flags.get(key, []) for key in ("", "skip_confirmation")
-    ):
+    words = {word for values in flags.values() for word in values}
+    if command == "sweep" and words & {"status", "launch", "delete_incomplete"} == {"status"}:
         return True
     foreign = set(flags) - {"", *HOST_FLAGS[command].split()}
     if not foreign:

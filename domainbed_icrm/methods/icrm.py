@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +23,19 @@ class ICRMNetwork(nn.Module):
         self.featurizer = build_backbone(input_shape, hparams)
         n_positions = hparams["context_length"] + 1
         self.head = GPT2Head(self.featurizer.n_outputs, num_classes, n_positions, hparams)
+        self.frozen: bool = hparams["freeze_backbone"]
+        if self.frozen:
+            self.featurizer.requires_grad_(False).eval()
+        self.input_ndim = 1 + len(input_shape)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.featurizer.train(mode and not self.frozen)
+        return self
 
     def encode(self, x: Tensor) -> Tensor:
-        return self.head.read_in(self.featurizer(x))
+        cached = self.frozen and x.ndim < self.input_ndim  # The training loop gives features.
+        return self.head.read_in(x if cached else self.featurizer(x))
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """x [sequences, length, *input_shape] -> logits [sequences, length, classes]."""
@@ -54,6 +65,8 @@ class ICRM(Method):
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.network = self.network_class(input_shape, num_classes, hparams)
         self.optimizer = adam(self.network, hparams, fused=True)
+        if hparams["compile"]:
+            self.network.compile()
         self.sequence_length: int = hparams["context_length"] + 1
         if self.uses_positions and hparams["positions"] == "learned":
             self.max_context = min(self.sequence_length, hparams["batch_size"]) - 1

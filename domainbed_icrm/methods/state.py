@@ -44,7 +44,7 @@ def restore(algorithm: nn.Module, state: State) -> None:
 def load_weights(algorithm: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """`load_state_dict`, allowing for GroupDRO's growing buffer and Fish's throw-away clone."""
     for name, buffer in algorithm.named_buffers():
-        if name in weights and buffer.shape != weights[name].shape and not buffer.numel():
+        if name in weights and 0 in (buffer.numel(), weights[name].numel()):
             buffer.resize_(weights[name].shape)
     present = {name.partition(".")[0] for name in algorithm.state_dict()}
     try:

@@ -62,15 +62,18 @@ class GPT2Head(nn.Module):
         self.gpt2.wte.requires_grad_(False)  # There are no words to embed.
         if hparams["positions"] == "none":
             self.gpt2.wpe = NoPositions()
-        for name, parameter in self.named_parameters():  # The authors' initialisation.
-            if parameter.ndim > 1:
-                nn.init.xavier_uniform_(parameter)
-            elif name.endswith("bias"):
-                nn.init.zeros_(parameter)
+        if hparams["head_init"] == "xavier":  # As in the authors' code; otherwise GPT-2's own.
+            for name, parameter in self.named_parameters():
+                if parameter.ndim > 1:
+                    nn.init.xavier_uniform_(parameter)
+                elif name.endswith("bias"):
+                    nn.init.zeros_(parameter)
 
     def forward(self, tokens: Tensor, **layout: Tensor) -> Tensor:
         """One causal pass: tokens [sequences, length, n_embd] -> [sequences, length, classes]."""
-        return self.read_out(self.gpt2(inputs_embeds=tokens, **layout).last_hidden_state)
+        # Without a cache the library looks for packed sequences, which makes a GPU wait.
+        output = self.gpt2(inputs_embeds=tokens, use_cache=not tokens.is_cpu, **layout)
+        return self.read_out(output.last_hidden_state)
 
     def extend(self, memory: Memory, tokens: Tensor) -> tuple[Tensor, Memory]:
         """Append tokens [n, n_embd] to a context: their hidden states, and the longer memory."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.networks.backbone import Backbone, Shape, image_channels
+from domainbed_icrm.networks.same_conv import SameConv2d
 
 
 def _from_scratch(layers: list[nn.Module], n_outputs: int, hparams: Hparams) -> Backbone:
@@ -28,18 +29,20 @@ def convnet(input_shape: Shape, hparams: Hparams) -> Backbone:
 
 
 def small_convnet(input_shape: Shape, hparams: Hparams) -> Backbone:
-    layers: list[nn.Module] = []
-    for channels in (image_channels(input_shape, "small_convnet", 16), 32):
-        layers += [nn.Conv2d(channels, 32, 5), nn.MaxPool2d(2), nn.BatchNorm2d(32), nn.ReLU()]
-    return _from_scratch([*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten()], 128, hparams)
+    channels = image_channels(input_shape, "small_convnet", 16)
+    layers: list[nn.Module] = [nn.Conv2d(channels, 16, 5, 2), nn.BatchNorm2d(16), nn.ReLU(True)]
+    layers += [nn.Conv2d(16, 32, 5), nn.MaxPool2d(2), nn.BatchNorm2d(32), nn.ReLU(True)]
+    # The same at 28 pixels, where the fixed pool is the faster.
+    pool = nn.AvgPool2d(2) if input_shape[1:] == (28, 28) else nn.AdaptiveAvgPool2d(2)
+    return _from_scratch([*layers, pool, nn.Flatten()], 128, hparams)
 
 
 def same_size_convolutions(channels: int, width: int, out_channels: int) -> list[nn.Module]:
     """ARM's context network: three 5 x 5 convolutions that keep the image's size."""
     layers: list[nn.Module] = []
     for n_in in (channels, width):
-        layers += [nn.Conv2d(n_in, width, 5, padding=2), nn.BatchNorm2d(width), nn.ReLU(True)]
-    return [*layers, nn.Conv2d(width, out_channels, 5, padding=2)]
+        layers += [SameConv2d(n_in, width, 5), nn.BatchNorm2d(width), nn.ReLU(True)]
+    return [*layers, SameConv2d(width, out_channels, 5)]
 
 
 def release_convnet(input_shape: Shape, hparams: Hparams) -> Backbone:

@@ -1,6 +1,8 @@
 """What a job does to its process: copies of its output, and a gentle stop on signals."""
 
+import ctypes
 import os
+import platform
 import signal
 import sys
 import threading
@@ -10,6 +12,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Tee:
@@ -71,3 +75,12 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse freed activations. By default it returns them to the system at each step,
+    and faulting the pages in again takes up to a third of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

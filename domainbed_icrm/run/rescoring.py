@@ -16,6 +16,7 @@ from domainbed_icrm.records import Evaluation, Record
 from domainbed_icrm.run.devices import autocast, choose_device, default_workers
 from domainbed_icrm.run.job import Resources
 from domainbed_icrm.run.job_data import JobData, reload_data
+from domainbed_icrm.run.process import keep_freed_memory
 from domainbed_icrm.run.recording import score_job
 from domainbed_icrm.run.trained_model import load_model
 
@@ -50,6 +51,8 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
     name = request.algorithm or model.args["algorithm"]
     unchanged = details and name == model.args["algorithm"] and not request.overrides
     device = choose_device(resources.device)
+    if device.type == "cpu":
+        keep_freed_memory()
     workers = default_workers(device) if resources.workers is None else resources.workers
     with Loader(data.environments, workers) as loader, autocast(hparams["precision"], device):
         form = hparams.get("eval_form", "protocol")

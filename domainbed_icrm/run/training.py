@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm import registry
+from domainbed_icrm.algorithms import FAMILY
 from domainbed_icrm.data.loading import Loader, to_device
 from domainbed_icrm.data.sampling import Sampler, shard
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.scoring import as_method
 from domainbed_icrm.run.devices import autocast, choose_precision
 from domainbed_icrm.run.distributed import Group
+from domainbed_icrm.run.feature_cache import as_features
 from domainbed_icrm.run.job_args import JobArgs
 from domainbed_icrm.run.job_data import load_data
 from domainbed_icrm.run.schedule import rate_factor, scaled_rates
@@ -45,10 +47,13 @@ class Training:
         self.args = replace(args, test_envs=self.data.indices("test"))
         if not dataset.fixed_split and args.test_envs:
             self.args = args  # The host keeps the order given.
-        self.n_steps: int = args.steps or hparams["steps"] or dataset.N_STEPS
-        self.checkpoint_freq: int = (
-            args.checkpoint_freq or hparams["checkpoint_freq"] or dataset.CHECKPOINT_FREQ
-        )
+        for name, usual in (
+            ("steps", dataset.N_STEPS),
+            ("checkpoint_freq", dataset.CHECKPOINT_FREQ),
+        ):
+            hparams[name] = getattr(args, name) or hparams[name] or usual
+        self.n_steps: int = hparams["steps"]
+        self.checkpoint_freq: int = hparams["checkpoint_freq"]
 
         shape = dataset.input_shape
         self.algorithm: Any = entry.load()(shape, dataset.num_classes, len(splits), hparams)
@@ -58,6 +63,13 @@ class Training:
         if entry.sampling == "pooled":
             vars(self.method)["batches_are_pooled"] = True
 
+        self.loader = Loader(self.data.environments, workers)
+        if entry.name in FAMILY and hparams["freeze_backbone"] and len(shape) > 1:
+            if hparams["data_augmentation"] and not all(e.in_memory for e in dataset.datasets):
+                raise UserError("freeze_backbone caches features: set data_augmentation to false.")
+            self.data = as_features(self.data, self.algorithm.featurizer, self.loader)
+            splits = self.data.parts("train", "in")
+
         options = (args.seed, int(hparams["batch_size"]), hparams["envs_per_step"])
         sampler = Sampler(splits, *options, entry.sampling, hparams["class_balanced"])
         #: Each is a stream of its own: the batch, MAP's second batch, unlabeled test examples.
@@ -66,7 +78,6 @@ class Training:
             self.samplers["outer"] = sampler
         if args.task == "domain_adaptation":
             self.samplers["unlabeled"] = Sampler(self.data.parts("test", "uda"), *options)
-        self.loader = Loader(self.data.environments, workers)
         self._ahead: dict[int, tuple[float, dict[str, list[PendingBatch]]]] = {}
         shard(sampler.draw(0), self._unit, self.group.rank, self.group.size)
 

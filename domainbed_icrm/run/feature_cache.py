@@ -1,0 +1,47 @@
+"""With a frozen backbone, each image passes it once per job: training then reads its features."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from domainbed_icrm.data.environment import Environment
+from domainbed_icrm.data.loading import Loader, to_device
+from domainbed_icrm.run.job_data import JobData
+
+IMAGES_PER_PASS = 64
+
+
+class FeatureEnvironment(Environment):
+    """The features of another environment, computed when it is first used."""
+
+    def __init__(self, source: Environment, backbone: nn.Module, loader: Loader) -> None:
+        super().__init__(source.name, source.role, source.labels)
+        self.ordered = source.ordered
+        self.source, self.backbone, self.loader = source, backbone, loader
+        self.features: Tensor | None = None
+
+    def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        if self.features is None:
+            device = next(self.backbone.parameters()).device
+            groups = np.split(
+                np.arange(len(self)), range(IMAGES_PER_PASS, len(self), IMAGES_PER_PASS)
+            )
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                batches = self.loader.batches(self.source, iter(groups))
+                self.features = torch.cat(
+                    [self.backbone(to_device(x, device)).cpu() for x in batches]
+                )
+        return self.features[indices]
+
+
+def as_features(data: JobData, backbone: nn.Module, loader: Loader) -> JobData:
+    dataset = copy.copy(data.dataset)
+    dataset.datasets = [FeatureEnvironment(env, backbone, loader) for env in data.environments]
+    splits = [
+        {part: replace(split, env=env) for part, split in parts.items()}
+        for env, parts in zip(dataset.datasets, data.splits, strict=True)
+    ]
+    return JobData(dataset, data.roles, splits)

@@ -1,0 +1,123 @@
+"""Jobs that are stopped, killed or run out of disk."""
+
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import domainbed_icrm as icrm
+from domainbed_icrm.job_folder import BUSY, JobFolder, State
+from domainbed_icrm.run import checkpoints
+from tests.builders import same
+from tests.helpers import outcome, records, train
+
+STEPS = 120
+
+
+def job(folder, name="ICRM_Mix", steps=STEPS):
+    flags = ("--checkpoint_freq", 10, "--threads", 1, "--holdout_fraction", 0)
+    return train(folder, name, "GaussianShift", *flags, steps=steps, context_sizes=[0])
+
+
+def child(folder, name, ready, die_in_write, size_limit):
+    """`die_in_write`: SIGKILL when the nth file is half-written."""
+    writes, fsync = iter(range(1, 10**6)), os.fsync
+
+    def half_write(descriptor):
+        if next(writes) == die_in_write:
+            os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        fsync(descriptor)
+
+    os.fsync = half_write
+    if size_limit:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size_limit, size_limit))
+    ready.set()
+    sys.exit(job(folder, name).code)
+
+
+def start(folder, name="ICRM_Mix", die_in_write=0, size_limit=0):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["domainbed_icrm.run.launchers.preload"])
+    ready = context.Event()
+    process = context.Process(target=child, args=(folder, name, ready, die_in_write, size_limit))
+    process.start()
+    assert ready.wait(300)
+    return process
+
+
+def wait_for(path, process):
+    while not path.exists():
+        assert process.is_alive()
+        time.sleep(0.005)
+
+
+def assert_same_job(first, second):
+    assert outcome(first) == outcome(second)
+    for checkpoint in ("last", "selected"):
+        assert same(*(icrm.load(job, checkpoint).state_dict() for job in (first, second)))
+    assert sorted(os.listdir(first)) == sorted(os.listdir(second))
+
+
+@pytest.mark.parametrize("name", ["ICRM_Mix", "VREx_MAP"])
+def test_twenty_kills_change_nothing(name, tmp_path):
+    calm, killed, chance = tmp_path / "calm", tmp_path / "killed", random.Random(0)
+    start(calm, name).join()
+    step_time = records(calm)[-1]["step_time"]
+    for kill in range(20):
+        # The later write ends an attempt that outruns its random moment, so all 20 are kills.
+        process = start(killed, name, die_in_write=chance.randint(1, 4) if kill % 2 else 6)
+        if not kill % 2:
+            process.join(chance.uniform(5, 30) * step_time)
+            process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        assert JobFolder(killed).state() in (State.INTERRUPTED, State.WAITING)
+    assert JobFolder(killed).resume_point.exists()
+    start(killed, name).join()
+    assert_same_job(calm, killed)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_stops_and_a_running_job_is_not_run_twice(number, tmp_path):
+    stopped = JobFolder(tmp_path / "stopped")
+    process = start(stopped.path)
+    wait_for(stopped.results, process)
+    os.kill(process.pid, signal.SIGSTOP)
+    assert stopped.state() == State.RUNNING
+    assert job(stopped.path).code == BUSY
+    os.kill(process.pid, number)
+    os.kill(process.pid, signal.SIGCONT)
+    process.join()
+    assert process.exitcode == 128 + number
+    assert "Resuming" in job(stopped.path).ok().out
+    job(tmp_path / "calm").ok()
+    assert_same_job(tmp_path / "calm", stopped.path)
+
+
+def test_a_write_that_fails_is_a_clear_error_and_spares_the_last_checkpoint(tmp_path):
+    full = JobFolder(tmp_path / "full")
+    start(full.path, die_in_write=5).join()
+    good = full.resume_point.read_bytes()
+    process = start(full.path, size_limit=len(good) // 2)
+    process.join()
+    assert (process.exitcode, full.state()) == (2, State.FAILED)
+    assert "Cannot write" in full.status()["cause"]
+    assert full.resume_point.read_bytes() == good
+    job(full.path).ok()
+    job(tmp_path / "calm").ok()
+    assert_same_job(tmp_path / "calm", full.path)
+
+
+def test_a_job_does_not_resume_on_other_data(tmp_path):
+    start(tmp_path, die_in_write=5).join()
+    saved = checkpoints.load(Path(tmp_path, "resume.pt"))
+    saved["setting"]["the data"] = "other"
+    checkpoints.save(Path(tmp_path, "resume.pt"), saved)
+    job(tmp_path).refused("the data changed")

@@ -1,0 +1,109 @@
+"""Training draws, splits and loading."""
+
+import multiprocessing
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import domainbed_icrm as icrm
+from domainbed_icrm.data.environment import ArrayEnvironment
+from domainbed_icrm.data.loading import Loader
+from domainbed_icrm.data.sampling import Sampler, shard
+from domainbed_icrm.data.splits import Split
+from domainbed_icrm.run.job_args import JobArgs
+from domainbed_icrm.run.schedule import rate_factor, scaled_rates
+from domainbed_icrm.run.training import Training
+from tests.helpers import tiny
+
+SIZES = st.lists(st.integers(1, 30), min_size=1, max_size=6)
+
+
+def numbered(sizes):
+    """Each example's input and label both say which it is."""
+    ids = [100 * env + np.arange(size) for env, size in enumerate(sizes)]
+    return [Split.whole(ArrayEnvironment("e", "train", rows[:, None], rows)) for rows in ids]
+
+
+@given(SIZES, st.integers(1, 20), st.integers(0, 7), st.sampled_from(["per-env", "distinct"]))
+def test_a_minibatch_is_of_one_environment_and_repeats_only_if_it_must(sizes, batch, envs, mode):
+    draws = Sampler(numbered(sizes), 0, batch, envs, mode).draw(5)
+    chosen = [draw.splits[0] for draw in draws]
+    assert chosen == sorted(set(chosen))
+    assert len(chosen) == min(envs or len(sizes), len(sizes))
+    for draw, env in zip(draws, chosen, strict=True):
+        assert set(draw.splits) == {env}
+        assert len(set(draw.rows)) == min(batch, sizes[env])
+        assert len(draw) == (batch if mode == "per-env" else len(set(draw.rows)))
+
+
+@given(SIZES, st.integers(0, 99))
+def test_pooled_minibatches_keep_inputs_with_their_labels(sizes, step):
+    splits = numbered(sizes)
+    for draw in Sampler(splits, 0, 9, mode="pooled").draw(step):
+        x, y = Loader().minibatch(splits, draw)()
+        assert x[:, 0].tolist() == y.tolist() == (100 * draw.splits + draw.rows).tolist()
+
+
+def test_pooling_weighs_examples_and_class_balance_weighs_classes():
+    (draw,) = Sampler(numbered([10, 90]), 0, 5000, 1, "pooled").draw(0)
+    assert abs(draw.splits.mean() - 0.9) < 0.02
+    skewed = Split.whole(ArrayEnvironment("e", "train", np.zeros(100), np.arange(100) < 10))
+    (draw,) = Sampler([skewed], 0, 5000, class_balanced=True).draw(0)
+    assert abs(skewed.labels[draw.rows].mean() - 0.5) < 0.03
+
+
+@given(st.integers(3, 30), st.integers(1, 7), st.integers(1, 3))
+def test_shards_share_out_a_step_exactly(batch, unit, n_ranks):
+    draws = Sampler(numbered([40, 40, 40]), 0, batch).draw(0)
+    shares = [part for rank in range(n_ranks) for part in shard(draws, unit, rank, n_ranks)]
+
+    def sequences(parts):
+        ids = [(100 * part.splits + part.rows).tolist() for part in parts]
+        return sorted(
+            row[start : start + unit] for row in ids for start in range(0, len(row), unit)
+        )
+
+    assert sequences(shares) == sequences(draws)
+
+
+def test_only_the_sampled_environments_load_and_no_process_starts(monkeypatch):
+    args = JobArgs(dataset="GaussianShift", algorithm="ICRM", hparams=tiny(envs_per_step=3))
+    training, loaded = Training(args, torch.device("cpu"), workers=2), []
+    load, children = ArrayEnvironment.load, multiprocessing.active_children()
+    monkeypatch.setattr(ArrayEnvironment, "load", lambda e, *a: loaded.append(e) or load(e, *a))
+    training.step(0)
+    assert len(set(loaded)) == len(loaded) == 3
+    assert multiprocessing.active_children() == children
+
+
+def test_rotated_digits_never_trains_on_a_held_out_or_test_digit():
+    args = JobArgs(dataset="RotatedDigits", algorithm="ERM", hparams=tiny())
+    data = Training(args, torch.device("cpu")).data
+    held_out = {i for split in data.parts("train", "out") for i in split.indices}
+    assert held_out.isdisjoint(i for split in data.parts("train", "in") for i in split.indices)
+    upright = [data.environments[data.indices(role)[0]].rows for role in ("train", "val", "test")]
+    assert len({image.tobytes() for rows in upright for image in rows}) == 5000
+
+
+def test_rare_group_rotated_mnist_has_the_papers_sizes(real_data):
+    dataset = icrm.get_dataset_class("RareGroupRotatedMNIST")(real_data, [], {})
+    sizes = [len(env) for env in dataset]
+    assert sizes[:14] == [7560] * 3 + [2160] * 3 + [648] * 3 + [324] * 3 + [108] * 2
+    assert sizes[14:] == [6000] * 14 + [10000] * 14
+    upright, turned = (dataset[i].load(np.arange(5)) for i in (28, 37))
+    assert torch.equal(upright.rot90(1, (2, 3)), turned)
+
+
+def test_a_schedule_scales_any_optimizer_for_one_step_only():
+    weight = torch.zeros(1, requires_grad=True)
+    weight.grad = torch.ones(1)
+    with scaled_rates(0.25):
+        optimizer = torch.optim.SGD([weight], lr=1)
+        optimizer.step()
+    optimizer.step()
+    assert weight.item() == -1.25
+    factors = [rate_factor("one_cycle", step, 100) for step in range(100)]
+    assert factors[0] < 0.05 > factors[-1] > 0
+    assert 0.99 < max(factors) <= 1

@@ -41,6 +41,7 @@ def table6(small_images: bool) -> dict[str, Hparam]:
     return {
         "lr": Hparam(1e-4, lambda r: 10 ** r.uniform(low, high), number(0)),
         "weight_decay": Hparam(0.0, lambda r: 10 ** r.uniform(-6, -2), number(0)),
+        "resnet_dropout": Hparam(0.0),  # The host would search it.
     }
 
 

@@ -6,7 +6,6 @@ Each command is a module here with `add_arguments(parser)` and `run(args) -> exi
 import argparse
 import importlib
 import os
-import re
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -69,7 +68,8 @@ def parser_of(name: str) -> argparse.ArgumentParser:
 
 
 def flags_of(name: str) -> set[str]:
-    return set(re.findall(r"--(\w+)", parser_of(name).format_usage()))
+    actions = parser_of(name)._actions
+    return {flag[2:] for action in actions for flag in action.option_strings if flag[:2] == "--"}
 
 
 def _module(name: str) -> ModuleType:

@@ -22,6 +22,7 @@ from domainbed_icrm.data.splits import Split
 Pending = Callable[[], Tensor]
 EXAMPLES_PER_TASK = 16
 BATCHES_AHEAD = 2
+TERM_GRACE_SECONDS = 30
 
 _worker_environments: Sequence[Environment] = ()
 
@@ -96,8 +97,11 @@ def _start_worker(environments: Sequence[Environment]) -> None:
     _worker_environments = environments
     torch.set_num_threads(1)
     # A signal to the whole process group is the job's to handle: it saves, then ends the pool.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    # A broken pool also ends its workers by SIGTERM, so they obey it after a while.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    leave = threading.Timer(TERM_GRACE_SECONDS, os._exit, [1])
+    leave.daemon = True
+    signal.signal(signal.SIGTERM, lambda *_: leave.is_alive() or leave.start())
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

@@ -41,9 +41,12 @@ class ForeignMethod(Method):
         with leaving_no_trace():
             logits = self.algorithm.predict(x, **options)
             is_random = not torch.equal(before, torch.get_rng_state())
-            alone = self.algorithm.predict(x[:1], **options)
+            middle = slice(len(x) // 2, len(x) // 2 + 1)
+            alone = self.algorithm.predict(x[middle], **options)
             rounding = 0.05 if torch.is_autocast_enabled(x.device.type) or x.is_cuda else 1e-4
-            error = (alone - logits[:1]).abs().max() / logits[:1].abs().max().clamp_min(1e-2)
+            error = (alone - logits[middle]).abs().max() / logits[middle].abs().max().clamp_min(
+                1e-2
+            )
             if is_random or error > rounding:
                 logits = torch.cat([self._alone(row, options) for row in x.split(1)])
         # The host reads a single output as the logit of class 1.

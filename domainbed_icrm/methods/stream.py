@@ -52,13 +52,13 @@ class Stream:
             return self.predict(x[None], None if labels is None else labels.view(1))[0]
         self.method.check_inputs(x, "x")
         self.method.check_labels(labels, len(x))
-        logits = []
+        logits, device = [], next(self.method.parameters()).device
         with evaluating(self.method):
-            for row, encoded in enumerate(self.method.encode(x).split(1)):
+            for row, encoded in enumerate(self.method.encode(x.to(device)).split(1)):
                 logits.append(self._score(encoded))
                 self._encoded.append(encoded.clone())
                 if labels is not None:
-                    self._labels.append(labels[row].clone())
+                    self._labels.append(labels[row].to(device, copy=True))
                 if len(self) > self.window:
                     del self._encoded[: self.stride], self._labels[: self.stride]
                     self._forget()

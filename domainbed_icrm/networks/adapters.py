@@ -1,6 +1,7 @@
 """MAP's adapters. Each is linear, so it is folded into its layer's weight rather than run."""
 
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,14 +53,11 @@ class Adapter(nn.Module):
         return tensor + (mix @ tensor.reshape(*mix.shape[:2], -1)).view(tensor.shape)
 
 
+@dataclass
 class _Link:
     """Hides an adapter from its layer's `parameters()`, so the base never trains it."""
 
-    def __init__(self, adapter: Adapter) -> None:
-        self.adapter = adapter
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
+    adapter: Adapter
 
 
 class AdaptedLayer:

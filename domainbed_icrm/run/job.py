@@ -72,7 +72,7 @@ def _train(training: Training, folder: JobFolder, resources: Resources) -> int:
             print("Stopped and saved. The same command continues from here.")
             return 128 + (stop.number or 15)
         except DivergedError as error:
-            folder.write_status(training.args.to_dict(), State.DIVERGED, str(error))
+            folder.write_status(folder.stored_args(), State.DIVERGED, str(error))
             print(f"error: the job diverged: {error}. Try a lower lr.", file=sys.stderr)
             return DIVERGED
         if training.group.is_main:

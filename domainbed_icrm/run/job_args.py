@@ -61,9 +61,8 @@ class JobArgs:
         """The arguments in which a stored job is another experiment. Folders may have moved."""
         ignored = ("output_dir", "data_dir", "skip_model_save", "save_model_every_checkpoint")
         ours, theirs = (
-            job.to_dict() | {"hparams": hparams.parse(job.hparams)}
+            job.to_dict()
+            | {"hparams": hparams.parse(job.hparams), "test_envs": job.test_envs or [0]}
             for job in (self, self.from_mapping(stored))
         )
-        if None in (ours["test_envs"], theirs["test_envs"]):
-            ours["test_envs"] = theirs["test_envs"]
         return [name for name in ours if name not in ignored and ours[name] != theirs[name]]

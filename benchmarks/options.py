@@ -1,0 +1,89 @@
+"""What each speed option buys, and how evaluation grows with queries and environments.
+
+python benchmarks/options.py
+"""
+
+import json
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from timing import in_new_process, median_seconds, peak_megabytes
+from torch import nn
+
+import domainbed_icrm as icrm
+from domainbed_icrm.data.environment import ArrayEnvironment
+from domainbed_icrm.data.preprocessing import greyscale
+from domainbed_icrm.data.splits import Split
+from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.methods.base import adam
+from domainbed_icrm.run.job_args import JobArgs
+from domainbed_icrm.run.process import keep_freed_memory
+from domainbed_icrm.run.training import Training
+
+SIZES = [0, 25, 50, 75, 100]
+
+
+def release_model() -> Any:
+    hparams = icrm.default_hparams("ICRM", "FEMNIST", preset="release")
+    return icrm.get_algorithm_class("ICRM")((1, 28, 28), 62, 1, hparams).eval()
+
+
+def evaluate(n_envs: int, n_queries: int) -> dict[str, float]:
+    rows = np.random.default_rng(0).integers(
+        256, size=(n_envs, n_queries, 1, 28, 28), dtype=np.uint8
+    )
+    envs = [
+        ArrayEnvironment("e", "test", x, np.zeros(n_queries), greyscale().normalize) for x in rows
+    ]
+    evaluator = Evaluator(release_model())
+    evaluator.score(Split.whole(envs[0]).sample(256), SIZES)
+    started = time.perf_counter()
+    for env in envs:
+        evaluator.score(Split.whole(env), SIZES)
+    return {"seconds": time.perf_counter() - started, "megabytes": peak_megabytes()}
+
+
+def step_seconds(fused: bool = True, **hparams: object) -> float:
+    chosen = json.dumps({"preset": "quick", "envs_per_step": 0, **hparams})
+    training = Training(JobArgs(None, "RotatedDigits", "ICRM", hparams=chosen), torch.device("cpu"))
+    if not fused:
+        training.algorithm.optimizer = adam(training.algorithm.network, training.hparams)
+    return median_seconds(lambda: training.step(0), 30)
+
+
+@torch.no_grad()
+def batch_norm_folding_gain() -> float:
+    layers, x = release_model().featurizer.layers, torch.rand(128, 1, 28, 28)
+    plain = median_seconds(lambda: layers(x), 5)
+    for i in (0, 3):
+        layers[i], layers[i + 1] = (
+            nn.utils.fuse_conv_bn_eval(layers[i], layers[i + 1]),
+            nn.Identity(),
+        )
+    return plain / median_seconds(lambda: layers(x), 5)
+
+
+def main() -> None:
+    base, *larger = (in_new_process("options.py", *n) for n in ((1, 400), (1, 4000), (10, 400)))
+    print(f"Evaluation of 400 queries: {base['seconds']:.2f} s, {base['megabytes']:.0f} MB")
+    for what, result in zip(("queries", "environments"), larger, strict=True):
+        time_ratio, memory_ratio = (result[key] / base[key] for key in ("seconds", "megabytes"))
+        print(f"  10x the {what}: {time_ratio:.1f}x the time, {memory_ratio:.2f}x the memory")
+    print(f"BatchNorm folding, release backbone: {batch_norm_folding_gain():.2f}x")
+    plain = step_seconds()
+    print(f"Fused Adam, quick step: {step_seconds(fused=False) / plain:.2f}x")
+    print(f"freeze_backbone, quick step: {plain / step_seconds(freeze_backbone=True):.2f}x")
+    started = time.perf_counter()
+    gain = plain / step_seconds(compile=True)
+    print(f"compile, quick step: {gain:.2f}x, after {time.perf_counter() - started:.0f} s")
+
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    if sys.argv[1:]:
+        print(json.dumps(evaluate(*map(int, sys.argv[1:]))))
+    else:
+        main()

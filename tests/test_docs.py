@@ -1,0 +1,67 @@
+"""The manual's commands work."""
+
+import re
+import shlex
+
+import pytest
+
+from domainbed_icrm.cli.host_flags import expand_abbreviations
+from domainbed_icrm.cli.main import parser_of
+from domainbed_icrm.host.finder import SCRIPTS
+from tests.helpers import ROOT, cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+by_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def commands(page, language):
+    """The arguments of each line that runs this package, without any redirection."""
+    for line in "".join(blocks(page, language)).replace("\\\n", " ").splitlines():
+        words = shlex.split(
+            re.sub(r"\$(trial|\{trial\})", "0", line.partition(" > ")[0]), comments=True
+        )
+        for position, word in enumerate(words):
+            if word in ("domainbed-icrm", "domainbed_icrm", *SCRIPTS):
+                yield [*([SCRIPTS[word]] if word in SCRIPTS else []), *words[position + 1 :]]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh")], ids=lambda page: page.name)
+def test_self_contained_commands_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert [cli(*command).ok() for command in commands(page, "sh")]
+    if page.name == "quickstart.md":
+        (code,) = blocks(page, "python")
+        exec(code, {})
+
+
+@by_page
+def test_other_commands_parse_and_links_lead_somewhere(page):
+    for name, *flags in commands(page, "console"):
+        assert parser_of(name).parse_args(expand_abbreviations(name, flags))
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_sweeps_plan_the_jobs_that_the_manual_counts(host, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    counts = set()
+    for page in PAGES:
+        for command in commands(page, "console"):
+            if command[:2] == ["sweep", "launch"] and "Blobs" not in command:
+                counts |= set(re.findall(r"launch (\d+) jobs", cli(*command, "--dry_run").ok().out))
+    assert {"1260", "6480", "120"} <= counts
+
+
+def test_the_demo_prints_a_table_and_commands_and_ends_by_naming_its_report(tmp_path):
+    shown = cli("demo", "--steps", 1, "--output_dir", tmp_path).ok().out
+    assert all(text in shown for text in ("ICRM", "ERM", "python -m domainbed.scripts.sweep"))
+    assert shown.splitlines()[-1].endswith(str(tmp_path / "report" / "index.html"))
+    assert (tmp_path / "report" / "context_RotatedDigits.png").is_file()

@@ -1,8 +1,9 @@
 """Runs a sweep on two Ray nodes on loopback, and kills one in the middle of its job.
 
-Run as a script, with the sweep's folder and then its flags: Ray reads its settings on import.
+Run as a script, with the sweep's flags: Ray reads its settings on import. Needs Linux.
 """
 
+import contextlib
 import sys
 import threading
 import time
@@ -12,11 +13,27 @@ from domainbed_icrm.cli.main import main
 from domainbed_icrm.run.launchers.on_ray import private_cluster_settings
 
 
-def kill_when_both_jobs_run(cluster, node, folder):
-    while len(list(folder.glob("*/resume.pt"))) < 2:
-        time.sleep(0.01)
+def descendants(pid):
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in children.read_text().split():
+            yield child
+            yield from descendants(child)
+
+
+def has_a_job_under_way(node):
+    with contextlib.suppress(OSError):  # A process ended during the look.
+        for pid in descendants(node.all_processes["raylet"][0].process.pid):
+            words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+            if "--output_dir" in words:
+                return Path(words[words.index("--output_dir") + 1], "resume.pt").exists()
+    return False
+
+
+def kill_in_mid_job(cluster, node):
+    while not has_a_job_under_way(node):
+        time.sleep(0.05)
+    print("killing a node", flush=True)
     cluster.remove_node(node, allow_graceful=False)
-    print("killed a node", flush=True)
 
 
 if __name__ == "__main__":
@@ -27,10 +44,9 @@ if __name__ == "__main__":
         cluster = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
         try:
             assert cluster.address.startswith("127.")
-            node = cluster.add_node(**small)
-            watch = (cluster, node, Path(sys.argv[1]))
-            threading.Thread(target=kill_when_both_jobs_run, args=watch, daemon=True).start()
-            status = main(["sweep", "launch", *sys.argv[2:], "--ray_address", cluster.address])
+            watch = (cluster, cluster.add_node(**small))
+            threading.Thread(target=kill_in_mid_job, args=watch, daemon=True).start()
+            status = main(["sweep", "launch", *sys.argv[1:], "--ray_address", cluster.address])
         finally:
             cluster.shutdown()
     sys.exit(status)

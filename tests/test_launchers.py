@@ -50,8 +50,8 @@ def test_ray_finishes_the_sweep_when_a_node_is_killed(under_local, tmp_path):
     pytest.importorskip("ray")
     folder = tmp_path / AWKWARD
     flags = [*sweep_flags(folder, STEPS), "--command_launcher", "ray"]
-    shown = python(ROOT / "tests" / "ray_node_loss.py", folder, *flags, cwd=tmp_path).ok()
-    assert "killed a node" in shown.out
+    shown = python(ROOT / "tests" / "ray_node_loss.py", *flags, cwd=tmp_path).ok()
+    assert "killing a node" in shown.out, shown.err
     assert any("Resuming" in log.read_text() for log in folder.glob("*/out.txt"))
     assert outcomes(folder) == under_local
 
@@ -108,9 +108,7 @@ def test_the_pool_shares_out_gpus_and_threads():
 
 @pytest.mark.parametrize("name", ["ICRM", "ERM"])
 def test_two_gloo_processes_match_one(name, tmp_path):
-    # Three sequences, so the shares are uneven. Weight decay keeps Adam from magnifying the
-    # rounding noise in gradients that are zero in theory.
-    chosen = {"envs_per_step": 3, "batch_size": 7, "weight_decay": 0.01}
+    chosen = {"envs_per_step": 3, "batch_size": 7}  # Three sequences: the shares are uneven.
     train(tmp_path / "one", name, steps=8, **chosen).ok()
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -121,5 +119,8 @@ def test_two_gloo_processes_match_one(name, tmp_path):
     one, two = (tmp_path / folder for folder in ("one", "two"))
     assert "cpu x 2" in (two / "out.txt").read_text()
     assert [r["loss"] for r in records(two)] == pytest.approx([r["loss"] for r in records(one)])
-    weights = (icrm.load(folder, "last").state_dict() for folder in (one, two))
+    weights = [icrm.load(folder, "last").state_dict() for folder in (one, two)]
+    for key, tensor in (item for state in weights for item in state.items()):
+        if key.endswith("c_attn.bias"):  # The keys' bias has no effect, so Adam follows noise.
+            tensor.view(3, -1)[1] = 0
     torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)

@@ -22,7 +22,7 @@ def start_up(script: str, *args: object) -> tuple[float, float]:
     """Seconds from starting Python to entering the first update, and peak megabytes by then."""
     with tempfile.TemporaryDirectory() as folder:
         started = time.time()
-        result = in_new_process(script, "start", *args, folder)
+        result = in_new_process(script, *args, folder)
     return result["clock"] - started, result["megabytes"]
 
 
@@ -61,7 +61,10 @@ def main() -> int:
         )
 
     rounds = [
-        (*start_up("side_release.py", release, data_dir), *start_up("side_ours.py", data_dir))
+        (
+            *start_up("side_release.py", "start", release, data_dir),
+            *start_up("start_ours.py", data_dir),
+        )
         for _ in range(START_REPEATS)
     ]
     slow, large, fast, small = map(statistics.median, zip(*rounds, strict=True))

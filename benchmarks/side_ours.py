@@ -8,14 +8,12 @@ from unittest import mock
 
 import numpy as np
 import torch
-from timing import median_seconds, report_first_step
+from timing import median_seconds
 from torch.utils.flop_counter import FlopCounterMode
 
-from domainbed_icrm.cli.main import main
 from domainbed_icrm.data.environment import ArrayEnvironment
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.methods.icrm import ICRM
 from domainbed_icrm.run.devices import autocast, has_fast_bf16
 from domainbed_icrm.run.job_args import JobArgs
 from domainbed_icrm.run.process import keep_freed_memory
@@ -97,12 +95,6 @@ def time_work(data_dir: str, folder: str) -> dict[str, Any]:
     return result | {"threads": torch.get_num_threads()}
 
 
-def start(data_dir: str, folder: str) -> None:
-    job = ["--algorithm", "ICRM", "--dataset", "FEMNIST", "--hparams", '{"preset": "release"}']
-    with mock.patch.object(ICRM, "update", report_first_step):
-        main(["train", *job, "--data_dir", data_dir, "--output_dir", folder])
-
-
 if __name__ == "__main__":
-    tasks: Any = {"prepare": prepare, "time": time_work, "start": start}
+    tasks: Any = {"prepare": prepare, "time": time_work}
     print(json.dumps(tasks[sys.argv[1]](*sys.argv[2:])))

@@ -83,7 +83,7 @@ def _overrides(text: str | None) -> Hparams:
 def _work(input_dir: Path, wanted: list[str]) -> list[tuple[JobFolder, str]]:
     """Each finished job, with each algorithm that it is to be scored as."""
     folders = [JobFolder(path) for path in (input_dir, *sorted(input_dir.glob("*/")))]
-    trained = {f: f.stored_args().get("algorithm") for f in folders if f.done.exists()}
+    trained = {f: f.stored_args().get("algorithm", "") for f in folders if f.done.exists()}
     work = [
         (folder, name)
         for folder, own in trained.items()

@@ -101,7 +101,7 @@ def _start_worker(environments: Sequence[Environment]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     leave = threading.Timer(TERM_GRACE_SECONDS, os._exit, [1])
     leave.daemon = True
-    signal.signal(signal.SIGTERM, lambda *_: leave.is_alive() or leave.start())
+    signal.signal(signal.SIGTERM, lambda *_: None if leave.is_alive() else leave.start())
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

@@ -120,6 +120,7 @@ class CachedStream(Stream):
     """Keeps the context's keys and values, so a new input costs one token's work."""
 
     method: ICRM
+    _memory: Memory
 
     def _score(self, query: Tensor) -> Tensor:
         head = self.method.network.head

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.methods.state import leaving_no_trace
@@ -22,9 +22,9 @@ def as_method(algorithm: Any, input_shape: Shape) -> Method:
 class ForeignMethod(Method):
     """The host's or a plugin's algorithm. It gets context if its `predict` has that parameter."""
 
-    def __init__(self, algorithm: nn.Module, input_shape: Shape) -> None:
+    def __init__(self, algorithm: Any, input_shape: Shape) -> None:
         super().__init__(input_shape, 0, 0, getattr(algorithm, "hparams", {}))
-        self.algorithm: Any = algorithm
+        self.algorithm = algorithm
         self.uses_context = "context" in inspect.signature(self.algorithm.predict).parameters
 
     def answer(

@@ -65,7 +65,7 @@ class AdaptedLayer:
 
     link: _Link
     weight: Tensor
-    bias: Tensor | None
+    bias: Any
 
     def folded(self) -> tuple[Tensor, Tensor | None]:
         return self.link.adapter.fold(self.weight, self.bias)

@@ -19,7 +19,7 @@ class Backbone(nn.Module):
     def __init__(self, layers: nn.Module, n_outputs: int, hparams: Hparams) -> None:
         super().__init__()
         # Channels-last is the layout that both oneDNN and cuDNN convolve fastest.
-        self.layers = layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.layers = layers.to(memory_format=torch.channels_last)
         self.n_outputs = n_outputs
         self.freeze_bn = hparams.get("freeze_bn", False)
         self.train()

@@ -14,17 +14,17 @@ MAX_DEFAULT_WORKERS = 8
 
 def choose_device(name: str = "auto") -> torch.device:
     """CUDA, then MPS, then the CPU. Under torchrun, each process takes its own GPU."""
-    usable = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
+    usable = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if name == "auto":
-        name = next((kind for kind, available in usable.items() if available()), "cpu")
+        name = next((kind for kind, available in usable.items() if available), "cpu")
     kind, _, number = name.partition(":")
     if kind not in ("cpu", *usable) or (number and not number.isdigit()):
         raise UserError(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
-    if kind in usable and not usable[kind]():
+    if kind in usable and not usable[kind]:
         raise UserError(f"--device {name}: torch finds no such device here. Use --device cpu.")
     if kind != "cuda":
         return torch.device(kind)
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise UserError(f"GPU {index} is needed, but {torch.cuda.device_count()} are visible.")
     torch.cuda.set_device(index)
@@ -56,4 +56,4 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
 def default_workers(device: torch.device) -> int:
     """The cores that the computation leaves free."""
     free = 0 if device.type == "cpu" else usable_cores() - 1
-    return min(MAX_DEFAULT_WORKERS, free // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return min(MAX_DEFAULT_WORKERS, free // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))

@@ -18,7 +18,7 @@ from domainbed_icrm.run.devices import choose_device, default_workers
 from domainbed_icrm.run.distributed import Group
 from domainbed_icrm.run.job_args import JobArgs
 from domainbed_icrm.run.loop import Loop, StoppedError
-from domainbed_icrm.run.process import StopSignal, keep_freed_memory, logging_to
+from domainbed_icrm.run.process import StopSignal, keep_freed_memory, logging_to, starting_up
 from domainbed_icrm.run.training import Training
 from domainbed_icrm.version import __version__
 
@@ -51,7 +51,8 @@ def run_job(args: JobArgs, resources: Resources, in_sweep: bool = False) -> int:
         if device.type == "cpu":
             keep_freed_memory()
         workers = default_workers(device) if resources.workers is None else resources.workers
-        training = Training(args, device, group, workers)
+        with starting_up():
+            training = Training(args, device, group, workers)
         if group.is_main and not claimed_early:
             stack.enter_context(_own(folder, args))
         stack.enter_context(training.loader)

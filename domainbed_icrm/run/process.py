@@ -1,6 +1,7 @@
-"""What a job does to its process: copies of its output, and a gentle stop on signals."""
+"""What a job does to its own process: its output, signals and memory."""
 
 import ctypes
+import gc
 import os
 import platform
 import signal
@@ -84,3 +85,18 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """Importing torch and transformers makes a million lasting objects. Left on, the garbage
+    collector walks them again and again, for a seventh of the start-up."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # That moves them to the oldest generation, unwalked.
+        if was_on:
+            gc.enable()

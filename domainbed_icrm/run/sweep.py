@@ -14,6 +14,7 @@ from domainbed_icrm import registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.job_folder import JobFolder
 from domainbed_icrm.run.job_args import JobArgs
+from domainbed_icrm.run.process import starting_up
 from domainbed_icrm.seeding import seed_hash
 
 MAX_JOBS = 200_000
@@ -140,10 +141,11 @@ def rehearse(jobs: Sequence[Job]) -> None:
 
     It also fills the caches. The host's datasets take minutes to build, so only their jobs do.
     """
-    import torch
-
-    from domainbed_icrm.run.training import Training
-
     for job in one_of_each(jobs):
         if not registry.dataset(job.args.dataset).from_host:
-            Training(job.args, torch.device("cpu"))
+            with starting_up():
+                import torch
+
+                from domainbed_icrm.run.training import Training
+
+                Training(job.args, torch.device("cpu"))

@@ -95,7 +95,7 @@ class Training:
 
     def batches(self, step: int) -> dict[str, list[tuple[Tensor, Tensor]]]:
         """This step's, on the device. The workers start on the next step's."""
-        self.group.share, pending = self._ahead.pop(step, None) or self._request(step)
+        self.group.share, pending = self._ahead.get(step) or self._request(step)
         if self.loader.on_disk:
             self._ahead = {step + 1: self._request(step + 1)}
         loaded = {name: [result() for result in results] for name, results in pending.items()}

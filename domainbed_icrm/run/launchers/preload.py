@@ -4,6 +4,8 @@ import importlib
 import os
 from contextlib import suppress
 
+from domainbed_icrm.run.process import starting_up
+
 # Asking the CUDA driver here would spoil CUDA for every forked job; NVML is safe to ask.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
@@ -14,7 +16,8 @@ MODULES = (
     "transformers.models.gpt2.modeling_gpt2",
 )
 
-for module in MODULES:
-    importlib.import_module(module)
-with suppress(Exception):  # Without a usable host, the jobs that need one report why.
-    importlib.import_module("domainbed_icrm.host.classes").preload()
+with starting_up():
+    for module in MODULES:
+        importlib.import_module(module)
+    with suppress(Exception):  # Without a usable host, the jobs that need one report why.
+        importlib.import_module("domainbed_icrm.host.classes").preload()

@@ -20,12 +20,13 @@ class Backbone(nn.Module):
         super().__init__()
         # Channels-last is the layout that both oneDNN and cuDNN convolve fastest.
         self.layers = layers.to(memory_format=torch.channels_last)
+        self.convolves = any(isinstance(layer, nn.Conv2d) for layer in layers.modules())
         self.n_outputs = n_outputs
         self.freeze_bn = hparams.get("freeze_bn", False)
         self.train()
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim == 4:
+        if self.convolves:
             x = x.to(memory_format=torch.channels_last)
         return self.layers(x)
 

@@ -104,10 +104,13 @@ class JobFolder:
         status = {"format": FORMAT, "args": args, "state": state, "cause": cause}
         write_text(self.status_file, json.dumps(status, sort_keys=True, indent=1))
 
+    def has_started(self) -> bool:
+        return self.path.is_dir() and any(self.path.iterdir())
+
     def state(self) -> State:
         if self.done.exists():
             return State.DONE
-        if not self.path.is_dir():
+        if not self.has_started():
             return State.WAITING
         if self._is_locked():
             return State.RUNNING

@@ -77,6 +77,14 @@ def test_a_failed_job_fails_the_sweep_and_the_next_launch_retries_only_it(
     assert [record["step"] for record in records(erm.path)] == [0, 2]
 
 
+def test_the_hosts_missing_data_stops_a_sweep_too_but_not_a_dummy_one(host, tmp_path):
+    flags = ("--datasets", "PACS", "--data_dir", tmp_path / "absent", "--single_test_envs")
+    sweep(tmp_path / "out", *flags).refused("Cannot load PACS")
+    assert not (tmp_path / "out").exists()
+    assert sweep(tmp_path / "out", *flags, "--command_launcher", "dummy").out.count("Dummy") == 8
+    assert "8 waiting" in cli("sweep", "status", "--output_dir", tmp_path / "out").out
+
+
 def test_a_launcher_that_runs_nothing_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(local, "launch", lambda commands: None)
     sweep(tmp_path).refused("never started")

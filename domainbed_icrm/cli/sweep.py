@@ -19,7 +19,6 @@ from domainbed_icrm.run import sweep_status
 from domainbed_icrm.run.launchers.options import LaunchOptions
 from domainbed_icrm.run.sweep import Job, Sweep, one_of_each, rehearse
 
-MAX_LISTED = 40
 TO_RUN = (State.WAITING, State.INTERRUPTED, State.FAILED)
 
 
@@ -55,17 +54,17 @@ def run(args: argparse.Namespace) -> int:
     for job in one_of_each(jobs):
         job.args.checked().resolve_hparams()
     states = [job.folder.state() for job in jobs]
-    for job, state in list(zip(jobs, states, strict=True))[:MAX_LISTED]:
+    for job, state in zip(jobs, states, strict=True):
         print(f"{state}: {job}")
-    if len(jobs) > MAX_LISTED:
-        print(f"... and {len(jobs) - MAX_LISTED} more")
     if args.command == "status":
         return sweep_status.show([job.folder for job in jobs])
     print(sweep_status.counts(states))
 
     deleting = args.command == "delete_incomplete"
-    wanted = (State.INTERRUPTED, State.FAILED, State.DIVERGED) if deleting else TO_RUN
+    wanted = (*TO_RUN, State.DIVERGED) if deleting else TO_RUN
     chosen = [job for job, state in zip(jobs, states, strict=True) if state in wanted]
+    if deleting:
+        chosen = [job for job in chosen if job.folder.path.is_dir()]
     verb = "delete" if deleting else "launch"
     print(f"{'Would' if args.dry_run else 'About to'} {verb} {len(chosen)} jobs.")
     if args.dry_run or (chosen and not args.skip_confirmation and not _confirmed()):
@@ -73,8 +72,11 @@ def run(args: argparse.Namespace) -> int:
     if deleting:
         return _delete(chosen)
     if chosen:
-        rehearse(chosen)
+        if launcher.waits:  # Any other may send its jobs where the data is.
+            rehearse(chosen)
         sweep_status.remember_plan(args.output_dir, [job.folder for job in jobs])
+        for job in chosen:  # As in the host, whose launchers may write into them.
+            job.folder.path.mkdir(exist_ok=True)
         _launch(launcher, chosen, options, args)
     if not launcher.waits:
         print(f"Handed {len(chosen)} jobs to the launcher {launcher.name}.")

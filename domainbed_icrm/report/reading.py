@@ -6,17 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import orjson
+
 from domainbed_icrm import records
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.job_folder import JobFolder, State
 from domainbed_icrm.records import Record
 from domainbed_icrm.report.runs import Checkpoint, CheckpointReader, Data, Run, check_args, run_of
 from domainbed_icrm.run.sweep_status import PLAN
-
-try:
-    from orjson import loads as _quick_loads
-except ImportError:
-    from json import loads as _quick_loads  # type: ignore[assignment, unused-ignore]
 
 _NOT_A_RECORD = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 _EVALUATION_KEYS = {"trained_as", "selection", "context_from"}
@@ -42,14 +39,15 @@ class Reading:
             self.runs += [*runs, *self._read_evaluations(job, runs[-1])]
             return
         try:
-            check_args(status["args"])
+            args = status["args"] | {"test_envs": status["args"]["test_envs"] or [0]}
+            check_args(args)
         except _NOT_A_RECORD:
             if job.err_log.is_file():
                 self.warnings.append(f"{job.path} holds a job with no record; see its err.txt.")
             return
         if state is State.DONE:
             state, cause = State.FAILED, "its records are missing"
-        self.runs.append(Run(job.path, status["args"], state, cause))
+        self.runs.append(Run(job.path, args, state, cause))
 
     def _read_results(self, job: JobFolder, state: State, cause: str | None) -> list[Run]:
         # The host appends whatever is run into a folder, so one file may hold several runs.
@@ -139,7 +137,7 @@ class Reading:
 def _parse(line: bytes) -> Record:
     """Parsing is most of the time that a large sweep takes. Only `json` reads the host's NaN."""
     try:
-        return _quick_loads(line)
+        return orjson.loads(line)
     except ValueError:
         return json.loads(line)
 
@@ -161,10 +159,10 @@ def _correct_state(run: Run) -> None:
 
 
 def _not_started(folder: Path) -> list[str]:
-    """A job that is still waiting has no folder, so no cell can be marked for it."""
+    """A job that is still waiting has no files, so no cell can be marked for it."""
     try:
         planned = json.loads((folder / PLAN).read_bytes())["jobs"]
-        waiting = sum(not (folder / name).exists() for name in planned)
+        waiting = sum(not JobFolder(folder / name).has_started() for name in planned)
     except (OSError, *_NOT_A_RECORD):
         return []
     warning = f"{waiting} of the sweep's {len(planned)} jobs have not started: it is incomplete."

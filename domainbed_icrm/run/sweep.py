@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, groupby
 from pathlib import Path
 from typing import Any
 
@@ -137,15 +137,20 @@ def one_of_each(jobs: Sequence[Job]) -> Iterator[Job]:
 
 
 def rehearse(jobs: Sequence[Job]) -> None:
-    """Meet bad data or missing weights here, once, rather than in every job.
+    """Meet bad data or missing weights here, once, rather than in every job."""
+    with starting_up():
+        import torch
 
-    It also fills the caches. The host's datasets take minutes to build, so only their jobs do.
-    """
-    for job in one_of_each(jobs):
-        if not registry.dataset(job.args.dataset).from_host:
-            with starting_up():
-                import torch
+        from domainbed_icrm.run.training import Training
 
-                from domainbed_icrm.run.training import Training
-
-                Training(job.args, torch.device("cpu"))
+    ordered = sorted((job.args for job in one_of_each(jobs)), key=lambda args: args.dataset)
+    for _, on_one_dataset in groupby(ordered, key=lambda args: args.dataset):
+        data = None
+        for args in on_one_dataset:
+            try:
+                with starting_up():
+                    data = Training(args, torch.device("cpu"), data=data).data
+            except UserError:
+                raise
+            except Exception:  # A crash belongs in that job's log, and the other jobs can run.
+                continue

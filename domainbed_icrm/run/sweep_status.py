@@ -25,7 +25,7 @@ def counts(states: Iterable[State]) -> str:
 
 
 def remember_plan(output_dir: Path, folders: Sequence[JobFolder]) -> None:
-    """Jobs that have not started have no folder, so `status` learns of them from this list."""
+    """Jobs that have not started have no files, so `status` learns of them from this list."""
     try:
         output_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -17,7 +17,7 @@ from domainbed_icrm.run.devices import autocast, choose_precision
 from domainbed_icrm.run.distributed import Group
 from domainbed_icrm.run.feature_cache import as_features
 from domainbed_icrm.run.job_args import JobArgs
-from domainbed_icrm.run.job_data import load_data
+from domainbed_icrm.run.job_data import JobData, load_data
 from domainbed_icrm.run.schedule import rate_factor, scaled_rates
 
 PendingBatch = Callable[[], tuple[Tensor, Tensor]]
@@ -27,7 +27,12 @@ class Training:
     """Building it checks all of a job's input, and writes nothing."""
 
     def __init__(
-        self, args: JobArgs, device: torch.device, group: Group | None = None, workers: int = 0
+        self,
+        args: JobArgs,
+        device: torch.device,
+        group: Group | None = None,
+        workers: int = 0,
+        data: JobData | None = None,
     ) -> None:
         self.device, self.group = device, group or Group()
         entry = registry.algorithm(args.algorithm)
@@ -42,7 +47,7 @@ class Training:
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
         torch.backends.cudnn.allow_tf32 = not entry.base
 
-        self.data = load_data(args, hparams)
+        self.data = data or load_data(args, hparams)
         dataset, splits = self.data.dataset, self.data.parts("train", "in")
         self.args = replace(args, test_envs=self.data.indices("test"))
         if not dataset.fixed_split and args.test_envs:

@@ -4,6 +4,8 @@ Run as a script, with the sweep's flags: Ray reads its settings on import. Needs
 """
 
 import contextlib
+import os
+import signal
 import sys
 import threading
 import time
@@ -20,20 +22,26 @@ def descendants(pid):
             yield from descendants(child)
 
 
-def has_a_job_under_way(node):
+def job_under_way(node):
     with contextlib.suppress(OSError):  # A process ended during the look.
         for pid in descendants(node.all_processes["raylet"][0].process.pid):
             words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
             if "--output_dir" in words:
-                return Path(words[words.index("--output_dir") + 1], "resume.pt").exists()
-    return False
+                folder = Path(words[words.index("--output_dir") + 1])
+                return int(pid) if (folder / "resume.pt").exists() else None
+    return None
 
 
 def kill_in_mid_job(cluster, node):
-    while not has_a_job_under_way(node):
+    while not (job := job_under_way(node)):
         time.sleep(0.05)
+    os.kill(job, signal.SIGSTOP)  # Or it might finish while its node goes down.
     print("killing a node", flush=True)
-    cluster.remove_node(node, allow_graceful=False)
+    try:
+        cluster.remove_node(node, allow_graceful=False)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(job, signal.SIGKILL)
 
 
 if __name__ == "__main__":

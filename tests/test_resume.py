@@ -21,7 +21,7 @@ STEPS = 120
 
 
 def job(folder, name="ICRM_Mix", steps=STEPS):
-    flags = ("--checkpoint_freq", 10, "--threads", 1, "--holdout_fraction", 0)
+    flags = ("--checkpoint_freq", 5, "--threads", 1, "--holdout_fraction", 0)
     return train(folder, name, "GaussianShift", *flags, steps=steps, context_sizes=[0])
 
 
@@ -71,8 +71,8 @@ def test_twenty_kills_change_nothing(name, tmp_path):
     start(calm, name).join()
     step_time = records(calm)[-1]["step_time"]
     for kill in range(20):
-        # The later write ends an attempt that outruns its random moment, so all 20 are kills.
-        process = start(killed, name, die_in_write=chance.randint(1, 4) if kill % 2 else 6)
+        # No attempt outlives its fifth write, so none passes two checkpoints or ends the job.
+        process = start(killed, name, die_in_write=chance.randint(1, 4) if kill % 2 else 5)
         if not kill % 2:
             process.join(chance.uniform(5, 30) * step_time)
             process.kill()

@@ -1,6 +1,7 @@
 """Jobs as Ray tasks, on an existing cluster or on a private one on this machine."""
 
 import os
+import signal
 import tempfile
 import time
 from collections import deque
@@ -60,7 +61,8 @@ def _run_on(jobs: Sequence[RemoteCommand], options: LaunchOptions, **cluster: An
         gpus = int(has_gpus) if options.gpus_per_job is None else options.gpus_per_job
         threads = options.threads_per_job or 1
         _check_fit(ray.nodes(), threads, gpus)
-        task = ray.remote(num_cpus=threads, num_gpus=gpus, max_retries=RETRIES)(_run_one)
+        retry = {"max_retries": RETRIES, "retry_exceptions": [InterruptedError]}
+        task = ray.remote(num_cpus=threads, num_gpus=gpus, **retry)(_run_one)
         queue, running = deque(jobs), list[Any]()
         with tqdm(total=len(jobs), unit="job", disable=None) as bar:
             while queue or running:
@@ -88,6 +90,10 @@ def _check_fit(nodes: Sequence[dict[str, Any]], cpus: int, gpus: int) -> None:
 
 def _run_one(job: RemoteCommand, threads: int) -> None:
     for _ in range(BUSY_RETRIES):
-        if job.start(threads).wait() != BUSY:
+        status = job.start(threads).wait()
+        if status in (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM):
+            # A node that is going down may end the job before it ends this task.
+            raise InterruptedError(f"the job was ended by a signal (status {status})")
+        if status != BUSY:
             return
         time.sleep(BUSY_SECONDS)

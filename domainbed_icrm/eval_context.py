@@ -197,8 +197,7 @@ class Evaluator:
 
     def _passes(self, split: Split) -> Iterator[tuple[np.ndarray, Tensor]]:
         width = self.batch_size or min(128, max(32, 2**23 // math.prod(self.method.input_shape)))
-        groups = np.split(np.arange(len(split)), range(width, len(split), width))
-        return zip(groups, self._fetch(split, None, iter(groups)), strict=True)
+        return ((rows, to_device(x, self._device)) for rows, x in self.loader.passes(split, width))
 
     def _fetch(
         self, split: Split, encoded: Tensor | None, groups: Iterator[np.ndarray]

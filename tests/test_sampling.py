@@ -38,12 +38,24 @@ def test_a_minibatch_is_of_one_environment_and_repeats_only_if_it_must(sizes, ba
         assert len(draw) == (batch if mode == "per-env" else len(set(draw.rows)))
 
 
-@given(SIZES, st.integers(0, 99))
-def test_pooled_minibatches_keep_inputs_with_their_labels(sizes, step):
-    splits = numbered(sizes)
+class Negated(ArrayEnvironment):
+    def load(self, indices, seeds=None):
+        return -super().load(indices, seeds)
+
+
+@given(SIZES, st.integers(0, 99), st.sampled_from(["none", "conversion", "class"]))
+def test_a_pooled_minibatch_is_its_examples_loaded_one_by_one(sizes, step, odd_one_out):
+    splits = [Split(split.env, "in", split.indices[::-1]) for split in numbered(sizes)]
+    if odd_one_out == "conversion":
+        splits[-1].env.convert = lambda x: 2.0 * x
+    if odd_one_out == "class":
+        splits[-1].env.__class__ = Negated
     for draw in Sampler(splits, 0, 9, mode="pooled").draw(step):
         x, y = Loader().minibatch(splits, draw)()
-        assert x[:, 0].tolist() == y.tolist() == (100 * draw.splits + draw.rows).tolist()
+        picks = zip((splits[number] for number in draw.splits), draw.rows, strict=True)
+        inputs, labels = zip(*(split.env[split.indices[row]] for split, row in picks), strict=True)
+        assert torch.equal(x, torch.stack(inputs))
+        assert y.tolist() == list(labels)
 
 
 def test_pooling_weighs_examples_and_class_balance_weighs_classes():

@@ -54,11 +54,11 @@ class ArrayEnvironment(Environment):
         convert: Callable[[Tensor], Tensor] = Tensor.float,
     ) -> None:
         super().__init__(name, role, labels)
-        self.rows = rows
+        self.rows = np.asarray(rows)  # Still mapped, without the cost of indexing a `memmap`.
         self.convert = convert
 
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
-        return self.convert(torch.from_numpy(np.asarray(self.rows)[indices]))
+        return self.convert(torch.from_numpy(self.rows[indices]))
 
 
 class ItemEnvironment(Environment):

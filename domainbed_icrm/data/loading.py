@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import wait
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_icrm.data.environment import Environment
+from domainbed_icrm.data.environment import ArrayEnvironment, Environment
 from domainbed_icrm.data.sampling import Draw
 from domainbed_icrm.data.splits import Split
 
@@ -69,22 +69,51 @@ class Loader:
         while queue:
             yield queue.popleft()()
 
+    def passes(self, split: Split, width: int) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """The whole split in order, `width` examples at a time: their rows, and their inputs."""
+        groups = np.split(np.arange(len(split)), range(width, len(split), width))
+        loaded = self.batches(split.env, (split.indices[rows] for rows in groups))
+        return zip(groups, loaded, strict=True)
+
     def minibatch(self, splits: Sequence[Split], draw: Draw) -> Callable[[], tuple[Tensor, Tensor]]:
         """Start loading a training minibatch, whose examples may come from several splits."""
+        numbers = draw.splits.tolist()
+        drawn = sorted(set(numbers))
+        if len(drawn) == 1:
+            split = splits[drawn[0]]
+            indices = split.indices[draw.rows]
+            pending = self.request(split.env, indices, draw.seeds)
+            return lambda: (pending(), torch.from_numpy(split.env.labels[indices]))
+        if _convert_alike([splits[number].env for number in drawn]):
+            return lambda: _gather([splits[number] for number in numbers], draw.rows.tolist())
         labels, parts = np.empty(len(draw), np.int64), []
-        for number in np.unique(draw.splits):
+        for number in drawn:
             split, mask = splits[number], draw.splits == number
             indices = split.indices[draw.rows[mask]]
             labels[mask] = split.env.labels[indices]
             parts.append(self.request(split.env, indices, draw.seeds[mask]))
 
         def result() -> tuple[Tensor, Tensor]:
-            if len(parts) == 1:
-                return parts[0](), torch.from_numpy(labels)
             as_drawn = np.argsort(np.argsort(draw.splits, kind="stable"))
             return torch.cat([part() for part in parts])[as_drawn], torch.from_numpy(labels)
 
         return result
+
+
+def _convert_alike(environments: Sequence[Any]) -> bool:
+    """A subclass may load in its own way, so only plain arrays count."""
+    first = environments[0]
+    return all(
+        type(env) is ArrayEnvironment and env.convert == first.convert for env in environments
+    )
+
+
+def _gather(splits: Sequence[Any], rows: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """One row of each split, converted together: a `load` for each would rival the step itself."""
+    picks = [(split.env, split.indices[row]) for split, row in zip(splits, rows, strict=True)]
+    x = np.array([env.rows[index] for env, index in picks])
+    y = np.array([env.labels[index] for env, index in picks])
+    return splits[0].env.convert(torch.from_numpy(x)), torch.from_numpy(y)
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:

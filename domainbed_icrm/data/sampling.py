@@ -40,6 +40,7 @@ class Sampler:
         self.envs_per_step = min(envs_per_step or len(splits), len(splits))
         self.mode = mode
         self.sizes = np.array([len(split) for split in splits])
+        self.class_balanced = class_balanced
         self.weights = [_class_weights(split) if class_balanced else None for split in splits]
 
     def draw(self, step: int, stream: int = 0) -> list[Draw]:
@@ -56,8 +57,8 @@ class Sampler:
     def _pooled(self, rng: np.random.Generator) -> Draw:
         splits = rng.choice(len(self.splits), self.batch_size, p=self.sizes / self.sizes.sum())
         rows = rng.integers(self.sizes[splits])
-        for position, split in enumerate(splits):
-            if self.weights[split] is not None:
+        if self.class_balanced:
+            for position, split in enumerate(splits):
                 rows[position] = rng.choice(self.sizes[split], p=self.weights[split])
         return Draw(splits, rows, rng.integers(2**31, size=len(rows)))
 

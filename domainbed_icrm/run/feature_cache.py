@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.loading import Loader, to_device
+from domainbed_icrm.data.splits import Split
 from domainbed_icrm.run.job_data import JobData
 
 IMAGES_PER_PASS = 64
@@ -26,13 +27,10 @@ class FeatureEnvironment(Environment):
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
         if self.features is None:
             device = next(self.backbone.parameters()).device
-            groups = np.split(
-                np.arange(len(self)), range(IMAGES_PER_PASS, len(self), IMAGES_PER_PASS)
-            )
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                batches = self.loader.batches(self.source, iter(groups))
+                passes = self.loader.passes(Split.whole(self.source), IMAGES_PER_PASS)
                 self.features = torch.cat(
-                    [self.backbone(to_device(x, device)).cpu() for x in batches]
+                    [self.backbone(to_device(x, device)).cpu() for _, x in passes]
                 )
         return self.features[indices]
 

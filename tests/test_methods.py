@@ -44,6 +44,22 @@ def test_accumulating_over_sequences_gives_the_same_gradient():
     close(*([p.grad for p in model.parameters() if p.requires_grad] for model in models))
 
 
+def test_compile_traces_the_training_pass_and_changes_no_gradient():
+    graphs = []
+
+    def recording_backend(graph, example_inputs):  # The real one spends a minute in g++.
+        graphs.append(graph)
+        return graph
+
+    plain, compiled = build("ICRM"), build("ICRM", compile=True)
+    with torch.compiler.set_stance(force_backend=recording_backend):
+        plain.update(minibatches())
+        assert not graphs
+        compiled.update(minibatches())
+    assert graphs
+    close(*({name: p.grad for name, p in m.named_parameters()} for m in (plain, compiled)))
+
+
 def test_icrm_mix_mixes_environments_within_a_sequence():
     model, seen = build("ICRM_Mix"), []
     model.network.register_forward_hook(lambda _, given, __: seen.append(given))

@@ -88,6 +88,10 @@ class Checkout:
         return [name for name in self._listed(*_LISTS[kind]) if "Debug" not in name]
 
     def hparam_names(self) -> frozenset[str]:
+        return self._hparam_names
+
+    @cached_property
+    def _hparam_names(self) -> frozenset[str]:
         declared = re.findall(r"""_hparam\(\s*['"](\w+)""", self._source("hparams_registry"))
         code = "".join(
             map(self._source, ("algorithms", "networks", "datasets", "hparams_registry"))

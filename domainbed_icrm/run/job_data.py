@@ -60,6 +60,7 @@ def load_dataset(args: JobArgs, hparams: Hparams) -> EnvironmentDataset:
         raise UserError(f"{entry.name} needs --data_dir.")
     dataset_class = entry.load()
     if entry.fixed_split is False and getattr(dataset_class, "ENVIRONMENTS", None):
+        # Refuse before a slow load where possible; `load_data` checks the other datasets.
         _check_test_envs(args, len(dataset_class.ENVIRONMENTS))
     seed_everything(args.seed)
     try:

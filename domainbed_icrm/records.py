@@ -5,7 +5,7 @@ one key, `icrm`, laid out as `Details`. Accuracies are fractions. The host's own
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT = 1
@@ -68,10 +68,17 @@ def default_selection(roles: list[Role]) -> str:
 
 def selection_score(record: Mapping[str, Any]) -> float | None:
     """What `default_selection` maximises; None if nothing was held out. Never reads test data."""
-    roles = record[KEY]["roles"]
-    role, part = ("val", "in") if "val" in roles else ("train", "out")
-    keys = [f"env{i}_{part}_acc" for i, its_role in enumerate(roles) if its_role == role]
-    scores = [record[key] for key in keys if key in record]
-    import numpy as np  # Its rounding breaks ties as the host's does.
+    return mean_accuracy(record, selection_keys(record[KEY]["roles"]))
 
-    return float(np.mean(scores)) if scores else None
+
+def selection_keys(roles: Sequence[str]) -> list[str]:
+    role, part = ("val", "in") if "val" in roles else ("train", "out")
+    return [f"env{i}_{part}_acc" for i, its_role in enumerate(roles) if its_role == role]
+
+
+def mean_accuracy(record: Mapping[str, Any], keys: Sequence[str]) -> float | None:
+    """Over those of `keys` that the record has; None if it has none."""
+    import numpy as np  # Another order of addition would break ties unlike the host.
+
+    scores = [record[key] for key in keys if key in record]
+    return float(np.add.reduce(scores)) / len(scores) if scores else None

@@ -16,6 +16,8 @@ from domainbed_icrm.report.runs import Checkpoint, CheckpointReader, Data, Run, 
 from domainbed_icrm.run.sweep_status import PLAN
 
 _NOT_A_RECORD = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+#: A record of hundreds of environments is longer than the default buffer.
+_BUFFER_BYTES = 2**16
 _EVALUATION_KEYS = {"trained_as", "selection", "context_from"}
 
 
@@ -104,7 +106,7 @@ class Reading:
 
     def _lines(self, path: Path, skipped: list[int]) -> Iterator[tuple[int, Record]]:
         try:
-            with path.open("rb") as file:
+            with path.open("rb", buffering=_BUFFER_BYTES) as file:
                 for number, line in enumerate(file, 1):
                     try:
                         record = _parse(line)

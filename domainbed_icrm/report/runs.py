@@ -137,9 +137,10 @@ class CheckpointReader:
         self.tests = run.test_envs
         if not self.tests or not all(0 <= i < len(run.data.environments) for i in self.tests):
             raise ValueError("no such test environment")
-        others = [i for i in range(len(run.data.environments)) if i not in self.tests]
+        others = sorted(set(range(len(run.data.environments))).difference(self.tests))
         training = _with_role(run.data.roles, "train") if self.fixed else others
         self.held_out_keys = [f"env{i}_out_acc" for i in training]
+        self.selection_keys = records.selection_keys(run.data.roles)
         self.test_keys = [str(i) for i in self.tests]
         self.oracle_keys = [f"env{i}_out_acc" for i in self.tests]
 
@@ -150,10 +151,8 @@ class CheckpointReader:
         else:
             rows = [[record[f"env{i}_in_acc"]] for i in self.tests]
         accuracy = np.array(rows, dtype=float).reshape(len(self.tests), len(self.run.sizes))
-        held_out = [record[key] for key in self.held_out_keys if key in record]
-        # numpy's sum, as in the host: another order of addition would break its ties differently.
-        iid = float(np.add.reduce(held_out)) / len(held_out) if held_out else None
-        score = records.selection_score(record) if self.fixed else iid
+        iid = records.mean_accuracy(record, self.held_out_keys)
+        score = records.mean_accuracy(record, self.selection_keys) if self.fixed else iid
         # A re-scoring never stands under the oracle rule, and need not hold these keys.
         seen = [] if self.run.trained else [record[key] for key in self.oracle_keys]
         oracle = sum(seen) / len(self.tests)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from domainbed_icrm import registry
-from domainbed_icrm.backbones import FROM_SCRATCH
+from domainbed_icrm.backbones import is_from_scratch
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import AlgorithmEntry, Hparam, Hparams, Rule, hookimpl
 from domainbed_icrm.hparams import BOOLEAN, integer, number, one_of, optional
@@ -145,8 +145,7 @@ def _transformer(preset: str) -> dict[str, Hparam]:
 
 
 def _is_pretrained(hparams: Hparams) -> bool:
-    from_scratch = hparams["backbone"] in [entry.name for entry in FROM_SCRATCH]
-    return not from_scratch and hparams["weights"] != "none"
+    return not is_from_scratch(hparams["backbone"]) and hparams["weights"] != "none"
 
 
 def _family_on(dataset: str, preset: str) -> dict[str, Hparam]:

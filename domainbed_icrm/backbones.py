@@ -1,6 +1,7 @@
 """The catalogue of backbones. Any other value of `backbone` names a timm model."""
 
-from domainbed_icrm.hooks import BackboneEntry, hookimpl
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.hooks import BackboneEntry, Hparams, hookimpl
 
 _SMALL = "domainbed_icrm.networks.small"
 _TIMM = "domainbed_icrm.networks.pretrained:timm_backbone"
@@ -26,3 +27,16 @@ def domainbed_backbones() -> list[BackboneEntry]:
         BackboneEntry("resnet18", _TIMM, "ResNet-18 with torchvision's first ImageNet weights"),
         BackboneEntry("resnet50", _TIMM, "ResNet-50 with torchvision's first ImageNet weights"),
     ]
+
+
+def is_from_scratch(backbone: str) -> bool:
+    return any(entry.name == backbone for entry in FROM_SCRATCH)
+
+
+@hookimpl
+def domainbed_check_hparams(hparams: Hparams) -> None:
+    if hparams["feature_dropout"] and not is_from_scratch(hparams["backbone"]):
+        raise UserError(
+            f"The backbone {hparams['backbone']} has no feature_dropout: set it to 0. "
+            "The ResNets and timm's models take resnet_dropout."
+        )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from domainbed_icrm import registry
+from domainbed_icrm.backbones import is_from_scratch
 from domainbed_icrm.hooks import DatasetEntry, Hparam, hookimpl
 from domainbed_icrm.hparams import TEXT, integer, optional
 from domainbed_icrm.presets import fixed, quick_training, table6
@@ -21,6 +22,15 @@ def _handwriting(envs_per_step: int, quick_steps: int, train_holdout: bool = Fal
         return chosen | fixed(train_holdout=train_holdout)
 
     return defaults
+
+
+def _rare_groups(preset: str) -> dict[str, Hparam]:
+    defaults = _handwriting(envs_per_step=0, quick_steps=3000)(preset)
+    if preset != "quick":
+        return defaults
+    # Without dropout the rare angles, which have as few as 108 digits, are learnt by heart.
+    dropout = Hparam(lambda hparams: 0.2 if is_from_scratch(hparams["backbone"]) else 0.0)
+    return defaults | {"feature_dropout": dropout}
 
 
 def _gaussian(preset: str) -> dict[str, Hparam]:
@@ -102,7 +112,7 @@ _CATALOGUE: list[tuple[DatasetEntry, Defaults]] = [
             fixed_split=True,
             small_images=True,
         ),
-        _handwriting(envs_per_step=0, quick_steps=3000),
+        _rare_groups,
     ),
     (
         DatasetEntry(

@@ -17,6 +17,7 @@ CONTEXT_SIZES = Rule(
         and len(set(sizes)) == len(sizes)
     ),
 )
+_BELOW_ONE = Rule("a number from 0 to below 1", lambda rate: number(0).accepts(rate) and rate < 1)
 
 
 @hookimpl
@@ -27,6 +28,7 @@ def domainbed_hparams(preset: str) -> Mapping[str, Hparam]:
         "envs_per_step": Hparam(0, rule=integer(0)),
         "backbone": Hparam("host", rule=TEXT),
         "weights": Hparam("pretrained", rule=TEXT),
+        "feature_dropout": Hparam(0.0, rule=_BELOW_ONE),
         "precision": Hparam("fp32", rule=one_of("fp32", "bf16", "auto")),
         "lr_schedule": Hparam("constant", rule=one_of("constant", "one_cycle")),
         "steps": Hparam(None, rule=optional(integer(1, 10**9))),

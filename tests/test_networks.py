@@ -37,6 +37,28 @@ def test_small_backbones_give_their_stated_width(name):
         assert backbone(inputs(2, shape=shape)).shape == (2, backbone.n_outputs)
 
 
+def test_feature_dropout_acts_in_training_only_and_is_refused_where_it_would_not_act():
+    plain, dropping = (build("ERM", feature_dropout=rate).featurizer for rate in (0, 0.5))
+    x = inputs(64)
+    kept = (dropping(x) / plain(x))[plain(x) > 0]
+    assert set(kept.round(decimals=3).tolist()) == {0, 2}
+    dropping.load_state_dict(plain.state_dict())
+    assert torch.equal(dropping.eval()(x), plain.eval()(x))
+    for chosen in ({"feature_dropout": 1}, {"feature_dropout": 0.1, "backbone": "resnet18"}):
+        with pytest.raises(UserError, match="feature_dropout"):
+            build("ERM", **chosen)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rate"),
+    [({"preset": "quick"}, 0.2), ({"preset": "quick", "backbone": "resnet18"}, 0), ({}, 0)],
+)
+def test_only_the_quick_rare_group_preset_drops_features(chosen, rate):
+    for name in ("ICRM", "ERM"):
+        hparams = icrm.default_hparams(name, "RareGroupRotatedMNIST", **chosen)
+        assert hparams["feature_dropout"] == rate
+
+
 @pytest.mark.parametrize(("name", "width"), [("resnet18", 512), ("resnet50", 2048)])
 @pytest.mark.parametrize("side", [32, 64, 96, 224])
 def test_resnets_take_each_size(name, width, side):

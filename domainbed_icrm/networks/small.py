@@ -16,6 +16,8 @@ def _from_scratch(layers: list[nn.Module], n_outputs: int, hparams: Hparams) -> 
             f"The backbone {hparams['backbone']} trains from scratch and cannot load {weights}. "
             "Choose resnet18, resnet50 or a timm model."
         )
+    if rate := hparams.get("feature_dropout", 0):
+        layers = [*layers, nn.Dropout(rate)]
     return Backbone(nn.Sequential(*layers), n_outputs, hparams)
 
 

@@ -56,8 +56,9 @@ def record_plates(scores: Scores) -> Iterator[Plate]:
         yield Plate("heatmap", "Environments by context size", figure, caption)
     if figure := plots.training_curves(scores):
         caption = (
-            "The mean over the chosen jobs, at the largest context. Each method has its own "
-            "objective, so losses compare within a method only."
+            "The mean over the chosen jobs, at the largest context. Accuracy at step 0 is left "
+            "out if two more checkpoints follow. A loss is the mean since the checkpoint before. "
+            "Each method has its own objective, so losses compare within a method only."
         )
         yield Plate("training", "Training curves", figure, caption)
     for env in iid_scopes(scores):

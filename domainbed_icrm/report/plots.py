@@ -87,6 +87,7 @@ def heat_map(scores: Scores) -> Figure | None:
     panels[0].set_yticks(range(len(names)), names, fontsize=7)
     for axes in panels[::across]:
         axes.tick_params(axis="y", labelsize=7)
+        axes.set_ylabel("Test environment")
     for axes in panels[len(rows) :]:
         axes.set_axis_off()
     bar = figure.colorbar(image, ax=panels[:across], extend="both", shrink=0.8, aspect=30)
@@ -108,23 +109,22 @@ def training_curves(scores: Scores) -> Figure | None:
     if not chosen:
         return None
     figure = Figure(figsize=(8.4, 3.2))
-    for axes, (title, read) in zip(figure.subplots(1, 3), readers.items(), strict=True):
+    for axes, (title, read) in zip(
+        figure.subplots(1, 3, sharex=True), readers.items(), strict=True
+    ):
         shown: list[float] = []
-        trained: list[float] = []
         for row, runs in chosen:
             steps, values = _mean_curve(runs, read)
+            if title != "Training loss" and len(steps) > 2 and steps[0] == 0:
+                del steps[0], values[0]  # Chance accuracy would flatten the rest.
             axes.plot(steps, values, markevery=max(1, len(steps) // 6), **style(scores, row))
             shown += values
-            trained += values[1:] if len(values) > 2 else values
         axes.set(title=title, xlabel="Step")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.grid()
         if not shown:
             axes.text(0.5, 0.5, "not recorded", ha="center", transform=axes.transAxes)
-        elif title != "Training loss":  # Chance accuracy at step 0 would flatten the rest.
-            margin = max(1.0, 0.1 * (max(shown) - min(trained)))
-            axes.set_ylim(min(trained) - margin, max(shown) + margin)
-        elif min(shown) > 0 and max(shown) > 30 * min(shown):
+        elif title == "Training loss" and min(shown) > 0 and max(shown) > 30 * min(shown):
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter("")

@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from domainbed_icrm.data.environment import Environment
     from domainbed_icrm.run.trained_model import TrainedModel
 
-#: Each half of an environment gives this many contexts, each with its own few queries.
-CONTEXTS = 5
-QUERIES = 6
+#: From each half of an environment. With a few dozen, the probe understates what it could read.
+EMBEDDINGS = 200
+#: The queries that share a context: as many as the smallest environment has room for.
+MIN_QUERIES, MAX_QUERIES = 6, 40
 MAX_CONTEXT = 50
 MAX_ENVIRONMENTS = 40
 MIN_EXAMPLES = 32
@@ -46,14 +47,14 @@ def probe(model: TrainedModel, environments: Sequence[Environment], largest: int
     usable = [env for env in environments if len(env) >= MIN_EXAMPLES][:MAX_ENVIRONMENTS]
     if len(usable) < 2:
         raise UserError(f"The probe needs two environments of at least {MIN_EXAMPLES} examples.")
-    room = min(map(len, usable)) // 2 - QUERIES
-    top = min(largest, MAX_CONTEXT, room)
-    sizes = sorted({0, top // 5, top})
+    room = min(map(len, usable)) // 2
+    top = min(largest, MAX_CONTEXT, room - MIN_QUERIES)
+    sizes, n_queries = sorted({0, top // 5, top}), min(MAX_QUERIES, room - top)
     fit, held_out = (
-        np.concatenate([_embed(model, env, half, sizes) for env in usable], axis=1)
+        np.concatenate([_embed(model, env, half, sizes, n_queries) for env in usable], axis=1)
         for half in (0, 1)
     )
-    labels = np.repeat(np.arange(len(usable)), CONTEXTS * QUERIES)
+    labels = np.repeat(np.arange(len(usable)), EMBEDDINGS)
     classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
     accuracy = {
         size: float(classifier.fit(fit[i], labels).score(held_out[i], labels))
@@ -62,18 +63,20 @@ def probe(model: TrainedModel, environments: Sequence[Environment], largest: int
     return Probe(len(usable), len(labels), accuracy)
 
 
-def _embed(model: TrainedModel, env: Environment, half: int, sizes: Sequence[int]) -> np.ndarray:
+def _embed(
+    model: TrainedModel, env: Environment, half: int, sizes: Sequence[int], n_queries: int
+) -> np.ndarray:
     """[size, query, width]"""
     # One seed for all: environments that show the same examples must split them alike.
     rng = np.random.default_rng(0)
     inputs = env.load(rng.permutation(len(env))[:MAX_EXAMPLES][half::2])
     blocks = []
-    for _ in range(CONTEXTS):
-        drawn = inputs[rng.permutation(len(inputs))[: QUERIES + max(sizes)]]
-        queries, context = drawn[:QUERIES], drawn[QUERIES:]
+    for _ in range(0, EMBEDDINGS, n_queries):
+        drawn = inputs[rng.permutation(len(inputs))[: n_queries + max(sizes)]]
+        queries, context = drawn[:n_queries], drawn[n_queries:]
         embedded = [model.embed(queries, context[:size] if size else None) for size in sizes]
         blocks.append(np.stack([e.detach().float().cpu().numpy() for e in embedded]))
-    return np.concatenate(blocks, axis=1)
+    return np.concatenate(blocks, axis=1)[:, :EMBEDDINGS]
 
 
 def draw_probes(probes: Mapping[str, Probe]) -> Figure:

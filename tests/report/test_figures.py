@@ -30,6 +30,13 @@ def test_curves_and_heat_map(tmp_path):
     assert plots.training_curves(scores).axes[2].lines[0].get_ydata() == pytest.approx([55])
 
 
+@pytest.mark.parametrize(("steps", "drawn"), [([0, 5, 10], [5, 10]), ([0, 10], [0, 10])])
+def test_accuracy_at_step_0_is_drawn_only_if_a_curve_needs_it(steps, drawn, tmp_path):
+    write_job(tmp_path, *(record(step=step) | {"loss": 1.0} for step in steps))
+    panels = plots.training_curves(load_results(tmp_path).scores[0]).axes
+    assert [list(axes.lines[0].get_xdata()) for axes in panels] == [steps, drawn, drawn]
+
+
 def test_rows_that_differ_in_adapter_rate_make_one_curve(tmp_path):
     for chosen, iid in [
         ({"map_lr": 1e-3}, 0.9),
@@ -81,6 +88,7 @@ def test_the_probe_is_scored_on_examples_that_it_never_met():
     spy = Spy()
     found = probe(spy, environments, largest=100)
     assert found.accuracy == pytest.approx({0: 1 / 3, 2: 1, 14: 1})
+    assert found.n_scored == 3 * 200
 
     def indices(calls):
         return {int(index) for call in calls for part in call for index in part[:, 1]}

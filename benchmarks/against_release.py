@@ -55,10 +55,8 @@ def main() -> int:
         for key in ("gflop", "direct_gflop")
     )
     print(f"Training runs at {done:.0%} of the peak; direct convolution would need {nominal:.0%}")
-    for preset, share in ours["loading"].items():
-        met.append(
-            verdict(f"loading's share of a {preset} step (under 5%)", f"{share:.1%}", share < 0.05)
-        )
+    for job, share in ours["loading"].items():
+        met.append(verdict(f"loading's share, {job} (under 5%)", f"{share:.1%}", share < 0.05))
 
     rounds = [
         (

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -28,10 +29,28 @@ RENAMED = {
 }
 
 
-def training_of(data_dir: str, preset: str) -> Training:
-    return Training(
-        JobArgs(data_dir, "FEMNIST", "ICRM", hparams=json.dumps({"preset": preset})), CPU
-    )
+def training_of(data_dir: str, preset: str, algorithm: str = "ICRM") -> Training:
+    hparams = json.dumps({"preset": preset})
+    return Training(JobArgs(data_dir, "FEMNIST", algorithm, hparams=hparams), CPU)
+
+
+def loading_share(training: Training) -> float:
+    """Both are timed within the same steps, so loading meets the caches as a job leaves them."""
+    batches, spent = training.batches, []
+    steps = range(1, 500 if training.hparams["preset"] == "quick" else 3)
+
+    def timed_batches(step: int) -> Any:
+        started = time.perf_counter()
+        loaded = batches(step)
+        spent.append(time.perf_counter() - started)
+        return loaded
+
+    training.algorithm.update(batches(training.n_steps - 1)["minibatches"])  # To warm up.
+    with mock.patch.object(training, "batches", timed_batches):
+        started = time.perf_counter()
+        for step in steps:
+            training.step(step)
+    return sum(spent) / (time.perf_counter() - started)
 
 
 def prepare(data_dir: str, folder: str) -> dict[str, Any]:
@@ -85,12 +104,9 @@ def time_work(data_dir: str, folder: str) -> dict[str, Any]:
         result["direct_gflop"] = gflop_per_image(model, batches[0])
     square = torch.randn(2048, 2048)
     result["peak_gflops"] = 2 * 2048**3 / 1e9 / median_seconds(lambda: square @ square, 5)
-    quick = training_of(data_dir, "quick")
-    result["loading"] = {
-        "release": median_seconds(lambda: training.batches(1), 20)
-        / (result["fp32"]["training"] * len(x)),
-        "quick": median_seconds(lambda: quick.batches(1), 50)
-        / median_seconds(lambda: quick.step(1), 50),
+    result["loading"] = {"release ICRM": loading_share(training)} | {
+        f"quick {name}": loading_share(training_of(data_dir, "quick", name))
+        for name in ("ICRM", "ICRM_Mix", "ERM")
     }
     return result | {"threads": torch.get_num_threads()}
 

@@ -3,6 +3,7 @@
 import multiprocessing
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ from domainbed_icrm.data.splits import Split
 from domainbed_icrm.run.job_args import JobArgs
 from domainbed_icrm.run.schedule import rate_factor, scaled_rates
 from domainbed_icrm.run.training import Training
+from tests.builders import same
 from tests.helpers import tiny
 
 SIZES = st.lists(st.integers(1, 30), min_size=1, max_size=6)
@@ -85,9 +87,19 @@ def test_only_the_sampled_environments_load_and_no_process_starts(monkeypatch):
     training, loaded = Training(args, torch.device("cpu"), workers=2), []
     load, children = ArrayEnvironment.load, multiprocessing.active_children()
     monkeypatch.setattr(ArrayEnvironment, "load", lambda e, *a: loaded.append(e) or load(e, *a))
-    training.step(0)
+    training.step(training.n_steps - 1)  # Any other would also load the steps after it.
     assert len(set(loaded)) == len(loaded) == 3
     assert multiprocessing.active_children() == children
+
+
+@pytest.mark.parametrize("name", ["ICRM_Mix", "VREx_MAP"])
+def test_loading_several_steps_at_once_changes_no_batch(name, monkeypatch):
+    args = JobArgs(dataset="GaussianShift", algorithm=name, hparams=tiny(), steps=50)
+    training, steps = Training(args, torch.device("cpu")), [*range(40), 7, 7, 49]
+    together = [training.batches(step) for step in steps]
+    monkeypatch.setattr("domainbed_icrm.run.training.BYTES_AT_ONCE", 0)
+    assert same(together, [training.batches(step) for step in steps])
+    assert not same(*together[:2])
 
 
 def test_rotated_digits_never_trains_on_a_held_out_or_test_digit():

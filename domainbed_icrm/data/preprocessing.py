@@ -37,10 +37,11 @@ class Preprocessing:
         return self.normalize(torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1))
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        """uint8 [..., channels, height, width] -> float32 of the same shape."""
-        x = pixels.float().div_(255)
-        if self.invert:
-            x = 1 - x
+        """uint8 [..., channels, height, width] on the CPU -> float32 of the same shape."""
+        # In numpy, since torch's cost per call exceeds the work on a small batch.
+        scaled = pixels.numpy().astype(np.float32)
+        scaled /= 255
+        x = torch.from_numpy(np.subtract(1, scaled, out=scaled) if self.invert else scaled)
         if not any(self.mean) and set(self.std) == {1}:
             return x
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))

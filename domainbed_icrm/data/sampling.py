@@ -40,6 +40,8 @@ class Sampler:
         self.envs_per_step = min(envs_per_step or len(splits), len(splits))
         self.mode = mode
         self.sizes = np.array([len(split) for split in splits])
+        #: Of all examples, the fraction in the splits up to each.
+        self.shares = self.sizes.cumsum() / self.sizes.sum()
         self.class_balanced = class_balanced
         self.weights = [_class_weights(split) if class_balanced else None for split in splits]
 
@@ -55,7 +57,7 @@ class Sampler:
         return draws
 
     def _pooled(self, rng: np.random.Generator) -> Draw:
-        splits = rng.choice(len(self.splits), self.batch_size, p=self.sizes / self.sizes.sum())
+        splits = self.shares.searchsorted(rng.random(self.batch_size), side="right")
         rows = rng.integers(self.sizes[splits])
         if self.class_balanced:
             for position, split in enumerate(splits):
@@ -72,7 +74,7 @@ class Sampler:
             rows = rng.integers(max(1, size - count + 1)) + np.arange(min(size, count))
         else:
             rows = rng.choice(size, min(size, count), replace=False)
-        return rows if distinct else np.resize(rows, count)
+        return rows if distinct or len(rows) == count else np.resize(rows, count)
 
 
 def _class_weights(split: Split) -> np.ndarray:

@@ -21,6 +21,10 @@ from domainbed_icrm.run.job_data import JobData, load_data
 from domainbed_icrm.run.schedule import rate_factor, scaled_rates
 
 PendingBatch = Callable[[], tuple[Tensor, Tensor]]
+Batches = dict[str, list[tuple[Tensor, Tensor]]]
+#: A step leaves the processor's caches cold, which doubles the cost of loading a small batch.
+#: So in-memory data is loaded for several steps in a row, up to these limits.
+STEPS_AT_ONCE, BYTES_AT_ONCE = 32, 2**23
 
 
 class Training:
@@ -84,6 +88,7 @@ class Training:
         if args.task == "domain_adaptation":
             self.samplers["unlabeled"] = Sampler(self.data.parts("test", "uda"), *options)
         self._ahead: dict[int, tuple[float, dict[str, list[PendingBatch]]]] = {}
+        self._loaded: dict[int, tuple[float, Batches]] = {}
         shard(sampler.draw(0), self._unit, self.group.rank, self.group.size)
 
     def step(self, step: int) -> dict[str, Any]:
@@ -98,12 +103,11 @@ class Training:
             return losses
         return {name: self.group.total(value * self.group.share) for name, value in losses.items()}
 
-    def batches(self, step: int) -> dict[str, list[tuple[Tensor, Tensor]]]:
-        """This step's, on the device. The workers start on the next step's."""
-        self.group.share, pending = self._ahead.get(step) or self._request(step)
-        if self.loader.on_disk:
-            self._ahead = {step + 1: self._request(step + 1)}
-        loaded = {name: [result() for result in results] for name, results in pending.items()}
+    def batches(self, step: int) -> Batches:
+        """This step's, on the device."""
+        if step not in self._loaded:
+            self._load_from(step)
+        self.group.share, loaded = self._loaded.pop(step)
         return {
             name: [(to_device(x, self.device), to_device(y, self.device)) for x, y in pairs]
             for name, pairs in loaded.items()
@@ -115,6 +119,20 @@ class Training:
     @property
     def _unit(self) -> int:
         return getattr(self.algorithm, "sequence_length", 1)
+
+    def _load_from(self, first: int) -> None:
+        self._loaded = {first: self._load(first)}
+        if all(env.in_memory for env in self.data.environments):
+            size = sum(x.nbytes for pairs in self._loaded[first][1].values() for x, _ in pairs)
+            end = min(first + min(STEPS_AT_ONCE, BYTES_AT_ONCE // size), self.n_steps)
+            self._loaded |= {step: self._load(step) for step in range(first + 1, end)}
+
+    def _load(self, step: int) -> tuple[float, Batches]:
+        """The workers start on the next step's."""
+        share, pending = self._ahead.get(step) or self._request(step)
+        if self.loader.on_disk:
+            self._ahead = {step + 1: self._request(step + 1)}
+        return share, {name: [result() for result in results] for name, results in pending.items()}
 
     def _request(self, step: int) -> tuple[float, dict[str, list[PendingBatch]]]:
         share, pending = 1.0, {}

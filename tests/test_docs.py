@@ -21,9 +21,7 @@ def blocks(page, language):
 def commands(page, language):
     """The arguments of each line that runs this package, without any redirection."""
     for line in "".join(blocks(page, language)).replace("\\\n", " ").splitlines():
-        words = shlex.split(
-            re.sub(r"\$(trial|\{trial\})", "0", line.partition(" > ")[0]), comments=True
-        )
+        words = shlex.split(line.partition(" > ")[0].replace("$trial", "0"), comments=True)
         for position, word in enumerate(words):
             if word in ("domainbed-icrm", "domainbed_icrm", *SCRIPTS):
                 yield [*([SCRIPTS[word]] if word in SCRIPTS else []), *words[position + 1 :]]

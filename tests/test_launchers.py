@@ -13,9 +13,10 @@ import torch
 
 import domainbed_icrm as icrm
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.run.launchers import on_slurm
+from domainbed_icrm.run.launchers import on_ray, on_slurm
 from domainbed_icrm.run.launchers.options import LaunchOptions
 from domainbed_icrm.run.launchers.parallel import plan_slots
+from domainbed_icrm.run.launchers.remote import RemoteCommand
 from tests.helpers import ROOT, cli, outcome, python, records, sweep, sweep_flags, tiny, train
 
 AWKWARD = "it's $(touch x); `y` & *"
@@ -54,6 +55,13 @@ def test_ray_finishes_the_sweep_when_a_node_is_killed(under_local, tmp_path):
     assert "killing a node" in shown.out, shown.err
     assert any("Resuming" in log.read_text() for log in folder.glob("*/out.txt"))
     assert outcomes(folder) == under_local
+
+
+@pytest.mark.parametrize("name", ["HUP", "TERM", "KILL"])
+def test_ray_retries_a_job_that_a_signal_ended(name):
+    job = RemoteCommand(f"kill -{name} $$")
+    with pytest.raises(InterruptedError):
+        on_ray._run_one(job, 1)
 
 
 def test_slurm_tasks_run_under_submitits_local_executor(tmp_path):

@@ -91,7 +91,7 @@ def _check_fit(nodes: Sequence[dict[str, Any]], cpus: int, gpus: int) -> None:
 def _run_one(job: RemoteCommand, threads: int) -> None:
     for _ in range(BUSY_RETRIES):
         status = job.start(threads).wait()
-        if status in (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM):
+        if status in (-signal.SIGHUP, -signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM):
             # A node that is going down may end the job before it ends this task.
             raise InterruptedError(f"the job was ended by a signal (status {status})")
         if status != BUSY:

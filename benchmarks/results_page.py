@@ -24,8 +24,14 @@ TRIALS = 3
 EXPERIMENT = re.compile(
     r"^```console\n([^`]*)```\n(?:(?!```|\|).*\n)*(\| Method \|.*\n(?:\|.*\n)+)", re.M
 )
-BY_CONTEXT = {"Average": "avg", "Worst": "worst"}
-AT_LARGEST_CONTEXT = {"IID": "iid", "OOD": "ood", "Harmonic mean": "hm"}
+#: The column of each of the CSV's metrics. The last three exist at one context only.
+HEADINGS = {
+    "avg": "Average at {context}",
+    "worst": "Worst at {context}",
+    "iid": "IID",
+    "ood": "OOD",
+    "hm": "Harmonic mean",
+}
 
 #: method -> column heading -> the cell's text
 Measured = Mapping[str, Mapping[str, str]]
@@ -47,13 +53,11 @@ def run(commands: str, work_dir: Path) -> str:
 
 def measured(collected: str) -> Measured:
     """The cells that the CSV of `collect` can fill."""
-    headings = {metric: f"{word} at {{context}}" for word, metric in BY_CONTEXT.items()}
-    headings |= {metric: heading for heading, metric in AT_LARGEST_CONTEXT.items()}
     cells: dict[str, dict[str, str]] = {}
     for line in csv.DictReader(io.StringIO(collected)):
-        if line["metric"] not in headings:
+        if line["metric"] not in HEADINGS:
             continue
-        method, heading = line["algorithm"], headings[line["metric"]].format_map(line)
+        method, heading = line["algorithm"], HEADINGS[line["metric"]].format_map(line)
         if int(line["n_trials"]) != TRIALS:
             sys.exit(f"{method} has {line['n_trials']} trials; the page promises {TRIALS}.")
         if heading in cells.setdefault(method, {}):

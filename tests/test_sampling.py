@@ -57,7 +57,9 @@ def test_a_pooled_minibatch_is_its_examples_loaded_one_by_one(sizes, step, odd_o
         picks = zip((splits[number] for number in draw.splits), draw.rows, strict=True)
         inputs, labels = zip(*(split.env[split.indices[row]] for split, row in picks), strict=True)
         assert torch.equal(x, torch.stack(inputs))
-        assert y.tolist() == list(labels)
+        ids = 100 * draw.splits + np.array(sizes)[draw.splits] - 1 - draw.rows
+        assert y.tolist() == list(labels) == ids.tolist()
+        assert odd_one_out != "none" or x[:, 0].tolist() == ids.tolist()
 
 
 def test_pooling_weighs_examples_and_class_balance_weighs_classes():

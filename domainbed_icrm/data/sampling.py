@@ -57,6 +57,7 @@ class Sampler:
         return draws
 
     def _pooled(self, rng: np.random.Generator) -> Draw:
+        # What `rng.choice(p=...)` draws, without its checks and sums at every call.
         splits = self.shares.searchsorted(rng.random(self.batch_size), side="right")
         rows = rng.integers(self.sizes[splits])
         if self.class_balanced:

@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-oldest lint install
 
 demo: install
 	$(BIN)/domainbed-icrm demo
 
 test: .venv/dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-oldest: .venv-oldest/installed .venv/installed
+	ICRM_TEST_PYTHON=$(BIN)/python .venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(TESTS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -25,4 +28,8 @@ install: .venv/installed
 
 .venv/dev-installed: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-oldest/installed: pyproject.toml .ci/oldest-environment $(wildcard startup/*.*)
+	.ci/oldest-environment
 	touch $@

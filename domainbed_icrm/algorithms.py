@@ -73,18 +73,30 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
 def domainbed_derived_algorithm(name: str) -> AlgorithmEntry | None:
     if not name.endswith(MAP_SUFFIX):
         return None
-    base = registry.algorithm(name.removesuffix(MAP_SUFFIX))
+    base = registry.algorithm(base_of(name))
     reason = "it has adapters already" if base.base else NOT_WRAPPABLE.get(base.name)
     if reason:
         raise UserError(f"MAP cannot wrap {base.name} faithfully: {reason}.")
+    wrapped = base.name + MAP_SUFFIX
+    if wrapped in registry.names("algorithm"):
+        wrapped = registry.PREFIX + wrapped
     return AlgorithmEntry(
-        base.name + MAP_SUFFIX,
-        f"domainbed_icrm.methods.map:{base.name}{MAP_SUFFIX}",
+        wrapped,
+        f"domainbed_icrm.methods.map:{wrapped}",
         f"{base.name} with model-agnostic adapters",
         any_envs=base.any_envs,
         sampling=base.sampling,
         base=base.name,
     )
+
+
+def base_of(wrapped: str) -> str:
+    """`icrm:X_MAP` is our MAP on our X, unless it only sets ours apart from another X_MAP."""
+    plain, base = wrapped.removeprefix(registry.PREFIX), wrapped.removesuffix(MAP_SUFFIX)
+    ours = base.startswith(registry.PREFIX) and registry.plugin_entry("algorithm", base)
+    if ours and plain not in registry.names("algorithm"):
+        return base
+    return plain.removesuffix(MAP_SUFFIX)
 
 
 @hookimpl
@@ -195,7 +207,7 @@ def domainbed_check_hparams(algorithm: str, hparams: Hparams) -> None:
         return
     if hparams["precision"] == "bf16":
         raise UserError(f"{algorithm} takes a finite difference, which needs precision fp32.")
-    if algorithm.removesuffix(MAP_SUFFIX) in FAMILY and hparams["freeze_backbone"]:
+    if algorithm.removesuffix(MAP_SUFFIX) in FAMILY and hparams.get("freeze_backbone"):
         raise UserError(f"{algorithm} adapts the backbone, so it cannot have freeze_backbone.")
 
 

@@ -2,6 +2,7 @@
 
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import BackboneEntry, Hparams, hookimpl
+from domainbed_icrm.registry import PREFIX
 
 _SMALL = "domainbed_icrm.networks.small"
 _TIMM = "domainbed_icrm.networks.pretrained:timm_backbone"
@@ -30,7 +31,7 @@ def domainbed_backbones() -> list[BackboneEntry]:
 
 
 def is_from_scratch(backbone: str) -> bool:
-    return any(entry.name == backbone for entry in FROM_SCRATCH)
+    return any(entry.name == backbone.removeprefix(PREFIX) for entry in FROM_SCRATCH)
 
 
 @hookimpl

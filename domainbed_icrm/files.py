@@ -46,3 +46,8 @@ def cache_root() -> Path:
     if chosen := os.environ.get("DOMAINBED_ICRM_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "domainbed-icrm"
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """Sorted; none if `folder` is missing."""
+    return sorted(path for path in folder.glob("*") if path.is_dir())

@@ -6,9 +6,12 @@ so it should import nothing heavy: entries name their class as "package.module:C
 
 from __future__ import annotations
 
+import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -54,11 +57,16 @@ class Entry:
     summary: str = ""
     _: KW_ONLY
     aliases: tuple[str, ...] = ()
-    #: Gives way to the host's entry of the same name, instead of clashing with it.
+    #: Means the same as any other entry of its name, and serves only where there is none.
     stand_in: bool = False
 
     def load(self) -> Any:
-        return pkgutil.resolve_name(self.target) if isinstance(self.target, str) else self.target
+        if not isinstance(self.target, str):
+            return self.target
+        module, _, path = self.target.partition(":")
+        if not path:
+            return pkgutil.resolve_name(self.target)
+        return attrgetter(path)(importlib.import_module(module))  # A name may be `icrm:ERM_MAP`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +132,15 @@ class Host(Protocol):
 
     def hparam_names(self) -> frozenset[str]:
         """Every hyperparameter that its code reads."""
+
+    def own_hparams(self) -> frozenset[str]:
+        """Those to which it gives a meaning of its own."""
+
+    def quotes(self, word: str) -> bool:
+        """True if its code holds `word` as a text."""
+
+    def opening_data(self) -> AbstractContextManager[None]:
+        """What its datasets need while they are built."""
 
     def hparams(self, algorithm: str, dataset: str, seed: int | None) -> Hparams:
         """Its defaults (`seed` None) or its random draw."""

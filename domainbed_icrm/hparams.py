@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from domainbed_icrm import registry
+from domainbed_icrm import notices, registry
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.hooks import AlgorithmEntry, DatasetEntry, Hparam, Hparams, Rule
+from domainbed_icrm.hparam_owners import HOSTS, UNSET, contested
+from domainbed_icrm.registry import PREFIX
 from domainbed_icrm.seeding import seed_hash
 
 PRESETS = ("paper", "release", "quick")
@@ -78,15 +80,21 @@ def resolve(
     algorithm: str, dataset: str, chosen: Mapping[str, Any] | None = None, seed: int | None = None
 ) -> Hparams:
     """The defaults, or the random draw for `seed`, with the user's `chosen` values on top."""
-    chosen = dict(chosen or {})
+    chosen, for_host = _by_owner(chosen or {})
     method, data = registry.algorithm(algorithm), registry.dataset(dataset)
     preset = chosen.get("preset", PRESETS[0])
     check_value("preset", preset, one_of(*PRESETS))
-    specs = _FALLBACKS | _host_specs(method, data, seed)
-    specs = _override(specs, _plugin_specs(method.base or method.name, data.name, preset))
-    if method.base:  # A wrapper adds to its base's values, and replaces none.
-        specs = _plugin_specs(method.name, data.name, preset) | specs
+    ours = _plugin_specs(method.base or method.name, data.name, preset)
+    # A wrapper adds to its base's values, and replaces none.
+    added = _plugin_specs(method.name, data.name, preset) if method.base else {}
+    if unused := contested([*chosen, *for_host]) - {*ours, *added}:
+        added |= {name: spec for name, spec in plugin_specs().items() if name in unused}
+    hosts = _host_specs(method, data, seed)
+    for name in contested([*ours, *added]):
+        hosts[HOSTS + name] = hosts.pop(name, Hparam(UNSET))
+    specs = added | _override(_FALLBACKS | hosts, ours)
     _check_chosen(chosen, specs)
+    chosen |= {HOSTS + name: value for name, value in for_host.items()}
 
     pending = _Dependent({k: _value(k, spec, seed) for k, spec in specs.items()} | chosen)
     values = {name: pending[name] for name in pending}
@@ -99,16 +107,41 @@ def resolve(
             )
         values["envs_per_step"] = 0
     for name in filter(None, [method.base, method.name]):
-        registry.plugins().hook.domainbed_check_hparams(
-            algorithm=name, dataset=data.name, hparams=values
-        )
+        registry.ask("domainbed_check_hparams", name, data.name, hparams=values)
     return values
+
+
+def _by_owner(chosen: Mapping[str, Any]) -> tuple[Hparams, Hparams]:
+    """The user's values: those for everyone, and those of contested names, for the checkout."""
+    for_host = {}
+    if contested(chosen):  # Else spare asking every plugin.
+        for_host = {name: chosen[name] for name in contested(chosen.keys() & plugin_specs())}
+    rest = {name: value for name, value in chosen.items() if name not in for_host}
+    if "backbone" in for_host and PREFIX + "backbone" not in rest:
+        ours = is_plugins_backbone(for_host["backbone"])
+        rest["backbone"] = for_host.pop("backbone") if ours else "host"
+    for name in for_host.keys() - {"backbone"}:
+        if PREFIX + name not in rest:
+            notices.note(f"{name} goes to the checkout, which defines it. Ours is {PREFIX}{name}.")
+    if twice := [name for name in rest if PREFIX + name in rest]:
+        raise UserError(f"--hparams gives {twice[0]!r} twice: {PREFIX}{twice[0]} is the same.")
+    return {name.removeprefix(PREFIX): value for name, value in rest.items()}, for_host
+
+
+def is_plugins_backbone(value: object) -> bool:
+    """Of a value of the checkout's own `backbone`: true if only a plugin can be meant."""
+    checkout = registry.host()
+    if not isinstance(value, str) or (checkout and checkout.quotes(value)):
+        return False
+    return value.startswith(PREFIX) or value in registry.names("backbone")
 
 
 def with_defaults(algorithm: str, dataset: str, stored: Hparams) -> Hparams:
     """A saved job's values, plus any that it lacks: another method's, or a later release's."""
     specs = _FALLBACKS | _plugin_specs(algorithm, dataset, stored.get("preset", PRESETS[0]))
-    pending = _Dependent({name: spec.default for name, spec in specs.items()} | stored)
+    defaults = {name: spec.default for name, spec in specs.items()}
+    defaults |= {HOSTS + name: UNSET for name in contested(specs)}
+    pending = _Dependent(defaults | stored)
     return {name: pending[name] for name in pending}
 
 
@@ -122,8 +155,8 @@ class _Dependent(dict[str, Any]):
 
 def plugin_specs() -> dict[str, Hparam]:
     """Every hyperparameter that some plugin declares."""
-    algorithms = [*registry.names("algorithm"), "ERM_MAP"]
-    pairs = [(name, "") for name in algorithms] + [("", d) for d in registry.names("dataset")]
+    pairs = [(name, "") for name in [*registry.every_name("algorithm"), "ERM_MAP"]]
+    pairs += [("", name) for name in registry.every_name("dataset")]
     specs = dict(_FALLBACKS)
     for preset in PRESETS:
         for pair in pairs:
@@ -132,9 +165,8 @@ def plugin_specs() -> dict[str, Hparam]:
 
 
 def _plugin_specs(algorithm: str, dataset: str, preset: str) -> dict[str, Hparam]:
-    hook = registry.plugins().hook.domainbed_hparams
     specs: dict[str, Hparam] = {}
-    for answer in reversed(hook(algorithm=algorithm, dataset=dataset, preset=preset)):
+    for answer in registry.ask("domainbed_hparams", algorithm, dataset, preset=preset):
         specs = _override(specs, answer)
     return specs
 

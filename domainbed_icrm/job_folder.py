@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ FORMAT = 1
 DIVERGED, BUSY = 3, 4
 
 
-class State(StrEnum):
+class State(str, Enum):
     DONE = "done"
     RUNNING = "running"
     FAILED = "failed"
@@ -26,6 +26,9 @@ class State(StrEnum):
     #: Stopped or killed part-way; the next launch continues it.
     INTERRUPTED = "interrupted"
     WAITING = "waiting"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 class JobBusyError(UserError):

@@ -6,7 +6,9 @@ one key, `icrm`, laid out as `Details`. Accuracies are fractions. The host's own
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, TypedDict
+
+from typing_extensions import NotRequired
 
 FORMAT = 1
 KEY = "icrm"

@@ -1,27 +1,32 @@
 """Look-up of algorithms, datasets, backbones and launchers, across plugins and the host."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import pluggy
 
-from domainbed_icrm import hooks
+from domainbed_icrm import hooks, notices
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.hooks import AlgorithmEntry, DatasetEntry, Entry, Host, LauncherEntry
 
 Kind = Literal["algorithm", "dataset", "launcher", "backbone"]
 
 DISTRIBUTION = "domainbed-icrm"
+#: Before a name, it means this package's, whoever else has that name.
+PREFIX = "icrm:"
 NO_HOST = (
-    "No DomainBed checkout was found; to use its names, run from the checkout "
+    "No DomainBed checkout was recognised; to use its names, run from the checkout "
     "or put it on PYTHONPATH."
 )
 # Each hook's answers override those of the plugins before it.
 _BUILT_IN_ORDER = ("icrm-presets", "icrm-datasets", "icrm-algorithms")
 
 _owners: dict[str, str] = {}
+#: distribution -> why it is left out
+broken: dict[str, str] = {}
 
 
 @cache
@@ -35,15 +40,26 @@ def plugins() -> pluggy.PluginManager:
     found.sort(key=lambda f: (f[0] != DISTRIBUTION, rank.get(f[1].name, len(rank)), f[0]))
     for owner, point in found:
         name = f"{owner}:{point.name}"
+        _owners[name] = owner
         try:
             manager.register(point.load(), name)
-        except Exception as error:
-            raise UserError(
-                f"The plugin {owner} ({point.value}) failed to load: {error!r}. "
-                "Repair or uninstall it."
-            ) from error
-        _owners[name] = owner
+        except (Exception, SystemExit) as error:
+            _leave_out(manager, name, error)
     return manager
+
+
+def _leave_out(manager: pluggy.PluginManager, plugin: str, error: BaseException) -> None:
+    owner = _owners.get(plugin, plugin)
+    if owner == DISTRIBUTION:
+        raise error
+    if manager.has_plugin(plugin):
+        manager.unregister(name=plugin)
+    broken[owner] = " ".join(repr(error).split())[:300]
+    notices.warn(
+        f"The plugin {owner} failed to load, so its entries are left out: {broken[owner]}. "
+        "Repair or uninstall it.",
+        about=f"plugin {owner}",
+    )
 
 
 def host() -> Host | None:
@@ -52,44 +68,107 @@ def host() -> Host | None:
 
 def owned_entries(kind: Kind) -> list[tuple[str, Entry]]:
     """Every plugin entry of a kind, with the distribution that brought it."""
-    return [
-        (_owners.get(hook.plugin_name, hook.plugin_name), entry)
-        for hook in getattr(plugins().hook, f"domainbed_{kind}s").get_hookimpls()
-        for entry in cast(list[Entry], hook.function() or [])
-    ]
+    found = []
+    for hook in getattr(plugins().hook, f"domainbed_{kind}s").get_hookimpls():
+        try:
+            entries = list(hook.function() or [])
+            if not all(isinstance(entry, Entry) for entry in entries):
+                raise TypeError(f"domainbed_{kind}s must give {kind.capitalize()}Entry objects")
+        except Exception as error:
+            _leave_out(plugins(), hook.plugin_name, error)
+        else:
+            found += [(_owners.get(hook.plugin_name, hook.plugin_name), e) for e in entries]
+    return found
 
 
 def host_entries(kind: Kind) -> Mapping[str, Entry]:
-    checkout = host()
-    return checkout.entries(kind) if checkout and kind != "backbone" else {}
+    checkout = host() if kind != "backbone" else None
+    return checkout.entries(kind) if checkout else {}
+
+
+def _claims(kind: Kind, name: str) -> list[tuple[str, Entry]]:
+    return [(o, e) for o, e in owned_entries(kind) if name == e.name or name in e.aliases]
+
+
+def _winners(kind: Kind, name: str) -> list[tuple[str, Entry]]:
+    """The checkout's name wins, then another package's. Two are a clash."""
+    if name in host_entries(kind):
+        return []
+    claims = _claims(kind, name)
+    claims = [(owner, entry) for owner, entry in claims if not entry.stand_in] or claims
+    return [(owner, entry) for owner, entry in claims if owner != DISTRIBUTION] or claims
 
 
 def plugin_entry(kind: Kind, name: str) -> Entry | None:
-    """The entry that a plugin gives under `name`, unless it only stands in for the host's."""
-    claims = [(o, e) for o, e in owned_entries(kind) if name == e.name or name in e.aliases]
-    owners = [owner for owner, _ in claims]
-    if (checkout := host()) and name in host_entries(kind):
-        claims = [(owner, entry) for owner, entry in claims if not entry.stand_in]
-        owners = [f"the DomainBed checkout {checkout.root}", *(owner for owner, _ in claims)]
-    if len(owners) > 1:
+    """The plugin's entry that `name` means, under a name that means it too."""
+    plain = name.removeprefix(PREFIX)
+    winners = _winners(kind, name)
+    if plain != name:
+        winners = [claim for claim in _claims(kind, plain) if claim[0] == DISTRIBUTION]
+    if len(winners) > 1:
         raise UserError(
-            f"The {kind} name {name!r} is claimed by both {owners[0]} and {owners[1]}. "
+            f"The {kind} name {name!r} is claimed by both {winners[0][0]} and {winners[1][0]}. "
             "Rename or remove one of them."
         )
-    if claims:
-        return claims[0][1]
-    if kind == "algorithm" and not owners:
+    if winners:
+        owner, entry = winners[0]
+        if name == entry.name or [owner] == [o for o, _ in _winners(kind, entry.name)]:
+            return entry
+        return replace(entry, name=PREFIX + entry.name if owner == DISTRIBUTION else name)
+    if kind == "algorithm" and name not in host_entries(kind):
         return cast(Entry | None, plugins().hook.domainbed_derived_algorithm(name=name))
     return None
+
+
+def is_built_in(kind: Kind, name: str) -> bool:
+    return name.startswith(PREFIX) or [o for o, _ in _winners(kind, name)] == [DISTRIBUTION]
+
+
+def built_in_name(kind: Kind, name: str) -> str | None:
+    """What this package's catalogue calls the entry; None if the entry is another's."""
+    return name.removeprefix(PREFIX) if is_built_in(kind, name) else None
+
+
+def ask(hook: str, algorithm: str, dataset: str, **arguments: Any) -> list[Any]:
+    """Each plugin's answer, built-ins first. None takes another's entry for its own namesake."""
+    given: dict[Kind, str] = {"algorithm": algorithm, "dataset": dataset}
+    seen_by = {kind: _seen_by(kind, name) for kind, name in given.items()}
+    answers = []
+    for function in getattr(plugins().hook, hook).get_hookimpls():
+        owner = _owners.get(function.plugin_name, function.plugin_name)
+        known = arguments | {kind: seen_by[kind].get(owner, name) for kind, name in given.items()}
+        names = [*function.argnames, *(name for name in function.kwargnames if name in known)]
+        answers.append(function.function(**{name: known[name] for name in names}))
+    return [answer for answer in answers if answer is not None]
+
+
+def _seen_by(kind: Kind, name: str) -> dict[str, str]:
+    """For each distribution that should not be told the name as it is: what it is told."""
+    if name.startswith(PREFIX):
+        return {DISTRIBUTION: name.removeprefix(PREFIX)}
+    winners = [owner for owner, _ in _winners(kind, name)]
+    losers = [o for o, entry in _claims(kind, name) if o not in winners and not entry.stand_in]
+    if name.endswith("_MAP") and (name in host_entries(kind) or winners):
+        losers.append(DISTRIBUTION)
+    return dict.fromkeys(losers, f"{name} (another's)")
 
 
 def names(kind: Kind) -> list[str]:
     return list(dict.fromkeys([*host_entries(kind), *(e.name for _, e in owned_entries(kind))]))
 
 
+def every_name(kind: Kind) -> list[str]:
+    """Also of this package's entries whose plain name is another's."""
+    own = [entry.name for owner, entry in owned_entries(kind) if owner == DISTRIBUTION]
+    return [*names(kind), *(PREFIX + name for name in own if not is_built_in(kind, name))]
+
+
 def find(kind: Kind, name: str) -> Entry:
     if entry := plugin_entry(kind, name) or host_entries(kind).get(name):
         return entry
+    if name.startswith(PREFIX):
+        own = [PREFIX + e.name for owner, e in owned_entries(kind) if owner == DISTRIBUTION]
+        raise UserError(f"{DISTRIBUTION} has no {kind} {name!r}.{nearest(name, own)}")
     hint = "`domainbed-icrm list` shows all names." if host() else NO_HOST
     raise UserError(f"Unknown {kind} {name!r}.{nearest(name, names(kind))} {hint}")
 

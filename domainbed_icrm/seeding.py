@@ -6,4 +6,4 @@ import hashlib
 def seed_hash(*parts: object) -> int:
     """DomainBed's seed for `parts`. It hashes their repr, so pass plain ints, strings and lists."""
     digest = hashlib.md5(repr(parts).encode(), usedforsecurity=False).digest()
-    return int.from_bytes(digest) % 2**31
+    return int.from_bytes(digest, "big") % 2**31

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.forks import write_fork
 from tests.helpers import ROOT, forget_host
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -35,6 +36,20 @@ def host(checkout, monkeypatch):
     monkeypatch.syspath_prepend(checkout)
     monkeypatch.setenv("PYTHONPATH", str(checkout))
     yield checkout
+    forget_host()
+
+
+@pytest.fixture
+def fork(tmp_path, monkeypatch):
+    """Writes a small fork, with the changes given, and works in it."""
+
+    def make(changes=None):
+        root = write_fork(tmp_path / "fork", changes)
+        monkeypatch.chdir(root)
+        monkeypatch.syspath_prepend(root)
+        return root
+
+    yield make
     forget_host()
 
 

@@ -142,3 +142,29 @@ def test_pacs_with_a_pretrained_resnet18(host, real_data, name, tmp_path):
     model = icrm.load(tmp_path / "job")
     assert model.class_names[0] == "dog"
     assert model.predict(model.preprocess(image)).shape == (1, 7)
+
+
+def test_the_hosts_own_tests_are_the_same_tests_with_the_plugin_on(checkout, tmp_path):
+    """They draw their cases from its lists, and most need a GPU, so they are only listed."""
+    code = f"""{OFFLINE}
+import unittest
+found = unittest.TestLoader().discover({str(checkout)!r})
+def names(suite):
+    return [suite.id()] if hasattr(suite, "id") else [n for part in suite for n in names(part)]
+print(*names(found), sep="\\n")
+"""
+    on, off = (python("-c", code, cwd=tmp_path, env={"DOMAINBED_ICRM": s}).ok().out for s in "10")
+    assert on == off
+    assert "test_init_update_predict" in on
+
+
+@pytest.mark.parametrize("name", ["TENT", "BN_Adapt", "Bayesian_BN_Adapt"])
+def test_batch_norm_methods_on_the_hosts_group_norm_refuse_only_a_context(host, name, tmp_path):
+    hparams = host_module("hparams_registry").default_hparams(name, "Debug28")
+    algorithm = host_module("algorithms").get_algorithm_class(name)((3, 28, 28), 2, 3, hparams)
+    x = torch.randn(2, 3, 28, 28)
+    assert algorithm.update([(x, torch.arange(2))])["loss"] > 0
+    assert algorithm.predict(x).shape == (2, 2)
+    with pytest.raises(icrm.UserError, match="BatchNorm"):
+        algorithm.predict(x, x)
+    train(tmp_path, name, "Debug28").refused("BatchNorm")

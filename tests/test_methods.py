@@ -1,6 +1,7 @@
 """What makes each method that method, against a plain computation."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.irm import IRM
 from domainbed_icrm.methods.vrex import VREx
 from domainbed_icrm.networks.backbone import batch_norms
+from domainbed_icrm.run.schedule import scaled_rates
 from tests.builders import CLASSES, SHAPE, build, inputs, labels, minibatches, same, trained
 
 
@@ -44,18 +46,21 @@ def test_accumulating_over_sequences_gives_the_same_gradient():
     close(*([p.grad for p in model.parameters() if p.requires_grad] for model in models))
 
 
-def test_compile_traces_the_training_pass_and_changes_no_gradient():
+def test_compile_traces_the_training_pass_and_changes_no_gradient(monkeypatch):
     graphs = []
 
     def recording_backend(graph, example_inputs):  # The real one spends a minute in g++.
         graphs.append(graph)
         return graph
 
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=recording_backend))
     plain, compiled = build("ICRM"), build("ICRM", compile=True)
-    with torch.compiler.set_stance(force_backend=recording_backend):
-        plain.update(minibatches())
-        assert not graphs
+    plain.update(minibatches())
+    assert not graphs
+    before = compiled.network.head.read_out.weight.clone()
+    with scaled_rates(0):  # The schedule still reaches the optimizer.
         compiled.update(minibatches())
+    assert torch.equal(compiled.network.head.read_out.weight, before)
     assert graphs
     close(*({name: p.grad for name, p in m.named_parameters()} for m in (plain, compiled)))
 

@@ -12,7 +12,6 @@ import domainbed_icrm as icrm
 from domainbed_icrm import hparams, registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.hooks import AlgorithmEntry, hookimpl
 from domainbed_icrm.methods import state
 from domainbed_icrm.methods.scoring import as_method
 from domainbed_icrm.run import checkpoints
@@ -170,21 +169,6 @@ def test_any_hparams_text_gives_values_or_a_clear_error(name, value, noise):
         except UserError:
             continue
         assert all(resolved[key] == chosen[key] for key in chosen.keys() - {"context_sizes"})
-
-
-def test_a_name_clash_names_both_owners():
-    class Rival:
-        @hookimpl
-        def domainbed_algorithms(self):
-            return [AlgorithmEntry("ICRM", "rival:ICRM")]
-
-    registry.plugins().register(Rival(), "rival-package")
-    try:
-        with pytest.raises(UserError, match="both domainbed-icrm and rival-package"):
-            registry.algorithm("ICRM")
-        assert "rival-package" in cli("doctor").out
-    finally:
-        registry.plugins().unregister(name="rival-package")
 
 
 def test_help_and_list_import_neither_torch_nor_transformers(tmp_path):

@@ -115,11 +115,11 @@ assert hparams_registry.default_hparams("ICRM", "FEMNIST")["n_layer"] == 12
     python("-c", code, cwd=stand_in).ok()
 
 
-def test_a_clash_with_the_checkout_names_both_and_spares_other_work(stand_in):
+def test_the_checkouts_name_wins_and_ours_has_a_prefix(stand_in):
     (stand_in / "domainbed" / "algorithms.py").write_text("ALGORITHMS = []\nclass ICRM: pass\n")
     train = ("-m", "domainbed.scripts.train", "--algorithm")
-    python(*train, "ICRM", cwd=stand_in).refused(str(stand_in), "domainbed-icrm")
-    assert "the host ran" in python(*train, "Other", cwd=stand_in).ok().out
+    assert "the host ran" in python(*train, "ICRM", cwd=stand_in).ok().out
+    assert needs_plugin("train", ["--algorithm", "icrm:ICRM"])
 
 
 def test_a_script_started_by_its_path_says_that_it_is_not_routed(stand_in):

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_icrm.cli.main import parser_of
+from domainbed_icrm.files import subfolders
 from domainbed_icrm.job_folder import JobFolder, State
 from domainbed_icrm.run.job_args import JobArgs
 from domainbed_icrm.run.launchers import local
@@ -33,7 +34,7 @@ def in_process(monkeypatch):
 
 
 def jobs_in(folder):
-    return {job.stored_args()["algorithm"]: job for job in map(JobFolder, folder.glob("*/"))}
+    return {job.stored_args()["algorithm"]: job for job in map(JobFolder, subfolders(folder))}
 
 
 def test_a_fixed_split_gets_one_job_per_draw_and_trial_and_a_dry_run_needs_no_data(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import write_text
-from domainbed_icrm.host.environment_names import environment_names
+from domainbed_icrm.host import checkout
 from domainbed_icrm.report import formats
 from domainbed_icrm.report.results import Results, load_results
 from domainbed_icrm.report.selection import RULES
@@ -36,7 +36,8 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_results(args: argparse.Namespace) -> Results:
-    results = load_results(args.input_dir, args.selection, environment_names())
+    host = checkout.find()
+    results = load_results(args.input_dir, args.selection, host.environment_names() if host else {})
     tell("warning", results.warnings)
     return results
 

@@ -3,12 +3,18 @@
 import argparse
 import os
 import sys
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import get_args
 
-from domainbed_icrm import registry
+from domainbed_icrm import hparams, registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import cache_root
+from domainbed_icrm.host import checkout
+from domainbed_icrm.host.fork_flags import SCRIPT_OF, fork_flags
+from domainbed_icrm.host.seams import SEAMS
+from domainbed_icrm.hparam_owners import contested
+from domainbed_icrm.registry import PREFIX
 from domainbed_icrm.version import __version__
 
 EXTRAS = {
@@ -29,24 +35,58 @@ def run(args: argparse.Namespace) -> int:
 
     from domainbed_icrm.run.devices import choose_device, has_fast_bf16
 
-    fault, host, device = _hook_fault(), registry.host(), choose_device()
+    fault, device, clashes = _hook_fault(), choose_device(), _clashes()
     model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
     plugins = {name.partition(":")[0] for name, _ in registry.plugins().list_name_plugin()}
-    clashes = _clashes()
+    failed = [f"{owner} failed to load: {cause}" for owner, cause in registry.broken.items()]
     lines = {
-        "version": f"{__version__} on Python {sys.version.split()[0]} ({sys.executable})",
-        "hook": f"inactive: {fault}" if fault else "active",
-        "host": f"{host.root} at {host.commit}" if host else f"none. {registry.NO_HOST}",
-        "plugins": ", ".join(sorted(plugins)),
-        "names": " ".join(clashes) or "no clash",
-        "device": f"{device}{model}, torch {torch.__version__}, {torch.get_num_threads()} threads, "
-        f"{'with' if has_fast_bf16(device) else 'without'} fast bf16",
-        "extras": ", ".join(e for e, module in EXTRAS.items() if find_spec(module)) or "none",
-        "cache": str(cache_root()),
+        "version": [f"{__version__} on Python {sys.version.split()[0]} ({sys.executable})"],
+        "hook": [f"inactive: {fault}" if fault else "active"],
+        "host": list(_host()),
+        "plugins": [", ".join(sorted(plugins)), *failed],
+        "names": [*clashes, *_given_way()] or ["no clash"],
+        "device": [
+            f"{device}{model}, torch {torch.__version__}, {torch.get_num_threads()} threads, "
+            f"{'with' if has_fast_bf16(device) else 'without'} fast bf16"
+        ],
+        "extras": [", ".join(e for e, module in EXTRAS.items() if find_spec(module)) or "none"],
+        "cache": [str(cache_root())],
     }
-    for label, text in lines.items():
-        print(f"{label + ':':9}{text}")
-    return int(bool(fault or clashes))
+    for label, texts in lines.items():
+        print(f"{label + ':':9}" + f"\n{'':9}".join(texts))
+    return int(bool(fault or clashes or failed))
+
+
+def _host() -> Iterator[str]:
+    found = checkout.locate()
+    if found is None:
+        yield f"none. {registry.NO_HOST}"
+        return
+    yield f"{found.root} at {found.commit}"
+    for seam in SEAMS:
+        cause = found.why_missing(seam)
+        yield f"{seam}: " + (f"not recognised: {cause}" if cause else "recognised")
+    for command, script in SCRIPT_OF.items():
+        if not found.source.path(f"domainbed.scripts.{script}"):
+            yield f"scripts.{script}: not found; use `domainbed-icrm {command}`"
+        elif own := ", ".join(sorted(fork_flags(command))):
+            yield f"scripts.{script}: recognised, except {own}, which a routed command refuses"
+        else:
+            yield f"scripts.{script}: recognised"
+    if checkout.find() is None:
+        yield "It is left alone. The domainbed-icrm commands run with the plugins' entries only."
+
+
+def _given_way() -> Iterator[str]:
+    for kind in get_args(registry.Kind):
+        for owner, entry in registry.owned_entries(kind):
+            ours = owner == registry.DISTRIBUTION
+            if ours and not entry.stand_in and not registry.is_built_in(kind, entry.name):
+                yield f"the {kind} {entry.name} is another's; ours is {PREFIX}{entry.name}"
+            elif not ours and entry.name in registry.host_entries(kind):
+                yield f"the {kind} {entry.name} is the checkout's, which hides that of {owner}"
+    for name in sorted(contested(hparams.plugin_specs())):
+        yield f"the hyperparameter {name} is the checkout's; ours is {PREFIX}{name}"
 
 
 def _hook_fault() -> str | None:

@@ -9,6 +9,7 @@ from domainbed_icrm import hparams, registry
 from domainbed_icrm.algorithms import TEST_TIME, TEST_TIME_HPARAMS
 from domainbed_icrm.cli.arguments import add_resource_flags
 from domainbed_icrm.errors import DivergedError, UserError
+from domainbed_icrm.files import subfolders
 from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.job_folder import JobFolder
 from domainbed_icrm.presets import CONTEXT_SIZES
@@ -82,20 +83,24 @@ def _overrides(text: str | None) -> Hparams:
 
 def _work(input_dir: Path, wanted: list[str]) -> list[tuple[JobFolder, str]]:
     """Each finished job, with each algorithm that it is to be scored as."""
-    folders = [JobFolder(path) for path in (input_dir, *sorted(input_dir.glob("*/")))]
+    folders = [JobFolder(path) for path in (input_dir, *subfolders(input_dir))]
     trained = {f: f.stored_args().get("algorithm", "") for f in folders if f.done.exists()}
     work = [
         (folder, name)
         for folder, own in trained.items()
         for name in wanted or [own]
-        if own and (name == own or (own == "ERM" and name in TEST_TIME))
+        if own and (name == own or (own in ("ERM", "icrm:ERM") and _adapts(name)))
     ]
     if missing := [name for name in wanted if name not in {name for _, name in work}]:
-        source = " or ERM" if missing[0] in TEST_TIME else ""
+        source = " or ERM" if _adapts(missing[0]) else ""
         raise UserError(f"{input_dir} holds no finished job of {missing[0]}{source}.")
     if not work:
         raise UserError(f"{input_dir} holds no finished job.")
     return work
+
+
+def _adapts(name: str) -> bool:
+    return registry.built_in_name("algorithm", name) in TEST_TIME
 
 
 def _check_one_submission(work: list[tuple[JobFolder, str]], context_from: str) -> None:

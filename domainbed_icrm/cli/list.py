@@ -23,10 +23,12 @@ def run(args: argparse.Namespace) -> int:
         print(f"{kind.capitalize()}s")
         from_host = registry.host_entries(kind)
         for owner, entry in registry.owned_entries(kind):
-            if not (entry.stand_in and entry.name in from_host):
+            ours = owner == registry.DISTRIBUTION
+            if not (entry.name in from_host and (entry.stand_in or not ours)):
+                name = registry.PREFIX * (ours and not registry.is_built_in(kind, entry.name))
                 aliases = f" (also {', '.join(entry.aliases)})" if entry.aliases else ""
                 origin = "" if owner == registry.DISTRIBUTION else f" [{owner}]"
-                print(f"  {entry.name:23}{entry.summary}{aliases}{origin}")
+                print(f"  {name + entry.name:23}{entry.summary}{aliases}{origin}")
         if kind in _PATTERNS:
             print("  {:23}{}".format(*_PATTERNS[kind]))
         host = registry.host()

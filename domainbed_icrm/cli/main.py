@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from domainbed_icrm import notices
 from domainbed_icrm.cli.host_flags import expand_abbreviations
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.version import __version__
@@ -40,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # `| head`: keep Python's last flush quiet too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    finally:
+        notices.forget()
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -57,7 +60,14 @@ def _dispatch(argv: list[str]) -> int:
     name, *rest = argv
     if name not in COMMANDS:
         raise UserError(f"Unknown command {name!r}.{nearest(name, COMMANDS)} See --help.")
-    args = parser_of(name).parse_args(expand_abbreviations(name, rest))
+    parser = parser_of(name)
+    args, unknown = parser.parse_known_args(expand_abbreviations(name, rest))
+    if unknown:
+        from domainbed_icrm.host.fork_flags import fork_flags_among, refusal
+
+        if own := fork_flags_among(name, unknown):
+            raise UserError(refusal(name, own[0]))
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return int(_module(name).run(args))
 
 

@@ -2,18 +2,22 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import wait
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image, ImageFile
 from torch import Tensor
+from typing_extensions import Self
 
+from domainbed_icrm import notices
 from domainbed_icrm.data.environment import ArrayEnvironment, Environment
 from domainbed_icrm.data.sampling import Draw
 from domainbed_icrm.data.splits import Split
@@ -46,18 +50,29 @@ class Loader:
     def request(
         self, env: Environment, indices: np.ndarray, seeds: np.ndarray | None = None
     ) -> Pending:
-        if id(env) not in self.slots:
+        if id(env) in self.slots and self.pool is None:
+            self._start_pool()
+        if id(env) not in self.slots or self.pool is None:
             return lambda: env.load(indices, seeds)
-        if self.pool is None:
-            # Spawned, since a forked worker would inherit the job's lock and torch's threads.
-            spawn = multiprocessing.get_context("spawn")
-            self.pool = ProcessPoolExecutor(self.workers, spawn, _start_worker, (self.on_disk,))
         tasks = []
         for start in range(0, len(indices), EXAMPLES_PER_TASK):
             part = slice(start, start + EXAMPLES_PER_TASK)
             part_seeds = None if seeds is None else seeds[part]
             tasks.append(self.pool.submit(_load, self.slots[id(env)], indices[part], part_seeds))
-        return lambda: torch.from_numpy(np.concatenate([task.result() for task in tasks]))
+        return lambda: torch.from_numpy(np.concatenate([_received(*t.result()) for t in tasks]))
+
+    def _start_pool(self) -> None:
+        try:
+            packed = pickle.dumps(self.on_disk)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            # DomainBed forks its workers, so its datasets may hold a lambda or an open file.
+            notices.note(f"The data cannot be sent to workers ({error}), so none is started.")
+            self.on_disk, self.slots = [], {}
+            return
+        # Spawned, since a forked worker would inherit the job's lock and torch's threads.
+        spawn = multiprocessing.get_context("spawn")
+        settings = (packed, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)
+        self.pool = ProcessPoolExecutor(self.workers, spawn, _start_worker, settings)
 
     def batches(self, env: Environment, index_lists: Iterator[np.ndarray]) -> Iterator[Tensor]:
         """Loads a little ahead of its consumer."""
@@ -121,9 +136,11 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
     return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
 
 
-def _start_worker(environments: Sequence[Environment]) -> None:
+def _start_worker(packed: bytes, truncated_images: bool, max_pixels: int | None) -> None:
     global _worker_environments
-    _worker_environments = environments
+    _worker_environments = pickle.loads(packed)
+    # The host sets these for its datasets when it is imported, which may not happen here.
+    ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = truncated_images, max_pixels
     torch.set_num_threads(1)
     # A signal to the whole process group is the job's to handle: it saves, then ends the pool.
     # A broken pool also ends its workers by SIGTERM, so they obey it after a while.
@@ -140,6 +157,15 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _load(slot: int, indices: np.ndarray, seeds: np.ndarray | None) -> np.ndarray:
-    # As numpy, so that it travels by pipe: containers have little shared memory.
-    return _worker_environments[slot].load(indices, seeds).numpy()
+def _load(
+    slot: int, indices: np.ndarray, seeds: np.ndarray | None
+) -> tuple[np.ndarray, list[notices.Notice]]:
+    with notices.held() as untold:
+        # As numpy, so that it travels by pipe: containers have little shared memory.
+        return _worker_environments[slot].load(indices, seeds).numpy(), untold
+
+
+def _received(x: np.ndarray, untold: list[notices.Notice]) -> np.ndarray:
+    for notice in untold:
+        notices.tell(*notice)
+    return x

@@ -5,11 +5,12 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from dateutil.parser import isoparse
 
 from domainbed_icrm.data.layout import some
 from domainbed_icrm.data.scan import MAX_FILES
@@ -151,7 +152,7 @@ def _order_keys(path: Path, orders: list[tuple[int, str]]) -> list[Any]:
             kinds.add("numbers")
         else:
             try:
-                keys.append(datetime.fromisoformat(text.replace("/", "-")))
+                keys.append(isoparse(re.sub(r" (?=[-+Z])", "", text.replace("/", "-"))))
             except ValueError:
                 raise UserError(
                     f"{where} is neither a plain number nor a date such as 2024-01-31 13:45:00."

@@ -3,15 +3,17 @@
 import os
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 from torch import Tensor
 
+from domainbed_icrm import notices
 from domainbed_icrm.data.environment import ItemEnvironment
 from domainbed_icrm.data.preprocessing import Preprocessing, eight_bit
 from domainbed_icrm.errors import UserError
@@ -20,13 +22,29 @@ from domainbed_icrm.records import Role
 
 
 def open_image(path: Path) -> Image.Image:
-    """The file's picture, decoded, in RGB."""
+    """The file's picture, decoded, in RGB. As in both hosts, one that is cut short is read."""
     try:
-        with Image.open(path) as image:
-            return eight_bit(image, "RGB")
+        with suppress(OSError):
+            return _decode(path, cut_short=False)
+        image = _decode(path, cut_short=True)
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"Cannot read the image {path}: {cause}. Replace or remove it.") from error
+    notices.note(
+        f"The image {path} is truncated or damaged. It, and any other like it, is read as far as "
+        "it goes, as in DomainBed.",
+        about="truncated images",
+    )
+    return image
+
+
+def _decode(path: Path, cut_short: bool) -> Image.Image:
+    usual, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, cut_short
+    try:
+        with Image.open(path) as image:
+            return eight_bit(image, "RGB")
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = usual
 
 
 @dataclass(frozen=True)

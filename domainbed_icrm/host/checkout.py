@@ -1,16 +1,19 @@
-"""A DomainBed checkout. Its names are read from its source, so that listing them needs no torch."""
+"""A DomainBed checkout or fork: the seams that it has, and the names that are its own."""
 
 import ast
+import contextlib
 import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import AlgorithmEntry, DatasetEntry, Entry, Hparams, LauncherEntry
+from domainbed_icrm.host import seams
+from domainbed_icrm.host.source import PACKAGE, Source
 
 CLASSES = "domainbed_icrm.host.classes"
 #: Read, and found to give no meaning to a minibatch's position. The others, and any that a fork
@@ -47,16 +50,36 @@ ANY_ENVS = frozenset(
     ]
 )
 SMALL_IMAGES = ("Debug28", "RotatedMNIST", "ColoredMNIST")
-_LISTS = {"algorithm": ("algorithms", "ALGORITHMS"), "dataset": ("datasets", "DATASETS")}
+#: kind -> its seam, and the list of names there
+LISTS = {
+    "algorithm": ("algorithms", "ALGORITHMS"),
+    "dataset": ("datasets", "DATASETS"),
+    "launcher": ("command_launchers", "REGISTRY"),
+}
+_QUOTED = r"""(?<=['"])[-\w+.:]+(?=['"])"""
+_KEY = r"""\s*['"](\w+)['"]"""
+_READ = rf"hparams\w*\[{_KEY}"
+#: Ways to give a hyperparameter a value or a default, or to ask whether it is there.
+_OWNED = (
+    rf"_hparam\({_KEY}",
+    rf"{_READ}\]\s*=[^=]",
+    rf"hparams\w*\.(?:get|pop|setdefault)\({_KEY}",
+    rf"{_KEY} (?:not )?in [\w.]*hparams",
+)
+
+
+def locate() -> "Checkout | None":
+    """The package on `sys.path`, or else in the current folder, where `python -m` looks."""
+    spec = getattr(sys.modules.get(PACKAGE), "__spec__", None) or PathFinder.find_spec(PACKAGE)
+    folders = [*(spec.submodule_search_locations or [] if spec else []), Path.cwd() / PACKAGE]
+    found = next((f for f in map(Path, folders) if any(f.glob("*.py"))), None)
+    return _checkout(found.parent.resolve()) if found else None
 
 
 def find() -> "Checkout | None":
-    """The checkout on `sys.path`, or else in the current folder, where `python -m` looks."""
-    module = sys.modules.get("domainbed")
-    spec = getattr(module, "__spec__", None) or PathFinder.find_spec("domainbed")
-    folders = [*(spec.submodule_search_locations or [] if spec else []), Path.cwd() / "domainbed"]
-    found = next((Path(f) for f in folders if (Path(f) / "algorithms.py").is_file()), None)
-    return _checkout(found.resolve().parent) if found else None
+    """The checkout, if its algorithms or its datasets can be used. Any other is left alone."""
+    found = locate()
+    return found if found and (found.has("algorithms") or found.has("datasets")) else None
 
 
 @cache
@@ -67,7 +90,21 @@ def _checkout(root: Path) -> "Checkout":
 class Checkout:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.source = Source(root)
         self._entries: dict[str, Mapping[str, Entry]] = {}
+        self._hints: dict[str, set[str]] = {}
+        self._missing: dict[str, str | None] = {}
+
+    def has(self, seam: str) -> bool:
+        return not self.why_missing(seam)
+
+    def why_missing(self, seam: str) -> str | None:
+        if seam not in self._missing:
+            try:
+                self._missing[seam] = seams.why_missing(self.source, seam)
+            except SyntaxError as error:  # To pass it over would run a stand-in in its place.
+                raise UserError(f"{error.filename} does not parse: {error}") from error
+        return self._missing[seam]
 
     @cached_property
     def commit(self) -> str:
@@ -85,36 +122,100 @@ class Checkout:
         return self._entries[kind]
 
     def default_sweep(self, kind: str) -> list[str]:
-        return [name for name in self._listed(*_LISTS[kind]) if "Debug" not in name]
+        return [name for name in self._listed(kind) if "Debug" not in name]
+
+    def claims(self, kind: str, name: str) -> bool:
+        """True if its own scripts may mean something of theirs by `name`, wherever they keep it."""
+        return name in self.entries(kind) or name in self._hinted(LISTS[kind][0])
+
+    def _hinted(self, seam: str) -> set[str]:
+        if seam not in self._hints:
+            if self.has(seam):
+                # A class in another file, or a name that a registry or the script looks up.
+                files = [self.source.path(f"{PACKAGE}.{m}") for m in (seam, "scripts.train")]
+                texts = "\n".join(self.source.texts.get(file, "") for file in files if file)
+                words = [*self.source.mentions(r"^[ \t]*class (\w+)"), *re.findall(_QUOTED, texts)]
+            else:
+                words = self.source.mentions(r"\w+")
+            self._hints[seam] = set(words)
+        return self._hints[seam]
+
+    def quotes(self, word: str) -> bool:
+        return word in self._quoted
+
+    @cached_property
+    def _quoted(self) -> frozenset[str]:
+        return frozenset(self.source.mentions(_QUOTED))
+
+    def reads_context(self, algorithm: str) -> bool:
+        predict = self.source.members(f"{PACKAGE}.algorithms", algorithm).get("predict")
+        if not isinstance(predict, ast.FunctionDef):
+            return False
+        return any(a.arg == "context" for a in [*predict.args.args, *predict.args.kwonlyargs])
+
+    def environment_names(self) -> dict[str, list[str]]:
+        """Each dataset's literal `ENVIRONMENTS`, its own or inherited."""
+        found = {}
+        for name in self.entries("dataset"):
+            line = self.source.members(f"{PACKAGE}.datasets", name).get("ENVIRONMENTS")
+            with contextlib.suppress(ValueError, TypeError):  # Absent, computed or None.
+                found[name] = [str(n) for n in ast.literal_eval(getattr(line, "value", "None"))]
+        return found
+
+    def script_words(self, script: str) -> set[str]:
+        """The quoted words of a script and of what it imports, among them its flags."""
+        text = self.source.text_around(f"{PACKAGE}.scripts.{script}")
+        return set(re.findall(_QUOTED, text))
 
     def hparam_names(self) -> frozenset[str]:
         return self._hparam_names
 
     @cached_property
     def _hparam_names(self) -> frozenset[str]:
-        declared = re.findall(r"""_hparam\(\s*['"](\w+)""", self._source("hparams_registry"))
-        code = "".join(
-            map(self._source, ("algorithms", "networks", "datasets", "hparams_registry"))
-        )
-        return frozenset([*declared, *re.findall(r"""hparams(?:\[|\.get\()['"](\w+)""", code)])
+        return self.own_hparams().union(self.source.mentions(_READ))
+
+    def own_hparams(self) -> frozenset[str]:
+        return self._own_hparams
+
+    @cached_property
+    def _own_hparams(self) -> frozenset[str]:
+        """One that is merely read may be ours, read by a method that was written for us."""
+        names = [name for pattern in _OWNED for name in self.source.mentions(pattern)]
+        for seam, pattern in (("hparams_registry", rf"[{{,]{_KEY}\s*:"), ("networks", _READ)):
+            if self.has(seam):
+                names += re.findall(pattern, self.source.text_around(f"{PACKAGE}.{seam}"))
+        return frozenset(names)
 
     def hparams(self, algorithm: str, dataset: str, seed: int | None) -> Hparams:
         from domainbed_icrm.host.classes import host_hparams
 
-        return host_hparams(algorithm, dataset, seed)
+        return host_hparams(algorithm, dataset, seed) if self.has("hparams_registry") else {}
+
+    @contextlib.contextmanager
+    def opening_data(self) -> Iterator[None]:
+        from domainbed_icrm.host.wilds_compat import any_pandas
+
+        with any_pandas():
+            yield
 
     def _names(self, kind: str) -> list[str]:
-        if kind == "launcher":
-            return self._listed("command_launchers", "REGISTRY")
-        module, listing = _LISTS[kind]
+        seam, listing = LISTS[kind]
+        if kind == "launcher" or not self.has(seam):
+            return self._listed(kind)
         # The host finds a class by its name, whether or not it is listed.
-        tree = self._tree(module).body
-        classes = [node.name for node in tree if isinstance(node, ast.ClassDef)]
-        return list(dict.fromkeys([*self._listed(module, listing), *classes]))
+        defined = self.source.definitions(f"{PACKAGE}.{seam}")
+        classes = [
+            n for n, d in defined.items() if isinstance(d.node, ast.ClassDef) or n[0].isupper()
+        ]
+        return list(dict.fromkeys([*self._listed(kind), *(n for n in classes if n != listing)]))
+
+    def _listed(self, kind: str) -> list[str]:
+        seam, listing = LISTS[kind]
+        return self.source.listed(f"{PACKAGE}.{seam}", listing) if self.has(seam) else []
 
     @staticmethod
     def _entry(kind: str, name: str) -> Entry:
-        target = f"{CLASSES}:{kind}s.{name}" if name.isidentifier() else ""
+        target = f"{CLASSES}:{kind}s.{name}"
         if kind == "algorithm":
             traits = {"any_envs": name in ANY_ENVS, "distributed": name == "ERM"}
             return AlgorithmEntry(name, target, from_host=True, **traits)  # type: ignore[arg-type]
@@ -130,21 +231,3 @@ class Checkout:
             host_module("command_launchers").REGISTRY[name](commands)
 
         return LauncherEntry(name, launch, waits=name in ("local", "multi_gpu"))
-
-    def _listed(self, module: str, variable: str) -> list[str]:
-        """The texts in a top-level list, or the keys of a top-level dict."""
-        for node in self._tree(module).body:
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == variable:
-                items = getattr(node.value, "elts", None) or getattr(node.value, "keys", [])
-                return [str(item.value) for item in items if isinstance(item, ast.Constant)]
-        return []
-
-    def _tree(self, module: str) -> ast.Module:
-        try:
-            return ast.parse(self._source(module))
-        except SyntaxError as error:
-            raise UserError(f"{self.root}/domainbed/{module}.py does not parse: {error}") from error
-
-    def _source(self, module: str) -> str:
-        path = self.root / "domainbed" / f"{module}.py"
-        return path.read_text(encoding="utf-8") if path.is_file() else ""

@@ -9,6 +9,7 @@ from typing import Any
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.host import checkout, patches, wilds_patch
+from domainbed_icrm.hparam_owners import for_checkout
 from domainbed_icrm.registry import NO_HOST
 
 
@@ -22,9 +23,9 @@ def host_module(name: str) -> ModuleType:
         if name == "datasets":
             wilds_patch.skip_version_check()
         module = importlib.import_module(f"domainbed.{name}")
-    except ImportError as error:
+    except (ImportError, SyntaxError) as error:
         raise UserError(f"The checkout {found.root} fails to import {name}: {error}.") from error
-    if networks := sys.modules.get("domainbed.networks"):
+    if (networks := sys.modules.get("domainbed.networks")) and found.has("networks"):
         patches.add_backbones(networks)  # The start-up hook may be off.
     return module
 
@@ -40,11 +41,22 @@ class _Lookup:
 def _algorithm(name: str) -> Any:
     from domainbed_icrm.host.repairs import repaired
 
-    return repaired(getattr(host_module("algorithms"), name))
+    host_class = repaired(_class("algorithms", name))
+    return patches.converting(host_class, for_checkout) if patches.has_contest() else host_class
+
+
+def _class(module: str, name: str) -> Any:
+    loaded = host_module(module)
+    if name in vars(loaded):
+        return vars(loaded)[name]
+    try:  # A fork may keep its classes in a registry of its own.
+        return getattr(loaded, f"get_{module[:-1]}_class")(name)
+    except (AttributeError, LookupError, NotImplementedError, ValueError):
+        raise UserError(f"{loaded.__file__} lists {name}, but has no such class.") from None
 
 
 algorithms = _Lookup(_algorithm)
-datasets = _Lookup(lambda name: getattr(host_module("datasets"), name))
+datasets = _Lookup(lambda name: _class("datasets", name))
 
 
 def host_hparams(algorithm: str, dataset: str, seed: int | None) -> Hparams:
@@ -57,11 +69,12 @@ def host_hparams(algorithm: str, dataset: str, seed: int | None) -> Hparams:
 
 
 def host_backbone(input_shape: tuple[int, ...], hparams: Hparams) -> Any:
-    if checkout.find() is None:
-        raise UserError(
-            f'The backbone "host" is DomainBed\'s. {NO_HOST} Or choose another backbone.'
-        )
-    return host_module("networks").Featurizer(input_shape, hparams)
+    found = checkout.find()
+    if found is None or not found.has("networks"):
+        cause = f"{found.root} has no networks.Featurizer." if found else NO_HOST
+        raise UserError(f'The backbone "host" is DomainBed\'s. {cause} Or choose another backbone.')
+    view = for_checkout(hparams | {"backbone": "host"})
+    return host_module("networks").Featurizer(input_shape, view)
 
 
 def preload() -> None:

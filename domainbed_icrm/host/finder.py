@@ -2,9 +2,13 @@
 
 import pkgutil
 import sys
+import traceback
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
+
+from domainbed_icrm import notices
 
 SCRIPTS = {
     "domainbed.scripts.train": "train",
@@ -34,7 +38,31 @@ def stand_down() -> None:
 class PatchingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        pkgutil.resolve_name(PATCHES[self.name])(module)
+        try:
+            _patch(self.name, module)
+        except Exception as error:
+            notices.warn(f"domainbed-icrm left {self.name} as it is: {error!r}")
+
+
+def _patch(name: str, module: ModuleType) -> None:
+    if name == "wilds":
+        pkgutil.resolve_name(PATCHES[name])(module)
+        return
+    from domainbed_icrm.host import checkout
+
+    found = checkout.find()
+    if found and found.has(name.partition(".")[2]):
+        pkgutil.resolve_name(PATCHES[name])(module, _is_imported_from(found.root))
+
+
+def _is_imported_from(root: Path) -> bool:
+    """True if the import is the checkout's own: by one of its scripts, modules or tests."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    machinery = ("importlib", "_frozen_importlib", __name__)
+    importer = next(f for f in frames if not f.f_globals.get("__name__", "").startswith(machinery))
+    file = Path(importer.f_globals.get("__file__") or "/").resolve()
+    installed = {"site-packages", "dist-packages"}.intersection(file.parts)
+    return file.is_relative_to(root / "domainbed" if installed else root)
 
 
 class ScriptLoader(SourceFileLoader):
@@ -54,10 +82,10 @@ def find_spec(name: str, path: Any, boot_finder: object) -> ModuleSpec | None:
     spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
     if spec is None:
         return _without_host(name)
-    if name == "domainbed" and spec.origin:
+    if name == "domainbed":
         from domainbed_icrm.host.routing import check_direct_run
 
-        check_direct_run(spec.origin)
+        check_direct_run(spec.submodule_search_locations or [])
     if type(spec.loader) is SourceFileLoader and spec.origin:
         if name in SCRIPTS:
             spec.loader = ScriptLoader(name, spec.origin)
@@ -72,6 +100,11 @@ def _without_host(name: str) -> ModuleSpec | None:
     module = sys.orig_argv[-len(sys.argv)].removeprefix("-m") if starting else ""
     if module not in SCRIPTS or not f"{module}.".startswith(f"{name}."):
         return None
+    if name != "domainbed":  # A fork may lack the script; then only a plugin's name calls for it.
+        from domainbed_icrm.host import checkout, routing
+
+        if checkout.locate() and not routing.needs_plugin(SCRIPTS[module], sys.argv[1:]):
+            return None
     if name == module:
         return ModuleSpec(name, ScriptLoader(name, ""), origin="domainbed-icrm")
     return ModuleSpec(name, None, is_package=True)

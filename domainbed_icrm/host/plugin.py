@@ -1,5 +1,6 @@
 """Registers the host, and its featurizer as a backbone."""
 
+from domainbed_icrm import notices
 from domainbed_icrm.hooks import BackboneEntry, Host, hookimpl
 from domainbed_icrm.host import checkout
 
@@ -7,6 +8,20 @@ from domainbed_icrm.host import checkout
 @hookimpl
 def domainbed_host() -> Host | None:
     return checkout.find()
+
+
+@hookimpl
+def domainbed_check_hparams(algorithm: str) -> None:
+    found = checkout.locate()
+    if (
+        found
+        and (cause := found.why_missing("algorithms"))
+        and found.claims("algorithm", algorithm)
+    ):
+        notices.note(
+            f"This {algorithm} is a plugin's, not that of {found.root}, whose domainbed.algorithms "
+            f"is not recognised: {cause}."
+        )
 
 
 @hookimpl

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from inspect import signature
 from typing import Any
 
 from torch import Tensor
@@ -81,7 +82,7 @@ def _arm(host_class: Any) -> Any:
 def _urm(host_class: Any) -> Any:
     class URM(host_class):
         def __init__(self, shape: Shape, n_classes: int, n_domains: int, hparams: Hparams) -> None:
-            if hparams.get("backbone", "host") != "host":
+            if hparams.get("icrm:backbone", hparams.get("backbone", "host")) != "host":
                 raise UserError(
                     'URM accepts only DomainBed\'s own networks: set backbone to "host".'
                 )
@@ -101,14 +102,39 @@ def _fishr(host_class: Any) -> Any:
     return Fishr
 
 
-_REPAIRS = {"TRM": _trm, "RDM": _on_any_device, "ARM": _arm, "URM": _urm, "Fishr": _fishr}
+def _without_unlabeled(host_class: Any) -> Any:
+    class WithoutUnlabeled(host_class):
+        def update(self, minibatches: Any, unlabeled: Any = None) -> Any:
+            if unlabeled is not None:
+                raise UserError(f"{host_class.__name__}.update takes no unlabeled examples.")
+            return super().update(minibatches)
+
+    return WithoutUnlabeled
+
+
+#: name -> its repair, and the names that DomainBed's constructor uses. A fork's may be another.
+_REPAIRS: dict[str, tuple[Callable[[Any], Any], set[str]]] = {
+    "TRM": (_trm, {"alpha", "clist", "featurizer"}),
+    "RDM": (_on_any_device, set()),
+    "ARM": (_arm, {"context_net", "support_size"}),
+    "URM": (_urm, set()),
+    "Fishr": (_fishr, set()),
+}
 
 
 @cache
 def repaired(host_class: Any) -> Any:
-    repair = _REPAIRS.get(host_class.__name__)
-    if repair is None:
+    if not isinstance(host_class, type) or not hasattr(host_class, "predict"):
         return host_class
-    subclass = repair(host_class)
-    subclass.__name__ = subclass.__qualname__ = host_class.__name__
-    return subclass
+    result: Any = host_class
+    repair, marks = _REPAIRS.get(host_class.__name__, (None, set()))
+    used = getattr(getattr(result.__init__, "__code__", None), "co_names", ())
+    if repair and marks <= set(used) and "context" not in signature(result.predict).parameters:
+        result = repair(result)
+    try:
+        signature(result.update).bind("self", "minibatches", "unlabeled")
+    except TypeError:  # As in DomainBed before 2021.
+        result = _without_unlabeled(result)
+    if result is not host_class:
+        result.__name__ = result.__qualname__ = host_class.__name__
+    return result

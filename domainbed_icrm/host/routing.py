@@ -4,17 +4,22 @@ import importlib.util
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from domainbed_icrm import hparams, records, registry
+from domainbed_icrm import hparams, notices, records
 from domainbed_icrm.cli.host_flags import HOST_FLAGS, expand_abbreviations
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.hooks import Host
-from domainbed_icrm.host import finder, patches
+from domainbed_icrm.files import subfolders
+from domainbed_icrm.host import checkout, finder, patches
+from domainbed_icrm.host.checkout import Checkout
+from domainbed_icrm.host.fork_flags import flags_in, fork_flags_among, refusal, script_words
+from domainbed_icrm.hparam_owners import SHARED
 from domainbed_icrm.job_folder import JobFolder
-from domainbed_icrm.registry import Kind
+from domainbed_icrm.registry import PREFIX, Kind
 
+NO_PACKAGE = "No DomainBed is importable"
 NAMING_FLAGS: dict[str, Kind] = {
     "algorithm": "algorithm",
     "algorithms": "algorithm",
@@ -29,14 +34,19 @@ def enter(namespace: dict[str, Any]) -> None:
     spec = namespace["__spec__"]
     command, argv = finder.SCRIPTS[spec.name], sys.argv[1:]
     if not spec.loader.path:
-        print(f"No DomainBed is importable; running `domainbed-icrm {command}`.", file=sys.stderr)
-        for package in ("domainbed.scripts", "domainbed"):
-            sys.modules.pop(package, None)
+        absent = f"The checkout has no {spec.name}" if checkout.locate() else NO_PACKAGE
+        print(f"{absent}; running `domainbed-icrm {command}`.", file=sys.stderr)
+        if not checkout.locate():
+            for package in ("domainbed.scripts", "domainbed"):
+                sys.modules.pop(package, None)
     elif namespace["__name__"] != "__main__":
         return exec(spec.loader.host_code(), namespace)
-    elif not needs_plugin(command, argv):
+    elif not (reason := why_routed(command, argv)):
         finder.stand_down()
         return exec(spec.loader.host_code(), namespace)
+    elif own := fork_flags_among(command, argv):
+        print(f"error: {refusal(command, own[0], reason)}", file=sys.stderr)
+        sys.exit(2)
     from domainbed_icrm.cli.main import main
 
     # Worker processes import the main module again, by this name.
@@ -44,14 +54,14 @@ def enter(namespace: dict[str, Any]) -> None:
     sys.exit(main([command, *argv]))
 
 
-def check_direct_run(package_file: str) -> None:
+def check_direct_run(package_folders: Sequence[str]) -> None:
     """A script that is started by its path is already running, and cannot be routed."""
     main = sys.modules.get("__main__")
     script = Path(getattr(main, "__file__", None) or "").resolve()
     name = f"domainbed.scripts.{script.stem}"
-    if name not in finder.SCRIPTS or script.parents[1] != Path(package_file).resolve().parent:
+    homes = [Path(folder).resolve() / "scripts" for folder in package_folders]
+    if name not in finder.SCRIPTS or script.parent not in homes:
         return
-    patches.extend_lists = False
     if needs_plugin(finder.SCRIPTS[name], sys.argv[1:]):
         sys.exit(
             f"error: these arguments need domainbed-icrm, which cannot take over a script that is "
@@ -60,68 +70,92 @@ def check_direct_run(package_file: str) -> None:
 
 
 def needs_plugin(command: str, argv: Sequence[str]) -> bool:
-    host = registry.host()
-    if host is None:
-        return False
-    flags = _flags(expand_abbreviations(command, argv))
+    return bool(why_routed(command, argv))
+
+
+def why_routed(command: str, argv: Sequence[str]) -> str | None:
+    """The argument that only a plugin understands. Nothing that goes wrong here stops the host."""
     try:
-        return (
-            _has_own_flag(command, flags)
-            or any(
-                registry.plugin_entry(kind, name)
-                for flag, kind in NAMING_FLAGS.items()
-                for name in flags.get(flag, [])
-            )
-            or any(_has_plugin_hparam(text, host) for text in flags.get("hparams", []))
-            or any(_holds_our_jobs(Path(folder)) for folder in flags.get("input_dir", []))
-        )
-    except UserError:  # Such as a clash over a name that was asked for: our command explains it.
-        return True
+        found = checkout.locate()
+        flags = flags_in(expand_abbreviations(command, argv))
+        reason = _reason(found, command, argv, flags) if found else None
+        if found and not reason:
+            _offer_context(found, flags)
+    except Exception as error:
+        notices.warn(f"domainbed-icrm leaves this command to the checkout: {error}")
+        return None
+    return reason
 
 
-def _flags(argv: Sequence[str]) -> dict[str, list[str]]:
-    """Each flag's values; those before any flag are under ""."""
-    flags: dict[str, list[str]] = {"": []}
-    current = ""
-    for word in argv:
-        if word.startswith("--"):
-            current, equals, value = word[2:].partition("=")
-            flags[current] = [value] if equals else []
-        else:
-            flags[current].append(word)
-    return flags
-
-
-def _has_own_flag(command: str, flags: dict[str, list[str]]) -> bool:
+def _reason(
+    found: Checkout, command: str, argv: Sequence[str], flags: dict[str, list[str]]
+) -> str | None:
+    for flag, kind in NAMING_FLAGS.items():
+        for name in flags.get(flag, []):
+            if patches.is_plugins(kind, name):
+                return f"--{flag} {name}"
+    for text in flags.get("hparams", []):
+        if keys := _plugin_hparams(text, found):
+            return f"the hyperparameter {keys[0]}"
+    for folder in flags.get("input_dir", []) if command == "collect" else []:
+        if _holds_our_jobs(Path(folder)):
+            return f"the jobs in {folder}"
     words = {word for values in flags.values() for word in values}
-    if command == "sweep" and words & {"status", "launch", "delete_incomplete"} == {"status"}:
-        return True
+    asks_status = words & {"status", "launch", "delete_incomplete"} == {"status"}
+    if command == "sweep" and asks_status and "status" not in script_words(command):
+        return "status"
+    return _plugin_flag(command, argv, flags)
+
+
+def _plugin_flag(command: str, argv: Sequence[str], flags: dict[str, list[str]]) -> str | None:
     foreign = set(flags) - {"", *HOST_FLAGS[command].split()}
+    if foreign:
+        foreign -= {flag[2:] for flag in fork_flags_among(command, argv)}
     if not foreign:
-        return False
+        return None
     from domainbed_icrm.cli.main import flags_of
 
     own = flags_of(command) - set(HOST_FLAGS[command].split())
-    return any(flag.startswith(given) for given in foreign for flag in own)
+    return next((f"--{g}" for g in sorted(foreign) for flag in own if flag.startswith(g)), None)
 
 
-def _has_plugin_hparam(text: str, host: Host) -> bool:
+def _plugin_hparams(text: str, found: Checkout) -> list[str]:
     try:
         chosen = json.loads(text)
     except (ValueError, RecursionError):
-        return False
-    foreign = set(chosen) - host.hparam_names() if isinstance(chosen, dict) else set()
-    return bool(foreign and foreign & hparams.plugin_specs().keys())
+        return []
+    if not isinstance(chosen, dict):
+        return []
+    keys = [key for key in chosen if key.startswith(PREFIX)]
+    if "backbone" in chosen and checkout.find() and hparams.is_plugins_backbone(chosen["backbone"]):
+        keys.append("backbone")
+    if foreign := {key for key in chosen if not found.quotes(key)} - found.hparam_names():
+        keys += sorted(foreign & hparams.plugin_specs().keys() - SHARED)
+    return keys
+
+
+def _offer_context(found: Checkout, flags: dict[str, list[str]]) -> None:
+    """To route it unasked would change what a fork's command computes."""
+    for name in [*flags.get("algorithm", []), *flags.get("algorithms", [])]:
+        if name in found.entries("algorithm") and found.reads_context(name):
+            key = PREFIX * found.quotes("context_sizes") + "context_sizes"
+            notices.note(
+                f"{name}.predict takes a context, which domainbed-icrm can give it. To score it "
+                f"""with context, add --hparams '{{"{key}": [0, 25, 50, 75, 100]}}'."""
+            )
 
 
 def _holds_our_jobs(folder: Path) -> bool:
-    jobs = [JobFolder(path) for path in (folder, *folder.glob("*/"))]
-    return any(job.status() or job.evaluations.exists() or _has_our_record(job) for job in jobs)
+    jobs = [JobFolder(path) for path in (folder, *subfolders(folder))]
+    try:
+        return any(job.status() or _has_our_record(job) for job in jobs)
+    except UserError:  # From a newer release, which our command explains.
+        return True
 
 
 def _has_our_record(job: JobFolder) -> bool:
-    try:
-        with job.results.open("rb") as lines:
-            return f'"{records.KEY}": {{'.encode() in lines.readline()
-    except OSError:
-        return False
+    for path in (job.results, job.evaluations):
+        with suppress(OSError), path.open("rb") as lines:
+            if f'"{records.KEY}": {{'.encode() in lines.readline():
+                return True
+    return False

@@ -4,9 +4,10 @@ Each repair lasts for one call, so other users of wilds in the process see it un
 """
 
 import importlib
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -27,21 +28,30 @@ def import_wilds(module: str) -> Any:
         return importlib.import_module(f"wilds.{module}")
 
 
-def open_dataset(module: Any, wilds_class: type, root: str) -> Any:
-    """`wilds_class(root_dir=root)`, where `module` defines that class."""
-    import pandas as pd
+def open_dataset(wilds_class: type, root: str) -> Any:
+    """`wilds_class(root_dir=root)`."""
 
     class WritableSplits(wilds_class):
         def __setattr__(self, name: str, value: Any) -> None:
             # RxRx1 writes into an array that pandas 3 hands out read-only.
             super().__setattr__(name, np.array(value) if name == "_split_array" else value)
 
-    # Some of FMoW's time stamps have fractions of a second and some have none.
-    lenient = partial(pd.to_datetime, format="ISO8601")
-    its_pandas = SimpleNamespace(read_csv=pd.read_csv, to_datetime=lenient)
-    with patch.object(module, "pd", its_pandas), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+    with any_pandas():
         return WritableSplits(root_dir=root)
+
+
+@contextmanager
+def any_pandas() -> Iterator[None]:
+    """Some of FMoW's time stamps have fractions of a second and some have none."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        module = sys.modules.get("wilds.datasets.fmow_dataset")
+        pd = getattr(module, "pd", None)
+        if pd and not pd.__version__.startswith("1."):  # pandas 1 allows that unasked.
+            lenient = vars(pd) | {"to_datetime": partial(pd.to_datetime, format="ISO8601")}
+            stack.enter_context(patch.object(module, "pd", SimpleNamespace(**lenient)))
+        yield
 
 
 @contextmanager

@@ -99,7 +99,7 @@ class WildsEnvironments(FileDataset):
     def _wilds(self) -> Any:
         module = self._module()
         try:
-            return open_dataset(module, getattr(module, self.CLASS), str(self.data_dir))
+            return open_dataset(getattr(module, self.CLASS), str(self.data_dir))
         except Exception as error:  # wilds checks its tables with bare assertions, or not at all.
             raise UserError(
                 f"wilds cannot read {' and '.join(self.TABLES)} in {self.data_dir / self._folder()}"

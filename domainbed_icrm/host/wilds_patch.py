@@ -25,6 +25,8 @@ def skip_version_check() -> None:
 
 def add_datasets(wilds: ModuleType) -> None:
     """Wrap `get_dataset` and extend `supported_datasets`. Plugins load when either is used."""
+    if not {"supported_datasets", "get_dataset"} <= vars(wilds).keys():  # Another `wilds`.
+        return
     own_names, own_get_dataset = list(wilds.supported_datasets), wilds.get_dataset
 
     @functools.wraps(own_get_dataset)

@@ -23,10 +23,15 @@ class BN_Adapt(ERM):
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
-        if not batch_norms(self.network):
+        # The host's code builds every algorithm on its own network, and predicts without context.
+        if hparams.get("backbone", "host") != "host":
+            self.check_context_size(1)
+
+    def check_context_size(self, size: int) -> None:
+        if size and not batch_norms(self.network):
             raise UserError(
                 f"{type(self).__name__} adapts BatchNorm layers, and the backbone "
-                f"{hparams.get('backbone', 'host')!r} has none here. "
+                f"{self.hparams.get('backbone', 'host')!r} has none here. "
                 "Choose one that has, such as convnet, small_convnet or resnet18."
             )
 

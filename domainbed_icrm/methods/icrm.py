@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from typing_extensions import Self
 
 from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.methods.base import Losses, Method, Minibatches, adam, logged
 from domainbed_icrm.methods.stream import Stream
 from domainbed_icrm.networks.backbone import Shape, build_backbone
 from domainbed_icrm.networks.gpt2 import GPT2Head, Memory
+from domainbed_icrm.torch_versions import HAS_FUSED_ADAM
 
 
 class ICRMNetwork(nn.Module):
@@ -64,7 +65,7 @@ class ICRM(Method):
     ) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.network = self.network_class(input_shape, num_classes, hparams)
-        self.optimizer = adam(self.network, hparams, fused=True)
+        self.optimizer = adam(self.network, hparams, fused=HAS_FUSED_ADAM or None)
         if hparams["compile"]:
             self.network.compile()
         self.sequence_length: int = hparams["context_length"] + 1

@@ -18,17 +18,13 @@ class SupervisedNetwork(ICRMNetwork):
         self.label_embedding = nn.Embedding(num_classes, hparams["n_embd"])
 
     def read(self, tokens: Tensor, y: Tensor) -> Tensor:
-        n_sequences, length = y.shape
+        length = y.shape[1]
         positions = torch.arange(length, device=y.device).repeat(2)
         slots = torch.arange(2 * length, device=y.device)
         # Every token sees itself and the labelled tokens of earlier examples.
         visible = (slots == slots[:, None]) | ((slots < length) & (positions < positions[:, None]))
-        logits = self.head(
-            torch.cat([tokens + self.label_embedding(y), tokens], 1),
-            attention_mask=visible.expand(n_sequences, 1, -1, -1),
-            position_ids=positions.expand(n_sequences, -1),
-        )
-        return logits[:, length:]
+        twice = torch.cat([tokens + self.label_embedding(y), tokens], 1)
+        return self.head.masked(twice, positions, visible)[:, length:]
 
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_icrm import registry
-from domainbed_icrm.algorithms import MAP_SUFFIX
+from domainbed_icrm.algorithms import MAP_SUFFIX, base_of
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.methods import state
@@ -20,6 +20,7 @@ from domainbed_icrm.methods.scoring import as_method
 from domainbed_icrm.methods.stream import Stream
 from domainbed_icrm.networks import adapters
 from domainbed_icrm.networks.backbone import Shape
+from domainbed_icrm.torch_versions import is_autocasting
 
 
 class MAP(nn.Module):
@@ -52,7 +53,7 @@ class MAP(nn.Module):
             outer, self.previous_batch = self.previous_batch or minibatches, minibatches
         alpha = list(self.adapters.parameters())
         omega = [parameter for parameter in self.base.parameters() if parameter.requires_grad]
-        if torch.is_autocast_enabled(alpha[0].device.type):
+        if is_autocasting(alpha[0].device):
             raise UserError(f"{type(self).__name__} takes a finite difference, which needs fp32.")
 
         step = BaseStep(self.base, alpha, lambda: self.base.update(minibatches, unlabeled))
@@ -115,4 +116,4 @@ def __getattr__(name: str) -> type[MAP]:
     """`<Base>_MAP`, made on first use."""
     if not name.endswith(MAP_SUFFIX):
         raise AttributeError(name)
-    return type(name, (MAP,), {"base_name": name.removesuffix(MAP_SUFFIX), "__module__": __name__})
+    return type(name, (MAP,), {"base_name": base_of(name), "__module__": __name__})

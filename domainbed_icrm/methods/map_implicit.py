@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods import state
 from domainbed_icrm.networks.adapters import AdaptedLayer
+from domainbed_icrm.torch_versions import before_step, plain_attention
 
 
 class _ObjectiveSeenError(Exception):
@@ -34,7 +33,7 @@ class BaseStep:
         #: grad_alpha R(omega_old); None if the backbone took no step, as in DANN's other phase.
         self.gradient: list[Tensor] | None = None
         self._clear_gradients()
-        with register_optimizer_step_pre_hook(self._watch):
+        with before_step(self._watch):
             self.losses = update()
 
     def _watch(self, optimizer: Optimizer, *_: object) -> None:
@@ -59,10 +58,10 @@ class BaseStep:
         direction = {p: rate * v[p] for p, rate in self.rates.items() if p in v}
         with self._back_in_time():
             if epsilon is None:
-                with sdpa_kernel(SDPBackend.MATH), _SecondOrder(direction, self.alpha):
+                with plain_attention(), _SecondOrder(direction, self.alpha):
                     self._replay()
                 return [-gradient for gradient in self._alpha_gradients()]
-            length = torch.nn.utils.get_total_norm(list(direction.values()))
+            length = torch.stack([step.norm() for step in direction.values()]).norm()
             with torch.no_grad():
                 for parameter, step in direction.items():
                     parameter += epsilon * (step / length.clamp_min(1e-30))
@@ -88,7 +87,7 @@ class BaseStep:
 
         self._clear_gradients()
         with ExitStack() as stack:
-            stack.enter_context(register_optimizer_step_pre_hook(stop))
+            stack.enter_context(before_step(stop))
             stack.enter_context(suppress(_ObjectiveSeenError))
             self.update()
 

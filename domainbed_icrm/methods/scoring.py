@@ -11,6 +11,7 @@ from torch import Tensor
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.methods.state import leaving_no_trace
 from domainbed_icrm.networks.backbone import Shape
+from domainbed_icrm.torch_versions import is_autocasting
 
 
 def as_method(algorithm: Any, input_shape: Shape) -> Method:
@@ -43,7 +44,7 @@ class ForeignMethod(Method):
             is_random = not torch.equal(before, torch.get_rng_state())
             middle = slice(len(x) // 2, len(x) // 2 + 1)
             alone = self.algorithm.predict(x[middle], **options)
-            rounding = 0.05 if torch.is_autocast_enabled(x.device.type) or x.is_cuda else 1e-4
+            rounding = 0.05 if is_autocasting(x.device) or x.is_cuda else 1e-4
             error = (alone - logits[middle]).abs().max() / logits[middle].abs().max().clamp_min(
                 1e-2
             )

@@ -98,11 +98,20 @@ def _unpack(current: Any, packed: tuple[str, Any], device: torch.device | None) 
         held.update(items_by_key)
         return held
     if current is not None and kind == "state_dict":
-        current.load_state_dict(value)
+        is_optimizer = isinstance(current, torch.optim.Optimizer)
+        current.load_state_dict(_for_this_torch(value, current) if is_optimizer else value)
     if current is not None and kind == "object":
         for key, item in value.items():
             vars(current)[key] = _unpack(vars(current).get(key), item, device)
     return current
+
+
+def _for_this_torch(saved: State, optimizer: torch.optim.Optimizer) -> State:
+    """The torch that saved it may have had other options, or a kernel that this one lacks."""
+    kernels = {k: v for k, v in optimizer.defaults.items() if k in ("fused", "foreach")}
+    return saved | {
+        "param_groups": [optimizer.defaults | g | kernels for g in saved["param_groups"]]
+    }
 
 
 def random_state() -> State:

@@ -1,14 +1,16 @@
 """Building the network that turns an input into a feature vector."""
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from typing_extensions import Self
 
 from domainbed_icrm import registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import Hparams
+from domainbed_icrm.hparam_owners import for_plugins
 
 Shape = tuple[int, ...]
 
@@ -44,6 +46,7 @@ def batch_norms(network: nn.Module) -> list[_BatchNorm]:
 
 def build_backbone(input_shape: Shape, hparams: Hparams) -> Any:
     """The backbone that `hparams["backbone"]` names."""
+    hparams = for_plugins(hparams)
     if entry := registry.plugin_entry("backbone", hparams.get("backbone", "host")):
         return entry.load()(tuple(input_shape), hparams)
     from domainbed_icrm.networks.pretrained import timm_backbone

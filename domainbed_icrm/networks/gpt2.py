@@ -31,9 +31,10 @@ class NoPositions(nn.Module):
 
 
 class GPT2Head(nn.Module):
-    """Trains through `transformers`; `extend` and `query` run the same blocks on a `Memory`.
+    """Trains through `transformers`; the other methods run the same blocks themselves.
 
-    They exist because the library's cache would copy a context's keys and values for each query.
+    The library's cache would copy a context's keys and values for each query, and its version 4
+    takes no mask but the causal one.
     """
 
     def __init__(self, n_inputs: int, n_classes: int, n_positions: int, hparams: Hparams) -> None:
@@ -69,11 +70,19 @@ class GPT2Head(nn.Module):
                 elif name.endswith("bias"):
                     nn.init.zeros_(parameter)
 
-    def forward(self, tokens: Tensor, **layout: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:
         """One causal pass: tokens [sequences, length, n_embd] -> [sequences, length, classes]."""
         # Without a cache the library looks for packed sequences, which makes a GPU wait.
-        output = self.gpt2(inputs_embeds=tokens, use_cache=not tokens.is_cpu, **layout)
+        output = self.gpt2(inputs_embeds=tokens, use_cache=not tokens.is_cpu)
         return self.read_out(output.last_hidden_state)
+
+    def masked(self, tokens: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
+        """`forward` with positions [length] and a mask [length, length] of what each token sees."""
+        hidden = tokens + self.gpt2.wpe(positions)
+        for block in self.gpt2.h:
+            q, k, v = self._project(block, hidden)
+            hidden = self._finish(block, hidden, F.scaled_dot_product_attention(q, k, v, visible))
+        return self.read_out(self.gpt2.ln_f(hidden))
 
     def extend(self, memory: Memory, tokens: Tensor) -> tuple[Tensor, Memory]:
         """Append tokens [n, n_embd] to a context: their hidden states, and the longer memory."""
@@ -111,10 +120,10 @@ class GPT2Head(nn.Module):
         return self.gpt2.ln_f(hidden), attention
 
     def _project(self, block: Any, hidden: Tensor) -> tuple[Tensor, ...]:
-        """Queries, keys and values, each [heads, n, head_size]."""
+        """Queries, keys and values, each [..., heads, n, head_size]."""
         projected = block.attn.c_attn(block.ln_1(hidden)).unflatten(-1, (3, self.n_head, -1))
-        return projected.permute(1, 2, 0, 3).unbind()
+        return projected.transpose(-4, -2).unbind(-3)
 
     def _finish(self, block: Any, hidden: Tensor, mixed: Tensor) -> Tensor:
-        hidden = hidden + block.attn.c_proj(mixed.transpose(0, 1).flatten(1))
+        hidden = hidden + block.attn.c_proj(mixed.transpose(-3, -2).flatten(-2))
         return hidden + block.mlp(block.ln_2(hidden))

@@ -19,7 +19,8 @@ PAPER_WEIGHTS = {"resnet18": "resnet18.tv_in1k", "resnet50": "resnet50.tv_in1k"}
 
 
 def timm_backbone(input_shape: Shape, hparams: Hparams) -> Backbone:
-    name: str = PAPER_WEIGHTS.get(hparams["backbone"]) or hparams["backbone"]
+    name: str = hparams["backbone"].removeprefix(registry.PREFIX)
+    name = PAPER_WEIGHTS.get(name, name)
     if not timm.is_model(name):
         known = [*registry.names("backbone"), *timm.list_models()]
         raise UserError(f"Unknown backbone {name!r}.{nearest(name, known)} timm's names work too.")

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from domainbed_icrm.torch_versions import is_autocasting
+
 WIDE, NARROW = 64, 4
 #: Below this many images, transforming the weights costs more than it saves.
 MIN_IMAGES = 16
@@ -23,7 +25,7 @@ class SameConv2d(nn.Conv2d):
         super().__init__(in_channels, out_channels, kernel_size, padding=kernel_size // 2)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        usable = input.is_cpu and input.ndim == 4 and not torch.is_autocast_enabled("cpu")
+        usable = input.is_cpu and input.ndim == 4 and not is_autocasting(input.device)
         if usable and bias is not None and self.in_channels >= WIDE:
             if self.out_channels <= NARROW:
                 return _by_taps(input, weight, bias)

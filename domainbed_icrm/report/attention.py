@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.typing import ColorType
 
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.report.drawing import COLOURS, look, name
@@ -78,7 +77,7 @@ def _pictures(inputs: np.ndarray, model: TrainedModel) -> np.ndarray:
     return np.broadcast_to(x, (*x.shape[:-1], 3)).clip(0, 1)
 
 
-def _show(axes: Axes, picture: np.ndarray, caption: str, frame: ColorType) -> None:
+def _show(axes: Axes, picture: np.ndarray, caption: str, frame: Any) -> None:
     axes.imshow(picture)
     axes.set(xticks=[], yticks=[])
     axes.set_xlabel(caption, fontsize=8)

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.job_folder import State
+from domainbed_icrm.registry import PREFIX
 from domainbed_icrm.report import plots
 from domainbed_icrm.report.attention import draw_attention
 from domainbed_icrm.report.probe import Probe, draw_probes, probe
@@ -76,8 +77,8 @@ def model_plates(scores: Scores, data_dir: str | None) -> Iterator[Plate]:
     """Attention and the probe, from the best row of each method that has them."""
     probes: dict[str, Probe] = {}
     for algorithm in INSPECTED:
-        method = Method(algorithm, None, "protocol", False)
-        rows = [row for row in scores.rows if row.choices and row.row.setup.method == method]
+        methods = [Method(prefix + algorithm, None, "protocol", False) for prefix in ("", PREFIX)]
+        rows = [row for row in scores.rows if row.choices and row.row.setup.method in methods]
         if not rows:
             continue
         # Best by what the rule itself compares, so that test data picks no picture either.

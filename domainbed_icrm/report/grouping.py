@@ -75,7 +75,12 @@ def _order(kind: registry.Kind) -> Callable[[str], tuple[int, str]]:
 
 
 def _data_facets(data: Data) -> dict[str, str]:
+    def having(role: str) -> str:
+        return " ".join(n for n, r in zip(data.environments, data.roles, strict=False) if r == role)
+
+    roles = {role: having(role) or "none" for role in ("test", "val")}
     return {
+        **(roles if data.fingerprint is None and data.roles else {}),
         "variant": data.variant or "none",
         "fingerprint": data.fingerprint or "unknown",
         "environments": str(len(data.environments)),
@@ -93,7 +98,9 @@ def _by_data(runs: Sequence[Run], host_names: Sequence[str]) -> dict[Data, list[
     for run in runs:
         if run.data and not run.details:
             count = len(run.data.environments)
-            fits = [data for data in described if len(data.environments) == count]
+            fits = [
+                data for data in described if len(data.environments) == count and not run.data.roles
+            ]
             names = tuple(host_names) if len(host_names) == count else run.data.environments
             parts[fits[0] if len(fits) == 1 else run.data._replace(environments=names)].append(run)
     if recordless := [run for run in runs if not run.data]:

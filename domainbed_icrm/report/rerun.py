@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from domainbed_icrm.report.fork_args import UNDERSTOOD
 from domainbed_icrm.report.runs import Run
 from domainbed_icrm.report.scores import RowScores, Scores
 
@@ -53,6 +54,8 @@ def rerun_commands(scores: Scores, row: RowScores) -> list[str]:
     """The sweep behind the row, or each of its jobs if no sweep made them; then any re-scoring."""
     runs = list(dict.fromkeys(run for group in row.runs.values() for run in group))
     jobs = list(dict.fromkeys(run.trained or run for run in runs))
+    if any(job.args.get("val_envs") or job.args.keys() - UNDERSTOOD for job in jobs):
+        return []  # Only the fork's own script can run these.
     commands = [_sweep(jobs, scores)] if _is_grid(jobs, scores) else [*map(_train, jobs)]
     for run in runs:
         parts = [part for part in [run, *reversed(run.more_sizes)] if part.trained]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from domainbed_icrm import records
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.report.fork_args import account_for_fork_args
 from domainbed_icrm.report.grouping import Experiment, HostNames, group
 from domainbed_icrm.report.reading import read_folder
 from domainbed_icrm.report.scores import Scores, score
@@ -51,6 +52,7 @@ def load_results(
     """Without `rules`: the rule to report for a fixed split, and the host's three otherwise."""
     reading = read_folder(folder)
     warnings, refusals, scores = reading.warnings, [], []
+    account_for_fork_args(reading.runs, warnings.append)
     for experiment in group(reading.runs, host_names or {}, warnings.append):
         default = rule_to_report(experiment)
         usual = [default] if experiment.fixed else HOST_RULES

@@ -57,6 +57,8 @@ class Run:
     trained: "Run | None" = None
     #: Re-scorings of the same method, which only add context sizes.
     more_sizes: "list[Run]" = field(default_factory=list)
+    #: Of a fork's own arguments, those that are needed to tell this run from another.
+    telling_args: tuple[str, ...] = ()
 
     @property
     def test_envs(self) -> list[int]:
@@ -107,7 +109,7 @@ def run_of(record: Record, folder: Path, state: State, cause: str | None) -> Run
         count = 0
         while f"env{count}_out_acc" in record:
             count += 1
-        run.data = Data(None, None, tuple(f"env{i}" for i in range(count)), ())
+        run.data = Data(None, None, tuple(f"env{i}" for i in range(count)), _roles(run, count))
         return run
     details = dict(record[records.KEY])
     names, roles = tuple(map(str, details.pop("environments"))), tuple(details.pop("roles"))
@@ -121,6 +123,15 @@ def run_of(record: Record, folder: Path, state: State, cause: str | None) -> Run
     del details["context_acc"], details["official"]
     run.details = details
     return run
+
+
+def _roles(run: Run, count: int) -> tuple[str, ...]:
+    """OoD-Bench's `--val_envs` fixes the roles, and uses every environment whole."""
+    val = run.args.get("val_envs") or []
+    if not set(val) <= set(range(count)).difference(run.test_envs):
+        raise ValueError("no such validation environment")
+    roles = dict.fromkeys(val, "val") | dict.fromkeys(run.test_envs, "test")
+    return tuple(roles.get(i, "train") for i in range(count)) if val else ()
 
 
 def _with_role(roles: tuple[str, ...], role: str) -> list[int]:
@@ -141,6 +152,10 @@ class CheckpointReader:
         training = _with_role(run.data.roles, "train") if self.fixed else others
         self.held_out_keys = [f"env{i}_out_acc" for i in training]
         self.selection_keys = records.selection_keys(run.data.roles)
+        self.test_part = "in"
+        if self.fixed and not run.details:  # A training environment's `out` is trained on.
+            self.selection_keys = [f"env{i}_out_acc" for i in _with_role(run.data.roles, "val")]
+            self.held_out_keys, self.test_part = [], "out"
         self.test_keys = [str(i) for i in self.tests]
         self.oracle_keys = [f"env{i}_out_acc" for i in self.tests]
 
@@ -149,7 +164,7 @@ class CheckpointReader:
         if details:
             rows = [details["context_acc"][key] for key in self.test_keys]
         else:
-            rows = [[record[f"env{i}_in_acc"]] for i in self.tests]
+            rows = [[record[f"env{i}_{self.test_part}_acc"]] for i in self.tests]
         accuracy = np.array(rows, dtype=float).reshape(len(self.tests), len(self.run.sizes))
         iid = records.mean_accuracy(record, self.held_out_keys)
         score = records.mean_accuracy(record, self.selection_keys) if self.fixed else iid

@@ -56,6 +56,7 @@ def setup_of(run: Run) -> Setup:
     )
     chosen = sorted(chosen_hparams(run.args).items(), key=lambda kv: (kv[0] != "preset", kv[0]))
     flags = [(f"--{k}", run.args[k]) for k, v in _FLAGS.items() if run.args.get(k, v) != v]
+    flags += [(f"--{name}", run.args[name]) for name in run.telling_args]
     overrides = [(f"evaluated {k}", v) for k, v in sorted(evaluation.get("overrides", {}).items())]
     recorded = [(key, run.details.get(key)) for key in _RECORDED] if run.details else []
     return Setup(method, _as_text([*chosen, *flags, *overrides]), _as_text(recorded))

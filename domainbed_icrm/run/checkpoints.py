@@ -5,24 +5,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from domainbed_icrm import records
+from domainbed_icrm import records, registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import atomic_write
 from domainbed_icrm.records import Record
 from domainbed_icrm.run.job_data import JobData
+from domainbed_icrm.run.unpickling import load_plain
 
 FORMAT = 1
-# The host's random hyperparameters are numpy scalars, and it saves them with its weights.
-_NUMPY_SCALARS: list[Any] = [
-    np.float64(0).__reduce__()[0],
-    (np.float64(0).__reduce__()[0], "numpy.core.multiarray.scalar"),
-    np.dtype,
-    *(type(np.dtype(kind)) for kind in ("float64", "float32", "int64", "int32", "bool")),
-]
 
 
 def save(path: Path, contents: dict[str, Any]) -> None:
@@ -34,8 +27,7 @@ def save(path: Path, contents: dict[str, Any]) -> None:
 
 def load(path: Path) -> dict[str, Any]:
     try:
-        with torch.serialization.safe_globals(_NUMPY_SCALARS):
-            contents = torch.load(path, map_location="cpu", weights_only=True)
+        contents = load_plain(path)
         version = contents.get(records.KEY, {}).get("format", FORMAT)
     except Exception as error:
         raise UserError(
@@ -49,7 +41,7 @@ def load(path: Path) -> dict[str, Any]:
 
 def model_file(algorithm: nn.Module, data: JobData, record: Record) -> dict[str, Any]:
     """DomainBed's `model.pkl`, plus what it takes to use the model without its dataset."""
-    dataset = data.dataset
+    dataset, entry = data.dataset, registry.algorithm(record["args"]["algorithm"])
     return {
         "args": record["args"],
         "model_input_shape": tuple(dataset.input_shape),
@@ -60,6 +52,7 @@ def model_file(algorithm: nn.Module, data: JobData, record: Record) -> dict[str,
         records.KEY: {
             "format": FORMAT,
             "record": record,
+            "built_in": registry.is_built_in("algorithm", entry.base or entry.name),
             "class_names": [str(name) for name in dataset.class_names],
             "preprocessing": asdict(dataset.preprocessing) if dataset.preprocessing else None,
         },

@@ -13,6 +13,7 @@ import torch
 from domainbed_icrm import registry
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.files import PARTIAL_SUFFIX, write_error, write_text
+from domainbed_icrm.hparam_owners import for_checkout
 from domainbed_icrm.job_folder import DIVERGED, JobFolder, State
 from domainbed_icrm.run.devices import choose_device, default_workers
 from domainbed_icrm.run.distributed import Group
@@ -144,7 +145,7 @@ def _introduce(training: Training, asked: JobArgs) -> None:
         f"torch {torch.__version__} on {training.device} x {training.group.size}, "
         f"{torch.get_num_threads()} threads"
     )
-    print("hparams:", json.dumps(training.hparams, sort_keys=True))
+    print("hparams:", json.dumps(for_checkout(training.hparams), sort_keys=True))
     if data.dataset.fixed_split and asked.test_envs not in (None, args.test_envs):
         print(f"note: {args.dataset} fixes its own test environments, so --test_envs is not used.")
     if not data.parts("train", "out"):

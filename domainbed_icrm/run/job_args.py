@@ -1,7 +1,9 @@
 """A job's arguments, under the names of DomainBed's train script."""
 
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from domainbed_icrm import hparams, registry
 from domainbed_icrm.errors import UserError
@@ -65,4 +67,6 @@ class JobArgs:
             | {"hparams": hparams.parse(job.hparams), "test_envs": job.test_envs or [0]}
             for job in (self, self.from_mapping(stored))
         )
+        if stored.get("val_envs"):
+            return ["val_envs"]
         return [name for name in ours if name not in ignored and ours[name] != theirs[name]]

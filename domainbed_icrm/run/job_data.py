@@ -1,6 +1,7 @@
 """A job's dataset, with each environment's role and splits."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from domainbed_icrm.data.splits import Split
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import Hparams
+from domainbed_icrm.hparam_owners import for_checkout, for_plugins
 from domainbed_icrm.methods.state import leaving_no_trace, seed_everything
 from domainbed_icrm.records import Role
 from domainbed_icrm.run.job_args import JobArgs
@@ -63,8 +65,12 @@ def load_dataset(args: JobArgs, hparams: Hparams) -> EnvironmentDataset:
         # Refuse before a slow load where possible; `load_data` checks the other datasets.
         _check_test_envs(args, len(dataset_class.ENVIRONMENTS))
     seed_everything(args.seed)
+    host = registry.host()
     try:
-        source = dataset_class(args.data_dir, args.test_envs or [0], hparams)
+        with host.opening_data() if host and entry.from_host else nullcontext():
+            given = for_checkout(hparams) if entry.from_host else hparams
+            source = dataset_class(args.data_dir, args.test_envs or [0], given)
+        hparams.update(for_plugins(given))  # A fork's dataset may leave values for its algorithm.
     except (OSError, RuntimeError, EOFError) as error:
         cause = " ".join(str(error).split())[:400]
         raise UserError(f"Cannot load {entry.name} from {args.data_dir}: {cause}") from error
@@ -101,6 +107,8 @@ def load_data(args: JobArgs, hparams: Hparams) -> JobData:
 
 def reload_data(args: dict[str, Any], hparams: Hparams, data_dir: str | None = None) -> JobData:
     """The data of a job that has run, optionally from another folder."""
+    if args.get("val_envs"):
+        raise UserError("The job has a fork's --val_envs, whose splits only the fork can make.")
     job = JobArgs.from_mapping(args)
     with leaving_no_trace():
         return load_data(replace(job, data_dir=data_dir or job.data_dir), hparams)

@@ -13,6 +13,7 @@ from domainbed_icrm import records, registry
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.files import write_error, write_text
+from domainbed_icrm.hparam_owners import for_checkout
 from domainbed_icrm.job_folder import JobFolder
 from domainbed_icrm.methods import state
 from domainbed_icrm.records import Record
@@ -154,7 +155,7 @@ class Loop:
             "epoch": step * training.hparams["batch_size"] / smallest,
             "mem_gb": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0,
             "args": training.args.to_dict(),
-            "hparams": training.hparams,
+            "hparams": for_checkout(training.hparams),
         }
 
     def _publish(self) -> None:

@@ -11,6 +11,7 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.files import write_text
 from domainbed_icrm.hooks import Hparams
+from domainbed_icrm.hparam_owners import for_checkout
 from domainbed_icrm.job_folder import JobFolder
 from domainbed_icrm.records import Evaluation, Record
 from domainbed_icrm.run.devices import autocast, choose_device, default_workers
@@ -74,7 +75,7 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
     record[records.KEY]["evaluation"] = evaluation
     if details:  # The row belongs with the jobs that it was trained beside.
         record[records.KEY]["host"] = details["host"]
-    record |= {"step": trained["step"], "hparams": hparams}
+    record |= {"step": trained["step"], "hparams": for_checkout(hparams)}
     record["args"] = model.args | {"algorithm": name}
     _store(folder, record)
     return record

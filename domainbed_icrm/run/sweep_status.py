@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.files import write_error, write_text
+from domainbed_icrm.files import subfolders, write_error, write_text
 from domainbed_icrm.job_folder import JobFolder, State
 
 FORMAT = 1
@@ -44,7 +44,7 @@ def _planned(output_dir: Path) -> list[str]:
 def show_folder(output_dir: Path) -> int:
     if not output_dir.is_dir():
         raise UserError(f"There is no folder {output_dir}. Name the sweep's --output_dir.")
-    found = [JobFolder(path) for path in output_dir.glob("*/")]
+    found = [JobFolder(path) for path in subfolders(output_dir)]
     names = {f.path.name for f in found if f.status_file.exists() or f.out_log.exists()}
     return show([JobFolder(output_dir / name) for name in sorted({*names, *_planned(output_dir)})])
 

@@ -8,6 +8,7 @@ from typing import Any
 from domainbed_icrm import records
 from domainbed_icrm.errors import import_extra
 from domainbed_icrm.hooks import Hparam, Hparams, hookimpl
+from domainbed_icrm.hparam_owners import for_plugins
 from domainbed_icrm.hparams import BOOLEAN
 
 
@@ -24,7 +25,7 @@ def domainbed_check_hparams(hparams: Hparams) -> None:
 
 @hookimpl
 def domainbed_checkpoint(job_dir: Path, record: Mapping[str, Any]) -> None:
-    if not record["hparams"].get("tensorboard"):
+    if not for_plugins(record["hparams"]).get("tensorboard"):
         return
     from torch.utils.tensorboard import SummaryWriter
 

@@ -11,10 +11,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from domainbed_icrm import records, registry
+from domainbed_icrm.algorithms import MAP_SUFFIX
+from domainbed_icrm.data.pictures import open_image
 from domainbed_icrm.data.preprocessing import Preprocessing
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import Hparams
-from domainbed_icrm.hparams import with_defaults
+from domainbed_icrm.hparam_owners import HOSTS, contested, for_plugins
+from domainbed_icrm.hparams import plugin_specs, with_defaults
 from domainbed_icrm.job_folder import JobFolder
 from domainbed_icrm.methods.icrm import ICRMNetwork
 from domainbed_icrm.methods.scoring import as_method
@@ -58,7 +61,7 @@ class TrainedModel(nn.Module):
         """Pictures or image files -> a batch, prepared as the dataset prepared its own."""
         if self.preprocessing is None:
             raise UserError(f"{self.args['dataset']} has no image preprocessing; pass tensors.")
-        opened = (i if isinstance(i, Image.Image) else Image.open(Path(i)) for i in images)
+        opened = (i if isinstance(i, Image.Image) else open_image(Path(i)) for i in images)
         return torch.stack([self.preprocessing(image) for image in opened])
 
     @torch.no_grad()
@@ -127,10 +130,27 @@ def load_model(
     """With `as_algorithm`, ERM's weights go into a method that adapts them at test time."""
     saved = checkpoints.load(model_path(JobFolder(Path(job_dir)), checkpoint))
     args = saved["args"]
-    name = as_algorithm or args["algorithm"]
+    name = _trained_by(saved) if as_algorithm in (None, args["algorithm"]) else str(as_algorithm)
     stored = {
         key: value.item() if isinstance(value, np.generic) else value
         for key, value in saved["model_hparams"].items()
     }
-    values = with_defaults(name, args["dataset"], stored | (overrides or {}))
+    if records.KEY not in saved:  # The checkout's own job: every name in it is the checkout's.
+        theirs = contested(stored.keys() & plugin_specs())
+        stored = {HOSTS * (key in theirs) + key: value for key, value in stored.items()}
+        stored["backbone"] = "host"
+    values = with_defaults(name, args["dataset"], for_plugins(stored) | (overrides or {}))
     return TrainedModel(saved, name, values).to(choose_device(device))
+
+
+def _trained_by(saved: dict[str, Any]) -> str:
+    """Here the name may mean a fork's method, or ours, where in training it meant the other."""
+    name: str = saved["args"]["algorithm"]
+    own = [e for owner, e in registry.owned_entries("algorithm") if owner == registry.DISTRIBUTION]
+    if name.removesuffix(MAP_SUFFIX) not in [entry.name for entry in own if not entry.stand_in]:
+        return name
+    if records.KEY in saved and saved[records.KEY].get("built_in", True):
+        return registry.algorithm(registry.PREFIX + name).name
+    if registry.is_built_in("algorithm", name.removesuffix(MAP_SUFFIX)):
+        raise UserError(f"This model's {name} is a fork's or a plugin's own. Load it beside that.")
+    return name

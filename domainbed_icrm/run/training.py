@@ -73,7 +73,11 @@ class Training:
             vars(self.method)["batches_are_pooled"] = True
 
         self.loader = Loader(self.data.environments, workers)
-        if entry.name in FAMILY and hparams["freeze_backbone"] and len(shape) > 1:
+        if (
+            registry.built_in_name("algorithm", entry.name) in FAMILY
+            and hparams["freeze_backbone"]
+            and len(shape) > 1
+        ):
             if hparams["data_augmentation"] and not all(e.in_memory for e in dataset.datasets):
                 raise UserError("freeze_backbone caches features: set data_augmentation to false.")
             self.data = as_features(self.data, self.algorithm.featurizer, self.loader)

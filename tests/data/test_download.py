@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
+import gdown
 import pytest
 
 from domainbed_icrm import UserError
@@ -144,7 +145,8 @@ def test_absolute_names_and_too_many_files_are_refused(server, tmp_path, monkeyp
 
 def test_drive_addresses_go_through_gdown(server, tmp_path, monkeypatch):
     monkeypatch.setattr(download, "DRIVE", server.url)
-    server.replies = [("cut", GOOD), GOOD]
+    notices_a_cut = int(gdown.__version__.split(".")[0]) >= 5
+    server.replies = [("cut", GOOD)] * notices_a_cut + [GOOD]
     install([server.archive], tmp_path)
     assert snapshot(tmp_path) == INSTALLED
 

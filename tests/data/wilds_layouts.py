@@ -35,7 +35,7 @@ def iwildcam(root):
     return root
 
 
-def fmow(root):
+def fmow(root, countries=("FRA", "KEN")):
     folder = _folder(root, "fmow", "1.1")
     rows = [["split", "category", "country_code", "timestamp"]]
     when = [("seq", 2002), ("train", 2002), ("val", 2014), ("test", 2016), ("test", 2017)]
@@ -43,10 +43,11 @@ def fmow(root):
         split, year = when[i % 5]
         time = f"{year}-03-04T05:06:07{'.123' if i % 2 else ''}Z"
         category = ("airport", "airport_hangar", "airport_terminal")[i % 3]
-        rows.append([split, category, "FRA" if i < 15 else "KEN", time])
+        rows.append([split, category, countries[i * len(countries) // 30], time])
         put(folder / "images" / f"rgb_img_{i}.png", (i % 3, year - 2002, i))
     write_csv(folder / "rgb_metadata.csv", rows)
     regions = [["alpha-3", "region"], ["FRA", "Europe"], ["KEN", "Africa"]]
+    regions += [["CHN", "Asia"], ["USA", "Americas"], ["AUS", "Oceania"]][: len(countries) - 2]
     write_csv(folder / "country_code_mapping.csv", regions)
     return root
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_icrm import records
-from domainbed_icrm.host.environment_names import names_in
+from domainbed_icrm.host.checkout import Checkout
 from domainbed_icrm.report.results import load_results
 from domainbed_icrm.report.scores import estimate
 from tests.report.sweeps import (
@@ -176,16 +176,18 @@ def test_the_hosts_own_sweep_gives_the_hosts_tables(host, tmp_path, capsys):
         assert " ".join(table.split()) in ours
     values = [0.1, 0.25, 0.7]
     assert estimate(values)[:2] == collect_results.format_mean(values, False)[:2]
-    names = names_in((host / "domainbed/datasets.py").read_text())
+    names = Checkout(host).environment_names()
     for name in [name for name in datasets.DATASETS if hasattr(datasets, name) and name in names]:
         assert names[name] == list(getattr(datasets, name).ENVIRONMENTS)
 
 
-def test_environment_names_are_inherited_but_never_computed():
-    source = (
+def test_environment_names_are_inherited_but_never_computed(tmp_path):
+    (tmp_path / "domainbed").mkdir()
+    (tmp_path / "domainbed" / "datasets.py").write_text(
+        "DATASETS = []\n"
         "class A:\n ENVIRONMENTS = None\n"
         "class B(A):\n ENVIRONMENTS = ['x', 1]\n"
         "class C(B):\n pass\n"
         "class D(B):\n ENVIRONMENTS = list(range(3))\n"
     )
-    assert names_in(source) == {"B": ["x", "1"], "C": ["x", "1"]}
+    assert Checkout(tmp_path).environment_names() == {"B": ["x", "1"], "C": ["x", "1"]}

@@ -12,6 +12,7 @@ from domainbed_icrm.data.prepare.download import download, is_address
 from domainbed_icrm.data.prepare.staging import check_free, publish, staging_area
 from domainbed_icrm.data.prepare.unpack import gunzip, unpack
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.files import subfolders
 
 GB = 10**9
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip")
@@ -141,8 +142,10 @@ def _verify(file: Path, archive: Archive, location: str) -> None:
     if not archive.checksum:
         return
     algorithm, _, expected = archive.checksum.partition(":")
+    found = hashlib.new(algorithm, usedforsecurity=False)
     with file.open("rb") as opened:
-        found = hashlib.file_digest(opened, lambda: hashlib.new(algorithm, usedforsecurity=False))
+        while chunk := opened.read(2**20):
+            found.update(chunk)
     if found.hexdigest() != expected:
         raise UserError(
             f"{location}: expected the {algorithm} {expected}, found {found.hexdigest()}. "
@@ -156,5 +159,5 @@ def _find(archive: Archive, unpacked: Path) -> Path | None:
     for _ in range(MAX_WRAPPING + 1):
         if match := next(filter(archive.is_at, level), None):
             return match
-        level = [p for folder in level for p in sorted(folder.glob("*/")) if not is_stray(p.name)]
+        level = [p for folder in level for p in subfolders(folder) if not is_stray(p.name)]
     return None

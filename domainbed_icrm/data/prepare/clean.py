@@ -44,7 +44,8 @@ class _ArraysOnly(pickle.Unpickler):
             "numpy.ndarray",
         ):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}")
-        return super().find_class(module, name)
+        core = np.ndarray(0).__reduce__()[0].__module__.rpartition(".")[0]  # This numpy's name.
+        return super().find_class(module.replace("numpy._core", core), name)
 
 
 def read_cifar(folder: Path) -> Clean:

@@ -1,5 +1,6 @@
 """Fetching one file over HTTP or from Google Drive."""
 
+import inspect
 import sys
 import time
 from pathlib import Path
@@ -25,6 +26,7 @@ class _Sink:
     def __init__(self, file: BinaryIO, address: str, limit: int) -> None:
         self.file, self.address, self.limit = file, address, limit
         self.resumable = False
+        self.announced = 0
 
     def write(self, chunk: bytes) -> int:
         self._check_size(len(chunk))
@@ -49,6 +51,9 @@ class _Sink:
             self.resumable = ranges and "Content-Encoding" not in headers
             if headers.get("Content-Length", "").isdecimal():
                 self._check_size(int(headers["Content-Length"]))
+                self.announced = int(headers["Content-Length"]) * (
+                    "Content-Encoding" not in headers
+                )
 
     def _check_size(self, more: int) -> None:
         if self.file.tell() + more > self.limit:
@@ -56,7 +61,6 @@ class _Sink:
 
 
 def download(address: str, path: Path, limit: int) -> None:
-    from gdown.exceptions import DownloadError, FileURLRetrievalError
     from requests import RequestException
 
     print(f"Downloading {address}", file=sys.stderr)
@@ -66,10 +70,10 @@ def download(address: str, path: Path, limit: int) -> None:
             try:
                 _attempt(sink)
                 return
-            except (RequestException, DownloadError) as error:
+            except RequestException as error:
                 cause = " ".join(str(error).split())[:300]
                 status = getattr(getattr(error, "response", None), "status_code", 500)
-                lasting = isinstance(error, FileURLRetrievalError | ValueError) or (
+                lasting = isinstance(error, ValueError) or (
                     400 <= status < 500 and status not in PASSING_STATUSES
                 )
                 if lasting or pause is None:
@@ -79,13 +83,11 @@ def download(address: str, path: Path, limit: int) -> None:
 
 
 def _attempt(sink: _Sink) -> None:
-    import gdown
     import pooch
+    from requests import RequestException
 
     if sink.address.startswith(DRIVE):
-        sink.restart()
-        gdown.download(sink.address, sink, use_cookies=False, timeout=TIMEOUT)  # type: ignore[arg-type]
-        return
+        return _from_drive(sink)
     fetch = pooch.HTTPDownloader(
         progressbar=True,
         chunk_size=2**16,
@@ -94,3 +96,28 @@ def _attempt(sink: _Sink) -> None:
         hooks={"response": sink.on_response},
     )
     fetch(sink.address, sink, None)
+    if sink.file.tell() < sink.announced:  # urllib3 1 lets that pass.
+        raise RequestException(f"it broke off after {sink.file.tell():,} bytes")
+
+
+def _from_drive(sink: _Sink) -> None:
+    """Whatever version of gdown is there: old ones take no timeout, and return None on failure."""
+    import gdown
+    from requests import RequestException
+
+    fetch: Any = gdown.download
+    patience = {"timeout": TIMEOUT} if "timeout" in inspect.signature(fetch).parameters else {}
+    sink.restart()
+    try:
+        if fetch(sink.address, sink, use_cookies=False, **patience) is None:
+            raise RuntimeError("no file came")
+    except (OSError, UserError):
+        raise
+    except Exception as error:
+        if type(error).__name__ == "DownloadError":  # A connection that broke off.
+            raise RequestException(error) from error
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"Cannot download {sink.address} with gdown {gdown.__version__}: {cause}. "
+            "Upgrade gdown, or fetch the file in a browser and give it with --archive."
+        ) from error

@@ -9,9 +9,10 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
-from typing import IO, Self
+from typing import IO
 
 from tqdm import tqdm
+from typing_extensions import Self
 
 from domainbed_icrm.errors import UserError
 

@@ -1,0 +1,41 @@
+"""Arguments in a fork's records that DomainBed does not have, and so may mean anything."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+
+from domainbed_icrm.report.runs import Run
+from domainbed_icrm.report.setups import setup_of
+from domainbed_icrm.run.job_args import JobArgs
+
+UNDERSTOOD = frozenset({*(field.name for field in fields(JobArgs)), "val_envs"})
+
+
+def account_for_fork_args(runs: Sequence[Run], warn: Callable[[str], None]) -> None:
+    """Warn of them. Where they are all that tells two jobs apart, they make separate rows."""
+    unknown = sorted({name for run in runs for name in run.args.keys() - UNDERSTOOD})
+    if not unknown:
+        return
+    alike = defaultdict(list)
+    for run in runs:
+        job = (run.trial, run.draw, *run.test_envs)
+        alike[run.args["dataset"], run.data, setup_of(run), job].append(run)
+    telling = [name for name in unknown if any(_varies(name, twins) for twins in alike.values())]
+    for run in runs:
+        run.telling_args = tuple(name for name in telling if name in run.args)
+    pooled = [name for name in unknown if name not in telling and _varies(name, runs)]
+    warn(
+        f"The records have arguments that domainbed-icrm does not understand: {_flags(unknown)}. "
+        "If they change the splits or the selection, use the fork's own collect_results."
+        + f" Jobs that differ in {_flags(pooled)} are pooled."
+        * bool(pooled)
+    )
+
+
+def _varies(name: str, runs: Sequence[Run]) -> bool:
+    return len({json.dumps(run.args.get(name), sort_keys=True) for run in runs}) > 1
+
+
+def _flags(names: Sequence[str]) -> str:
+    return ", ".join(f"--{name}" for name in names)

@@ -23,8 +23,11 @@ def host_module(name: str) -> ModuleType:
         if name == "datasets":
             wilds_patch.skip_version_check()
         module = importlib.import_module(f"domainbed.{name}")
-    except (ImportError, SyntaxError) as error:
-        raise UserError(f"The checkout {found.root} fails to import {name}: {error}.") from error
+    except Exception as error:  # Most often it was written for another version of a library.
+        raise UserError(
+            f"The checkout {found.root} fails to import {name}: {error!r}. Repair that, or use "
+            "only plugins' names, such as icrm:ERM."
+        ) from error
     if (networks := sys.modules.get("domainbed.networks")) and found.has("networks"):
         patches.add_backbones(networks)  # The start-up hook may be off.
     return module

@@ -1,5 +1,6 @@
 """The flags that a fork has added to DomainBed's scripts."""
 
+import re
 from collections.abc import Sequence
 
 from domainbed_icrm.cli.host_flags import HOST_FLAGS
@@ -28,7 +29,7 @@ def script_words(command: str) -> set[str]:
 
 def fork_flags(command: str) -> set[str]:
     usual = {f"--{name}" for name in HOST_FLAGS.get(command, "").split()}
-    return {word for word in script_words(command) if word.startswith("--")} - usual
+    return {word for word in script_words(command) if re.match(r"--\w", word)} - usual
 
 
 def fork_flags_among(command: str, argv: Sequence[str]) -> list[str]:

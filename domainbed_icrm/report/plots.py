@@ -199,7 +199,7 @@ def _curve_name(row: RowScores) -> str:
 def _harmonic_contours(axes: Axes) -> None:
     limits = axes.get_xlim(), axes.get_ylim()
     iid, ood = np.meshgrid(*(np.linspace(max(low, 1e-6), high, 60) for low, high in limits))
-    lines = axes.contour(iid, ood, 2 * iid * ood / (iid + ood), 5, colors="0.75", linewidths=0.6)
-    lines.set_zorder(0)
+    means = 2 * iid * ood / (iid + ood)
+    lines = axes.contour(iid, ood, means, 5, colors="0.75", linewidths=0.6, zorder=0)
     axes.clabel(lines, fmt="HM %g", fontsize=7, colors="0.45", zorder=1)
     axes.set(xlim=limits[0], ylim=limits[1])

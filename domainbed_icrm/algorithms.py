@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from domainbed_icrm import registry
-from domainbed_icrm.backbones import is_from_scratch
+from domainbed_icrm.backbones import is_pretrained
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import AlgorithmEntry, Hparam, Hparams, Rule, hookimpl
 from domainbed_icrm.hparams import BOOLEAN, integer, number, one_of, optional
@@ -150,14 +150,10 @@ def _transformer(preset: str) -> dict[str, Hparam]:
         "positions": Hparam("none" if quick else "learned", rule=one_of("learned", "none")),
         "head_init": Hparam("gpt2" if quick else "xavier", rule=one_of("xavier", "gpt2")),
         "sequences_per_pass": Hparam(0, rule=integer(0)),
-        "freeze_bn": Hparam(_is_pretrained),
+        "freeze_bn": Hparam(is_pretrained),
         "freeze_backbone": Hparam(False, rule=BOOLEAN),
         "compile": Hparam(False, rule=BOOLEAN),
     }
-
-
-def _is_pretrained(hparams: Hparams) -> bool:
-    return not is_from_scratch(hparams["backbone"]) and hparams["weights"] != "none"
 
 
 def _family_on(dataset: str, preset: str) -> dict[str, Hparam]:
@@ -209,6 +205,25 @@ def domainbed_check_hparams(algorithm: str, hparams: Hparams) -> None:
         raise UserError(f"{algorithm} takes a finite difference, which needs precision fp32.")
     if algorithm.removesuffix(MAP_SUFFIX) in FAMILY and hparams.get("freeze_backbone"):
         raise UserError(f"{algorithm} adapts the backbone, so it cannot have freeze_backbone.")
+
+
+@hookimpl
+def domainbed_unused_hparams(algorithm: str, hparams: Hparams) -> dict[str, str]:
+    unused: dict[str, str] = {}
+    if not max(hparams["context_sizes"]):
+        unused |= dict.fromkeys(TEST_TIME_HPARAMS, "context_sizes has no size above 0")
+    if algorithm in FAMILY and hparams["batch_size"] <= hparams["context_length"]:
+        unused["context_length"] = f"a sequence cannot outgrow batch_size ({hparams['batch_size']})"
+    if algorithm.endswith(MAP_SUFFIX):
+        if hparams["map_second_order"]:
+            unused["map_epsilon"] = "map_second_order takes no finite difference"
+        if (hparams["map_connection"], hparams["map_init"]) == ("serial", "identity"):
+            unused["map_init_scale"] = "a serial adapter starts as the identity from zero"
+    for start in [name for name in hparams if name.endswith("penalty_anneal_iters")]:
+        if hparams["steps"] and hparams[start] >= hparams["steps"]:
+            weight = start.replace("penalty_anneal_iters", "lambda")
+            unused[weight] = f"it applies from step {hparams[start]} ({start}), after the last"
+    return unused
 
 
 def _check_transformer(algorithm: str, hparams: Hparams) -> None:

@@ -1,5 +1,6 @@
 """The catalogue of backbones. Any other value of `backbone` names a timm model."""
 
+from domainbed_icrm import registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import BackboneEntry, Hparams, hookimpl
 from domainbed_icrm.registry import PREFIX
@@ -25,13 +26,35 @@ FROM_SCRATCH = [
 def domainbed_backbones() -> list[BackboneEntry]:
     return [
         *FROM_SCRATCH,
-        BackboneEntry("resnet18", _TIMM, "ResNet-18 with torchvision's first ImageNet weights"),
-        BackboneEntry("resnet50", _TIMM, "ResNet-50 with torchvision's first ImageNet weights"),
+        BackboneEntry(
+            "resnet18",
+            _TIMM,
+            "ResNet-18 with torchvision's first ImageNet weights",
+            pretrained=True,
+        ),
+        BackboneEntry(
+            "resnet50",
+            _TIMM,
+            "ResNet-50 with torchvision's first ImageNet weights",
+            pretrained=True,
+        ),
     ]
 
 
 def is_from_scratch(backbone: str) -> bool:
     return any(entry.name == backbone.removeprefix(PREFIX) for entry in FROM_SCRATCH)
+
+
+def is_pretrained(hparams: Hparams) -> bool:
+    """A name that no plugin has is timm's."""
+    entry = registry.plugin_entry("backbone", hparams["backbone"])
+    return getattr(entry, "pretrained", entry is None) and hparams["weights"] != "none"
+
+
+@hookimpl
+def domainbed_unused_hparams(hparams: Hparams) -> dict[str, str]:
+    name = hparams["backbone"]
+    return {"weights": f"{name} always starts untrained"} if is_from_scratch(name) else {}
 
 
 @hookimpl

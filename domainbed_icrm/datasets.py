@@ -142,6 +142,7 @@ _CATALOGUE: list[tuple[DatasetEntry, Defaults]] = [
             "domainbed_icrm.data.colored_mnist_shift:ColoredMNISTShift",
             "ColoredMNIST with five test shifts in one run",
             fixed_split=True,
+            separate_tests=True,
             small_images=True,
         ),
         _colored_mnist_shift,

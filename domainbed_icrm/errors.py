@@ -14,6 +14,14 @@ class DivergedError(ArithmeticError):
     """A loss or a prediction is not finite."""
 
 
+class SignalledError(KeyboardInterrupt):
+    """A signal ended the command, whose jobs have saved."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.number = number
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name closest to `name`, or "" if none is close."""
     by_folded = {candidate.casefold(): candidate for candidate in known}

@@ -5,7 +5,7 @@ examples of the same split, never including itself. docs/protocol.md has the rul
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import tee
 from typing import Any
@@ -35,6 +35,7 @@ class Block:
     columns: Sequence[tuple[int, int]]
     #: True if the context is shorter than asked for, or holds repeats.
     short: bool
+    repeats: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Score:
     predictions: np.ndarray
     accuracy: list[float]
     repeated_context: bool
+    short_context: bool = False
 
 
 def block_size(n: int) -> int:
@@ -75,7 +77,7 @@ def plan_blocks(
             picks = order[picks + len(queries) * (picks >= start)]
         context = np.resize(picks, longest) if available else picks
         columns = [(column, min(size, len(context))) for column, size in enumerate(sizes)]
-        yield Block(queries, context, columns, available < longest)
+        yield Block(queries, context, columns, available < longest, 0 < available < longest)
 
 
 def _in_natural_order(n: int, sizes: Sequence[int]) -> Iterator[Block]:
@@ -84,6 +86,13 @@ def _in_natural_order(n: int, sizes: Sequence[int]) -> Iterator[Block]:
         for column, size in enumerate(sizes):
             context = np.arange(max(0, row - size), row)
             yield Block(np.array([row]), context, [(column, len(context))], len(context) < size)
+
+
+def form_of(method: Method, hparams: Mapping[str, Any]) -> str:
+    """One `--hparams` serves a whole sweep, and only some of its methods have a batch form."""
+    return (
+        hparams.get("eval_form", "protocol") if hasattr(method, "answer_together") else "protocol"
+    )
 
 
 def _generator(split: Split, trial_seed: int) -> np.random.Generator:
@@ -103,26 +112,35 @@ class Evaluator:
     form: str = "protocol"
     #: Called between passes; it may raise to abandon the evaluation.
     heartbeat: Callable[[], None] = lambda: None
+    _undo: Callable[[], None] = field(default=lambda: None, init=False, repr=False)
 
     def score(self, split: Split, sizes: Sequence[int], other: Split | None = None) -> Score:
         predictions = torch.full((len(sizes), len(split)), -1, device=self._device)
-        finite, short = torch.tensor(True, device=self._device), False
+        finite, short, repeats = torch.tensor(True, device=self._device), False, False
         for block, logits in self.logits(split, sizes, other):
             columns = torch.tensor([column for column, _ in block.columns])
             predictions[columns[:, None], torch.from_numpy(block.queries)] = logits.argmax(-1)
             finite &= logits.isfinite().all()
-            short |= block.short
+            short |= block.short and not block.repeats
+            repeats |= block.repeats
         if not finite:
             raise DivergedError(f"the logits for environment {split.env.name} are not finite")
         classes = predictions.cpu().numpy()
-        return Score(classes, (classes == split.labels).mean(1).tolist(), short)
+        return Score(classes, (classes == split.labels).mean(1).tolist(), repeats, short)
 
     def logits(
         self, split: Split, sizes: Sequence[int], other: Split | None = None
     ) -> Iterator[tuple[Block, Tensor]]:
         """Each block, with its logits [columns, queries, classes]. Use it up before going on."""
         self.method.check_context_size(max(sizes))
-        with torch.no_grad(), evaluating(self.method), leaving_no_trace(self.method):
+        method = self.method
+        with (
+            torch.no_grad(),
+            evaluating(method),
+            leaving_no_trace(method),
+            method.guarded() as undo,
+        ):
+            self._undo = undo
             if not self.method.uses_context or not max(sizes):
                 results = self._without_context(split, range(len(sizes)))
             elif self.form == "batch":
@@ -131,6 +149,7 @@ class Evaluator:
                 results = self._in_blocks(split, sizes, other)
             for result in results:
                 self.heartbeat()
+                undo()
                 yield result
 
     def _without_context(
@@ -193,6 +212,7 @@ class Evaluator:
         for _, x in self._passes(split):
             self.heartbeat()
             parts.append(self.method.encode(x))
+            self._undo()
         return torch.cat(parts)
 
     def _passes(self, split: Split) -> Iterator[tuple[np.ndarray, Tensor]]:

@@ -96,6 +96,8 @@ class DatasetEntry(Entry):
     needs_data_dir: bool = True
     #: Selects the search ranges for small networks, here and in the host.
     small_images: bool = False
+    #: True if its test environments are degrees of one shift, whose mean says little.
+    separate_tests: bool = False
     from_host: bool = False
 
 
@@ -110,9 +112,12 @@ class LauncherEntry(Entry):
     waits: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BackboneEntry(Entry):
     """A function `(input_shape, hparams)` that gives a module with an attribute `n_outputs`."""
+
+    #: True if it comes with trained weights, whose BatchNorm ICRM's family then freezes.
+    pretrained: bool = False
 
 
 class Host(Protocol):
@@ -123,6 +128,10 @@ class Host(Protocol):
     @property
     def commit(self) -> str:
         """The checkout's commit, or "unknown"."""
+
+    @property
+    def edited(self) -> bool:
+        """True if its Python files have uncommitted changes."""
 
     def entries(self, kind: str) -> Mapping[str, Entry]:
         """Its "algorithm", "dataset" or "launcher" entries, found without importing torch."""
@@ -183,6 +192,13 @@ def domainbed_hparams(algorithm: str, dataset: str, preset: str) -> Mapping[str,
 @hookspec
 def domainbed_check_hparams(algorithm: str, dataset: str, hparams: Hparams) -> None:
     """Raise `UserError` if the values do not fit together. Runs before any job is made."""
+
+
+@hookspec
+def domainbed_unused_hparams(
+    algorithm: str, dataset: str, hparams: Hparams
+) -> Mapping[str, str] | None:
+    """Hyperparameters that other values leave without effect, each with the reason."""
 
 
 @hookspec

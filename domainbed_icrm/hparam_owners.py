@@ -33,7 +33,7 @@ def contested(names: Iterable[str]) -> set[str]:
 
 def for_checkout(hparams: Hparams) -> Hparams:
     names = [key.removeprefix(HOSTS) for key in hparams if key.startswith(HOSTS)]
-    view = dict(hparams) if names else hparams
+    view = hparams.copy() if names else hparams
     for name in names:
         view[PREFIX + name] = view.pop(name)
         if (value := view.pop(HOSTS + name)) != UNSET:
@@ -43,7 +43,7 @@ def for_checkout(hparams: Hparams) -> Hparams:
 
 def for_plugins(hparams: Hparams) -> Hparams:
     names = [key.removeprefix(PREFIX) for key in hparams if key.startswith(PREFIX)]
-    view = dict(hparams) if names else hparams
+    view = hparams.copy() if names else hparams
     for name in names:
         view[HOSTS + name] = view.get(name, UNSET)
         view[name] = view.pop(PREFIX + name)

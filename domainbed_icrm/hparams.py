@@ -5,17 +5,21 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from domainbed_icrm import notices, registry
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.hooks import AlgorithmEntry, DatasetEntry, Hparam, Hparams, Rule
-from domainbed_icrm.hparam_owners import HOSTS, UNSET, contested
+from domainbed_icrm.hparam_owners import HOSTS, SHARED, UNSET, contested
 from domainbed_icrm.registry import PREFIX
 from domainbed_icrm.seeding import seed_hash
 
 PRESETS = ("paper", "release", "quick")
+
+ANY_ENVS = "If yours does not, write `any_envs = True` in its class (a plugin: in its entry)."
 
 BOOLEAN = Rule("true or false", lambda value: value in (True, False))
 TEXT = Rule("a text", lambda value: isinstance(value, str) and bool(value))
@@ -80,13 +84,26 @@ def resolve(
     algorithm: str, dataset: str, chosen: Mapping[str, Any] | None = None, seed: int | None = None
 ) -> Hparams:
     """The defaults, or the random draw for `seed`, with the user's `chosen` values on top."""
+    found = values(algorithm, dataset, chosen, seed)
+    method, data = registry.algorithm(algorithm), registry.dataset(dataset)
+    for name in filter(None, [method.base, method.name]):
+        registry.ask("domainbed_check_hparams", name, data.name, hparams=found)
+    return found
+
+
+def values(
+    algorithm: str, dataset: str, chosen: Mapping[str, Any] | None = None, seed: int | None = None
+) -> Hparams:
+    """`resolve`, without asking whether the values fit together."""
     chosen, for_host = _by_owner(chosen or {})
     method, data = registry.algorithm(algorithm), registry.dataset(dataset)
     preset = chosen.get("preset", PRESETS[0])
     check_value("preset", preset, one_of(*PRESETS))
     ours = _plugin_specs(method.base or method.name, data.name, preset)
-    # A wrapper adds to its base's values, and replaces none.
     added = _plugin_specs(method.name, data.name, preset) if method.base else {}
+    if method.base:  # A wrapper has its base's values, but for those that are given in its name.
+        usual = _plugin_specs("", data.name, preset)
+        ours = _override(ours, {k: v for k, v in added.items() if _differs(v, usual.get(k))})
     if unused := contested([*chosen, *for_host]) - {*ours, *added}:
         added |= {name: spec for name, spec in plugin_specs().items() if name in unused}
     hosts = _host_specs(method, data, seed)
@@ -94,21 +111,33 @@ def resolve(
         hosts[HOSTS + name] = hosts.pop(name, Hparam(UNSET))
     specs = added | _override(_FALLBACKS | hosts, ours)
     _check_chosen(chosen, specs)
+    if chosen.get("examples_per_step") and "batch_size" in chosen:
+        raise UserError("examples_per_step works out each method's batch_size. Give only one.")
     chosen |= {HOSTS + name: value for name, value in for_host.items()}
 
     pending = _Dependent({k: _value(k, spec, seed) for k, spec in specs.items()} | chosen)
-    values = {name: pending[name] for name in pending}
-    values["context_sizes"] = sorted(values["context_sizes"])
+    found = {name: pending[name] for name in pending}
+    found["context_sizes"] = sorted(found["context_sizes"])
     if not method.any_envs:
         if chosen.get("envs_per_step"):
             raise UserError(
                 f"{method.name} may take a minibatch's position in the list for its environment, "
-                "so it needs every environment at each step. Leave out envs_per_step."
+                f"so it needs every environment at each step. Leave out envs_per_step. {ANY_ENVS}"
             )
-        values["envs_per_step"] = 0
-    for name in filter(None, [method.base, method.name]):
-        registry.ask("domainbed_check_hparams", name, data.name, hparams=values)
-    return values
+        found["envs_per_step"] = 0
+    return found
+
+
+def defaults_and_a_draw(algorithm: str, dataset: str, chosen: Hparams) -> list[Hparams]:
+    """Enough to tell whether two searches are the same. A fork may have no working search."""
+    found = [values(algorithm, dataset, chosen)]
+    with suppress(Exception):
+        found.append(values(algorithm, dataset, chosen, seed=1))
+    return found
+
+
+def _differs(spec: Hparam, usual: Hparam | None) -> bool:
+    return usual is None or (not callable(spec.default) and spec.default != usual.default)
 
 
 def _by_owner(chosen: Mapping[str, Any]) -> tuple[Hparams, Hparams]:
@@ -138,11 +167,22 @@ def is_plugins_backbone(value: object) -> bool:
 
 def with_defaults(algorithm: str, dataset: str, stored: Hparams) -> Hparams:
     """A saved job's values, plus any that it lacks: another method's, or a later release's."""
-    specs = _FALLBACKS | _plugin_specs(algorithm, dataset, stored.get("preset", PRESETS[0]))
+    preset, base = stored.get("preset", PRESETS[0]), registry.algorithm(algorithm).base
+    specs = _FALLBACKS | _plugin_specs(algorithm, dataset, preset)
+    specs |= _plugin_specs(base, dataset, preset) if base else {}
     defaults = {name: spec.default for name, spec in specs.items()}
     defaults |= {HOSTS + name: UNSET for name in contested(specs)}
     pending = _Dependent(defaults | stored)
     return {name: pending[name] for name in pending}
+
+
+def declared(algorithm: str, dataset: str, preset: str) -> set[str]:
+    """The names that plugins bring to a job, bar those of DomainBed's that only get a default."""
+    method = registry.algorithm(algorithm)
+    usual = _plugin_specs("", dataset, preset).keys()
+    names = filter(None, [method.name, method.base])
+    own = {key for name in names for key in _plugin_specs(name, dataset, preset)}
+    return (own - usual - _FALLBACKS.keys()) | (usual - SHARED)
 
 
 class _Dependent(dict[str, Any]):
@@ -155,6 +195,12 @@ class _Dependent(dict[str, Any]):
 
 def plugin_specs() -> dict[str, Hparam]:
     """Every hyperparameter that some plugin declares."""
+    plugins = tuple(name for name, _ in registry.plugins().list_name_plugin())
+    return dict(_all_plugin_specs(plugins, registry.host()))
+
+
+@lru_cache(maxsize=4)
+def _all_plugin_specs(*what_they_depend_on: object) -> dict[str, Hparam]:
     pairs = [(name, "") for name in [*registry.every_name("algorithm"), "ERM_MAP"]]
     pairs += [("", name) for name in registry.every_name("dataset")]
     specs = dict(_FALLBACKS)
@@ -186,8 +232,8 @@ def _host_specs(method: AlgorithmEntry, data: DatasetEntry, seed: int | None) ->
         return {}
     # The host gives an unknown dataset its values for large images.
     like = "RotatedMNIST" if data.small_images and not data.from_host else data.name
-    values = checkout.hparams(base.name, like, seed)
-    return _override(_FALLBACKS, {name: Hparam(value) for name, value in values.items()})
+    given = checkout.hparams(base.name, like, seed)
+    return _override(_FALLBACKS, {name: Hparam(value) for name, value in given.items()})
 
 
 def _value(name: str, spec: Hparam, seed: int | None) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -10,8 +10,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from domainbed_icrm import notices, records
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.files import write_text
+from domainbed_icrm.files import write_error, write_text
 
 FORMAT = 1
 #: The exit statuses of `train`, besides 0, 2 for bad input and 128 + a signal's number.
@@ -107,11 +108,39 @@ class JobFolder:
         status = {"format": FORMAT, "args": args, "state": state, "cause": cause}
         write_text(self.status_file, json.dumps(status, sort_keys=True, indent=1))
 
+    def last_record(self) -> dict[str, Any]:
+        """Empty if there is none that can be read."""
+        try:
+            record = json.loads(self.results.read_bytes().splitlines()[-1])
+        except (OSError, ValueError, IndexError):
+            return {}
+        return record if isinstance(record, dict) and "args" in record else {}
+
+    def is_done(self) -> bool:
+        """Also if the `done` file was lost, as when it was not copied."""
+        if self.done.exists():
+            return True
+        if self.resume_point.exists() or not (record := self.last_record()):
+            return False
+        n_steps = record.get(records.KEY, {}).get("n_steps") or record["args"].get("steps")
+        if n_steps is None:  # The host saves its model at the very end.
+            return self.last_model.exists()
+        saved = self.last_model.exists() or record["args"].get("skip_model_save")
+        return bool(saved) and record.get("step") == n_steps - 1
+
+    def restore_done(self) -> None:
+        """Leave a finished job's folder as an undisturbed run does, if it can be written to."""
+        with suppress(OSError, UserError):
+            if not self.done.exists():
+                write_text(self.done, "done")
+                notices.note(f"The job in {self.path} had finished, so its done file is restored.")
+            self.resume_point.unlink(missing_ok=True)
+
     def has_started(self) -> bool:
         return self.path.is_dir() and any(self.path.iterdir())
 
     def state(self) -> State:
-        if self.done.exists():
+        if self.is_done():
             return State.DONE
         if not self.has_started():
             return State.WAITING
@@ -132,6 +161,8 @@ class JobFolder:
             lock.acquire()
         except Timeout:
             raise JobBusyError(f"Another process is running the job in {self.path}.") from None
+        except OSError as error:
+            raise write_error(self.lock_file, error) from error
         try:
             yield
         finally:
@@ -145,5 +176,5 @@ class JobFolder:
                 return False
         except JobBusyError:
             return True
-        except OSError:  # A read-only copy of a sweep: nothing runs in it.
+        except UserError:  # A read-only copy of a sweep: nothing runs in it.
             return False

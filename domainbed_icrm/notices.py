@@ -7,7 +7,7 @@ from contextlib import contextmanager
 #: What it is about, and its text.
 Notice = tuple[str, str]
 
-_told: set[str] = set()
+_told: dict[str, str] = {}
 _held: list[Notice] | None = None
 
 
@@ -15,7 +15,7 @@ def tell(about: str, text: str) -> None:
     if _held is not None:
         _held.append((about, text))
     elif about not in _told:
-        _told.add(about)
+        _told[about] = text
         print(text, file=sys.stderr)
 
 
@@ -25,6 +25,11 @@ def note(text: str, about: str = "") -> None:
 
 def warn(text: str, about: str = "") -> None:
     tell(about or text, f"warning: {text}")
+
+
+def told(about: str) -> str | None:
+    """What was said of it, without its "note:" or "warning:"."""
+    return _told[about].partition(": ")[2] if about in _told else None
 
 
 def forget() -> None:

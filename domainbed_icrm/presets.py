@@ -26,6 +26,7 @@ def domainbed_hparams(preset: str) -> Mapping[str, Hparam]:
         "preset": Hparam(preset, rule=one_of(*PRESETS)),
         "context_sizes": Hparam([0, 25, 50, 75, 100], rule=CONTEXT_SIZES),
         "envs_per_step": Hparam(0, rule=integer(0)),
+        "examples_per_step": Hparam(None, rule=optional(integer(1, 10**7))),
         "backbone": Hparam("host", rule=TEXT),
         "weights": Hparam("pretrained", rule=TEXT),
         "feature_dropout": Hparam(0.0, rule=_BELOW_ONE),

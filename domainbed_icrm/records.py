@@ -5,6 +5,7 @@ one key, `icrm`, laid out as `Details`. Accuracies are fractions. The host's own
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -12,6 +13,8 @@ from typing_extensions import NotRequired
 
 FORMAT = 1
 KEY = "icrm"
+#: Examples per step that differ by more than this make a comparison unfair.
+FAIR_RATIO = 1.25
 
 Record = dict[str, Any]
 Role = Literal["train", "val", "test"]
@@ -27,6 +30,41 @@ class Evaluation(TypedDict):
     context_from: Literal["same", "other"]
     #: The user's changes to the adaptation settings, such as `tent_lr`.
     overrides: dict[str, Any]
+
+
+class Overlap(TypedDict):
+    """Test examples whose content is also in a training or validation environment."""
+
+    examples: int
+    of: int
+    n_pairs: int
+    #: [that environment, the test environment, the count], largest first.
+    pairs: list[list[int]]
+    #: One example's two places, as [environment, index].
+    example: list[list[int]]
+
+
+class Budget(TypedDict):
+    """What training really consumed, as measured on the built algorithm and its data."""
+
+    examples_per_step: float
+    steps: int
+    backbone: str
+    #: None for a backbone without BatchNorm.
+    frozen_bn: bool | None
+    frozen_backbone: bool
+    augmentation: bool
+
+
+class Origin(TypedDict):
+    """What ran. The digests cover only the code that the job can reach."""
+
+    #: Of the checkout's and other plugins' code and defaults, and of this package's.
+    code: str
+    own_code: str
+    #: True if the checkout had uncommitted changes to its Python files.
+    host_edited: bool
+    libraries: dict[str, str]
 
 
 class Details(TypedDict):
@@ -58,10 +96,43 @@ class Details(TypedDict):
     #: The benchmark's own test metrics: name -> the value at each context size.
     official: dict[str, list[float]]
     evaluation: NotRequired[Evaluation]
+    # Version 0.1 wrote none of these.
+    #: The environments in which some queries had a shorter context than was asked for.
+    short_context: NotRequired[list[int]]
+    budget: NotRequired[Budget]
+    origin: NotRequired[Origin]
+    #: A digest of the examples, where `fingerprint` covers only names and sizes.
+    content: NotRequired[str | None]
+    #: None if the examples' content cannot be got at.
+    overlap: NotRequired[Overlap | None]
+    unseen_classes: NotRequired[list[str]]
+    #: Hyperparameters that the user set, and that have no effect on this job.
+    unused_hparams: NotRequired[list[str]]
 
 
 def to_line(record: Record) -> str:
     return json.dumps(record, sort_keys=True) + "\n"
+
+
+def is_of_step(line: str, step: int) -> bool:
+    """Without parsing the line, which may be long or damaged. Keys are sorted, so it is late."""
+    return re.search(rf'"step": {step}[,}}]', line.rpartition(f'"{KEY}": ')[2]) is not None
+
+
+def overlap_sentence(
+    overlap: Overlap, names: Sequence[str], roles: Sequence[str | None], shown: int = 8
+) -> str:
+    def place(env: int) -> str:
+        return f"{roles[env] or ''} {names[env]}".strip()
+
+    pairs = [f"{n:,} of {place(b)} in {place(a)}" for a, b, n in overlap["pairs"][:shown]]
+    more = overlap["n_pairs"] - len(pairs)
+    what = "test examples" if any(roles) else "examples"
+    where = "the training or validation data" if any(roles) else "another environment"
+    return (
+        f"Train/test overlap: {overlap['examples']:,} of {overlap['of']:,} {what} are identical "
+        f"to one in {where} ({'; '.join(pairs)}{f'; {more:,} more pairs' * (more > 0)})."
+    )
 
 
 def default_selection(roles: list[Role]) -> str:

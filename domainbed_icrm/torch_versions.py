@@ -35,5 +35,5 @@ def before_step(hook: Callable[..., None]) -> AbstractContextManager[Any]:
         for kind in Optimizer.__subclasses__():
             step: Any = vars(kind).get("step")
             if getattr(step, "hooked", False) and step.__code__ is not calls_hooks:
-                kind.step = Optimizer.profile_hook_step(step)  # type: ignore[method-assign]
+                kind.step = Optimizer.profile_hook_step(step)  # type: ignore[method-assign, assignment]
     return register_optimizer_step_pre_hook(hook)

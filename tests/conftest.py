@@ -1,11 +1,14 @@
+import contextlib
 import os
+import shlex
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from domainbed_icrm.run.launchers import local
 from tests.forks import write_fork
-from tests.helpers import ROOT, forget_host
+from tests.helpers import ROOT, cli, forget_host
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -59,3 +62,18 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("ICRM_TEST_DATA does not name a folder of real data samples")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """`local` without a new interpreter for each job. Gives the commands that it ran."""
+    ran = []
+
+    def launch(commands):
+        ran.extend(commands)
+        for command in commands:
+            with contextlib.suppress(ValueError):  # A crash would end only the job's process.
+                cli(*shlex.split(command)[3:])
+
+    monkeypatch.setattr(local, "launch", launch)
+    return ran

@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from domainbed_icrm import notices
 from domainbed_icrm.cli.main import main
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -40,6 +41,7 @@ def tiny(**changes):
 def cli(*args):
     """`domainbed-icrm ...` in this process, which spares the start-up."""
     out, err = io.StringIO(), io.StringIO()
+    notices.forget()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             code = main([str(arg) for arg in args])

@@ -116,7 +116,8 @@ def test_the_pool_shares_out_gpus_and_threads():
 
 @pytest.mark.parametrize("name", ["ICRM", "ERM"])
 def test_two_gloo_processes_match_one(name, tmp_path):
-    chosen = {"envs_per_step": 3, "batch_size": 7}  # Three sequences: the shares are uneven.
+    # Five sequences: the shares are uneven, and so are ICRM's numbers of passes.
+    chosen = {"envs_per_step": 5, "batch_size": 7, "sequences_per_pass": 1}
     train(tmp_path / "one", name, steps=8, **chosen).ok()
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -15,7 +15,7 @@ import domainbed_icrm as icrm
 from domainbed_icrm.job_folder import BUSY, JobFolder, State
 from domainbed_icrm.run import checkpoints
 from tests.builders import same
-from tests.helpers import outcome, records, train
+from tests.helpers import cli, outcome, records, train
 
 STEPS = 120
 
@@ -79,9 +79,12 @@ def test_twenty_kills_change_nothing(name, tmp_path):
         process.join()
         assert process.exitcode == -signal.SIGKILL
         assert JobFolder(killed).state() in (State.INTERRUPTED, State.WAITING)
+        if kill % 5 == 4:
+            killed = killed.rename(tmp_path / f"moved {kill}")
     assert JobFolder(killed).resume_point.exists()
     start(killed, name).join()
     assert_same_job(calm, killed)
+    assert cli("collect", "--input_dir", killed) == cli("collect", "--input_dir", calm)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

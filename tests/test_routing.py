@@ -128,7 +128,7 @@ def test_a_script_started_by_its_path_says_that_it_is_not_routed(stand_in):
 
 
 def test_without_a_host_the_scripts_run_but_there_is_no_fake_package(tmp_path):
-    flags = ("--algorithm", "ERM", "--dataset", "GaussianShift", "--hparams", tiny(), "--steps", 1)
+    flags = ("--algorithm", "ICRM", "--dataset", "GaussianShift", "--hparams", tiny(), "--steps", 1)
     shown = python("-m", "domainbed.scripts.train", *flags, cwd=tmp_path).ok()
     assert shown.err == "No DomainBed is importable; running `domainbed-icrm train`.\n"
     assert records(tmp_path / "train_output")[0]["icrm"]["host"] is None

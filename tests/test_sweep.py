@@ -1,6 +1,5 @@
 """Planning sweeps, and telling the truth about them."""
 
-import contextlib
 import json
 import shlex
 from pathlib import Path
@@ -16,21 +15,6 @@ from domainbed_icrm.run.job_args import JobArgs
 from domainbed_icrm.run.launchers import local
 from domainbed_icrm.run.sweep import Job
 from tests.helpers import cli, records, sweep
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """`local` without a new interpreter for each job. Gives the commands that it ran."""
-    ran = []
-
-    def launch(commands):
-        ran.extend(commands)
-        for command in commands:
-            with contextlib.suppress(ValueError):  # A crash would end only the job's process.
-                cli(*shlex.split(command)[3:])
-
-    monkeypatch.setattr(local, "launch", launch)
-    return ran
 
 
 def jobs_in(folder):
@@ -105,6 +89,8 @@ def test_delete_incomplete_spares_running_and_finished_jobs(tmp_path, in_process
     jobs = jobs_in(tmp_path)
     for name in ("IRM", "VREx"):
         jobs[name].done.unlink()
+        jobs[name].last_model.unlink()
+    jobs["ERM"].done.unlink()  # It is finished all the same.
     with jobs["IRM"].claim():
         assert "launch 1 jobs" in sweep(tmp_path, *flags, "--dry_run").out
         sweep(tmp_path, *flags, command="delete_incomplete").ok()

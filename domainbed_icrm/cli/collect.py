@@ -33,11 +33,17 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         help="how checkpoints and hyperparameters are chosen "
         "(default: the dataset's own rule, or DomainBed's three)",
     )
+    parser.add_argument(
+        "--pool_code",
+        action="store_true",
+        help="pool a method's jobs even if their code or DomainBed commit differs",
+    )
 
 
 def read_results(args: argparse.Namespace) -> Results:
     host = checkout.find()
-    results = load_results(args.input_dir, args.selection, host.environment_names() if host else {})
+    names = host.environment_names() if host else {}
+    results = load_results(args.input_dir, args.selection, names, args.pool_code)
     tell("warning", results.warnings)
     return results
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from domainbed_icrm import hparams, registry
+from domainbed_icrm import hparams, notices, registry
 from domainbed_icrm.algorithms import TEST_TIME, TEST_TIME_HPARAMS
 from domainbed_icrm.cli.arguments import add_resource_flags
 from domainbed_icrm.errors import DivergedError, UserError
@@ -47,19 +47,23 @@ def run(args: argparse.Namespace) -> int:
     if args.export_predictions:
         _check_one_submission(work, args.context_from)
 
+    own = {name: hparams.with_defaults(name, "", {}) for name in {name for _, name in work}}
+    scored = ", ".join(sorted(own))
+    for key in [key for key in overrides if not any(key in keys for keys in own.values())]:
+        notices.warn(f"The hyperparameter {key} is not used by {scored}, so it has no effect.")
+
     from domainbed_icrm.run.job import Resources
     from domainbed_icrm.run.recording import summary
     from domainbed_icrm.run.rescoring import Request, rescore
 
     resources = Resources(args.device, None, args.workers, args.eval_batch_size)
     for folder, name in tqdm(work, unit="job", disable=None, leave=False):
-        own = hparams.with_defaults(name, "", {})
         request = Request(
             name,
             args.context_sizes,
             args.context_from,
             args.checkpoint,
-            {key: value for key, value in overrides.items() if key in own},
+            {key: value for key, value in overrides.items() if key in own[name]},
             args.data_dir,
             args.export_predictions,
         )
@@ -84,7 +88,7 @@ def _overrides(text: str | None) -> Hparams:
 def _work(input_dir: Path, wanted: list[str]) -> list[tuple[JobFolder, str]]:
     """Each finished job, with each algorithm that it is to be scored as."""
     folders = [JobFolder(path) for path in (input_dir, *subfolders(input_dir))]
-    trained = {f: f.stored_args().get("algorithm", "") for f in folders if f.done.exists()}
+    trained = {f: f.stored_args().get("algorithm", "") for f in folders if f.is_done()}
     work = [
         (folder, name)
         for folder, own in trained.items()

@@ -12,7 +12,7 @@ from types import ModuleType
 
 from domainbed_icrm import notices
 from domainbed_icrm.cli.host_flags import expand_abbreviations
-from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.errors import SignalledError, UserError, nearest
 from domainbed_icrm.version import __version__
 
 COMMANDS = {
@@ -35,9 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("Interrupted.", file=sys.stderr)
-        return INTERRUPTED
+        return 128 + stop.number if isinstance(stop, SignalledError) else INTERRUPTED
     except BrokenPipeError:  # `| head`: keep Python's last flush quiet too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

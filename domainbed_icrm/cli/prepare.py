@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from domainbed_icrm import hparams, registry
+from domainbed_icrm import hparams, notices, records, registry
 from domainbed_icrm.errors import UserError
 
 MAX_NAMED_FAILURES = 20
@@ -62,25 +62,68 @@ def run(args: argparse.Namespace) -> int:
     )
     prepare(entry.name, recipe_of(entry.name, dataset_class), request)
     dataset = dataset_class(args.data_dir, [], hparams.resolve("ERM", entry.name))
-    _read_examples(dataset, args.read_all)
+    pixel_keys = _read_examples(dataset, args.read_all)
     _describe(entry.name, dataset)
+    _warn_of_leaks(dataset, pixel_keys if args.read_all else None)
     return 0
 
 
-def _read_examples(dataset: Any, every: bool) -> None:
-    """Load the first and last example of each environment, or `every` one."""
+def _read_examples(dataset: Any, every: bool) -> list[list[int]]:
+    """Load the first and last example of each environment, or `every` one, and hash each."""
+    import numpy as np
     from tqdm import tqdm
 
-    failures = []
+    failures: list[str] = []
+    keys: list[list[int]] = []
     for env in tqdm(dataset, "Reading", unit=" environments", disable=None if every else True):
+        keys.append([])
         for index in range(len(env)) if every else sorted({0, len(env) - 1}):
             try:
-                env[index]
+                keys[-1].append(hash(np.asarray(env[index][0]).tobytes()))
             except UserError as error:
                 failures.append(str(error))
     if failures:
         named = "\n".join(failures[:MAX_NAMED_FAILURES])
         raise UserError(f"{len(failures):,} of the examples cannot be read:\n{named}")
+    return keys
+
+
+def _warn_of_leaks(source: Any, pixel_keys: list[list[int]] | None) -> None:
+    import numpy as np
+
+    from domainbed_icrm.data import leaks
+    from domainbed_icrm.data.contents import content_keys
+    from domainbed_icrm.data.torch_dataset import adopt
+
+    dataset = adopt(source, from_host=False)
+    envs, roles = dataset.datasets, [env.role for env in dataset.datasets]
+    keys = [np.array(part) for part in pixel_keys] if pixel_keys else content_keys(envs)
+    if keys is None:
+        print("Environments were not compared for shared examples; --read_all does that.")
+    elif (overlap := leaks.find_overlap(keys, roles))["examples"]:
+        sentence = records.overlap_sentence(overlap, dataset.ENVIRONMENTS, roles, leaks.MAX_PAIRS)
+        notices.warn(f"{sentence} {leaks.overlap_example(overlap, envs)}")
+    else:
+        print(
+            "No test example is shared with another role."
+            if roles[0]
+            else "No example is in two environments."
+        )
+
+    classes = [np.unique(env.labels) for env in envs]
+    if dataset.fixed_split:
+        train, test = (
+            [c for c, r in zip(classes, roles, strict=True) if r == role]
+            for role in ("train", "test")
+        )
+        if unseen := leaks.unseen_classes(train, test):
+            notices.warn(leaks.unseen_warning([dataset.class_names[c] for c in unseen]))
+        return
+    n_having = np.bincount(np.concatenate(classes))
+    lone = [(env, own[n_having[own] == 1]) for env, own in zip(envs, classes, strict=True)]
+    for env, unique in [(env, own) for env, own in lone if len(own)][:MAX_NAMED_FAILURES]:
+        names = [dataset.class_names[c] for c in unique]
+        notices.warn(f"With {env.name} as the test environment: {leaks.unseen_warning(names)}")
 
 
 def _describe(name: str, dataset: Any) -> None:

@@ -7,17 +7,21 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from domainbed_icrm import hparams, registry
+from domainbed_icrm import hparams, registry, sweep_plan
 from domainbed_icrm.cli.arguments import add_experiment_flags, add_resource_flags, whole_number
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.files import write_error
 from domainbed_icrm.hooks import LauncherEntry
 from domainbed_icrm.job_folder import JobBusyError, State
 from domainbed_icrm.registry import Kind
 from domainbed_icrm.run import sweep_status
 from domainbed_icrm.run.launchers.options import LaunchOptions
-from domainbed_icrm.run.sweep import Job, Sweep, one_of_each, rehearse
+from domainbed_icrm.run.rehearsal import rehearse
+from domainbed_icrm.run.respelling import in_their_earlier_folders
+from domainbed_icrm.run.sweep import Job, Sweep, one_of_each
 
 TO_RUN = (State.WAITING, State.INTERRUPTED, State.FAILED)
 
@@ -53,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
     jobs = _plan(args).jobs()
     for job in one_of_each(jobs):
         job.args.checked().resolve_hparams()
+    jobs = in_their_earlier_folders(jobs, args.output_dir)
     states = [job.folder.state() for job in jobs]
     for job, state in zip(jobs, states, strict=True):
         print(f"{state}: {job}")
@@ -71,12 +76,20 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if deleting:
         return _delete(chosen)
-    if chosen:
-        if launcher.waits:  # Any other may send its jobs where the data is.
-            rehearse(chosen)
-        sweep_status.remember_plan(args.output_dir, [job.folder for job in jobs])
+    done = [job for job, state in zip(jobs, states, strict=True) if state is State.DONE]
+    rehearse(chosen, done, launcher.waits)  # Any other launcher may send jobs where the data is.
+    for job in done:
+        job.folder.restore_done()
+    if not chosen:
+        with suppress(UserError):  # It mends a damaged plan, but a finished sweep may be read-only.
+            sweep_plan.remember(args.output_dir, [job.folder.path.name for job in jobs])
+    else:
+        sweep_plan.remember(args.output_dir, [job.folder.path.name for job in jobs])
         for job in chosen:  # As in the host, whose launchers may write into them.
-            job.folder.path.mkdir(exist_ok=True)
+            try:
+                job.folder.path.mkdir(exist_ok=True)
+            except OSError as error:
+                raise write_error(job.folder.path, error) from error
         _launch(launcher, chosen, options, args)
     if not launcher.waits:
         print(f"Handed {len(chosen)} jobs to the launcher {launcher.name}.")
@@ -179,10 +192,12 @@ def _delete(jobs: Sequence[Job]) -> int:
     for job in jobs:
         try:
             with job.folder.claim():  # It may have started, or finished, since the listing.
-                if not job.folder.done.exists():
+                if not job.folder.is_done():
                     shutil.rmtree(job.folder.path)
                     deleted += 1
         except JobBusyError:
             print(f"Spared {job.folder.path}: it is running.")
+        except OSError as error:
+            raise write_error(job.folder.path, error) from error
     print(f"Deleted {deleted} jobs.")
     return 0

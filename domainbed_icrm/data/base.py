@@ -24,6 +24,8 @@ class EnvironmentDataset:
     N_WORKERS = 0
     #: Names, where they are known without the data. Instances always have them.
     ENVIRONMENTS: Sequence[str] = ()
+    #: False if the fingerprint says nothing of what the examples hold.
+    covers_content = True
     #: True if the environments show the same examples, so all must hold out the same ones.
     SHARED_EXAMPLES: ClassVar[bool] = False
 

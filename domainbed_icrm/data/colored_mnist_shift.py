@@ -36,6 +36,9 @@ class ColoredDigits(Environment):
         pixels[np.arange(len(indices)), self.colours[indices]] = self.images[indices]
         return torch.from_numpy(pixels).float().div_(255)
 
+    def stored(self, indices: np.ndarray) -> np.ndarray:
+        return self.images[indices]
+
 
 class ColoredMNISTShift(EnvironmentDataset):
     """The test environments show the same digits with the same labels: only colours differ."""

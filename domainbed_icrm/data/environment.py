@@ -7,7 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from domainbed_icrm import notices
+from domainbed_icrm.errors import UserError
 from domainbed_icrm.records import Role
+
+#: The subject of the warning, by which a job that diverges finds its cause.
+NON_FINITE = "inputs that are not finite"
 
 
 class Environment(ABC):
@@ -24,7 +29,10 @@ class Environment(ABC):
     def __init__(self, name: str, role: Role | None, labels: np.ndarray) -> None:
         self.name = name
         self.role = role
-        self.labels = np.array(labels, dtype=np.int64)
+        given = np.asarray(labels)
+        if given.dtype.kind == "f" and not (np.isfinite(given) & (given == given.round())).all():
+            raise UserError(f"The environment {name} has labels that are not whole numbers.")
+        self.labels = given.astype(np.int64)
 
     @abstractmethod
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
@@ -33,6 +41,14 @@ class Environment(ABC):
         Training passes one seed per example for its augmentation; evaluation passes none. The
         result depends on the arguments alone, and no global random state changes.
         """
+
+    def stored(self, indices: np.ndarray) -> np.ndarray:
+        """The examples in their cheapest form, for checks that read a whole `in_memory` one."""
+        return self.load(indices).numpy()
+
+    def files(self) -> list[str] | None:
+        """Each example's file, if it has one."""
+        return None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -60,6 +76,9 @@ class ArrayEnvironment(Environment):
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
         return self.convert(torch.from_numpy(self.rows[indices]))
 
+    def stored(self, indices: np.ndarray) -> np.ndarray:
+        return self.rows[indices] if type(self) is ArrayEnvironment else super().stored(indices)
+
 
 class ItemEnvironment(Environment):
     """Examples that load one at a time, such as image files."""
@@ -76,4 +95,15 @@ class ItemEnvironment(Environment):
             for index, seed in zip(indices, indices if seeds is None else seeds, strict=True):
                 torch.default_generator.manual_seed(int(seed))
                 items.append(self.item(int(index), augment=seeds is not None))
-        return torch.stack(items)
+        x = torch.stack(items)
+        if x.is_floating_point() and not x.sum().isfinite():
+            row = int(x.flatten(1).isfinite().all(1).byte().argmin())
+            notices.warn(non_finite(self, int(indices[row])), about=NON_FINITE)
+        return x
+
+
+def non_finite(env: Environment, index: int) -> str:
+    return (
+        f"Example {index} of the environment {env.name} holds NaN or infinity. "
+        "Fill in or remove such values."
+    )

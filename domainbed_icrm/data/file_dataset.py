@@ -14,16 +14,13 @@ import numpy as np
 
 from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
 from domainbed_icrm.data.cache import Arrays, cached_arrays
+from domainbed_icrm.data.contents import sample_of_files
 from domainbed_icrm.data.layout import found_near
 from domainbed_icrm.data.pictures import FileEnvironment, Pipeline
 from domainbed_icrm.data.scan import Scan, stamp
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.records import Role
 from domainbed_icrm.version import __version__
-
-#: The fingerprint reads the start of this many files, evenly spread, at every run.
-SAMPLED_FILES = 64
-SAMPLED_BYTES = 2**18
 
 #: (role, name) -> (path, label) of each example
 Members = dict[tuple[Role | None, str], list[tuple[str, int]]]
@@ -66,7 +63,9 @@ class FileDataset(EnvironmentDataset):
             start += count
         for note in about["notes"]:
             print(f"note: {type(self).__name__}: {note}", file=sys.stderr)
-        digest = fingerprint(about["digest"], variant, *_sample(root, index["paths"]))
+        for warning in about["warnings"]:
+            print(f"warning: {type(self).__name__}: {warning}", file=sys.stderr)
+        digest = fingerprint(about["digest"], variant, *sample_of_files(index["paths"], root))
         shape, preprocessing = pipeline.input_shape, pipeline.preprocessing
         super().__init__(environments, shape, about["classes"], digest, preprocessing, variant)
 
@@ -83,7 +82,9 @@ def _index(scan: Scan, build: Callable[[Scan], Listing]) -> Arrays:
     # Folder names stay out, so that the data may move.
     names = unicodedata.normalize("NFC", "/".join(map(posixpath.basename, paths)))
     digest = fingerprint(about, labels, _sizes(scan, paths), names)
-    text = json.dumps(about | {"digest": digest, "notes": scan.all_notes()})
+    text = json.dumps(
+        about | {"digest": digest, "notes": scan.all_notes(), "warnings": scan.warnings}
+    )
     return {
         "about": np.frombuffer(text.encode(), np.uint8),
         "paths": np.array([os.fsencode(path) for path in paths], "S"),
@@ -117,15 +118,3 @@ def _sizes(scan: Scan, paths: list[str]) -> np.ndarray:
 def _is_current(root: Path, index: Arrays) -> bool:
     watched = zip(index["watched"].tolist(), index["stamps"].tolist(), strict=True)
     return all(stamp(root / os.fsdecode(path)) == tuple(then) for path, then in watched)
-
-
-def _sample(root: Path, paths: np.ndarray) -> list[str]:
-    digests = []
-    for position in np.linspace(0, len(paths) - 1, min(SAMPLED_FILES, len(paths)), dtype=int):
-        path = root / os.fsdecode(paths[position])
-        try:
-            with path.open("rb") as file:
-                digests.append(fingerprint(np.frombuffer(file.read(SAMPLED_BYTES), np.uint8)))
-        except OSError as error:
-            raise UserError(f"Cannot read the image {path}: {error.strerror}.") from error
-    return digests

@@ -19,6 +19,10 @@ from domainbed_icrm.hooks import Hparams
 
 MAX_DOMAINS = 10_000
 MAX_CLASSES = 100_000
+PLACEHOLDER = re.compile(
+    r"n\.?/?a\.?|nan|nat|none|null|nil|missing|unknown|unlabell?ed|undefined|\\n|\?+|-+|\.|-9{2,}",
+    re.IGNORECASE,
+)
 
 
 class ImageDomains(FileDataset):
@@ -63,8 +67,13 @@ def _list_manifest(scan: Scan, name: str) -> Listing:
     manifest = read_manifest(scan.root / name)
     if manifest.unused_columns:
         scan.notes.append(f"Columns that are not read: {some(manifest.unused_columns)}.")
+    if manifest.n_tied:
+        scan.warnings.append(
+            f"{manifest.n_tied:,} rows have a tied order within their environment. Ties are broken "
+            "by a seeded shuffle, since the file's order might give away the labels."
+        )
     rows = [row if row.path.isascii() else _as_on_disk(scan, row) for row in manifest.rows]
-    return _listing(scan, scan.root / name, rows, manifest.ordered)
+    return _listing(scan, scan.root / name, rows, manifest.ordered, manifest.lines)
 
 
 def _as_on_disk(scan: Scan, row: Row) -> Row:
@@ -73,7 +82,9 @@ def _as_on_disk(scan: Scan, row: Row) -> Row:
     return row._replace(path=next(there, row.path))
 
 
-def _listing(scan: Scan, source: Path, rows: list[Row], ordered: bool = False) -> Listing:
+def _listing(
+    scan: Scan, source: Path, rows: list[Row], ordered: bool = False, lines: Sequence[int] = ()
+) -> Listing:
     """One list of classes serves all domains, whichever of them each has."""
     domains_of: dict[str, set[str]] = defaultdict(set)
     for row in rows:
@@ -82,6 +93,7 @@ def _listing(scan: Scan, source: Path, rows: list[Row], ordered: bool = False) -
     roles = {row.role for row in rows}
     _check_counts(source, classes, domains, roles)
     _check_spellings(scan, source, domains, domains_of)
+    _check_placeholders(scan, source, rows, lines, classes, domains)
     if partial := [name for name in classes if len(domains_of[name]) < len(domains)]:
         scan.notes.append(f"Classes that some domains lack: {some(partial)}.")
     label_of = {name: label for label, name in enumerate(classes)}
@@ -121,6 +133,29 @@ def _check_spellings(
         if len(domains_of[first] & domains_of[second]) < min(2, len(domains)):
             raise UserError(f"{source} has the classes {first!r} and {second!r}. Use one spelling.")
         scan.notes.append(f"{first!r} and {second!r} count as two classes.")
+
+
+def _check_placeholders(
+    scan: Scan,
+    source: Path,
+    rows: list[Row],
+    lines: Sequence[int],
+    classes: list[str],
+    domains: list[str],
+) -> None:
+    """These may be real names, as NA is of North America, so they are not refused."""
+    unlabelled = ["-1"] * ({"-1", "0", "1"} <= set(classes) and "-2" not in classes)
+    for column, names, also in (("label", classes, unlabelled), ("domain", domains, [])):
+        places = []
+        for name in [name for name in names if PLACEHOLDER.fullmatch(name) or name in also]:
+            own = [i for i, row in enumerate(rows) if getattr(row, column) == name]
+            where = f"line {min(lines[i] for i in own)}" if lines else rows[own[0]].path
+            places.append(f"{name!r} ({where}{f' and {len(own) - 1:,} more' * (len(own) > 1)})")
+        if places:
+            scan.warnings.append(
+                f"{source}: these look like missing values, but each counts as a {column} of its "
+                f"own: {', '.join(places)}. If they are missing, remove those examples."
+            )
 
 
 def _lookalikes(names: Iterable[str]) -> list[tuple[str, str]]:

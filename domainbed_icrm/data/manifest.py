@@ -1,15 +1,19 @@
 """A user's CSV list of images: path, label, domain, and optionally split and order."""
 
+import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from dateutil.parser import isoparse
 
 from domainbed_icrm.data.layout import some
@@ -54,6 +58,10 @@ class Manifest:
     rows: list[Row]
     ordered: bool
     unused_columns: list[str]
+    #: How many rows share their `order` with another row of their environment.
+    n_tied: int
+    #: The line of each of `rows`.
+    lines: list[int]
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -62,14 +70,16 @@ def read_manifest(path: Path) -> Manifest:
     found: list[Row] = []
     orders: list[tuple[int, str]] = []
     lines: dict[str, int] = {}
+    real_folder = cache(os.path.realpath)
     for line, cells in body:
         if cells == header:  # Files that were joined repeat it.
             continue
         where = f"{path}, line {line}"
         values = _values(where, cells, len(header), columns)
         row = _row(where, values)
-        if lines.setdefault(row.path, line) != line:
-            raise UserError(f"{where}: {row.path} is on line {lines[row.path]} too. List it once.")
+        first = lines.setdefault(_real_file(path.parent, row.path, real_folder), line)
+        if first != line:
+            raise UserError(f"{where}: {row.path} is on line {first} too. List it once.")
         if len(found) == MAX_FILES:
             raise UserError(f"{path} lists over {MAX_FILES:,} images, which is the limit.")
         found.append(row)
@@ -77,10 +87,32 @@ def read_manifest(path: Path) -> Manifest:
             orders.append((line, values["order"]))
     if not found:
         raise UserError(f"{path} has a header but lists no images.")
-    keys = _order_keys(path, orders) if orders else [composed(row.path) for row in found]
-    ranks = sorted(range(len(found)), key=keys.__getitem__)
+    ranks, n_tied = sorted(range(len(found)), key=lambda i: composed(found[i].path)), 0
+    if orders:
+        # Files and their names are often sorted by class, so a tie must follow neither.
+        keys = _order_keys(path, orders)
+        ranks = sorted(np.random.RandomState(0).permutation(ranks).tolist(), key=keys.__getitem__)
+        moments = Counter((r.role, r.domain, key) for r, key in zip(found, keys, strict=True))
+        n_tied = sum(count for count in moments.values() if count > 1)
+    in_file = list(lines.values())
     unused = [name for i, name in enumerate(header) if name and i not in columns.values()]
-    return Manifest([found[rank] for rank in ranks], bool(orders), unused)
+    return Manifest(
+        [found[rank] for rank in ranks],
+        bool(orders),
+        unused,
+        n_tied,
+        [in_file[rank] for rank in ranks],
+    )
+
+
+def _real_file(root: Path, listed: str, real_folder: Callable[[str], str]) -> str:
+    """One name for a file, however it is spelt or linked to."""
+    folder, name = posixpath.split(posixpath.join(root, listed))
+    try:
+        file = posixpath.join(real_folder(folder), name)
+        return composed(os.path.realpath(file) if os.path.islink(file) else file)  # noqa: PTH114
+    except ValueError:  # No file can have this name, which a later check says.
+        return listed
 
 
 def composed(text: str) -> str:

@@ -126,6 +126,9 @@ class FileEnvironment(PictureEnvironment):
     def path(self, index: int) -> Path:
         return self.root / os.fsdecode(self.paths[index])
 
+    def files(self) -> list[str]:
+        return [os.path.join(self.root, os.fsdecode(path)) for path in self.paths.tolist()]  # noqa: PTH118
+
     def picture(self, index: int) -> Image.Image:
         return open_image(self.path(index))
 
@@ -158,6 +161,9 @@ class MappedEnvironment(PictureEnvironment):
 
     def picture(self, index: int) -> Image.Image:
         return Image.fromarray(self.rows.read(index))
+
+    def stored(self, indices: np.ndarray) -> np.ndarray:
+        return self.rows.read(indices)
 
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
         if not self.in_memory:

@@ -56,6 +56,12 @@ class Sampler:
             draws.append(Draw(np.full(len(rows), split), rows, rng.integers(2**31, size=len(rows))))
         return draws
 
+    def examples_per_step(self) -> float:
+        """On average, where environments that are smaller than the batch cut it short."""
+        cut = self.mode == "distinct"
+        batch = np.minimum(self.sizes, self.batch_size).mean() if cut else self.batch_size
+        return float(self.envs_per_step * batch)
+
     def _pooled(self, rng: np.random.Generator) -> Draw:
         # What `rng.choice(p=...)` draws, without its checks and sums at every call.
         splits = self.shares.searchsorted(rng.random(self.batch_size), side="right")
@@ -72,7 +78,8 @@ class Sampler:
         if weights is not None:
             return rng.choice(size, min(size, count) if distinct else count, not distinct, weights)
         if self.splits[split].env.ordered:
-            rows = rng.integers(max(1, size - count + 1)) + np.arange(min(size, count))
+            # Round the end, or the first and last examples would hardly ever be drawn.
+            rows = (rng.integers(size) + np.arange(min(size, count))) % size
         else:
             rows = rng.choice(size, min(size, count), replace=False)
         return rows if distinct or len(rows) == count else np.resize(rows, count)

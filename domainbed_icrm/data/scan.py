@@ -35,6 +35,8 @@ class Scan:
         self.stamps: dict[str, tuple[int, int]] = {}
         #: What the user should know about the data, though it can be used.
         self.notes: list[str] = []
+        #: What is probably a mistake.
+        self.warnings: list[str] = []
         self._not_images: list[str] = []
         self._images_seen = 0
 

@@ -1,5 +1,6 @@
 """Environments from plain torch datasets, as the host and other plugins give them."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,25 @@ class TorchEnvironment(ItemEnvironment):
     def item(self, index: int, augment: bool) -> Tensor:
         return torch.as_tensor(self.dataset[index][0])
 
+    def files(self) -> list[str] | None:
+        return _files(self.dataset)
+
+
+def _files(dataset: Any) -> list[str] | None:
+    if type(dataset) is ConcatDataset:
+        parts = [_files(part) for part in dataset.datasets]
+        return None if None in parts else [path for part in parts for path in part or ()]
+    if type(dataset) is Subset:
+        whole = _files(dataset.dataset)
+        return whole and [whole[i] for i in dataset.indices]
+    # torchvision's ImageFolder and its imitations, and the host's folders for Spawrious.
+    listed = getattr(dataset, "samples", getattr(dataset, "image_paths", None))
+    if not isinstance(listed, list) or not listed or len(listed) != len(dataset):
+        return None
+    paths = [item[0] if isinstance(item, tuple | list) else item for item in listed]
+    are_files = all(isinstance(path, str | Path) for path in paths) and Path(paths[0]).is_file()
+    return list(map(str, paths)) if are_files else None
+
 
 def _labels(dataset: Any) -> np.ndarray:
     """Without decoding any image, where the dataset's kind allows it."""
@@ -35,7 +55,7 @@ def _labels(dataset: Any) -> np.ndarray:
     if type(dataset).__name__ == "WILDSEnvironment":
         return np.asarray(dataset.dataset.y_array[dataset.indices])
     with torch.random.fork_rng(devices=[]):
-        return np.array([int(dataset[i][1]) for i in range(len(dataset))])
+        return np.array([float(dataset[i][1]) for i in range(len(dataset))])
 
 
 def _environment(name: str, dataset: Any) -> Environment:
@@ -43,7 +63,9 @@ def _environment(name: str, dataset: Any) -> Environment:
         return dataset
     if type(dataset) is TensorDataset:
         x, y = dataset.tensors
-        return ArrayEnvironment(name, None, x.numpy(), y.numpy())
+        # Integers may be token ids or codes, which the host hands to the algorithm as they are.
+        convert = Tensor.float if x.is_floating_point() else Tensor.contiguous
+        return ArrayEnvironment(name, None, x.numpy(), y.numpy(), convert)
     return TorchEnvironment(name, dataset)
 
 
@@ -74,6 +96,7 @@ def adopt(source: Any, from_host: bool) -> EnvironmentDataset:
         if from_host
         else None,
     )
+    dataset.covers_content = False
     dataset.N_STEPS = getattr(source, "N_STEPS", dataset.N_STEPS)
     dataset.CHECKPOINT_FREQ = getattr(source, "CHECKPOINT_FREQ", dataset.CHECKPOINT_FREQ)
     return dataset

@@ -2,12 +2,13 @@
 
 import ast
 import contextlib
+import os
 import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from domainbed_icrm.errors import UserError
@@ -66,14 +67,23 @@ _OWNED = (
     rf"hparams\w*\.(?:get|pop|setdefault)\({_KEY}",
     rf"{_KEY} (?:not )?in [\w.]*hparams",
 )
+#: Every look-up of a name asks for the checkout, so each search that finds one is kept.
+_located: dict[tuple[str, ...], Path] = {}
 
 
 def locate() -> "Checkout | None":
     """The package on `sys.path`, or else in the current folder, where `python -m` looks."""
-    spec = getattr(sys.modules.get(PACKAGE), "__spec__", None) or PathFinder.find_spec(PACKAGE)
+    spec = getattr(sys.modules.get(PACKAGE), "__spec__", None)
+    where = (os.getcwd(), *(spec.submodule_search_locations or [] if spec else sys.path))  # noqa: PTH109
+    if where not in _located and (root := _search(spec or PathFinder.find_spec(PACKAGE))):
+        _located[where] = root
+    return _checkout(_located[where]) if where in _located else None
+
+
+def _search(spec: ModuleSpec | None) -> Path | None:
     folders = [*(spec.submodule_search_locations or [] if spec else []), Path.cwd() / PACKAGE]
     found = next((f for f in map(Path, folders) if any(f.glob("*.py"))), None)
-    return _checkout(found.parent.resolve()) if found else None
+    return found.parent.resolve() if found else None
 
 
 def find() -> "Checkout | None":
@@ -115,6 +125,13 @@ class Checkout:
             return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)[:7]
         except (OSError, subprocess.CalledProcessError):
             return "unknown"
+
+    @cached_property
+    def edited(self) -> bool:
+        command = ["git", "--no-optional-locks", "-C", str(self.root), "diff", "--quiet", "HEAD"]
+        if self.commit == "unknown":
+            return False
+        return subprocess.call([*command, "--", "*.py"], stderr=subprocess.DEVNULL) == 1
 
     def entries(self, kind: str) -> Mapping[str, Entry]:
         if kind not in self._entries:
@@ -213,11 +230,16 @@ class Checkout:
         seam, listing = LISTS[kind]
         return self.source.listed(f"{PACKAGE}.{seam}", listing) if self.has(seam) else []
 
-    @staticmethod
-    def _entry(kind: str, name: str) -> Entry:
+    def _takes_any_envs(self, algorithm: str) -> bool:
+        """Its class may say so in one line: `any_envs = True`."""
+        line = self.source.members(f"{PACKAGE}.algorithms", algorithm).get("any_envs")
+        said = getattr(line, "value", None)
+        return bool(said.value) if isinstance(said, ast.Constant) else algorithm in ANY_ENVS
+
+    def _entry(self, kind: str, name: str) -> Entry:
         target = f"{CLASSES}:{kind}s.{name}"
         if kind == "algorithm":
-            traits = {"any_envs": name in ANY_ENVS, "distributed": name == "ERM"}
+            traits = {"any_envs": self._takes_any_envs(name), "distributed": name == "ERM"}
             return AlgorithmEntry(name, target, from_host=True, **traits)  # type: ignore[arg-type]
         if kind == "dataset":
             small, debug = name in SMALL_IMAGES, name.startswith("Debug")

@@ -65,8 +65,11 @@ datasets = _Lookup(lambda name: _class("datasets", name))
 def host_hparams(algorithm: str, dataset: str, seed: int | None) -> Hparams:
     registry = host_module("hparams_registry")
     name, arguments = ("default_hparams", ()) if seed is None else ("random_hparams", (seed,))
-    function = getattr(registry, name)
-    values = getattr(function, "__wrapped__", function)(algorithm, dataset, *arguments)
+    asking = patches.asking_host.set(True)
+    try:
+        values = getattr(registry, name)(algorithm, dataset, *arguments)
+    finally:
+        patches.asking_host.reset(asking)
     # Its draws include numpy integers, which JSON rejects.
     return {key: value.item() if hasattr(value, "item") else value for key, value in values.items()}
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,9 @@ from domainbed_icrm.host import checkout
 from domainbed_icrm.host.checkout import LISTS
 from domainbed_icrm.hparam_owners import contested, for_checkout, for_plugins
 from domainbed_icrm.registry import PREFIX, Kind
+
+#: True while we ask for the checkout's own values. One of its functions may call the other.
+asking_host = ContextVar("asking_host", default=False)
 
 
 class Listing(list[str]):
@@ -43,13 +47,7 @@ def is_plugins(kind: Kind, name: object) -> bool:
 
 def has_contest() -> bool:
     """True if the checkout and a plugin give one hyperparameter name two meanings."""
-    found = checkout.find()
-    return bool(found and contested(found.own_hparams() & _plugin_hparams(found.root)))
-
-
-@functools.cache
-def _plugin_hparams(root: object) -> frozenset[str]:
-    return frozenset(hparams.plugin_specs())
+    return bool(contested(hparams.plugin_specs()))
 
 
 @functools.cache
@@ -123,7 +121,7 @@ def add_hparams(module: ModuleType, own_code: bool) -> None:
         def lookup(*args: Any, **named: Any) -> Hparams:
             given = dict(zip(("algorithm", "dataset", "seed"), args, strict=False)) | named
             kinds: tuple[Kind, ...] = ("algorithm", "dataset")
-            if not any(_was_added(kind, given.get(kind)) for kind in kinds):
+            if asking_host.get() or not any(_was_added(kind, given.get(kind)) for kind in kinds):
                 return original(*args, **named)
             values = hparams.resolve(given["algorithm"], given["dataset"], None, given.get("seed"))
             return for_checkout(values)
@@ -152,11 +150,12 @@ def add_backbones(module: ModuleType, own_code: bool = False) -> None:
         ours = _plugins_view(given.get("hparams"))
         if ours is None:
             return original(*args, **named)
-        if ours["backbone"] == "host":
-            return _host_featurizer(lambda: original(*args, **named), given["input_shape"], ours)
-        from domainbed_icrm.networks.backbone import build_backbone
+        from domainbed_icrm.networks import backbone
 
-        return build_backbone(given["input_shape"], ours)
+        if ours["backbone"] != "host":
+            return backbone.build_backbone(given["input_shape"], ours)
+        built = _host_featurizer(lambda: original(*args, **named), given["input_shape"], ours)
+        return backbone.named(built, "host")
 
     vars(featurizer)["knows_plugins"] = True
     vars(module)["Featurizer"] = featurizer

@@ -1,7 +1,7 @@
 """Registers the host, and its featurizer as a backbone."""
 
 from domainbed_icrm import notices
-from domainbed_icrm.hooks import BackboneEntry, Host, hookimpl
+from domainbed_icrm.hooks import BackboneEntry, Host, Hparams, hookimpl
 from domainbed_icrm.host import checkout
 
 
@@ -27,4 +27,15 @@ def domainbed_check_hparams(algorithm: str) -> None:
 @hookimpl
 def domainbed_backbones() -> list[BackboneEntry]:
     summary = "what DomainBed's Featurizer gives for the input's shape"
-    return [BackboneEntry("host", f"{checkout.CLASSES}:host_backbone", summary)]
+    return [BackboneEntry("host", f"{checkout.CLASSES}:host_backbone", summary, pretrained=True)]
+
+
+@hookimpl
+def domainbed_unused_hparams(hparams: Hparams) -> dict[str, str]:
+    if hparams["backbone"] != "host":
+        cause = f'it is for DomainBed\'s own network, and "backbone" is {hparams["backbone"]!r}'
+        return dict.fromkeys(("resnet18", "resnet50_augmix", "vit", "dinov2"), f"{cause}; set that")
+    unused = {"weights": "DomainBed's own network has no choice of weights"}
+    if hparams.get("resnet18") and hparams.get("resnet50_augmix"):
+        unused["resnet18"] = 'resnet50_augmix overrides it; set "backbone" to "resnet18"'
+    return unused

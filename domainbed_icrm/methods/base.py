@@ -1,6 +1,6 @@
 """What the methods share: DomainBed's contract, plus prediction from context."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import Hparams
+from domainbed_icrm.methods.snapshot import Snapshot
 from domainbed_icrm.methods.stream import Stream
 from domainbed_icrm.networks.backbone import Shape
 
@@ -22,6 +23,8 @@ class Method(nn.Module):
     uses_labels = False
     #: The longest context that it can take, if there is a limit.
     max_context: int | None = None
+    #: True if its dataset's inputs are integers, such as token ids.
+    takes_integers = False
 
     def __init__(
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
@@ -61,6 +64,18 @@ class Method(nn.Module):
             self.check_labels(context_labels, len(context))
             return self.answer(queries, self.encode(context), [len(context)], context_labels)[0]
 
+    @contextmanager
+    def guarded(self) -> Iterator[Callable[[], None]]:
+        """Gives a function that undoes all that predicting has done; it also runs at the end."""
+        if type(self).__module__.startswith("domainbed_icrm."):
+            yield lambda: None  # These adapt copies, which the tests check.
+            return
+        snapshot = Snapshot(self)
+        try:
+            yield snapshot.restore
+        finally:
+            snapshot.restore()
+
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
         """For inputs that arrive one by one: each has the up to `window` before it as context."""
         return Stream(self, window, stride)
@@ -69,7 +84,9 @@ class Method(nn.Module):
         return self.max_context or max(1, *self.hparams.get("context_sizes", [100]))
 
     def check_inputs(self, x: Tensor, name: str) -> None:
-        if tuple(x.shape[1:]) != self.input_shape or not x.is_floating_point():
+        if tuple(x.shape[1:]) != self.input_shape or not (
+            x.is_floating_point() or self.takes_integers
+        ):
             raise UserError(
                 f"{name} must be floats of shape (n, {', '.join(map(str, self.input_shape))}), "
                 f"not {x.dtype} of shape {tuple(x.shape)}."

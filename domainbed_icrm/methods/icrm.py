@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -88,8 +89,11 @@ class ICRM(Method):
     def erm_losses(self, minibatches: Minibatches) -> Iterator[Tensor]:
         """The mean loss, in parts that each hold the activations of `sequences_per_pass`."""
         n_examples = sum(len(y) for _, y in minibatches)
-        for x, y in self._sequences(minibatches):
-            logits = self.network(x, y)
+        passes = list(self._sequences(minibatches))
+        for left, (x, y) in enumerate(passes, 1 - len(passes)):
+            # Processes may make unequal numbers of passes, so only the last may meet the others.
+            with getattr(self.network, "no_sync", nullcontext)() if left else nullcontext():
+                logits = self.network(x, y)
             yield F.cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="sum") / n_examples
 
     def _sequences(self, minibatches: Minibatches) -> Iterator[tuple[Tensor, Tensor]]:

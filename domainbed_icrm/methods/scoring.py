@@ -2,16 +2,19 @@
 
 import inspect
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from domainbed_icrm.methods.base import Method
-from domainbed_icrm.methods.state import leaving_no_trace
+from domainbed_icrm.methods.snapshot import Snapshot
 from domainbed_icrm.networks.backbone import Shape
-from domainbed_icrm.torch_versions import is_autocasting
+
+#: Of a row's logits, relative to the largest.
+TOLERANCE, COARSEST_ROUNDING = 1e-4, 0.05
 
 
 def as_method(algorithm: Any, input_shape: Shape) -> Method:
@@ -21,40 +24,88 @@ def as_method(algorithm: Any, input_shape: Shape) -> Method:
 
 
 class ForeignMethod(Method):
-    """The host's or a plugin's algorithm. It gets context if its `predict` has that parameter."""
+    """The host's or a plugin's algorithm. It gets context if its `predict` has that parameter.
+
+    Each call of `predict` starts from the same state, and leaves none behind.
+    """
 
     def __init__(self, algorithm: Any, input_shape: Shape) -> None:
         super().__init__(input_shape, 0, 0, getattr(algorithm, "hparams", {}))
         self.algorithm = algorithm
         self.uses_context = "context" in inspect.signature(self.algorithm.predict).parameters
+        self._snapshot: Snapshot | None = None
+        self._n_batches = 0
+        #: The context sizes at which it was caught letting queries see each other.
+        self._caught: set[int] = set()
+
+    @contextmanager
+    def guarded(self) -> Iterator[Callable[[], None]]:
+        outer, self._snapshot = self._snapshot, self._snapshot or Snapshot(self.algorithm)
+        try:
+            yield lambda: None  # `_call` has done it.
+        finally:
+            self._snapshot = outer
 
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
     ) -> Tensor:
-        if not self.uses_context:
-            return self._isolated(queries).expand(len(sizes), -1, -1)
-        given = [{"context": context[:size] if size else None} for size in sizes]
-        return torch.stack([self._isolated(queries, **options) for options in given])
+        with self.guarded():
+            if not self.uses_context:
+                return self._isolated(queries, context[:0]).expand(len(sizes), -1, -1)
+            return torch.stack([self._isolated(queries, context[:size]) for size in sizes])
 
-    def _isolated(self, x: Tensor, **options: Tensor | None) -> Tensor:
-        """One batched call if a check shows that it is sound; otherwise a call per row."""
-        before = torch.get_rng_state()
-        with leaving_no_trace():
-            logits = self.algorithm.predict(x, **options)
-            is_random = not torch.equal(before, torch.get_rng_state())
-            middle = slice(len(x) // 2, len(x) // 2 + 1)
-            alone = self.algorithm.predict(x[middle], **options)
-            rounding = 0.05 if is_autocasting(x.device) or x.is_cuda else 1e-4
-            error = (alone - logits[middle]).abs().max() / logits[middle].abs().max().clamp_min(
-                1e-2
-            )
-            if is_random or error > rounding:
-                logits = torch.cat([self._alone(row, options) for row in x.split(1)])
+    def _isolated(self, x: Tensor, context: Tensor) -> Tensor:
+        """One batched call if checks show that it is sound; otherwise a call per row."""
+        if len(context) not in self._caught:
+            logits, is_random = self._call(x, context)
+            if is_random or (len(x) > 1 and self._rows_meet(x, context, logits)):
+                self._caught.add(len(context))
+        if len(context) in self._caught:
+            # MTL draws noise even in eval mode; a seed from the row's bytes ties it to the row.
+            seeds = (zlib.crc32(row.tobytes()) for row in x.float().cpu().numpy())
+            rows = zip(x.split(1), seeds, strict=True)
+            logits = torch.cat([self._call(row, context, seed)[0] for row, seed in rows])
         # The host reads a single output as the logit of class 1.
         return logits if logits.shape[1] > 1 else torch.cat([torch.zeros_like(logits), logits], 1)
 
-    def _alone(self, row: Tensor, options: dict[str, Tensor | None]) -> Tensor:
-        # MTL draws noise even in eval mode; seeding by content makes that a function of the row.
-        seed = zlib.crc32(row.float().cpu().numpy().tobytes())
-        (torch.default_generator.manual_seed if row.is_cpu else torch.manual_seed)(seed)
-        return self.algorithm.predict(row, **options)
+    def _rows_meet(self, x: Tensor, context: Tensor, logits: Tensor) -> bool:
+        """A batch of another size rounds differently, on a GPU or in bf16 by far more than the
+        tolerance. A batch of the same size with other neighbours does not, so that decides."""
+
+        def changes_among_copies(kept: Sequence[int], filler: int) -> bool:
+            source = torch.full((len(x),), filler)
+            source[list(kept)] = torch.tensor(kept)
+            again = self._call(x[source], context)[0]
+            return max(_errors(again[list(kept)], logits[list(kept)])) > TOLERANCE
+
+        least_sure = int(logits.float().softmax(1).amax(1).argmin())
+        rows = sorted({0, len(x) // 2, len(x) - 1, least_sure})
+        alone = torch.cat([self._call(x[row : row + 1], context)[0] for row in rows])
+        error, worst = max(zip(_errors(alone, logits[rows]), rows, strict=True))
+        if error > COARSEST_ROUNDING or (
+            error > TOLERANCE and changes_among_copies([worst], worst)
+        ):
+            return True
+        # Checking every row triples the cost, so it is done for batch number 1, 2, 4, 8, ...
+        self._n_batches += 1
+        if self._n_batches.bit_count() > 1:
+            return False
+        return any(changes_among_copies(range(start, len(x), 2), start) for start in (0, 1))
+
+    def _call(self, x: Tensor, context: Tensor, seed: int | None = None) -> tuple[Tensor, bool]:
+        """The logits, and whether random numbers were drawn for them."""
+        assert self._snapshot
+        given = {"context": context.clone() if len(context) else None} if self.uses_context else {}
+        try:
+            if seed is not None:
+                self._snapshot.reseed(seed)
+            logits = self.algorithm.predict(x.clone(), **given).clone()
+            return logits, seed is None and self._snapshot.drew_random_numbers()
+        finally:
+            self._snapshot.restore()
+
+
+def _errors(found: Tensor, expected: Tensor) -> list[float]:
+    """For each row, relative to its largest logit."""
+    scale = expected.float().abs().amax(1).clamp_min(1e-2)
+    return ((found.float() - expected.float()).abs().amax(1) / scale).tolist()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from typing_extensions import Self
 
-from domainbed_icrm import registry
+from domainbed_icrm import notices, registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.hparam_owners import for_plugins
@@ -28,6 +28,11 @@ class Backbone(nn.Module):
         self.train()
 
     def forward(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            notices.warn(
+                f"The inputs are {x.dtype}, and the backbone reads them as unscaled numbers."
+            )
+            x = x.float()
         if self.convolves:
             x = x.to(memory_format=torch.channels_last)
         return self.layers(x)
@@ -47,11 +52,20 @@ def batch_norms(network: nn.Module) -> list[_BatchNorm]:
 def build_backbone(input_shape: Shape, hparams: Hparams) -> Any:
     """The backbone that `hparams["backbone"]` names."""
     hparams = for_plugins(hparams)
-    if entry := registry.plugin_entry("backbone", hparams.get("backbone", "host")):
-        return entry.load()(tuple(input_shape), hparams)
+    name = hparams.get("backbone", "host")
+    if entry := registry.plugin_entry("backbone", name):
+        return named(entry.load()(tuple(input_shape), hparams), name)
     from domainbed_icrm.networks.pretrained import timm_backbone
 
-    return timm_backbone(tuple(input_shape), hparams)
+    return named(timm_backbone(tuple(input_shape), hparams), name)
+
+
+def named(backbone: Any, name: str) -> Any:
+    """Marks it, so that a job can record the backbone that its algorithm really built."""
+    vars(backbone)["backbone_name"] = (
+        f"host's {type(backbone).__name__}" if name == "host" else name
+    )
+    return backbone
 
 
 def image_channels(input_shape: Shape, user: str, smallest: int = 1) -> int:

@@ -106,6 +106,8 @@ def why_empty(scores: Scores, row: RowScores, metric: str, env: int | None) -> s
                 "leave-one-out needs a job on the test environment alone and on each pair that "
                 "holds it, which --single_test_envs leaves out"
             )
+        if scores.rule == "oracle":
+            return "the test environment is too small to hold out the part that the oracle reads"
         return f"nothing to choose by: {NO_HOLDOUT}"
     if metric in ("iid", "hm") and all(choice.checkpoint.iid is None for choice in chosen):
         return NO_HOLDOUT

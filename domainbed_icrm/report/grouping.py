@@ -9,7 +9,7 @@ from domainbed_icrm import registry
 from domainbed_icrm.job_folder import State
 from domainbed_icrm.report.runs import Data, Run
 from domainbed_icrm.report.selection import pick_checkpoint
-from domainbed_icrm.report.setups import Setup, distinct_labels, method_name, setup_of
+from domainbed_icrm.report.setups import Setup, distinct_labels, method_name, natural, setup_of
 from domainbed_icrm.seeding import seed_hash
 
 Warn = Callable[[str], None]
@@ -47,6 +47,13 @@ class Experiment:
         return [i for i in everything if not self.fixed or self.data.roles[i] == "test"]
 
     @cached_property
+    def separate_tests(self) -> bool:
+        """True if a mean over the test environments would mislead."""
+        name = self.dataset.removeprefix(registry.PREFIX)
+        entries = [entry for _, entry in registry.owned_entries("dataset") if entry.name == name]
+        return bool(self.data.roles) and any(getattr(e, "separate_tests", False) for e in entries)
+
+    @cached_property
     def uses_context(self) -> bool:
         return any(row.has("uses_context") for row in self.rows)
 
@@ -62,7 +69,7 @@ def group(runs: Sequence[Run], host_names: HostNames, warn: Warn) -> list[Experi
         labels = distinct_labels([dataset] * len(parts), [_data_facets(data) for data in parts])
         for label, (data, members) in sorted(zip(labels, parts.items(), strict=True)):
             rows = _rows(members, warn)
-            rows.sort(key=lambda row: (algorithms(row.setup.method.algorithm), row.label))
+            rows.sort(key=lambda row: (algorithms(row.setup.method.algorithm), natural(row.label)))
             experiments.append(Experiment(label, dataset, data, rows))
     return experiments
 

@@ -4,21 +4,32 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from domainbed_icrm.job_folder import State
+from domainbed_icrm.records import overlap_sentence
+from domainbed_icrm.report.budgets import budget_notes
 from domainbed_icrm.report.cells import NO_HOLDOUT, listing
 from domainbed_icrm.report.grouping import Experiment, Row
 from domainbed_icrm.report.results import rule_to_report
 from domainbed_icrm.report.scores import Scores
-from domainbed_icrm.report.setups import DEFAULT
+from domainbed_icrm.report.setups import DEFAULT, as_text
+from domainbed_icrm.report.versions import version_notes
+
+_IN_THE_BUDGET = ("freeze_bn", "steps", "backbone")
+_SAID_ELSEWHERE = ("backbone", "n_steps", "code")
 
 
 def experiment_notes(scored: Sequence[Scores]) -> list[str]:
     """`scored` is one experiment under each rule that is shown."""
     experiment = scored[0].experiment
+    rows = [row for row in experiment.rows if any(run.checkpoints for run in row.runs)]
     notes = [
+        *_leaks(experiment),
         *(_reading(scored) if any(scores.covered for scores in scored) else []),
         *_methods(experiment),
         *_rescorings(experiment, [scores.rule for scores in scored]),
-        *_differences([row for row in experiment.rows if any(r.checkpoints for r in row.runs)]),
+        *budget_notes(rows),
+        *_differences(rows),
+        *_unused(rows),
+        *version_notes(rows),
         *_troubles(experiment),
     ]
     return list(dict.fromkeys(notes))
@@ -45,7 +56,12 @@ def _reading(scored: Sequence[Scores]) -> Iterator[str]:
     if not any(key.metric == "iid" for row in rows for key in row.values):
         yield f"No IID accuracy or harmonic mean: {NO_HOLDOUT}."
     elif experiment.fixed and len(experiment.test_envs) > 1:
-        yield f"OOD is the mean over all {len(experiment.test_envs)} test environments."
+        yield (
+            "Each test environment is a shift of its own, and some are as easy as the training "
+            "data: compare methods shift by shift, not by their average."
+            if experiment.separate_tests
+            else f"OOD is the mean over all {len(experiment.test_envs)} test environments."
+        )
     if experiment.data.variant:
         yield f"The data is the variant {experiment.data.variant!r}, not the published set."
 
@@ -55,12 +71,19 @@ def _methods(experiment: Experiment) -> Iterator[str]:
         return any(run.checkpoints and not run.details for run in row.runs)
 
     rows = experiment.rows
+    repeating = [row for row in rows if row.has("repeated_context") and row.has("uses_context")]
+    repeats = "some environments have too few examples, so their contexts hold repeats"
+    if any(
+        "short_context" not in run.details for row in repeating for run in row.runs if run.details
+    ):
+        repeats += " (or, in ordered data, the first queries have shorter contexts)"  # Version 0.1
     statements = {
         "given the labels of the context, which no other row sees": [
             row for row in rows if row.has("uses_labels")
         ],
-        "some environments have too few examples, so their contexts hold repeats": [
-            row for row in rows if row.has("repeated_context") and row.has("uses_context")
+        repeats: repeating,
+        "the first queries have shorter contexts, as fewer examples come before them": [
+            row for row in rows if row.has("short_context") and row.has("uses_context")
         ],
         "scored in batches whose queries see each other, so not comparable with other rows": [
             row for row in rows if row.setup.method.form == "batch"
@@ -107,19 +130,60 @@ def _rescorings(experiment: Experiment, rules: Sequence[str]) -> Iterator[str]:
 def _differences(rows: Sequence[Row]) -> Iterator[str]:
     """Labels only tell one method's rows apart; this compares the methods."""
     facets = {
-        row: dict(row.setup.asked + row.setup.recorded)
+        row: _fixed_hparams(row)
+        | dict(row.setup.asked + row.setup.recorded)
         | {"number of hyperparameter draws": str(len({run.draw for run in row.runs}))}
         for row in rows
     }
-    for key in dict.fromkeys(key for row in rows for key in facets[row]):
+    asked = {key for row in rows for key, _ in row.setup.asked}
+    keys = dict.fromkeys(key for row in rows for key in facets[row] if key not in _SAID_ELSEWHERE)
+    for key in keys:
         groups = defaultdict(list)
         for row in rows:
             known = key.removeprefix("evaluated ") in row.runs[0].hparams or key.startswith("--")
-            if key in facets[row] or known:
+            if key in facets[row] or (known and (key in asked or key not in row.runs[0].hparams)):
                 groups[facets[row].get(key, DEFAULT)].append(row.label)
         if len(groups) > 1:
             values = listing((f"{v} ({listing(labels, 3)})" for v, labels in groups.items()), 8)
             yield f"The rows differ in {key}: {values}."
+
+
+def _fixed_hparams(row: Row) -> dict[str, str]:
+    """Those that no search varied. One that the user set may have moved others with it."""
+    first, *others = (run.hparams for run in row.runs if run.checkpoints)
+    fixed = [(k, v) for k, v in first.items() if all(other.get(k) == v for other in others)]
+    return dict(as_text((k, v) for k, v in sorted(fixed) if k not in _IN_THE_BUDGET))
+
+
+def _unused(rows: Sequence[Row]) -> Iterator[str]:
+    """A label may show a value that changed nothing. One that some row uses is no surprise."""
+    ignored_by: dict[tuple[str, str], dict[str, bool]] = defaultdict(dict)
+    for row in rows:
+        unused = {name for run in row.runs for name in run.details.get("unused_hparams", [])}
+        for facet in row.setup.asked:
+            ignored_by[facet][row.label] = facet[0] in unused
+    for (name, value), by_row in ignored_by.items():
+        if all(by_row.values()):
+            yield f"{listing(by_row)}: {name}={value} was set, but is not used and had no effect."
+
+
+def _leaks(experiment: Experiment) -> Iterator[str]:
+    """Once for each choice of test environments."""
+    runs = {
+        tuple(r.test_envs): r for row in experiment.rows for r in row.runs if "overlap" in r.details
+    }
+    for tests, run in sorted(runs.items()):
+        if len(tests) > 1 and not experiment.fixed and all((env,) in runs for env in tests):
+            continue
+        names = experiment.data.environments
+        roles = experiment.data.roles or [
+            "test" if i in tests else "train" for i in range(len(names))
+        ]
+        if run.details["overlap"] and run.details["overlap"]["examples"]:
+            yield overlap_sentence(run.details["overlap"], names, roles)
+        if unseen := run.details.get("unseen_classes"):
+            where = "the test data" if experiment.fixed else listing(names[env] for env in tests)
+            yield f"Training never sees the classes {listing(unseen)}, which {where} has."
 
 
 def _troubles(experiment: Experiment) -> Iterator[str]:

@@ -5,15 +5,24 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import orjson
 
-from domainbed_icrm import records
+from domainbed_icrm import records, sweep_plan
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.job_folder import JobFolder, State
 from domainbed_icrm.records import Record
-from domainbed_icrm.report.runs import Checkpoint, CheckpointReader, Data, Run, check_args, run_of
-from domainbed_icrm.run.sweep_status import PLAN
+from domainbed_icrm.report.runs import (
+    Checkpoint,
+    CheckpointReader,
+    Data,
+    Run,
+    check_args,
+    chosen_hparams,
+    run_of,
+)
+from domainbed_icrm.run.job_args import INCIDENTAL
 
 _NOT_A_RECORD = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 #: A record of hundreds of environments is longer than the default buffer.
@@ -68,8 +77,8 @@ class Reading:
                 found.append((read, by_step))
             repeats += checkpoint.step in by_step
             by_step[checkpoint.step] = checkpoint
-            if read.run.details and record[records.KEY].get("repeated_context"):
-                read.run.details["repeated_context"] = True
+            if read.run.details:
+                _merge(read.run, record[records.KEY])
         self._warn_of(job.results, skipped)
         if repeats:
             self.warnings.append(
@@ -79,6 +88,7 @@ class Reading:
             read.run.checkpoints = [by_step[step] for step in sorted(by_step)]
             read.run.cause = cause
             _correct_state(read.run)
+            self._warn_of_gaps(read.run)
             self.n_records += len(by_step)
         return [read.run for read, _ in found]
 
@@ -128,6 +138,17 @@ class Reading:
         except OSError as error:
             self.warnings.append(f"Cannot read {path}: {error.strerror}. It is left out.")
 
+    def _warn_of_gaps(self, run: Run) -> None:
+        every = run.hparams.get("checkpoint_freq") if run.details else None
+        steps = {checkpoint.step for checkpoint in run.checkpoints}
+        if type(every) is not int or every < 1:
+            return
+        due = range(0, max(steps), every)
+        if lost := len(due) - sum(step in due for step in steps):
+            self.warnings.append(
+                f"{run.folder} lacks the records of {lost} checkpoint(s), which cannot be chosen."
+            )
+
     def _warn_of(self, path: Path, skipped: list[int]) -> None:
         if skipped:
             more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
@@ -145,7 +166,28 @@ def _parse(line: bytes) -> Record:
 
 
 def _belongs(record: Record, run: Run) -> bool:
-    return bool(record["args"] == run.args) and (records.KEY in record) == bool(run.details)
+    if (records.KEY in record) != bool(run.details):
+        return False
+    if record["args"] == run.args:
+        return True
+    # A job of ours may have been resumed after a move, or under another spelling.
+    same_data = run.data and record.get(records.KEY, {}).get("fingerprint") == run.data.fingerprint
+    return bool(run.details and same_data and _content(record["args"]) == _content(run.args))
+
+
+def _content(args: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in args.items() if k not in INCIDENTAL} | {
+        "hparams": chosen_hparams(args)
+    }
+
+
+def _merge(run: Run, details: dict[str, Any]) -> None:
+    """What any of a run's records says holds for the run."""
+    for flag in ("repeated_context", "short_context"):
+        if details.get(flag):
+            run.details[flag] = True
+    if (origin := details.get("origin")) and origin not in run.origins:
+        run.origins.append(origin)
 
 
 def _correct_state(run: Run) -> None:
@@ -162,10 +204,10 @@ def _correct_state(run: Run) -> None:
 
 def _not_started(folder: Path) -> list[str]:
     """A job that is still waiting has no files, so no cell can be marked for it."""
+    planned = sweep_plan.planned(folder)
     try:
-        planned = json.loads((folder / PLAN).read_bytes())["jobs"]
         waiting = sum(not JobFolder(folder / name).has_started() for name in planned)
-    except (OSError, *_NOT_A_RECORD):
+    except OSError:
         return []
     warning = f"{waiting} of the sweep's {len(planned)} jobs have not started: it is incomplete."
     return [warning] if waiting else []

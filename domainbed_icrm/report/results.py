@@ -10,6 +10,7 @@ from domainbed_icrm.report.fork_args import account_for_fork_args
 from domainbed_icrm.report.grouping import Experiment, HostNames, group
 from domainbed_icrm.report.reading import read_folder
 from domainbed_icrm.report.scores import Scores, score
+from domainbed_icrm.report.versions import assign_versions
 
 HOST_RULES = ("training-domain", "leave-one-out", "oracle")
 
@@ -47,12 +48,16 @@ def _why_not(experiment: Experiment, rule: str) -> str | None:
 
 
 def load_results(
-    folder: Path, rules: Sequence[str] = (), host_names: HostNames | None = None
+    folder: Path,
+    rules: Sequence[str] = (),
+    host_names: HostNames | None = None,
+    pool_code: bool = False,
 ) -> Results:
     """Without `rules`: the rule to report for a fixed split, and the host's three otherwise."""
     reading = read_folder(folder)
     warnings, refusals, scores = reading.warnings, [], []
     account_for_fork_args(reading.runs, warnings.append)
+    assign_versions(reading.runs, pool_code)
     for experiment in group(reading.runs, host_names or {}, warnings.append):
         default = rule_to_report(experiment)
         usual = [default] if experiment.fixed else HOST_RULES

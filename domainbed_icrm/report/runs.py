@@ -9,7 +9,7 @@ import numpy as np
 
 from domainbed_icrm import records
 from domainbed_icrm.job_folder import State
-from domainbed_icrm.records import Record
+from domainbed_icrm.records import Origin, Record
 
 
 class Data(NamedTuple):
@@ -29,8 +29,9 @@ class Checkpoint:
     score: float | None
     #: Mean accuracy on the held-out parts of the training environments.
     iid: float | None
-    #: Mean accuracy on the test environments' `out` splits. Only the oracle reads it.
-    oracle: float
+    #: Mean accuracy on the test environments' `out` splits. Only the oracle reads it. None if
+    #: one is too small to have that split.
+    oracle: float | None
     #: [test environment, context size]
     accuracy: np.ndarray
     official: dict[str, list[float]]
@@ -59,6 +60,10 @@ class Run:
     more_sizes: "list[Run]" = field(default_factory=list)
     #: Of a fork's own arguments, those that are needed to tell this run from another.
     telling_args: tuple[str, ...] = ()
+    #: What ran. There are several if code or libraries changed before a resume.
+    origins: list[Origin] = field(default_factory=list)
+    #: The commit and code under which it is pooled, where they replace what it recorded.
+    version: dict[str, str] = field(default_factory=dict)
 
     @property
     def test_envs(self) -> list[int]:
@@ -120,6 +125,9 @@ def run_of(record: Record, folder: Path, state: State, cause: str | None) -> Run
         raise ValueError("the roles do not fit the test environments")
     run.sizes = tuple(int(size) for size in details["context_sizes"])
     details["repeated_context"] = bool(details["repeated_context"])
+    if not details.get("uses_context"):  # Version 0.1 gave the sweep's `eval_form` to every method.
+        details["form"] = "protocol"
+    run.origins = [details.pop("origin")] if "origin" in details else []
     del details["context_acc"], details["official"]
     run.details = details
     return run
@@ -168,11 +176,10 @@ class CheckpointReader:
         accuracy = np.array(rows, dtype=float).reshape(len(self.tests), len(self.run.sizes))
         iid = records.mean_accuracy(record, self.held_out_keys)
         score = records.mean_accuracy(record, self.selection_keys) if self.fixed else iid
-        # A re-scoring never stands under the oracle rule, and need not hold these keys.
-        seen = [] if self.run.trained else [record[key] for key in self.oracle_keys]
-        oracle = sum(seen) / len(self.tests)
+        seen = [record[key] for key in self.oracle_keys if not details or key in record]
+        oracle = sum(seen) / len(seen) if len(seen) == len(self.tests) else None
         if not all(
-            0 <= a <= 1 for a in (accuracy.min(), accuracy.max(), oracle, iid or 0, score or 0)
+            0 <= a <= 1 for a in (accuracy.min(), accuracy.max(), oracle or 0, iid or 0, score or 0)
         ):
             raise ValueError("an accuracy is not a fraction")
         official = {

@@ -162,6 +162,10 @@ def _add_summaries(row: RowScores, covered: Sequence[int], experiment: Experimen
         if not experiment.fixed:
             iid = {trial: float(np.mean(v)) for trial, v in across("iid", row.largest).items()}
             put("iid", row.largest, None, iid)
+    if experiment.separate_tests:
+        scopes += covered
+        for shift in covered:
+            put("iid", row.largest, shift, row.get("iid"))
     for env in scopes:
         iid, ood = row.get("iid", env=env), row.get("avg" if env is None else "env", env=env)
         put("ood", row.largest, env, ood)

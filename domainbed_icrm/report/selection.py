@@ -38,6 +38,8 @@ def _within_run(run: Run, rule: str) -> Choice | None:
     if not run.checkpoints:
         return None
     last = run.checkpoints[-1]
+    if rule == "oracle" and last.oracle is None:
+        return None
     if rule in ("last", "oracle"):
         return Choice(run, last, last.oracle if rule == "oracle" else last.score)
     scores = [c.score if rule == "validation" else c.iid for c in run.checkpoints]

@@ -1,6 +1,7 @@
 """What must agree for runs to be pooled, and the labels that tell the rest apart."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -58,15 +59,22 @@ def setup_of(run: Run) -> Setup:
     flags = [(f"--{k}", run.args[k]) for k, v in _FLAGS.items() if run.args.get(k, v) != v]
     flags += [(f"--{name}", run.args[name]) for name in run.telling_args]
     overrides = [(f"evaluated {k}", v) for k, v in sorted(evaluation.get("overrides", {}).items())]
-    recorded = [(key, run.details.get(key)) for key in _RECORDED] if run.details else []
-    return Setup(method, _as_text([*chosen, *flags, *overrides]), _as_text(recorded))
+    recorded = {key: run.details.get(key) for key in _RECORDED} if run.details else {}
+    recorded |= (run.trained or run).version if run.details else {}
+    return Setup(method, as_text([*chosen, *flags, *overrides]), as_text(recorded.items()))
 
 
-def _as_text(pairs: Iterable[tuple[str, Any]]) -> Facets:
+def as_text(pairs: Iterable[tuple[str, Any]]) -> Facets:
     return tuple(
         (name, value if isinstance(value, str) else json.dumps(value, sort_keys=True))
         for name, value in pairs
     )
+
+
+def natural(label: str) -> list[tuple[float, str]]:
+    """A sort key under which 5 comes before 10, and 1e-05 before 0.001."""
+    parts = re.split(r"((?<=[=\s\[])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?=[],\s]))", label)
+    return [(float(part), "") if i % 2 else (0, part) for i, part in enumerate(parts)]
 
 
 def method_name(method: Method, beside: Iterable[Method]) -> str:

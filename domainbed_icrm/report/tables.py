@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from domainbed_icrm.report.budgets import budget_notes
 from domainbed_icrm.report.cells import Cell, Table, cell, filled, marks_of, why_empty
 from domainbed_icrm.report.notes import experiment_notes
 from domainbed_icrm.report.results import Results
@@ -35,7 +36,9 @@ def sections(results: Results) -> list[Section]:
         if not scores.experiment.fixed:
             by_rule[scores.rule].append(scores)
     if by_rule:
-        found.append(Section("Averages", [_averages(group) for group in by_rule.values()], []))
+        averaged = dict.fromkeys(s.experiment for group in by_rule.values() for s in group)
+        notes = [f"{e.label}: {note}" for e in averaged for note in budget_notes(e.rows)]
+        found.append(Section("Averages", [_averages(group) for group in by_rule.values()], notes))
     return found
 
 
@@ -58,13 +61,19 @@ def tables_of(scores: Scores) -> list[Table]:
     if experiment.fixed and several and len(scores.covered) <= MAX_ENVIRONMENT_COLUMNS:
         tables.append(_by_environment(scores))
     if any(key.metric == "iid" for row in scores.rows for key in row.values):
-        tables += [_iid_and_ood(scores, env) for env in iid_scopes(scores)]
+        if experiment.separate_tests:
+            means = {f"HM {scores.names([env])[0]}": ("hm", None, env) for env in scores.covered}
+            what = "IID accuracy, and its harmonic mean (HM) with the accuracy at each shift"
+            tables.append(_table(scores, what, {"IID": ("iid", None, None), **means}))
+        else:
+            tables += [_iid_and_ood(scores, env) for env in iid_scopes(scores)]
     return tables + _official(scores)
 
 
 def iid_scopes(scores: Scores) -> Sequence[int | None]:
-    """Where IID meets OOD: over all test environments, or on each one while some are missing."""
-    return [None] if scores.complete else scores.covered
+    """Where IID meets OOD: over all test environments, or on each one if they are unlike
+    or some are missing."""
+    return [None] if scores.complete and not scores.experiment.separate_tests else scores.covered
 
 
 def row_title(row: RowScores, label: str | None = None) -> str:

@@ -1,6 +1,8 @@
 """Reading and writing a job's model files and resume point. Nothing here executes pickled code."""
 
 import io
+import zipfile
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,23 +14,50 @@ from domainbed_icrm import records, registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import atomic_write
 from domainbed_icrm.records import Record
-from domainbed_icrm.run.job_data import JobData
+from domainbed_icrm.run.job_data import JobData, has_integer_inputs
 from domainbed_icrm.run.unpickling import load_plain
 
 FORMAT = 1
+_MARK = b"icrm crc32 "
 
 
 def save(path: Path, contents: dict[str, Any]) -> None:
     buffer = io.BytesIO()  # torch.save would hide a full disk behind an error about zip offsets.
     torch.save(contents, buffer)
+    # The checksum is the zip archive's comment, whose length is in an archive's last two bytes.
+    body = buffer.getbuffer()[:-2]
+    comment = _comment(zlib.crc32(body))
     with atomic_write(path) as file:
-        file.write(buffer.getbuffer())
+        file.write(body)
+        file.write(len(comment).to_bytes(2, "little") + comment)
+
+
+def _comment(checksum: int) -> bytes:
+    return _MARK + b"%08x" % checksum
+
+
+def _is_intact(path: Path) -> bool:
+    """By our checksum; in a file without one, by those that the archive has for its members."""
+    contents, size = memoryview(path.read_bytes()), len(_comment(0))
+    if contents[-size:][: len(_MARK)] == _MARK:
+        return contents[-size:] == _comment(zlib.crc32(contents[: -size - 2]))
+    if not zipfile.is_zipfile(path):  # From before torch 1.6, or not loadable at all.
+        return True
+    with zipfile.ZipFile(path) as archive:
+        return not any(member.CRC for member in archive.infolist()) or not archive.testzip()
 
 
 def load(path: Path) -> dict[str, Any]:
     try:
+        if not _is_intact(path):
+            raise zipfile.BadZipFile
         contents = load_plain(path)
         version = contents.get(records.KEY, {}).get("format", FORMAT)
+    except zipfile.BadZipFile as error:
+        raise UserError(
+            f"{path} is damaged: its checksum does not fit, so it was not loaded. Restore it from "
+            "a copy, or move the job's folder away to train again."
+        ) from error
     except Exception as error:
         raise UserError(
             f"{path} is damaged, or holds more than tensors and plain values "
@@ -52,6 +81,7 @@ def model_file(algorithm: nn.Module, data: JobData, record: Record) -> dict[str,
         records.KEY: {
             "format": FORMAT,
             "record": record,
+            "integer_inputs": has_integer_inputs(dataset),
             "built_in": registry.is_built_in("algorithm", entry.base or entry.name),
             "class_names": [str(name) for name in dataset.class_names],
             "preprocessing": asdict(dataset.preprocessing) if dataset.preprocessing else None,

@@ -1,27 +1,35 @@
 """Running one job in its folder: claim it, train or resume, and leave an honest state."""
 
-import json
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import torch
 
-from domainbed_icrm import registry
+from domainbed_icrm import notices, records
+from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.files import PARTIAL_SUFFIX, write_error, write_text
-from domainbed_icrm.hparam_owners import for_checkout
+from domainbed_icrm.hooks import Hparams
+from domainbed_icrm.hparam_owners import for_plugins
 from domainbed_icrm.job_folder import DIVERGED, JobFolder, State
+from domainbed_icrm.run import checkpoints
 from domainbed_icrm.run.devices import choose_device, default_workers
 from domainbed_icrm.run.distributed import Group
+from domainbed_icrm.run.introduction import introduce
 from domainbed_icrm.run.job_args import JobArgs
 from domainbed_icrm.run.loop import Loop, StoppedError
 from domainbed_icrm.run.process import StopSignal, keep_freed_memory, logging_to, starting_up
+from domainbed_icrm.run.same_job import (
+    refuse_other_arguments,
+    refuse_other_data,
+    warn_of_other_code,
+)
 from domainbed_icrm.run.training import Training
-from domainbed_icrm.version import __version__
 
 
 @dataclass(frozen=True)
@@ -38,9 +46,10 @@ def run_job(args: JobArgs, resources: Resources, in_sweep: bool = False) -> int:
     """The exit status. Bad input leaves no folder, except in a sweep, which must show the cause."""
     folder, group = JobFolder(Path(args.output_dir)), Group()
     args = args.checked()
-    _refuse_another_jobs_folder(folder, args)
-    if folder.done.exists():
-        print(f"{folder.path} is done already.")
+    refuse_other_arguments(folder, args)
+    if folder.is_done():
+        if group.is_main:
+            _confirm_done(folder, args)
         return 0
     with ExitStack() as stack:
         claimed_early = in_sweep and group.is_main
@@ -53,15 +62,15 @@ def run_job(args: JobArgs, resources: Resources, in_sweep: bool = False) -> int:
             keep_freed_memory()
         workers = default_workers(device) if resources.workers is None else resources.workers
         with starting_up():
-            training = Training(args, device, group, workers)
+            training = Training(args, device, group, workers, earlier=_began_with(folder))
         if group.is_main and not claimed_early:
             stack.enter_context(_own(folder, args))
         stack.enter_context(training.loader)
         stack.enter_context(group.joined(device))
-        if group.anyone(folder.done.exists()):  # Another launch finished it meanwhile.
+        if group.anyone(folder.is_done()):  # Another launch finished it meanwhile.
             return 0
         if group.is_main:
-            _introduce(training, args)
+            introduce(training, args, in_sweep)
         return _train(training, folder, resources)
 
 
@@ -74,6 +83,8 @@ def _train(training: Training, folder: JobFolder, resources: Resources) -> int:
             print("Stopped and saved. The same command continues from here.")
             return 128 + (stop.number or 15)
         except DivergedError as error:
+            if cause := notices.told(NON_FINITE):
+                raise UserError(f"{cause} Because of them, {error}.") from error
             folder.write_status(folder.stored_args(), State.DIVERGED, str(error))
             print(f"error: the job diverged: {error}. Try a lower lr.", file=sys.stderr)
             return DIVERGED
@@ -89,19 +100,21 @@ def _weight_sum(training: Training) -> float:
     return sum(float(p.detach().abs().sum()) for p in training.algorithm.parameters())
 
 
-def _refuse_another_jobs_folder(folder: JobFolder, args: JobArgs) -> None:
-    stored = folder.stored_args()
-    has_work = folder.results.exists() or folder.resume_point.exists()
-    if not stored or not has_work:
-        return
-    differing = args.differences(stored)
-    if registry.dataset(args.dataset).fixed_split:
-        differing = [name for name in differing if name != "test_envs"]
-    if differing:
-        raise UserError(
-            f"{folder.path} holds a job with another {' and '.join(differing)}. "
-            "Choose another --output_dir."
-        )
+def _confirm_done(folder: JobFolder, args: JobArgs) -> None:
+    record = folder.last_record()
+    if records.KEY in record:
+        training = None
+        with suppress(UserError), starting_up():  # A finished job needs no data.
+            training = Training(args, torch.device("cpu"), earlier=for_plugins(record["hparams"]))
+        if training:
+            refuse_other_data(folder, record, training.source, "Choose another --output_dir.")
+            warn_of_other_code(folder, record, training.origin)
+    folder.restore_done()
+    print(f"{folder.path} is done already.")
+
+
+def _began_with(folder: JobFolder) -> Hparams:
+    return checkpoints.load(folder.resume_point)["setting"] if folder.resume_point.exists() else {}
 
 
 @contextmanager
@@ -132,21 +145,11 @@ def _tidy(folder: JobFolder) -> None:
     for leftover in folder.path.glob(f".*{PARTIAL_SUFFIX}"):
         leftover.unlink()
     # Records that no resume point continues, such as those of a host job that was killed.
-    if folder.results.exists() and not folder.resume_point.exists() and not folder.done.exists():
-        folder.results.replace(folder.path / "results.jsonl.old")
-
-
-def _introduce(training: Training, asked: JobArgs) -> None:
-    args, data, host = training.args, training.data, registry.host()
-    counts = ", ".join(f"{len(data.indices(role))} {role}" for role in ("train", "val", "test"))
-    print(f"{args.algorithm} on {args.dataset} ({counts} environments; data {data.fingerprint})")
-    print(
-        f"domainbed-icrm {__version__}, DomainBed {host.commit if host else 'absent'}, "
-        f"torch {torch.__version__} on {training.device} x {training.group.size}, "
-        f"{torch.get_num_threads()} threads"
-    )
-    print("hparams:", json.dumps(for_checkout(training.hparams), sort_keys=True))
-    if data.dataset.fixed_split and asked.test_envs not in (None, args.test_envs):
-        print(f"note: {args.dataset} fixes its own test environments, so --test_envs is not used.")
-    if not data.parts("train", "out"):
-        print("note: the training environments are used whole; nothing of them is held out.")
+    if folder.results.exists() and not folder.resume_point.exists() and not folder.is_done():
+        names = (f"results.jsonl.old{n or ''}" for n in count())
+        aside = next(path for name in names if not (path := folder.path / name).exists())
+        folder.results.replace(aside)
+        notices.warn(
+            f"No resume point continues the records in {folder.path}, so the job starts again. "
+            f"They are kept in {aside.name}."
+        )

@@ -11,6 +11,8 @@ from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.seeding import seed_hash
 
 TASKS = ("domain_generalization", "domain_adaptation")
+#: The arguments that do not change what a job computes.
+INCIDENTAL = ("output_dir", "data_dir", "skip_model_save", "save_model_every_checkpoint")
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,6 @@ class JobArgs:
 
     def differences(self, stored: dict[str, Any]) -> list[str]:
         """The arguments in which a stored job is another experiment. Folders may have moved."""
-        ignored = ("output_dir", "data_dir", "skip_model_save", "save_model_every_checkpoint")
         ours, theirs = (
             job.to_dict()
             | {"hparams": hparams.parse(job.hparams), "test_envs": job.test_envs or [0]}
@@ -69,4 +70,4 @@ class JobArgs:
         )
         if stored.get("val_envs"):
             return ["val_envs"]
-        return [name for name in ours if name not in ignored and ours[name] != theirs[name]]
+        return [name for name in ours if name not in INCIDENTAL and ours[name] != theirs[name]]

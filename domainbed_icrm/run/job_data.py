@@ -3,10 +3,15 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from domainbed_icrm import registry
+from domainbed_icrm.data import leaks
 from domainbed_icrm.data.base import EnvironmentDataset
+from domainbed_icrm.data.contents import content_digest, content_keys
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.data.torch_dataset import adopt
@@ -14,7 +19,7 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.hparam_owners import for_checkout, for_plugins
 from domainbed_icrm.methods.state import leaving_no_trace, seed_everything
-from domainbed_icrm.records import Role
+from domainbed_icrm.records import Overlap, Role
 from domainbed_icrm.run.job_args import JobArgs
 from domainbed_icrm.seeding import seed_hash
 
@@ -37,6 +42,21 @@ class JobData:
     @property
     def fingerprint(self) -> str:
         return self.dataset.fingerprint
+
+    @cached_property
+    def content(self) -> str | None:
+        return None if self.dataset.covers_content else content_digest(self.environments)
+
+    @cached_property
+    def overlap(self) -> Overlap | None:
+        keys = content_keys(self.environments)
+        return None if keys is None else leaks.find_overlap(keys, self.roles)
+
+    @cached_property
+    def unseen_classes(self) -> list[str]:
+        labels = ([split.labels for split in self.parts(role, "in")] for role in ("train", "test"))
+        names = dict(enumerate(self.dataset.class_names))
+        return [str(names.get(c, c)) for c in leaks.unseen_classes(*labels)]
 
     def indices(self, role: Role) -> list[int]:
         return [i for i, its_role in enumerate(self.roles) if its_role == role]
@@ -112,6 +132,11 @@ def reload_data(args: dict[str, Any], hparams: Hparams, data_dir: str | None = N
     job = JobArgs.from_mapping(args)
     with leaving_no_trace():
         return load_data(replace(job, data_dir=data_dir or job.data_dir), hparams)
+
+
+def has_integer_inputs(dataset: EnvironmentDataset) -> bool:
+    with leaving_no_trace():
+        return not dataset[0].load(np.arange(1)).is_floating_point()
 
 
 def _check_test_envs(args: JobArgs, count: int) -> None:

@@ -11,14 +11,15 @@ from tqdm import tqdm
 
 from domainbed_icrm import records, registry
 from domainbed_icrm.errors import DivergedError, UserError
-from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.eval_context import Evaluator, form_of
 from domainbed_icrm.files import write_error, write_text
 from domainbed_icrm.hparam_owners import for_checkout
 from domainbed_icrm.job_folder import JobFolder
 from domainbed_icrm.methods import state
 from domainbed_icrm.records import Record
 from domainbed_icrm.run import checkpoints
-from domainbed_icrm.run.recording import score_job, summary
+from domainbed_icrm.run.recording import facts_of, score_job, summary
+from domainbed_icrm.run.same_job import warn_of_other_code
 from domainbed_icrm.run.training import Training
 
 #: Steps between the looks that make an accelerator, or the other processes, wait.
@@ -36,7 +37,7 @@ class Progress:
     steps_done: int = 0
     #: name -> (sum, count) of what `update` reported since the last checkpoint
     losses: dict[str, tuple[float, int]] = field(default_factory=dict)
-    #: The latest record, and how many lines of results.jsonl come before it.
+    #: The latest record, and how many come before it, which version 0.1 needs to resume.
     record: Record | None = None
     earlier_records: int = 0
     best_step: int = -1
@@ -58,7 +59,7 @@ class Loop:
             training.args.trial_seed,
             training.loader,
             eval_batch_size,
-            training.hparams.get("eval_form", "protocol"),
+            form_of(training.method, training.hparams),
             self._abandon_evaluation_if_asked,
         )
         self.progress = Progress()
@@ -146,6 +147,12 @@ class Loop:
         training, step = self.training, self.progress.steps_done - 1
         with training.autocast():
             scores = score_job(self.evaluator, training.data, training.hparams, training.n_steps)
+        scores[records.KEY] |= {
+            "budget": training.budget,
+            "origin": training.origin,
+            "unused_hparams": sorted(training.unused),
+            **facts_of(training.source),
+        }
         smallest = min(len(parts["in"]) for parts in training.data.splits)
         on_gpu = training.device.type == "cuda"
         return {
@@ -155,7 +162,7 @@ class Loop:
             "epoch": step * training.hparams["batch_size"] / smallest,
             "mem_gb": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0,
             "args": training.args.to_dict(),
-            "hparams": for_checkout(training.hparams),
+            "hparams": dict(for_checkout(training.hparams)),
         }
 
     def _publish(self) -> None:
@@ -170,17 +177,17 @@ class Loop:
                 self._save_model(f"model_step{record['step']}.pkl")
         path = self.folder.results
         try:
-            lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+            lines = path.read_text(errors="replace").splitlines() if path.exists() else []
         except OSError as error:
             raise write_error(path, error) from error
-        write_text(
-            path, "".join([*lines[: self.progress.earlier_records], records.to_line(record)])
-        )
+        # After a crash the record may be there already, or some before it may have been lost.
+        earlier = [line for line in lines if not records.is_of_step(line, record["step"])]
+        write_text(path, "".join([*(f"{line}\n" for line in earlier), records.to_line(record)]))
 
     def _save_model(self, name: str) -> None:
         training, record = self.training, self.progress.record
         if record and not training.args.skip_model_save:
-            contents = checkpoints.model_file(training.algorithm, training.data, record)
+            contents = checkpoints.model_file(training.algorithm, training.source, record)
             checkpoints.save(self.folder.path / name, contents)
 
     def _save_resume_point(self) -> None:
@@ -195,13 +202,18 @@ class Loop:
 
     def _setting(self) -> dict[str, Any]:
         training = self.training
-        return {**training.hparams, "the data": training.data.fingerprint}
+        data = {
+            "the data": training.data.fingerprint,
+            "the data's content": training.source.content,
+        }
+        return {**training.hparams, **data}
 
     def _resume(self) -> None:
         saved, now = checkpoints.load(self.folder.resume_point), self._setting()
         if changed := [k for k, value in saved["setting"].items() if now.get(k, value) != value]:
+            changes = (f"{k} changed from {saved['setting'][k]} to {now[k]}" for k in changed)
             raise UserError(
-                f"Cannot resume {self.folder.path}: {', '.join(changed)} changed since it began. "
+                f"Cannot resume {self.folder.path}: {', '.join(changes)} since it began. "
                 "Undo the change, or move that folder away to start again."
             )
         state.restore(self.training.algorithm, saved["algorithm"])
@@ -209,6 +221,8 @@ class Loop:
         self.progress = Progress(**saved["progress"])
         if self.group.is_main:
             self._publish()
+            if self.progress.record:
+                warn_of_other_code(self.folder, self.progress.record, self.training.origin)
             print(f"Resuming after {self.progress.steps_done} steps.")
 
     def _abandon_evaluation_if_asked(self) -> None:

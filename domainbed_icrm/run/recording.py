@@ -31,7 +31,7 @@ def score_job(
     sizes = sorted(test_sizes or hparams["context_sizes"])
     record: Record = {k: v for k, v in (known or {}).items() if k.endswith("_acc")}
     tests: dict[int, Score] = {}
-    repeated = set()
+    repeated, short = set(), set()
     for i, split in data.scored_splits():
         key = f"env{i}_{split.part}_acc"
         if data.roles[i] == "test" and split.part == "in":
@@ -40,6 +40,8 @@ def score_job(
                 record.setdefault(key, tests[i].accuracy[sizes.index(largest)])
             if tests[i].repeated_context:
                 repeated.add(i)
+            if tests[i].short_context:
+                short.add(i)
         if key not in record:
             score = evaluator.score(split, [largest])
             record[key] = score.accuracy[0]
@@ -65,12 +67,18 @@ def score_job(
         "context_sizes": sizes,
         "context_acc": {str(i): score.accuracy for i, score in tests.items()},
         "repeated_context": sorted(repeated),
+        "short_context": sorted(short),
         "uses_context": evaluator.method.uses_context,
         "uses_labels": evaluator.method.uses_labels,
         "form": evaluator.form,
         "official": _official(data, tests, len(sizes)),
     }
     return record | {records.KEY: details}
+
+
+def facts_of(data: JobData) -> Record:
+    """The part of a record's details that is about the data's content."""
+    return {"content": data.content, "overlap": data.overlap, "unseen_classes": data.unseen_classes}
 
 
 def _other(data: JobData, index: int) -> Split:

@@ -8,7 +8,7 @@ from typing import Literal
 from domainbed_icrm import records
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.eval_context import Evaluator, form_of
 from domainbed_icrm.files import write_text
 from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.hparam_owners import for_checkout
@@ -18,7 +18,8 @@ from domainbed_icrm.run.devices import autocast, choose_device, default_workers
 from domainbed_icrm.run.job import Resources
 from domainbed_icrm.run.job_data import JobData, reload_data
 from domainbed_icrm.run.process import keep_freed_memory
-from domainbed_icrm.run.recording import score_job
+from domainbed_icrm.run.recording import facts_of, score_job
+from domainbed_icrm.run.same_job import refuse_other_data
 from domainbed_icrm.run.trained_model import load_model
 
 
@@ -36,19 +37,18 @@ class Request:
 
 def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record:
     """Score one job and add the record to its `evaluations.jsonl`."""
+    with folder.claim(timeout=60):  # Find out before the work whether it could be kept.
+        last = folder.last_record()
     # The host keeps only its last weights.
-    checkpoint = request.checkpoint if folder.status() else "last"
+    checkpoint = request.checkpoint if folder.status() or records.KEY in last else "last"
     model = load_model(
         folder.path, checkpoint, resources.device, request.algorithm, request.overrides
     )
-    trained = model.record or _last_record(folder)
+    if not (trained := model.record or last):
+        raise UserError(f"Cannot read the last record of {folder.results}.")
     details, hparams = trained.get(records.KEY, {}), model.hparams
     data = reload_data(model.args, hparams, request.data_dir)
-    if details.get("fingerprint", data.fingerprint) != data.fingerprint:
-        raise UserError(
-            f"{folder.path} was trained on data with fingerprint {details['fingerprint']}, but the "
-            f"data found now has {data.fingerprint}. Point --data_dir at the same data."
-        )
+    refuse_other_data(folder, trained, data, "Point --data_dir at the same data.")
     name = request.algorithm or model.args["algorithm"]
     unchanged = details and name == model.args["algorithm"] and not request.overrides
     device = choose_device(resources.device)
@@ -56,7 +56,7 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
         keep_freed_memory()
     workers = default_workers(device) if resources.workers is None else resources.workers
     with Loader(data.environments, workers) as loader, autocast(hparams["precision"], device):
-        form = hparams.get("eval_form", "protocol")
+        form = form_of(model.method, hparams)
         seed = model.args["trial_seed"]
         evaluator = Evaluator(model.method, seed, loader, resources.eval_batch_size, form)
         sizes = sorted(request.context_sizes or hparams["context_sizes"])
@@ -72,20 +72,14 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
         "context_from": request.context_from,
         "overrides": request.overrides,
     }
-    record[records.KEY]["evaluation"] = evaluation
+    record[records.KEY] |= {"evaluation": evaluation, **facts_of(data)}
     if details:  # The row belongs with the jobs that it was trained beside.
-        record[records.KEY]["host"] = details["host"]
+        about_training = ("host", "version", "budget", "origin", "unused_hparams")
+        record[records.KEY] |= {key: details[key] for key in about_training if key in details}
     record |= {"step": trained["step"], "hparams": for_checkout(hparams)}
     record["args"] = model.args | {"algorithm": name}
     _store(folder, record)
     return record
-
-
-def _last_record(folder: JobFolder) -> Record:
-    try:
-        return json.loads(folder.results.read_text().splitlines()[-1])
-    except (OSError, ValueError, IndexError) as error:
-        raise UserError(f"Cannot read the last record of {folder.results}: {error}") from error
 
 
 def _export(evaluator: Evaluator, data: JobData, sizes: list[int], folder: Path) -> None:

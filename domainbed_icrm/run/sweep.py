@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations, groupby
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from domainbed_icrm import registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.job_folder import JobFolder
 from domainbed_icrm.run.job_args import JobArgs
-from domainbed_icrm.run.process import starting_up
 from domainbed_icrm.seeding import seed_hash
 
 MAX_JOBS = 200_000
@@ -105,9 +104,7 @@ class Sweep:
         }
         optional = {"steps": self.steps, "hparams": self.hparams}
         train_args |= {name: value for name, value in optional.items() if value is not None}
-        text = json.dumps(train_args, sort_keys=True).encode()
-        name = hashlib.md5(text, usedforsecurity=False).hexdigest()
-        return Job(train_args, JobFolder(self.output_dir / name))
+        return Job(train_args, JobFolder(self.output_dir / folder_name(train_args)))
 
     def _test_sets(self, dataset: str) -> list[list[int]]:
         """A fixed split has one, which is empty: the dataset names its own."""
@@ -131,26 +128,11 @@ class Sweep:
         return sorted([*singles, *map(list, combinations(range(len(names)), 2))])
 
 
+def folder_name(train_args: dict[str, Any]) -> str:
+    text = json.dumps(train_args, sort_keys=True).encode()
+    return hashlib.md5(text, usedforsecurity=False).hexdigest()
+
+
 def one_of_each(jobs: Sequence[Job]) -> Iterator[Job]:
     """One job for each pair of dataset and algorithm."""
     return iter({(j.train_args["dataset"], j.train_args["algorithm"]): j for j in jobs}.values())
-
-
-def rehearse(jobs: Sequence[Job]) -> None:
-    """Meet bad data or missing weights here, once, rather than in every job."""
-    with starting_up():
-        import torch
-
-        from domainbed_icrm.run.training import Training
-
-    ordered = sorted((job.args for job in one_of_each(jobs)), key=lambda args: args.dataset)
-    for _, on_one_dataset in groupby(ordered, key=lambda args: args.dataset):
-        data = None
-        for args in on_one_dataset:
-            try:
-                with starting_up():
-                    data = Training(args, torch.device("cpu"), data=data).data
-            except UserError:
-                raise
-            except Exception:  # A crash belongs in that job's log, and the other jobs can run.
-                continue

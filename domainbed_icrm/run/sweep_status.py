@@ -1,17 +1,15 @@
 """Saying truthfully how far a sweep has come."""
 
-import json
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from domainbed_icrm import sweep_plan
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.files import subfolders, write_error, write_text
+from domainbed_icrm.files import subfolders
 from domainbed_icrm.job_folder import JobFolder, State
 
-FORMAT = 1
-PLAN = "sweep.json"
 MAX_SHOWN = 20
 _CAUSES = {
     State.INTERRUPTED: "it was stopped or killed part-way; launch again to continue it",
@@ -24,29 +22,14 @@ def counts(states: Iterable[State]) -> str:
     return f"{tally.total()} jobs: " + ", ".join(f"{tally[s]} {s}" for s in State) + "."
 
 
-def remember_plan(output_dir: Path, folders: Sequence[JobFolder]) -> None:
-    """Jobs that have not started have no files, so `status` learns of them from this list."""
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise write_error(output_dir, error) from error
-    names = sorted({*_planned(output_dir), *(folder.path.name for folder in folders)})
-    write_text(output_dir / PLAN, json.dumps({"format": FORMAT, "jobs": names}))
-
-
-def _planned(output_dir: Path) -> list[str]:
-    try:
-        return [str(name) for name in json.loads((output_dir / PLAN).read_bytes())["jobs"]]
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
-
-
 def show_folder(output_dir: Path) -> int:
     if not output_dir.is_dir():
         raise UserError(f"There is no folder {output_dir}. Name the sweep's --output_dir.")
     found = [JobFolder(path) for path in subfolders(output_dir)]
     names = {f.path.name for f in found if f.status_file.exists() or f.out_log.exists()}
-    return show([JobFolder(output_dir / name) for name in sorted({*names, *_planned(output_dir)})])
+    return show(
+        [JobFolder(output_dir / name) for name in sorted({*names, *sweep_plan.planned(output_dir)})]
+    )
 
 
 def show(folders: Sequence[JobFolder], all_should_have_run: bool = False) -> int:

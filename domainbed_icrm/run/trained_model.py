@@ -52,6 +52,8 @@ class TrainedModel(nn.Module):
         load_weights(self.algorithm, saved["model_dict"])
         # Not a submodule, or `state_dict` would list every weight twice.
         vars(self)["method"] = as_method(self.algorithm, self.input_shape)
+        if extra.get("integer_inputs"):
+            self.method.takes_integers = True
         self.eval()
         self.method.eval()
 

@@ -2,23 +2,33 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_icrm import registry
+from domainbed_icrm import notices, registry
 from domainbed_icrm.algorithms import FAMILY
+from domainbed_icrm.data.contents import first_non_finite
+from domainbed_icrm.data.environment import NON_FINITE, non_finite
 from domainbed_icrm.data.loading import Loader, to_device
 from domainbed_icrm.data.sampling import Sampler, shard
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.methods.scoring import as_method
+from domainbed_icrm.methods.state import leaving_no_trace
+from domainbed_icrm.records import Origin
+from domainbed_icrm.run import budget
 from domainbed_icrm.run.devices import autocast, choose_precision
 from domainbed_icrm.run.distributed import Group
 from domainbed_icrm.run.feature_cache import as_features
 from domainbed_icrm.run.job_args import JobArgs
-from domainbed_icrm.run.job_data import JobData, load_data
+from domainbed_icrm.run.job_data import JobData, has_integer_inputs, load_data
+from domainbed_icrm.run.origin import origin_of
 from domainbed_icrm.run.schedule import rate_factor, scaled_rates
+from domainbed_icrm.run.unused import Watched, unused_hparams
 
 PendingBatch = Callable[[], tuple[Tensor, Tensor]]
 Batches = dict[str, list[tuple[Tensor, Tensor]]]
@@ -37,14 +47,17 @@ class Training:
         group: Group | None = None,
         workers: int = 0,
         data: JobData | None = None,
+        earlier: Hparams | None = None,
     ) -> None:
+        """`earlier` has the values that the job began with, which outlast a change of defaults."""
         self.device, self.group = device, group or Group()
         entry = registry.algorithm(args.algorithm)
         if self.group.size > 1 and not entry.distributed:
             raise UserError(
                 f"{entry.name} runs on one device; torchrun is for ICRM's family and ERM."
             )
-        self.hparams = hparams = args.resolve_hparams()
+        self.hparams = hparams = Watched(args.resolve_hparams())
+        self._keep(earlier or {})
         asked = "fp32" if entry.base else hparams["precision"]
         hparams["precision"] = choose_precision(asked, device)
         # As in the host. MAP's finite difference also cannot bear TF32's rounding.
@@ -64,15 +77,25 @@ class Training:
         self.n_steps: int = hparams["steps"]
         self.checkpoint_freq: int = hparams["checkpoint_freq"]
 
-        shape = dataset.input_shape
-        self.algorithm: Any = entry.load()(shape, dataset.num_classes, len(splits), hparams)
+        shape, algorithm_class = dataset.input_shape, entry.load()
+        n_batches = 1 + getattr(algorithm_class, "takes_outer_batch", False)
+        if examples := hparams["examples_per_step"]:
+            n_envs = min(hparams["envs_per_step"] or len(splits), len(splits))
+            hparams["batch_size"] = budget.batch_size_for(examples, n_batches * n_envs, entry.name)
+        self.algorithm: Any = algorithm_class(shape, dataset.num_classes, len(splits), hparams)
+        self._read = set(hparams.read)
         self.algorithm.to(device)
         self.method = as_method(self.algorithm, shape)
         self.method.check_context_size(max(hparams["context_sizes"]))
+        if has_integer_inputs(dataset):
+            self.method.takes_integers = True
+        self._check_inputs()
         if entry.sampling == "pooled":
             vars(self.method)["batches_are_pooled"] = True
 
         self.loader = Loader(self.data.environments, workers)
+        #: As loaded, even where training reads cached features.
+        self.source = self.data
         if (
             registry.built_in_name("algorithm", entry.name) in FAMILY
             and hparams["freeze_backbone"]
@@ -94,6 +117,37 @@ class Training:
         self._ahead: dict[int, tuple[float, dict[str, list[PendingBatch]]]] = {}
         self._loaded: dict[int, tuple[float, Batches]] = {}
         shard(sampler.draw(0), self._unit, self.group.rank, self.group.size)
+        consumed = n_batches * sampler.examples_per_step()
+        self.budget = budget.measure(
+            self.algorithm, self.source.parts("train", "in"), consumed, hparams
+        )
+
+    @cached_property
+    def origin(self) -> Origin:
+        return origin_of(self.args, self.hparams, self.algorithm)
+
+    @cached_property
+    def unused(self) -> dict[str, str]:
+        return unused_hparams(self.args, self.hparams, self._read, self.algorithm, self.budget)
+
+    def _keep(self, earlier: Hparams) -> None:
+        worked_out = {"precision", "steps", "checkpoint_freq"}
+        if self.hparams["examples_per_step"]:
+            worked_out.add("batch_size")
+        for name in sorted(earlier.keys() & self.hparams.keys() - worked_out):
+            if earlier[name] != dict(self.hparams)[name]:
+                notices.note(f"{name} stays {earlier[name]!r}, the default when this job began.")
+                self.hparams[name] = earlier[name]
+
+    def _check_inputs(self) -> None:
+        """Otherwise the job would seem to diverge. A method may take NaN for a missing value."""
+        for env in self.data.environments:
+            if (index := first_non_finite(env)) is not None:
+                with torch.no_grad(), leaving_no_trace():
+                    logits = self.method.predict(env.load(np.array([index])).to(self.device))
+                if not logits.isfinite().all():
+                    raise UserError(non_finite(env, index))
+                notices.warn(non_finite(env, index), about=NON_FINITE)
 
     def step(self, step: int) -> dict[str, Any]:
         """Update number `step`; gives what the algorithm reports."""

@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_icrm import UserError, records
-from domainbed_icrm.job_folder import JobFolder, State
+from domainbed_icrm import UserError, records, sweep_plan
+from domainbed_icrm.job_folder import State
 from domainbed_icrm.report.formats import as_csv, as_text
 from domainbed_icrm.report.results import load_results
-from domainbed_icrm.run.sweep_status import remember_plan
 from tests.helpers import python
 from tests.report.sweeps import (
     arguments,
@@ -120,7 +119,7 @@ def test_a_running_draw_marks_its_row(tmp_path):
 def test_jobs_that_have_not_started_are_missed(tmp_path):
     seeds = [(0, 0), (0, 1), (1, 0)]
     jobs = [write_job(tmp_path, record(arguments(trial=t, draw=d))) for t, d in seeds]
-    remember_plan(tmp_path, [*jobs, JobFolder(tmp_path / "waiting")])
+    sweep_plan.remember(tmp_path, [*(job.path.name for job in jobs), "waiting"])
     assert "1 of the sweep's 4 jobs have not started" in collect(tmp_path).err
     assert "chosen among 1 to 2 hyperparameter draws" in text(tmp_path)
 

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from domainbed_icrm.errors import SignalledError
 from domainbed_icrm.run.process import StopSignal
 
 POLL_SECONDS = 0.2
@@ -29,7 +30,7 @@ def launch(commands: Sequence[str]) -> None:
                     time.sleep(POLL_SECONDS)
                 if stop.received():
                     job.terminate()  # It saves, and leaving the block waits for that.
-                    raise KeyboardInterrupt
+                    raise SignalledError(stop.number)
 
 
 def show(commands: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import SignalledError, UserError
 from domainbed_icrm.run.launchers.local import POLL_SECONDS, argv_of
 from domainbed_icrm.run.launchers.options import DEFAULTS, LaunchOptions
 from domainbed_icrm.run.process import StopSignal, usable_cores
@@ -74,7 +74,7 @@ def launch(commands: Sequence[str], options: LaunchOptions = DEFAULTS) -> None:
             for job in running:
                 job.join()
         if stop.received():
-            raise KeyboardInterrupt
+            raise SignalledError(stop.number)
 
 
 def _run(command: str, environment: dict[str, str]) -> None:

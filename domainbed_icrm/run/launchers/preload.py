@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 
 from domainbed_icrm.run.process import starting_up
+from domainbed_icrm.run.reachable import remember_sources
 
 # Asking the CUDA driver here would spoil CUDA for every forked job; NVML is safe to ask.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -21,3 +22,4 @@ with starting_up():
         importlib.import_module(module)
     with suppress(Exception):  # Without a usable host, the jobs that need one report why.
         importlib.import_module("domainbed_icrm.host.classes").preload()
+    remember_sources()

@@ -196,7 +196,8 @@ class _Dependent(dict[str, Any]):
 def plugin_specs() -> dict[str, Hparam]:
     """Every hyperparameter that some plugin declares."""
     plugins = tuple(name for name, _ in registry.plugins().list_name_plugin())
-    return dict(_all_plugin_specs(plugins, registry.host()))
+    checkout = registry.host()
+    return dict(_all_plugin_specs(plugins, checkout.root if checkout else None))
 
 
 @lru_cache(maxsize=4)

@@ -81,8 +81,9 @@ def locate() -> "Checkout | None":
 
 
 def _search(spec: ModuleSpec | None) -> Path | None:
-    folders = [*(spec.submodule_search_locations or [] if spec else []), Path.cwd() / PACKAGE]
-    found = next((f for f in map(Path, folders) if any(f.glob("*.py"))), None)
+    on_path = spec.submodule_search_locations or [] if spec else []
+    folders = [*map(Path, on_path), Path.cwd() / PACKAGE]
+    found = next((f for f in folders if any(f.glob("*.py"))), None)
     return found.parent.resolve() if found else None
 
 

@@ -79,7 +79,7 @@ class ForeignMethod(Method):
             return max(_errors(again[list(kept)], logits[list(kept)])) > TOLERANCE
 
         least_sure = int(logits.float().softmax(1).amax(1).argmin())
-        rows = sorted({0, len(x) // 2, len(x) - 1, least_sure})
+        rows = [least_sure, (least_sure + 1 + self._n_batches % (len(x) - 1)) % len(x)]
         alone = torch.cat([self._call(x[row : row + 1], context)[0] for row in rows])
         error, worst = max(zip(_errors(alone, logits[rows]), rows, strict=True))
         if error > COARSEST_ROUNDING or (

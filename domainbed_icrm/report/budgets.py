@@ -35,10 +35,11 @@ def _implied(run: Run) -> dict[str, Any]:
     hparams, roles = run.hparams, run.data.roles
     n_train = roles.count("train") if roles else len(run.data.environments) - len(run.test_envs)
     batch_size, sampled = hparams.get("batch_size"), hparams.get("envs_per_step")
-    n_envs = min(sampled, n_train) if run.details and sampled else n_train
+    n_envs = min(sampled, n_train) if run.details and sampled and type(sampled) is int else n_train
     n_batches = 1 + bool(run.details and run.args["algorithm"].endswith("_MAP"))
+    steps, frozen = run.details.get("n_steps") or run.args.get("steps"), hparams.get("freeze_bn")
     return {
         "examples_per_step": batch_size * n_envs * n_batches if type(batch_size) is int else None,
-        "steps": run.details.get("n_steps") or run.args.get("steps"),
-        "frozen_bn": hparams.get("freeze_bn"),
+        "steps": steps if type(steps) is int else None,
+        "frozen_bn": frozen if type(frozen) is bool else None,
     }

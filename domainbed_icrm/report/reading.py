@@ -12,7 +12,7 @@ import orjson
 from domainbed_icrm import records, sweep_plan
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.job_folder import JobFolder, State
-from domainbed_icrm.records import Record
+from domainbed_icrm.records import Origin, Record
 from domainbed_icrm.report.runs import (
     Checkpoint,
     CheckpointReader,
@@ -20,6 +20,7 @@ from domainbed_icrm.report.runs import (
     Run,
     check_args,
     chosen_hparams,
+    origin_in,
     run_of,
 )
 from domainbed_icrm.run.job_args import INCIDENTAL
@@ -69,7 +70,7 @@ class Reading:
             try:
                 known = next((f for f in found if _belongs(record, f[0].run)), None)
                 read, by_step = known or (CheckpointReader(self._run(record, job, state)), {})
-                checkpoint = read(record)
+                checkpoint, origin = read(record), origin_in(record)
             except _NOT_A_RECORD:
                 skipped.append(number)
                 continue
@@ -78,7 +79,7 @@ class Reading:
             repeats += checkpoint.step in by_step
             by_step[checkpoint.step] = checkpoint
             if read.run.details:
-                _merge(read.run, record[records.KEY])
+                _merge(read.run, record[records.KEY], origin)
         self._warn_of(job.results, skipped)
         if repeats:
             self.warnings.append(
@@ -181,12 +182,12 @@ def _content(args: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _merge(run: Run, details: dict[str, Any]) -> None:
+def _merge(run: Run, details: dict[str, Any], origin: Origin | None) -> None:
     """What any of a run's records says holds for the run."""
     for flag in ("repeated_context", "short_context"):
         if details.get(flag):
             run.details[flag] = True
-    if (origin := details.get("origin")) and origin not in run.origins:
+    if origin and origin not in run.origins:
         run.origins.append(origin)
 
 

@@ -1,6 +1,8 @@
 """A job's records, cut down to what selection, tables and plots read."""
 
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -127,10 +129,32 @@ def run_of(record: Record, folder: Path, state: State, cause: str | None) -> Run
     details["repeated_context"] = bool(details["repeated_context"])
     if not details.get("uses_context"):  # Version 0.1 gave the sweep's `eval_form` to every method.
         details["form"] = "protocol"
-    run.origins = [details.pop("origin")] if "origin" in details else []
+    details.pop("origin", None)
+    _check_descriptions(details, names, roles)
     del details["context_acc"], details["official"]
     run.details = details
     return run
+
+
+def _check_descriptions(
+    details: dict[str, Any], names: Sequence[str], roles: Sequence[str]
+) -> None:
+    """Raise a built-in error here, rather than when the notes are written."""
+    budget = dict(details.get("budget", {}))
+    hash((*map(details.get, ("host", "version", "backbone", "n_steps")), *budget.values()))
+    if not 0 < budget.get("examples_per_step", 1) < math.inf:
+        raise ValueError("no number of examples")
+    if details.get("overlap"):
+        records.overlap_sentence(details["overlap"], names, roles)
+    "".join([*details.get("unseen_classes", []), *details.get("unused_hparams", [])])
+
+
+def origin_in(record: Record) -> Origin | None:
+    origin = record.get(records.KEY, {}).get("origin")
+    if origin is not None:
+        "".join([origin["code"], origin["own_code"], *origin["libraries"].values()])
+        origin["host_edited"] = bool(origin["host_edited"])
+    return origin
 
 
 def _roles(run: Run, count: int) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from domainbed_icrm import UserError, records, sweep_plan
 from domainbed_icrm.job_folder import State
+from domainbed_icrm.records import Details
 from domainbed_icrm.report.formats import as_csv, as_text
 from domainbed_icrm.report.results import load_results
 from tests.helpers import python
@@ -72,6 +73,7 @@ JSON = st.recursive(
     max_leaves=3,
 )
 PLACES = [(part, key) for part in ("args", "icrm") for key in record()[part]]
+PLACES += [("icrm", key) for key in Details.__annotations__ if key != "evaluation"]
 PLACES += [(None, key) for key in record()]
 
 

@@ -2,8 +2,7 @@
 
 import hashlib
 import os
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -58,27 +57,25 @@ def content_keys(environments: Sequence[Environment]) -> list[np.ndarray] | None
 
 def _file_keys(paths: Sequence[str]) -> Arrays:
     """A file is opened only if another has its size, and read whole only if their middles agree."""
-    keys = np.array([stamp(path)[1] for path in paths], np.int64)
-    steps: list[Callable[[str, int], int]] = [_key_of_middle, _key_of_all]
-    for refine in steps:
+    sizes = np.array([stamp(path)[1] for path in paths], np.int64)
+    keys = sizes.copy()
+    for whole in (False, True):
         _, group, counts = np.unique(keys, return_inverse=True, return_counts=True)
-        alike = np.flatnonzero(counts[group] > 1).tolist()
+        alike = np.flatnonzero((counts[group] > 1) & (sizes > PROBE_BYTES * whole)).tolist()
         for i in tqdm(alike, "Comparing files", delay=5, disable=None, leave=False):
-            try:
-                keys[i] = refine(paths[i], int(keys[i]))
-            except OSError as error:
-                raise UserError(f"Cannot read the image {paths[i]}: {error.strerror}.") from error
+            size = int(sizes[i])
+            keys[i] = _key_of_middle(paths[i], size, size if whole else min(size, PROBE_BYTES))
     return {"keys": keys}
 
 
-def _key_of_middle(path: str, size: int) -> int:
-    with Path(path).open("rb", buffering=0) as file:
-        file.seek(max(0, size - PROBE_BYTES) // 2)
-        return -1 - (zlib.crc32(file.read(PROBE_BYTES)) | size % 2**30 << 32)
-
-
-def _key_of_all(path: str, _: int) -> int:
-    return int.from_bytes(hashlib.sha256(Path(path).read_bytes()).digest()[:8], "big", signed=True)
+def _key_of_middle(path: str, size: int, length: int) -> int:
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123 (a Path costs more than the read)
+            file.seek((size - length) // 2)
+            digest = hashlib.sha256(b"%d " % size + file.read(length)).digest()
+    except OSError as error:
+        raise UserError(f"Cannot read the image {path}: {error.strerror}.") from error
+    return int.from_bytes(digest[:8], "big", signed=True)
 
 
 def sample_of_files(paths: Sequence[str] | np.ndarray, root: Path = Path()) -> list[str]:

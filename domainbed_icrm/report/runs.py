@@ -140,7 +140,7 @@ def _check_descriptions(
     details: dict[str, Any], names: Sequence[str], roles: Sequence[str]
 ) -> None:
     """Raise a built-in error here, rather than when the notes are written."""
-    budget = dict(details.get("budget", {}))
+    budget = {**details.get("budget", {})}
     hash((*map(details.get, ("host", "version", "backbone", "n_steps")), *budget.values()))
     if not 0 < budget.get("examples_per_step", 1) < math.inf:
         raise ValueError("no number of examples")

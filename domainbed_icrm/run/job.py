@@ -104,7 +104,7 @@ def _confirm_done(folder: JobFolder, args: JobArgs) -> None:
     record = folder.last_record()
     if records.KEY in record:
         training = None
-        with suppress(UserError), starting_up():  # A finished job needs no data.
+        with suppress(Exception), starting_up():  # A finished job needs neither data nor code.
             training = Training(args, torch.device("cpu"), earlier=for_plugins(record["hparams"]))
         if training:
             refuse_other_data(folder, record, training.source, "Choose another --output_dir.")

@@ -53,6 +53,14 @@ def test_the_hosts_folders_are_compared_too_and_other_files_there_are_not_done(h
     train(*job, steps=1, backbone="small_convnet").refused("was trained on data with content")
 
 
+def test_large_files_that_differ_only_at_their_end_are_told_apart(tmp_path):
+    write_pictures(tmp_path)
+    picture = (tmp_path / "a/dark/0.png").read_bytes() + bytes(20_000)
+    for name, end in (("a/dark/0.png", b"x"), ("b/dark/0.png", b"y"), ("b/dark/1.png", b"x")):
+        (tmp_path / name).write_bytes(picture + end)
+    assert "(1 of b in a)" in prepare(tmp_path).ok().err
+
+
 def test_arrays_are_compared_by_value():
     x = inputs(6)
     first, second = content_keys([split_of(x[:4]).env, split_of(x[[3, 5]]).env])

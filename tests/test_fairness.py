@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.forks import ALGORITHMS
+from tests.forks import ALGORITHMS, HPARAMS
 from tests.helpers import cli, records, sweep, tiny, train
 from tests.pictures import train_on, write_pictures
 from tests.report.sweeps import arguments, host_record, means, record, routed, text, tidy, write_job
@@ -56,6 +56,17 @@ def test_one_hyperparameter_equalises_a_sweep(fork, tmp_path, in_process):
     few = json.dumps(chosen | {"examples_per_step": 8})
     sweep(tmp_path / "few", *names, "--hparams", few).refused("multiple of 33")
     train(tmp_path / "both", examples_per_step=64).refused("only one")
+
+
+def test_a_half_finished_sweep_does_not_compare_one_draws_batch_with_anothers(
+    fork, tmp_path, in_process
+):
+    search = "def random_hparams(algorithm, dataset, seed): return {'lr': 0.1, 'batch_size': 16}"
+    fork({"hparams_registry.py": HPARAMS.format(more="") + search})
+    flags = ("--datasets", "Debug2", "--single_test_envs", "--hparams", '{"context_sizes": [0]}')
+    sweep(tmp_path / "out", *flags, "--algorithms", "ERM", "--steps", 1).ok()
+    more = ("--algorithms", "ERM", "VREx", "--n_hparams", 2, "--steps", 1)
+    assert "examples per step" not in sweep(tmp_path / "out", *flags, *more).ok().err
 
 
 def test_the_budget_is_measured_rather_than_copied(fork, tmp_path):

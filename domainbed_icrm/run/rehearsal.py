@@ -30,11 +30,13 @@ def rehearse(to_run: Sequence[Job], done: Sequence[Job], must_build: bool) -> No
     # A finished job comes last, so that it is the one to be built and compared.
     examples = list(one_of_each([*to_run, *done]))
     built = [job for job in examples if _pair(job) in needed or _pair(job) in finished]
-    budgets: dict[str, dict[str, Budget]] = defaultdict(dict)
+    budgets: dict[tuple[object, ...], dict[str, Budget]] = defaultdict(dict)
     reasons = {}
     for job, training, own_data in _built(built, needed):
         dataset, algorithm = _pair(job)
-        budgets[dataset][algorithm], reasons[_pair(job)] = training.budget, training.unused
+        # Another draw or test environment has another batch, whatever the algorithm.
+        alike = (dataset, job.args.hparams_seed, job.args.trial_seed, *(job.args.test_envs or ()))
+        budgets[alike][algorithm], reasons[_pair(job)] = training.budget, training.unused
         for folder in finished[_pair(job)]:
             record, same_seed = folder.last_record(), own_data and folder == job.folder
             refuse_other_data(
@@ -42,9 +44,9 @@ def rehearse(to_run: Sequence[Job], done: Sequence[Job], must_build: bool) -> No
             )
         if finished[_pair(job)]:
             warn_of_other_code(job.folder, job.folder.last_record(), training.origin)
-    for dataset, by_algorithm in budgets.items():
+    for (where, *_), by_algorithm in budgets.items():
         for difference in budget_differences(by_algorithm):
-            notices.note(f"On {dataset}, the algorithms differ {difference}")
+            notices.note(f"On {where}, the algorithms differ {difference}")
     each = [reasons[_pair(job)] if _pair(job) in reasons else _undeclared(job) for job in examples]
     for name, reason in each[0].items() if each else ():
         if all(name in others for others in each):

@@ -57,10 +57,10 @@ def split_of(x, y=None, name="env"):
     return Split.whole(ArrayEnvironment(name, "test", x.numpy(), y.numpy()))
 
 
-def all_logits(algorithm, split, sizes, other=None, **options):
+def all_logits(algorithm, split, sizes, other=None, classes=CLASSES, **options):
     """[sizes, examples, classes] from the evaluator."""
     shape = split.env.rows.shape[1:]
-    result = torch.full((len(sizes), len(split), CLASSES), torch.nan)
+    result = torch.full((len(sizes), len(split), classes), torch.nan)
     evaluator = Evaluator(as_method(algorithm, shape), **options)
     for block, logits in evaluator.logits(split, sizes, other):
         for (column, _), values in zip(block.columns, logits, strict=True):

@@ -1,0 +1,27 @@
+"""Every built-in method and preset still computes what it did."""
+
+import json
+
+import pytest
+
+from tests.pinned.measure import CASES, VALUES
+
+PINNED = json.loads(VALUES.read_text())
+#: Processors and versions of torch round differently.
+TOLERANCES = {
+    "losses": {"rel": 2e-4},
+    "logits": {"rel": 1e-3, "abs": 1e-4},
+    "accuracies": {"abs": 0.15},
+}
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_pinned_values_are_reproduced(name, tmp_path):
+    kind, found, expected = name.split()[0], CASES[name](tmp_path), PINNED[name]
+    if kind in TOLERANCES:
+        assert found == pytest.approx(expected, **TOLERANCES[kind])
+    elif kind == "hyperparameters":  # Later ones may be added.
+        for method, values in expected.items():
+            assert {key: found[method][key] for key in values} == pytest.approx(values)
+    else:
+        assert found == expected

@@ -10,8 +10,8 @@ import torch
 
 import domainbed_icrm as icrm
 from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.run.devices import autocast
-from domainbed_icrm.run.job_data import reload_data
+from domainbed_icrm.train.devices import autocast
+from domainbed_icrm.train.job_data import reload_data
 
 if __name__ == "__main__":
     model = icrm.load(sys.argv[1])

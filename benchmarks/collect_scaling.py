@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_icrm import default_hparams, records
-from domainbed_icrm.job_folder import JobFolder
+from domainbed_icrm.jobs.folder import JobFolder
 
 SIZES = [0, 25, 50, 75, 100]
 FEMNIST_ROLES = ["train"] * 262 + ["val"] * 50 + ["test"] * 35

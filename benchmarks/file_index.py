@@ -44,7 +44,7 @@ def write_images(folder: Path, count: int) -> None:
 
 def train_one_step(data: str, output: str) -> None:
     from domainbed_icrm.cli.main import main as command
-    from domainbed_icrm.run.training import Training
+    from domainbed_icrm.train.training import Training
 
     step = Training.step
 

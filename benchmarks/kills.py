@@ -36,7 +36,7 @@ def train(folder: str, algorithm: str, steps: int, started: Any) -> None:
 def attempt(folder: str, args: argparse.Namespace, seconds: float | None = None) -> int | None:
     """The job's exit status, after it is killed at `seconds` if it has not ended."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["domainbed_icrm.run.launchers.preload"])
+    context.set_forkserver_preload(["domainbed_icrm.jobs.launchers.preload"])
     started = context.Event()
     job = context.Process(target=train, args=(folder, args.algorithm, args.steps, started))
     job.start()

@@ -19,9 +19,9 @@ from domainbed_icrm.data.preprocessing import greyscale
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.methods.base import adam
-from domainbed_icrm.run.job_args import JobArgs
-from domainbed_icrm.run.process import keep_freed_memory
-from domainbed_icrm.run.training import Training
+from domainbed_icrm.train.job_args import JobArgs
+from domainbed_icrm.train.process import keep_freed_memory
+from domainbed_icrm.train.training import Training
 
 SIZES = [0, 25, 50, 75, 100]
 

@@ -15,10 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from domainbed_icrm.data.environment import ArrayEnvironment
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.run.devices import autocast, has_fast_bf16
-from domainbed_icrm.run.job_args import JobArgs
-from domainbed_icrm.run.process import keep_freed_memory
-from domainbed_icrm.run.training import Training
+from domainbed_icrm.train.devices import autocast, has_fast_bf16
+from domainbed_icrm.train.job_args import JobArgs
+from domainbed_icrm.train.process import keep_freed_memory
+from domainbed_icrm.train.training import Training
 
 CPU = torch.device("cpu")
 #: Their names for the same layers.
@@ -36,17 +36,17 @@ def training_of(data_dir: str, preset: str, algorithm: str = "ICRM") -> Training
 
 def loading_share(training: Training) -> float:
     """Both are timed within the same steps, so loading meets the caches as a job leaves them."""
-    batches, spent = training.batches, []
-    steps = range(1, 500 if training.hparams["preset"] == "quick" else 3)
+    (feed,), spent = training.feeds, []
+    batch, steps = feed.batch, range(1, 500 if training.hparams["preset"] == "quick" else 3)
 
-    def timed_batches(step: int) -> Any:
+    def timed_batch(step: int) -> Any:
         started = time.perf_counter()
-        loaded = batches(step)
+        loaded = batch(step)
         spent.append(time.perf_counter() - started)
         return loaded
 
-    training.algorithm.update(batches(training.n_steps - 1)["minibatches"])  # To warm up.
-    with mock.patch.object(training, "batches", timed_batches):
+    training.step(training.n_steps - 1)  # To warm up.
+    with mock.patch.object(feed, "batch", timed_batch):
         started = time.perf_counter()
         for step in steps:
             training.step(step)
@@ -55,8 +55,8 @@ def loading_share(training: Training) -> float:
 
 def prepare(data_dir: str, folder: str) -> dict[str, Any]:
     """The examples for both sides. It also warms our cache."""
-    x, y = zip(*training_of(data_dir, "release").batches(0)["minibatches"], strict=True)
-    torch.save((torch.cat(x), torch.cat(y)), Path(folder, "examples.pt"))
+    batch = training_of(data_dir, "release").feeds[0].batch(0)
+    torch.save((batch.x, batch.y), Path(folder, "examples.pt"))
     return {}
 
 

@@ -5,15 +5,14 @@ from typing import Any
 
 from timing import report_first_step
 
-from domainbed_icrm import registry
 from domainbed_icrm.cli.main import main
-from domainbed_icrm.hooks import Entry
+from domainbed_icrm.entries import Entry
 
 
 def load_and_intercept(entry: Entry, load: Any = Entry.load) -> Any:
     target = load(entry)
-    if entry is registry.algorithm("ICRM"):
-        target.update = report_first_step
+    if entry.name == "ICRM":
+        target.loss = report_first_step
     return target
 
 

@@ -28,7 +28,7 @@ def peak_megabytes() -> float:
 
 
 def report_first_step(*_: object) -> None:
-    """Stands in for `update`: prints the time and memory on reaching it, and ends the process."""
+    """Stands in for a step: prints the time and memory on reaching it, and ends the process."""
     print(json.dumps({"clock": time.time(), "megabytes": peak_megabytes()}), flush=True)
     os._exit(0)
 

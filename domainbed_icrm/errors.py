@@ -1,4 +1,4 @@
-"""Errors that the user can act on."""
+"""Errors that the user can act on, and the wording that they share."""
 
 import difflib
 import importlib
@@ -38,3 +38,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module!r}, which failed to import ({error}). "
             f"Install it with: pip install 'domainbed-icrm[{extra}]'"
         ) from error
+
+
+def listing(names: Iterable[str], limit: int = 6) -> str:
+    unique = list(dict.fromkeys(names))
+    more = f" and {len(unique) - limit} more" if len(unique) > limit else ""
+    return ", ".join(unique[:limit]) + more

@@ -15,9 +15,16 @@ FORMAT = 1
 KEY = "icrm"
 #: Examples per step that differ by more than this make a comparison unfair.
 FAIR_RATIO = 1.25
+#: In place of a dataset's name, for data that no command can load.
+GIVEN_IN_PYTHON = "Domains"
 
 Record = dict[str, Any]
 Role = Literal["train", "val", "test"]
+ROLE_SPELLINGS: dict[str, Role] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 class Evaluation(TypedDict):
@@ -30,6 +37,8 @@ class Evaluation(TypedDict):
     context_from: Literal["same", "other"]
     #: The user's changes to the adaptation settings, such as `tent_lr`.
     overrides: dict[str, Any]
+    #: Such as "natural". Absent for the job's own, and for that which `context_from` names.
+    scenario: NotRequired[str]
 
 
 class Overlap(TypedDict):
@@ -108,6 +117,10 @@ class Details(TypedDict):
     unseen_classes: NotRequired[list[str]]
     #: Hyperparameters that the user set, and that have no effect on this job.
     unused_hparams: NotRequired[list[str]]
+    #: Beside accuracy: name -> test environment, as text -> the value at each size, or None.
+    metrics: NotRequired[dict[str, dict[str, list[float | None]]]]
+    #: True if the scenario lets queries see each other.
+    queries_meet: NotRequired[bool]
 
 
 def to_line(record: Record) -> str:

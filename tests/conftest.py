@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from domainbed_icrm.run.launchers import local
+from domainbed_icrm.jobs.launchers import local
 from tests.forks import write_fork
 from tests.helpers import ROOT, cli, forget_host
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from domainbed_icrm import registry
+from domainbed_icrm.catalogue import registry
 
 SCRIPT = """
 import argparse

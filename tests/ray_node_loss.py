@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from domainbed_icrm.cli.main import main
-from domainbed_icrm.run.launchers.on_ray import private_cluster_settings
+from domainbed_icrm.jobs.launchers.on_ray import private_cluster_settings
 
 
 def descendants(pid):

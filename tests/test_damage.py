@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
 from domainbed_icrm.files import subfolders
-from domainbed_icrm.run import checkpoints
+from domainbed_icrm.train import checkpoints
 from tests.data.layouts import snapshot
 from tests.forks import ALGORITHMS, DATASETS
 from tests.helpers import ROOT, cli, python, records, sweep, sweep_flags, train

@@ -5,9 +5,8 @@ import shlex
 
 import pytest
 
-from domainbed_icrm.cli.host_flags import expand_abbreviations
 from domainbed_icrm.cli.main import parser_of
-from domainbed_icrm.host.finder import SCRIPTS
+from domainbed_icrm.host.domainbed.flags import SCRIPTS, expand_abbreviations
 from tests.helpers import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

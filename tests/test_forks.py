@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
-from domainbed_icrm import registry
-from domainbed_icrm.host.classes import host_module
-from domainbed_icrm.host.routing import needs_plugin
-from domainbed_icrm.hparam_owners import for_checkout, for_plugins
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.hparam_owners import for_checkout, for_plugins
+from domainbed_icrm.host.domainbed.classes import host_module
+from domainbed_icrm.startup.routing import needs_plugin
 from tests import forks
 from tests.forks import ALGORITHMS, DATASETS, HPARAMS, SCRIPT
 from tests.helpers import cli, forget_host, python, records, tiny, train
@@ -107,8 +107,8 @@ def test_a_forks_own_script_can_still_ask_for_a_plugin(fork):
 def test_a_name_is_the_forks_however_it_defines_it(fork, changes):
     fork(changes)
     assert icrm.get_algorithm_class("TENT").__module__.startswith("domainbed.")
-    assert icrm.get_algorithm_class("icrm:TENT").__module__ == "domainbed_icrm.methods.tent"
-    assert vars(host_module("algorithms"))["icrm:TENT"].__module__ == "domainbed_icrm.methods.tent"
+    assert icrm.get_algorithm_class("icrm:TENT").__module__ == "domainbed_icrm.adapt.trained"
+    assert vars(host_module("algorithms"))["icrm:TENT"].__module__ == "domainbed_icrm.adapt.trained"
     assert "tent_steps" not in icrm.default_hparams("TENT", "FEMNIST")
     assert icrm.default_hparams("icrm:TENT", "FEMNIST")["tent_steps"] == 10
     assert not needs_plugin("train", ["--algorithm", "TENT"])

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import domainbed_icrm as icrm
-from domainbed_icrm.host.classes import host_module
+from domainbed_icrm.host.domainbed.classes import host_module
 from domainbed_icrm.networks.backbone import build_backbone
-from domainbed_icrm.run import checkpoints
-from domainbed_icrm.run.job_args import JobArgs
-from domainbed_icrm.run.job_data import load_data
+from domainbed_icrm.train import checkpoints
+from domainbed_icrm.train.job_args import JobArgs
+from domainbed_icrm.train.job_data import load_data
 from tests.builders import same
 from tests.helpers import cli, forget_host, python, records, tiny, train
 

@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from domainbed_icrm.files import subfolders
-from domainbed_icrm.host import checkout
-from domainbed_icrm.run import checkpoints, origin
-from domainbed_icrm.run.training import Training
+from domainbed_icrm.host.domainbed import checkout
+from domainbed_icrm.train import checkpoints, origin
+from domainbed_icrm.train.training import Training
 from tests.forks import ALGORITHMS, HPARAMS
 from tests.helpers import cli, forget_host, records, sweep, tiny, train
 from tests.pictures import train_on, write_pictures

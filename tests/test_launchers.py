@@ -1,5 +1,6 @@
 """Each launcher, and torchrun, gives what one plain process gives."""
 
+import importlib
 import json
 import os
 import shlex
@@ -13,11 +14,13 @@ import torch
 
 import domainbed_icrm as icrm
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.run.launchers import on_ray, on_slurm
-from domainbed_icrm.run.launchers.options import LaunchOptions
-from domainbed_icrm.run.launchers.parallel import plan_slots
-from domainbed_icrm.run.launchers.remote import RemoteCommand
+from domainbed_icrm.jobs.launchers import on_ray, on_slurm
+from domainbed_icrm.jobs.launchers.options import LaunchOptions
+from domainbed_icrm.jobs.launchers.parallel import plan_slots
+from domainbed_icrm.jobs.launchers.remote import RemoteCommand
+from tests.forks import write_plugin
 from tests.helpers import ROOT, cli, outcome, python, records, sweep, sweep_flags, tiny, train
+from tests.plugins import example, plugged_in
 
 AWKWARD = "it's $(touch x); `y` & *"
 #: Long enough to lose a node in the middle.
@@ -59,7 +62,8 @@ def test_ray_finishes_the_sweep_when_a_node_is_killed(under_local, tmp_path):
 
 @pytest.mark.parametrize("name", ["HUP", "TERM", "KILL"])
 def test_ray_retries_a_job_that_a_signal_ended(name):
-    job = RemoteCommand(f"kill -{name} $$")
+    code = f"import signal as s; s.signal(s.SIGHUP, s.SIG_DFL); s.raise_signal(s.SIG{name})"
+    job = RemoteCommand(f"exec {shlex.join([sys.executable, '-c', code])}")  # Even under nohup.
     with pytest.raises(InterruptedError):
         on_ray._run_one(job, 1)
 
@@ -114,8 +118,30 @@ def test_the_pool_shares_out_gpus_and_threads():
         slots(1, [], gpus_per_job=1)
 
 
-@pytest.mark.parametrize("name", ["ICRM", "ERM"])
-def test_two_gloo_processes_match_one(name, tmp_path):
+OWN_UPDATE = """
+from domainbed_icrm.methods.icrm import ICRM
+
+class Doubled(ICRM):
+    def update(self, minibatches, unlabeled=None):
+        return super().update([(2 * x, y) for x, y in minibatches])
+
+@hookimpl
+def domainbed_algorithms():
+    return [AlgorithmEntry("Doubled", Doubled, extends="ICRM")]
+"""
+
+
+@pytest.mark.parametrize("name", ["ERM", "SmoothICRM", "Doubled"])
+def test_two_gloo_processes_match_one(name, tmp_path, monkeypatch):
+    write_plugin(tmp_path, "doubled", OWN_UPDATE)
+    write_plugin(tmp_path, "smooth", "from smooth_icrm.plugin import *")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "examples" / "smooth_icrm"))
+    monkeypatch.syspath_prepend(tmp_path)
+    with example("smooth_icrm", monkeypatch), plugged_in(importlib.import_module("doubled")):
+        check_two_processes_match_one(name, tmp_path)
+
+
+def check_two_processes_match_one(name, tmp_path):
     # Five sequences: the shares are uneven, and so are ICRM's numbers of passes.
     chosen = {"envs_per_step": 5, "batch_size": 7, "sequences_per_pass": 1}
     train(tmp_path / "one", name, steps=8, **chosen).ok()

@@ -11,13 +11,15 @@ from torch import nn
 from torch.nn import functional as F
 
 import domainbed_icrm as icrm
+from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.irm import IRM
 from domainbed_icrm.methods.vrex import VREx
-from domainbed_icrm.networks.backbone import batch_norms
-from domainbed_icrm.run.schedule import scaled_rates
+from domainbed_icrm.networks.layers import batch_norms
+from domainbed_icrm.train.schedule import scaled_rates
 from tests.builders import CLASSES, SHAPE, build, inputs, labels, minibatches, same, trained
+from tests.plugins import registered
 
 
 def close(first, second):
@@ -117,7 +119,7 @@ def test_arm_cml_trains_a_context_network_and_stacks_its_mean_map(channels):
         mean = model.context_net(support).mean(0, keepdim=True)
         assert mean.shape[1] == channels
         close(logits, model.network(torch.cat([query, mean], 1))[0])
-        close(logits, model.logits([(support, None)])[-1])
+        close(logits, model.logits(Batch.of([(support, labels(6))]))[-1])
 
 
 def by_hand(network, context, x, weight):
@@ -154,12 +156,15 @@ def test_tent_takes_ten_entropy_steps_on_batch_norms_affine_parameters():
         close(model.predict(x, context=context), expected)
 
 
-@pytest.mark.parametrize("name", ["TENT", "BN_Adapt", "Bayesian_BN_Adapt"])
-def test_test_time_methods_are_erm_at_context_0_and_need_batch_norm(name):
+@pytest.mark.parametrize("name", registered("adapter"))
+def test_test_time_methods_are_erm_at_context_0(name):
     assert torch.equal(trained(name).predict(inputs(5)), trained("ERM").predict(inputs(5)))
     assert trained(name).predict(inputs(5), context=inputs(1)).isfinite().all()
-    with pytest.raises(UserError, match="BatchNorm"):
-        build(name, backbone="mlp")
+
+
+def test_the_batch_norm_methods_need_batch_norm():
+    with pytest.raises(UserError, match=r"BN_Adapt adapts BatchNorm.*'mlp'"):
+        build("BN_Adapt", backbone="mlp")
 
 
 @pytest.mark.parametrize("ours", [ERM, IRM, VREx])

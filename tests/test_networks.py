@@ -9,10 +9,11 @@ from PIL import Image
 from torch.nn import functional as F
 
 import domainbed_icrm as icrm
-from domainbed_icrm import backbones
+from domainbed_icrm.catalogue import backbones
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.networks import same_conv
-from domainbed_icrm.networks.backbone import batch_norms, build_backbone
+from domainbed_icrm.networks.backbone import build_backbone
+from domainbed_icrm.networks.layers import batch_norms
 from tests.builders import build, inputs, minibatches
 from tests.helpers import records, train
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import domainbed_icrm as icrm
-from domainbed_icrm.run import checkpoints
+from domainbed_icrm.train import checkpoints
 from tests.helpers import python, tiny, train
 
 PREDICT = """

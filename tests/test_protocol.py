@@ -8,14 +8,21 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from domainbed_icrm import get_algorithm_class as kind
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator, plan_blocks
 from domainbed_icrm.methods import state
+from domainbed_icrm.methods.base import Method
 from domainbed_icrm.methods.scoring import as_method
 from tests.builders import SHAPE, all_logits, build, inputs, labels, same, split_of, trained
+from tests.plugins import ALGORITHMS, WRAPPED
 
-USING_CONTEXT = ["ICRM", "ICRM_Mix", "ARM_Plus", "ARM_CML", "TENT", "BN_Adapt", "Bayesian_BN_Adapt"]
+each_algorithm = pytest.mark.parametrize("name", [*ALGORITHMS, *WRAPPED])
 SIZES = [0, 25, 50, 75, 100]
+
+
+def overrides(name, function):
+    return getattr(kind(name), function) is not getattr(Method, function)
 
 
 def blank(n, name="env"):
@@ -79,12 +86,13 @@ def test_fast_logits_equal_one_plain_pass_per_query(positions, ordered):
                 assert_close(fast[column, query], plain, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", USING_CONTEXT)
+@each_algorithm
 def test_neither_labels_nor_other_queries_change_a_prediction(name):
     model, x, sizes = trained(name), inputs(60), [0, 4]
     before = all_logits(model, split_of(x), sizes)
-    assert not torch.allclose(before[0], before[1])
-    assert torch.equal(before, all_logits(model, split_of(x, labels(60, seed=5)), sizes))
+    method, relabelled = as_method(model, SHAPE), split_of(x, labels(60, seed=5))
+    assert torch.allclose(before[0], before[1]) != method.uses_context
+    assert torch.equal(before, all_logits(model, relabelled, sizes)) != method.uses_labels
     query, *others = next(plan_blocks(split_of(x), sizes, 0)).queries
     x[others] += 5
     assert_close(all_logits(model, split_of(x), sizes)[:, query], before[:, query])
@@ -99,7 +107,7 @@ def test_a_later_example_changes_no_earlier_position():
     assert not torch.allclose(after[6:], before[6:])
 
 
-@pytest.mark.parametrize("name", [*USING_CONTEXT, "ERM", "ICRM_Supervised", "VREx_MAP"])
+@each_algorithm
 def test_evaluation_changes_nothing_and_ignores_its_batch_size(name):
     model, split = trained(name), split_of(inputs(40))
     before, random = state.capture(model), state.random_state()
@@ -111,7 +119,9 @@ def test_evaluation_changes_nothing_and_ignores_its_batch_size(name):
     assert_close(all_logits(model, split, [0, 4], batch_size=7), logits, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["ICRM", "ARM_Plus", "ERM_Plus", "ERM"])
+@pytest.mark.parametrize(
+    "name", [n for n in ALGORITHMS if overrides(n, "encode") or not kind(n).uses_context]
+)
 def test_each_image_passes_the_backbone_once(name):
     model, seen = trained(name), []
     model.featurizer.register_forward_hook(lambda _, x, __: seen.append(len(x[0])))
@@ -140,7 +150,7 @@ def test_the_control_takes_all_context_from_the_other_environment():
     assert_close(logits[0], model.predict(x, context=other[:4]), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["ARM_CML", "TENT", "BN_Adapt", "Bayesian_BN_Adapt"])
+@pytest.mark.parametrize("name", [n for n in ALGORITHMS if overrides(n, "answer_together")])
 def test_the_batch_form_scores_everything_and_lets_queries_meet(name):
     model, x = trained(name).eval(), inputs(10)
     logits = all_logits(model, split_of(x), [0, 4, 10], form="batch")

@@ -1,25 +1,29 @@
 """Names, hyperparameters, and a life cycle for every registered algorithm."""
 
 import json
+import re
 import sys
+from typing import get_args
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
-from domainbed_icrm import hparams, registry
+from domainbed_icrm.catalogue import declarations, hparams, registry
+from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.methods import state
 from domainbed_icrm.methods.scoring import as_method
-from domainbed_icrm.run import checkpoints
-from domainbed_icrm.run.job_data import reload_data
+from domainbed_icrm.train import checkpoints
+from domainbed_icrm.train.job_data import reload_data
 from tests.builders import SHAPE, build, inputs, minibatches, same, split_of, trained
 from tests.helpers import cli, python, records, train
+from tests.plugins import ALGORITHMS, WRAPPED, registered
 
-OWN = [entry.name for _, entry in registry.owned_entries("algorithm")]
 HOSTS = [
     "ERM",
     "ERMPlusPlus",
@@ -56,7 +60,7 @@ HOSTS = [
 ]
 
 
-@pytest.mark.parametrize("name", [*OWN, "IRM_MAP", "VREx_MAP", "ICRM_MAP"])
+@pytest.mark.parametrize("name", [*ALGORITHMS, *WRAPPED])
 def test_train_save_load_and_reproduce_the_logged_accuracy(name, tmp_path):
     train(tmp_path, name, "RotatedDigits", steps=1, tent_steps=1, context_sizes=[0, 2]).ok()
     model, (record,) = icrm.load(tmp_path), records(tmp_path)
@@ -83,9 +87,11 @@ def check_resumes_exactly(name, path, **chosen):
     return second
 
 
-@pytest.mark.parametrize("name", [*OWN, "VREx_MAP"])
+@pytest.mark.parametrize("name", [*ALGORITHMS, *WRAPPED])
 def test_every_algorithm_resumes_exactly(name, tmp_path):
-    check_resumes_exactly(name, tmp_path / "state", vrex_penalty_anneal_iters=1)
+    check_resumes_exactly(
+        name, tmp_path / "state", vrex_penalty_anneal_iters=1, irm_penalty_anneal_iters=4
+    )
 
 
 @pytest.mark.parametrize("name", [*HOSTS, "TRM_MAP", "GroupDRO_MAP", "CDANN_MAP"])
@@ -117,6 +123,22 @@ def test_algorithms_that_count_on_position_get_every_environment(host, name):
         icrm.default_hparams(name, "FEMNIST", envs_per_step=10)
 
 
+@pytest.mark.parametrize("name", registered("dataset"))
+def test_a_dataset_is_what_its_entry_says_or_names_the_folder_that_it_searched(name, tmp_path):
+    entry, values = registry.dataset(name), icrm.default_hparams("ERM", name, preset="quick")
+    if entry.needs_data_dir:
+        with pytest.raises(UserError, match=re.escape(str(tmp_path))):
+            entry.load()(str(tmp_path), [0], values)
+        return
+    first, second = (adopt(entry.load()(None, [0], values), False) for _ in range(2))
+    assert (first.fingerprint, first.fixed_split) == (second.fingerprint, entry.fixed_split)
+    for env, twin in zip(first, second, strict=True):
+        x = env.load(np.arange(2))
+        assert (x.shape[1:], x.dtype) == (first.input_shape, torch.float32)
+        assert torch.equal(x, twin.load(np.arange(2)))
+        assert 0 <= env.labels.min() <= env.labels.max() < first.num_classes
+
+
 def test_the_presets_hold_the_papers_values():
     paper = icrm.default_hparams("ICRM", "FEMNIST")
     expected = {"n_layer": 12, "n_head": 4, "n_embd": 128, "context_length": 100, "lr": 1e-4}
@@ -130,7 +152,7 @@ def test_the_presets_hold_the_papers_values():
     assert not icrm.default_hparams("ICRM", "CIFAR10C", weights="none")["freeze_bn"]
 
 
-@pytest.mark.parametrize("dataset", [entry.name for _, entry in registry.owned_entries("dataset")])
+@pytest.mark.parametrize("dataset", registered("dataset"))
 def test_the_quick_preset_gives_erm_and_icrm_one_budget(dataset):
     erm, ours = (icrm.default_hparams(name, dataset, preset="quick") for name in ("ERM", "ICRM"))
     budget = ("backbone", "steps", "batch_size", "envs_per_step", "lr", "lr_schedule")
@@ -160,7 +182,7 @@ JSON = st.recursive(
 )
 
 
-@given(st.sampled_from(sorted(hparams.plugin_specs())), JSON, st.text(max_size=12))
+@given(st.sampled_from(sorted(declarations.plugin_specs())), JSON, st.text(max_size=12))
 def test_any_hparams_text_gives_values_or_a_clear_error(name, value, noise):
     for text in (json.dumps({name: value}), noise):
         try:
@@ -181,7 +203,9 @@ for argv in [["list"], ["--help"], *([name, "--help"] for name in COMMANDS)]:
 assert not {"torch", "transformers"} & set(sys.modules)
 """
     shown = python("-c", code, cwd=tmp_path).ok().out
-    assert all(name in shown for name in (*OWN, "FEMNIST", "slurm", "resnet50", "ERM+"))
+    for kind in set(get_args(registry.Kind)) - {"wrapper"}:
+        for _, entry in registry.owned_entries(kind):
+            assert re.search(rf"^  {entry.name} +{re.escape(entry.summary)}", shown, re.M)
 
 
 def test_doctor_reports_the_hook_and_the_host(host, monkeypatch):

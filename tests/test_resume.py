@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import domainbed_icrm as icrm
-from domainbed_icrm.job_folder import BUSY, JobFolder, State
-from domainbed_icrm.run import checkpoints
+from domainbed_icrm.jobs.folder import BUSY, JobFolder, State
+from domainbed_icrm.train import checkpoints
 from tests.builders import same
 from tests.helpers import cli, outcome, records, train
 
@@ -44,7 +44,7 @@ def child(folder, name, ready, die_in_write, size_limit):
 
 def start(folder, name="ICRM_Mix", die_in_write=0, size_limit=0):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["domainbed_icrm.run.launchers.preload"])
+    context.set_forkserver_preload(["domainbed_icrm.jobs.launchers.preload"])
     ready = context.Event()
     process = context.Process(target=child, args=(folder, name, ready, die_in_write, size_limit))
     process.start()

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_icrm.cli.host_flags import HOST_FLAGS, expand_abbreviations
 from domainbed_icrm.cli.main import flags_of
-from domainbed_icrm.host.routing import needs_plugin
+from domainbed_icrm.host.domainbed.flags import HOST_FLAGS, expand_abbreviations
+from domainbed_icrm.startup.routing import needs_plugin
 from tests.helpers import python, records, tiny
 
 SCRIPT = """

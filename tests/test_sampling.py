@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
 from domainbed_icrm.data.environment import ArrayEnvironment
+from domainbed_icrm.data.feed import DistinctFeed, Feed, PooledFeed
 from domainbed_icrm.data.loading import Loader
-from domainbed_icrm.data.sampling import Sampler, shard
+from domainbed_icrm.data.sampling import shard
 from domainbed_icrm.data.splits import Split
-from domainbed_icrm.run.job_args import JobArgs
-from domainbed_icrm.run.schedule import rate_factor, scaled_rates
-from domainbed_icrm.run.training import Training
+from domainbed_icrm.train.job_args import JobArgs
+from domainbed_icrm.train.schedule import rate_factor, scaled_rates
+from domainbed_icrm.train.training import Training
 from tests.builders import same
 from tests.helpers import tiny
 
@@ -28,16 +29,16 @@ def numbered(sizes):
     return [Split.whole(ArrayEnvironment("e", "train", rows[:, None], rows)) for rows in ids]
 
 
-@given(SIZES, st.integers(1, 20), st.integers(0, 7), st.sampled_from(["per-env", "distinct"]))
-def test_a_minibatch_is_of_one_environment_and_repeats_only_if_it_must(sizes, batch, envs, mode):
-    draws = Sampler(numbered(sizes), 0, batch, envs, mode).draw(5)
+@given(SIZES, st.integers(1, 20), st.integers(0, 7), st.sampled_from([Feed, DistinctFeed]))
+def test_a_minibatch_is_of_one_environment_and_repeats_only_if_it_must(sizes, batch, envs, feed):
+    draws = feed(numbered(sizes), 0, batch, envs).draw(5)
     chosen = [draw.splits[0] for draw in draws]
     assert chosen == sorted(set(chosen))
     assert len(chosen) == min(envs or len(sizes), len(sizes))
     for draw, env in zip(draws, chosen, strict=True):
         assert set(draw.splits) == {env}
         assert len(set(draw.rows)) == min(batch, sizes[env])
-        assert len(draw) == (batch if mode == "per-env" else len(set(draw.rows)))
+        assert len(draw) == (batch if feed is Feed else len(set(draw.rows)))
 
 
 class Negated(ArrayEnvironment):
@@ -52,7 +53,7 @@ def test_a_pooled_minibatch_is_its_examples_loaded_one_by_one(sizes, step, odd_o
         splits[-1].env.convert = lambda x: 2.0 * x
     if odd_one_out == "class":
         splits[-1].env.__class__ = Negated
-    for draw in Sampler(splits, 0, 9, mode="pooled").draw(step):
+    for draw in PooledFeed(splits, 0, 9).draw(step):
         x, y = Loader().minibatch(splits, draw)()
         picks = zip((splits[number] for number in draw.splits), draw.rows, strict=True)
         inputs, labels = zip(*(split.env[split.indices[row]] for split, row in picks), strict=True)
@@ -63,16 +64,16 @@ def test_a_pooled_minibatch_is_its_examples_loaded_one_by_one(sizes, step, odd_o
 
 
 def test_pooling_weighs_examples_and_class_balance_weighs_classes():
-    (draw,) = Sampler(numbered([10, 90]), 0, 5000, 1, "pooled").draw(0)
+    (draw,) = PooledFeed(numbered([10, 90]), 0, 5000, 1).draw(0)
     assert abs(draw.splits.mean() - 0.9) < 0.02
     skewed = Split.whole(ArrayEnvironment("e", "train", np.zeros(100), np.arange(100) < 10))
-    (draw,) = Sampler([skewed], 0, 5000, class_balanced=True).draw(0)
+    (draw,) = Feed([skewed], 0, 5000, class_balanced=True).draw(0)
     assert abs(skewed.labels[draw.rows].mean() - 0.5) < 0.03
 
 
 @given(st.integers(3, 30), st.integers(1, 7), st.integers(1, 3))
 def test_shards_share_out_a_step_exactly(batch, unit, n_ranks):
-    draws = Sampler(numbered([40, 40, 40]), 0, batch).draw(0)
+    draws = Feed(numbered([40, 40, 40]), 0, batch).draw(0)
     shares = [part for rank in range(n_ranks) for part in shard(draws, unit, rank, n_ranks)]
 
     def sequences(parts):
@@ -98,9 +99,13 @@ def test_only_the_sampled_environments_load_and_no_process_starts(monkeypatch):
 def test_loading_several_steps_at_once_changes_no_batch(name, monkeypatch):
     args = JobArgs(dataset="GaussianShift", algorithm=name, hparams=tiny(), steps=50)
     training, steps = Training(args, torch.device("cpu")), [*range(40), 7, 7, 49]
-    together = [training.batches(step) for step in steps]
-    monkeypatch.setattr("domainbed_icrm.run.training.BYTES_AT_ONCE", 0)
-    assert same(together, [training.batches(step) for step in steps])
+
+    def batches():
+        return [[feed.batch(step).minibatches() for feed in training.feeds] for step in steps]
+
+    together = batches()
+    monkeypatch.setattr("domainbed_icrm.data.feed.BYTES_AT_ONCE", 0)
+    assert same(together, batches())
     assert not same(*together[:2])
 
 

@@ -6,11 +6,12 @@ import pytest
 
 import domainbed_icrm as icrm
 from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.job_folder import JobFolder
-from domainbed_icrm.run.job_data import reload_data
+from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.train.job_data import reload_data
 from tests.helpers import ROOT, cli, records
 
-VERSIONS = sorted((ROOT / "tests" / "stored").glob("v*"))
+STORED = ROOT / "tests" / "stored"
+VERSIONS = sorted(STORED.glob("v*"))
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
@@ -37,3 +38,12 @@ def test_a_stored_resume_point_continues(stored):
     assert "Resuming" in cli("train", *flags, "--output_dir", stored / "stopped").ok().out
     resumed, finished = (records(stored / name) for name in ("stopped", "finished"))
     assert [r["loss"] for r in resumed] == pytest.approx([r["loss"] for r in finished], rel=1e-3)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("model-v*.safetensors")), ids=lambda p: p.name)
+def test_a_saved_model_file_scores_what_it_logged(path):
+    model = icrm.load(path)
+    scores = icrm.evaluate(model, icrm.Domains.from_name("GaussianShift"), metrics="accuracy")
+    logged = [a for by_size in model.record["icrm"]["context_acc"].values() for a in by_size]
+    assert sorted(scores.value / 100) == pytest.approx(sorted(logged), abs=0.002)
+    assert len(model.history) == 2

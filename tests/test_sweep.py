@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from domainbed_icrm.cli.main import parser_of
 from domainbed_icrm.files import subfolders
-from domainbed_icrm.job_folder import JobFolder, State
-from domainbed_icrm.run.job_args import JobArgs
-from domainbed_icrm.run.launchers import local
-from domainbed_icrm.run.sweep import Job
+from domainbed_icrm.jobs.folder import JobFolder, State
+from domainbed_icrm.jobs.launchers import local
+from domainbed_icrm.jobs.sweep import Job
+from domainbed_icrm.train.job_args import JobArgs
 from tests.helpers import cli, records, sweep
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import domainbed_icrm as icrm
-from domainbed_icrm.data.gaussian_shift import GaussianShift
-from domainbed_icrm.job_folder import JobFolder, State
+from domainbed_icrm.jobs.folder import JobFolder, State
 from domainbed_icrm.records import selection_score
+from domainbed_icrm.sources.gaussian_shift import GaussianShift
 from tests.builders import same
 from tests.helpers import cli, records, tiny, train
 
@@ -156,7 +156,7 @@ def test_evaluate_adds_sizes_that_agree_with_the_logged_ones(tmp_path):
         cli("evaluate", "--input_dir", tmp_path, "--context_sizes", 0, 2, 4, 50).ok()
     (again,) = records(tmp_path, "evaluations.jsonl")
     assert logged.items() < curve(again).items()
-    cli("evaluate", "--input_dir", tmp_path, "--algorithms", "TENT").refused("TENT or ERM")
+    cli("evaluate", "--input_dir", tmp_path, "--algorithms", "TENT").refused("BatchNorm")
     cli("evaluate", "--input_dir", tmp_path, "--hparams", '{"lr": 1}').refused("cannot change")
 
 
@@ -185,8 +185,8 @@ def test_cuda_agrees_with_the_cpu(name, precision, tmp_path):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_an_icrm_step_on_cuda_never_waits_for_the_device():
-    from domainbed_icrm.run.job_args import JobArgs
-    from domainbed_icrm.run.training import Training
+    from domainbed_icrm.train.job_args import JobArgs
+    from domainbed_icrm.train.training import Training
 
     args = JobArgs(dataset="RotatedDigits", algorithm="ICRM", hparams=tiny())
     training = Training(args, torch.device("cuda"))

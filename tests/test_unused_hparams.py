@@ -11,20 +11,28 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.data import TensorDataset
 
 import domainbed_icrm as icrm
-from domainbed_icrm import hparams, registry
+from domainbed_icrm.catalogue import declarations, hparams, registry
 from domainbed_icrm.data.torch_dataset import adopt
-from domainbed_icrm.hooks import BackboneEntry, Hparam, hookimpl
+from domainbed_icrm.entries import BackboneEntry
+from domainbed_icrm.hooks import hookimpl
+from domainbed_icrm.settings import Hparam
 from tests.builders import inputs, same
 from tests.forks import ALGORITHMS, DATASETS
 from tests.helpers import TINY, cli, records, sweep, tiny, train
 from tests.pictures import train_on, write_pictures
 from tests.report.sweeps import means, record, text, write_job
 
-SPECS = hparams.plugin_specs()
+SPECS = declarations.plugin_specs()
 SETTING = TINY | {"image_size": 16, "context_length": 3, "steps": 3, "checkpoint_freq": 2}
 SETTING |= {"context_sizes": [0, 3], "backbone": "small_convnet"}
 #: Values for the keys whose rule does not suggest one.
-TEXTS = {"backbone": "resnet8", "weights": "none", "images": "../other", "context_sizes": [0, 2]}
+TEXTS = {
+    "backbone": "resnet8",
+    "weights": "none",
+    "images": "../other",
+    "encoding": "cp1251",
+    "context_sizes": [0, 2],
+}
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from domainbed_icrm.run.job_args import TASKS, JobArgs
+from domainbed_icrm.train.job_args import TASKS, JobArgs
 
 MAX_WORKERS = 256
 

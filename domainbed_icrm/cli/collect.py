@@ -7,10 +7,9 @@ from pathlib import Path
 
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import write_text
-from domainbed_icrm.host import checkout
-from domainbed_icrm.report import formats
-from domainbed_icrm.report.results import Results, load_results
-from domainbed_icrm.report.selection import RULES
+from domainbed_icrm.report.select.results import Results, load_results
+from domainbed_icrm.report.select.selection import RULES
+from domainbed_icrm.report.tables import formats
 
 #: format -> its writer, and the copy that DomainBed leaves in the folder
 FORMATS = {
@@ -34,6 +33,9 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: the dataset's own rule, or DomainBed's three)",
     )
     parser.add_argument(
+        "--metrics", nargs="+", default=[], help="show these beside accuracy; `list` names them"
+    )
+    parser.add_argument(
         "--pool_code",
         action="store_true",
         help="pool a method's jobs even if their code or DomainBed commit differs",
@@ -41,9 +43,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_results(args: argparse.Namespace) -> Results:
-    host = checkout.find()
-    names = host.environment_names() if host else {}
-    results = load_results(args.input_dir, args.selection, names, args.pool_code)
+    results = load_results(args.input_dir, args.selection, None, args.pool_code, args.metrics)
     tell("warning", results.warnings)
     return results
 

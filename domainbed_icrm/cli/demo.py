@@ -1,9 +1,10 @@
-"""`demo`: ERM against ICRM on rotated digits, through the ordinary commands."""
+"""`demo`: two methods on rotated digits, through the ordinary commands."""
 
 import argparse
 import shlex
 from pathlib import Path
 
+from domainbed_icrm.algorithms import BASELINE, FLAGSHIP
 from domainbed_icrm.cli.arguments import whole_number
 from domainbed_icrm.cli.main import main
 
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     folder = str(args.output_dir)
-    sweep = ["launch", "--algorithms", "ICRM", "ERM", "--datasets", "RotatedDigits"]
+    sweep = ["launch", "--algorithms", FLAGSHIP, BASELINE, "--datasets", "RotatedDigits"]
     sweep += [
         "--hparams",
         '{"preset":"quick"}',
@@ -27,7 +28,9 @@ def run(args: argparse.Namespace) -> int:
     ]
     sweep += ["--steps", str(args.steps)] if args.steps else []
     sweep += ["--output_dir", folder, "--command_launcher", "parallel"]
-    print("Training ERM and ICRM on real digits turned to 12 angles; this takes a few minutes.\n")
+    print(
+        f"Training {BASELINE} and {FLAGSHIP} on real digits turned to 12 angles: a few minutes.\n"
+    )
     status = main(["sweep", *sweep, "--skip_confirmation"]) or main(
         ["collect", "--input_dir", folder]
     )

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import get_args
 
-from domainbed_icrm import hparams, registry
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.declarations import plugin_specs
+from domainbed_icrm.catalogue.hparam_owners import contested
+from domainbed_icrm.catalogue.registry import PREFIX
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import cache_root
-from domainbed_icrm.host import checkout
-from domainbed_icrm.host.fork_flags import SCRIPT_OF, fork_flags
-from domainbed_icrm.host.seams import SEAMS
-from domainbed_icrm.hparam_owners import contested
-from domainbed_icrm.registry import PREFIX
+from domainbed_icrm.host.domainbed import checkout
+from domainbed_icrm.host.domainbed.fork_flags import SCRIPT_OF, fork_flags
+from domainbed_icrm.host.domainbed.seams import SEAMS
 from domainbed_icrm.version import __version__
 
 EXTRAS = {
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from domainbed_icrm.run.devices import choose_device, has_fast_bf16
+    from domainbed_icrm.train.devices import choose_device, has_fast_bf16
 
     fault, device, clashes = _hook_fault(), choose_device(), _clashes()
     model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
@@ -70,7 +71,7 @@ def _host() -> Iterator[str]:
         if not found.source.path(f"domainbed.scripts.{script}"):
             yield f"scripts.{script}: not found; use `domainbed-icrm {command}`"
         elif own := ", ".join(sorted(fork_flags(command))):
-            yield f"scripts.{script}: recognised, except {own}, which a routed command refuses"
+            yield f"scripts.{script}: recognised, except {own}, which a plugin's job refuses"
         else:
             yield f"scripts.{script}: recognised"
     if checkout.find() is None:
@@ -85,7 +86,7 @@ def _given_way() -> Iterator[str]:
                 yield f"the {kind} {entry.name} is another's; ours is {PREFIX}{entry.name}"
             elif not ours and entry.name in registry.host_entries(kind):
                 yield f"the {kind} {entry.name} is the checkout's, which hides that of {owner}"
-    for name in sorted(contested(hparams.plugin_specs())):
+    for name in sorted(contested(plugin_specs())):
         yield f"the hyperparameter {name} is the checkout's; ours is {PREFIX}{name}"
 
 

@@ -4,14 +4,8 @@ import argparse
 import textwrap
 from typing import get_args
 
-from domainbed_icrm import registry
-from domainbed_icrm.algorithms import NOT_WRAPPABLE
-from domainbed_icrm.registry import Kind
-
-_PATTERNS = {
-    "algorithm": ("<Base>_MAP", f"adapters on any base except {', '.join(NOT_WRAPPABLE)}"),
-    "backbone": ("<timm name>", "any timm model, such as resnet18.a1_in1k"),
-}
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.registry import Kind
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for kind in get_args(Kind):
+    for kind in [kind for kind in get_args(Kind) if kind != "wrapper"]:
         print(f"{kind.capitalize()}s")
         from_host = registry.host_entries(kind)
         for owner, entry in registry.owned_entries(kind):
@@ -29,8 +23,8 @@ def run(args: argparse.Namespace) -> int:
                 aliases = f" (also {', '.join(entry.aliases)})" if entry.aliases else ""
                 origin = "" if owner == registry.DISTRIBUTION else f" [{owner}]"
                 print(f"  {name + entry.name:23}{entry.summary}{aliases}{origin}")
-        if kind in _PATTERNS:
-            print("  {:23}{}".format(*_PATTERNS[kind]))
+        for pattern, summary in _patterns(kind):
+            print(f"  {pattern:23}{summary}")
         host = registry.host()
         if host and from_host:
             names = list(from_host) if kind == "launcher" else host.default_sweep(kind)
@@ -40,3 +34,13 @@ def run(args: argparse.Namespace) -> int:
     if registry.host() is None:
         print(registry.NO_HOST)
     return 0
+
+
+def _patterns(kind: Kind) -> list[tuple[str, str]]:
+    if kind == "backbone":
+        return [("<timm name>", "any timm model, such as resnet18.a1_in1k")]
+    if kind != "algorithm":
+        return []
+    refused = [n for n in registry.host_entries(kind) if registry.algorithm(n).not_wrappable]
+    bases = f"any base except {', '.join(refused)}" if refused else "any base"
+    return [(f"<Base>{w.suffix}", f"{w.summary} on {bases}") for w in registry.wrappers()]

@@ -11,20 +11,21 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from domainbed_icrm import notices
-from domainbed_icrm.cli.host_flags import expand_abbreviations
+from domainbed_icrm.algorithms import BASELINE, FLAGSHIP
 from domainbed_icrm.errors import SignalledError, UserError, nearest
+from domainbed_icrm.host.domainbed.flags import expand_abbreviations
 from domainbed_icrm.version import __version__
 
 COMMANDS = {
-    "demo": "ERM against ICRM on rotated digits, in a few minutes",
+    "demo": f"{BASELINE} against {FLAGSHIP} on rotated digits, in a few minutes",
     "train": "run one job (DomainBed's train)",
     "sweep": "launch, inspect or clean a sweep (DomainBed's sweep)",
     "collect": "print the result tables (DomainBed's collect_results)",
-    "evaluate": "score finished jobs again: other context sizes, methods or controls",
+    "evaluate": "score finished jobs again: other context sizes, methods or scenarios",
     "prepare": "download or build a dataset, and check it",
     "report": "write an HTML report with figures",
-    "list": "show the algorithms, datasets, backbones and launchers",
-    "doctor": "check the hook, the host, the plugins and the device",
+    "list": "show the algorithms, datasets, scenarios and every other name",
+    "doctor": "check the hook, the DomainBed checkout, the plugins and the device",
 }
 INTERRUPTED = 130
 
@@ -63,7 +64,7 @@ def _dispatch(argv: list[str]) -> int:
     parser = parser_of(name)
     args, unknown = parser.parse_known_args(expand_abbreviations(name, rest))
     if unknown:
-        from domainbed_icrm.host.fork_flags import fork_flags_among, refusal
+        from domainbed_icrm.host.domainbed.fork_flags import fork_flags_among, refusal
 
         if own := fork_flags_among(name, unknown):
             raise UserError(refusal(name, own[0]))

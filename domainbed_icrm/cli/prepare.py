@@ -4,7 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from domainbed_icrm import hparams, notices, records, registry
+from domainbed_icrm import notices, records
+from domainbed_icrm.algorithms import BASELINE
+from domainbed_icrm.catalogue import hparams, registry
 from domainbed_icrm.errors import UserError
 
 MAX_NAMED_FAILURES = 20
@@ -48,8 +50,7 @@ def run(args: argparse.Namespace) -> int:
     if args.examples is not None and args.examples < 1:
         raise UserError(f"--examples must be at least 1, not {args.examples}.")
 
-    from domainbed_icrm.data.prepare.recipe import Request, prepare
-    from domainbed_icrm.data.prepare.recipes import recipe_of
+    from domainbed_icrm.sources.prepare.recipe import Request, prepare, recipe_of
 
     dataset_class = entry.load()
     request = Request(
@@ -60,8 +61,8 @@ def run(args: argparse.Namespace) -> int:
         [Path(source).expanduser() for source in args.source],
         args.examples,
     )
-    prepare(entry.name, recipe_of(entry.name, dataset_class), request)
-    dataset = dataset_class(args.data_dir, [], hparams.resolve("ERM", entry.name))
+    prepare(entry.name, recipe_of(dataset_class), request)
+    dataset = dataset_class(args.data_dir, [], hparams.resolve(BASELINE, entry.name))
     pixel_keys = _read_examples(dataset, args.read_all)
     _describe(entry.name, dataset)
     _warn_of_leaks(dataset, pixel_keys if args.read_all else None)

@@ -7,29 +7,32 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from domainbed_icrm import hparams, registry, sweep_plan
+from domainbed_icrm.algorithms import BASELINE, FLAGSHIP
+from domainbed_icrm.catalogue import hparams, registry
+from domainbed_icrm.catalogue.registry import Kind
 from domainbed_icrm.cli.arguments import add_experiment_flags, add_resource_flags, whole_number
+from domainbed_icrm.entries import LauncherEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import write_error
-from domainbed_icrm.hooks import LauncherEntry
-from domainbed_icrm.job_folder import JobBusyError, State
-from domainbed_icrm.registry import Kind
-from domainbed_icrm.run import sweep_status
-from domainbed_icrm.run.launchers.options import LaunchOptions
-from domainbed_icrm.run.rehearsal import rehearse
-from domainbed_icrm.run.respelling import in_their_earlier_folders
-from domainbed_icrm.run.sweep import Job, Sweep, one_of_each
+from domainbed_icrm.jobs import sweep_plan, sweep_status
+from domainbed_icrm.jobs.folder import JobBusyError, State
+from domainbed_icrm.jobs.launchers.options import LaunchOptions
+from domainbed_icrm.jobs.rehearsal import rehearse
+from domainbed_icrm.jobs.respelling import in_their_earlier_folders
+from domainbed_icrm.jobs.sweep import Job, Sweep, one_of_each
 
 TO_RUN = (State.WAITING, State.INTERRUPTED, State.FAILED)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", choices=["launch", "status", "delete_incomplete"])
-    parser.add_argument("--datasets", nargs="+", help="default: the host's, or RotatedDigits")
-    parser.add_argument("--algorithms", nargs="+", help="default: the host's, or ERM and ICRM")
+    parser.add_argument("--datasets", nargs="+", help="default: DomainBed's, or RotatedDigits")
+    parser.add_argument(
+        "--algorithms", nargs="+", help=f"default: DomainBed's, or {BASELINE} and {FLAGSHIP}"
+    )
     add_experiment_flags(parser)
     parser.add_argument("--n_hparams_from", type=whole_number(0), default=0)
     parser.add_argument("--n_hparams", type=whole_number(1), help="default: 20")
@@ -80,11 +83,9 @@ def run(args: argparse.Namespace) -> int:
     rehearse(chosen, done, launcher.waits)  # Any other launcher may send jobs where the data is.
     for job in done:
         job.folder.restore_done()
-    if not chosen:
-        with suppress(UserError):  # It mends a damaged plan, but a finished sweep may be read-only.
-            sweep_plan.remember(args.output_dir, [job.folder.path.name for job in jobs])
-    else:
+    with nullcontext() if chosen else suppress(UserError):  # A finished sweep may be read-only.
         sweep_plan.remember(args.output_dir, [job.folder.path.name for job in jobs])
+    if chosen:
         for job in chosen:  # As in the host, whose launchers may write into them.
             try:
                 job.folder.path.mkdir(exist_ok=True)
@@ -106,7 +107,7 @@ def _plan(args: argparse.Namespace) -> Sweep:
         chosen = hparams.parse(text)
         text = text if "preset" in chosen else json.dumps({"preset": "quick"} | chosen)
         datasets, n_hparams = ["RotatedDigits"], args.n_hparams or args.n_hparams_from + 1
-        algorithms = algorithms or ["ERM", "ICRM"]
+        algorithms = algorithms or [BASELINE, FLAGSHIP]
         print(f"No --data_dir, so this is a small sweep on RotatedDigits with --hparams '{text}'.")
     if args.n_hparams_from >= n_hparams:
         raise UserError(f"--n_hparams_from must be below --n_hparams ({n_hparams}).")

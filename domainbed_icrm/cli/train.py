@@ -4,9 +4,9 @@ import argparse
 import sys
 
 from domainbed_icrm.cli.arguments import add_experiment_flags, add_resource_flags, whole_number
-from domainbed_icrm.job_folder import BUSY, JobBusyError
-from domainbed_icrm.run.job_args import JobArgs
-from domainbed_icrm.run.process import starting_up
+from domainbed_icrm.jobs.folder import BUSY, JobBusyError
+from domainbed_icrm.train.job_args import JobArgs
+from domainbed_icrm.train.process import starting_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     job = JobArgs.from_mapping(vars(args)).checked()
     with starting_up():
-        if not args.in_sweep:
-            job.resolve_hparams()  # Without a host, a typo is found before torch is imported.
-        from domainbed_icrm.run.job import Resources, run_job
+        from domainbed_icrm.jobs.job import run_job
+        from domainbed_icrm.train.devices import Resources
 
     resources = Resources(args.device, args.threads, args.workers, args.eval_batch_size)
     try:

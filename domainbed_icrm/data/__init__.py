@@ -1,1 +1,1 @@
-"""Datasets, one file each, and the sampling, caching and downloading they share."""
+"""Environments, splits, feeds and the user's `Domains`."""

@@ -11,6 +11,9 @@ from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.preprocessing import Preprocessing
 from domainbed_icrm.errors import UserError
 
+#: Of a user's own data.
+MAX_DOMAINS, MAX_CLASSES = 10_000, 100_000
+
 
 class EnvironmentDataset:
     """A list of environments with the attributes of DomainBed's `MultipleDomainDataset`.
@@ -24,6 +27,8 @@ class EnvironmentDataset:
     N_WORKERS = 0
     #: Names, where they are known without the data. Instances always have them.
     ENVIRONMENTS: Sequence[str] = ()
+    #: Of a table's columns, in the order of the inputs.
+    feature_names: list[str] | None = None
     #: False if the fingerprint says nothing of what the examples hold.
     covers_content = True
     #: True if the environments show the same examples, so all must hold out the same ones.

@@ -17,8 +17,8 @@ from domainbed_icrm import notices
 from domainbed_icrm.data.environment import ItemEnvironment
 from domainbed_icrm.data.preprocessing import Preprocessing, eight_bit
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.records import Role
+from domainbed_icrm.settings import Hparams
 
 
 def open_image(path: Path) -> Image.Image:

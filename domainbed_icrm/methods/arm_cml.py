@@ -5,35 +5,41 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.hooks import Hparams
-from domainbed_icrm.methods.base import Minibatches, adam
+from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.erm import ERM
-from domainbed_icrm.networks.backbone import Backbone, Shape, image_channels
+from domainbed_icrm.methods.predictor import BatchFormSettings
+from domainbed_icrm.networks.layers import Backbone, Shape, image_channels
 from domainbed_icrm.networks.small import same_size_convolutions
+from domainbed_icrm.settings import MAX_CONTEXT, Hparams, Setting, integer, optional
 
 Network = Callable[[Tensor], Tensor]
 
 
-class ARM_CML(ERM):
+class ARMSettings(BatchFormSettings):
+    support_size = Setting(100, integer(1, MAX_CONTEXT), quick=32)
+    batch_size = Setting[int](lambda hparams: hparams["support_size"])
+    context_width = Setting(128, integer(1, 4096), quick=8)
+    context_channels = Setting[int | None](None, optional(integer(1, 64)))
+
+
+class ARM_CML(ERM, stateless=True):
     """Classifies an image stacked with the mean of the context network's maps over its support."""
 
+    settings = ARMSettings()
     uses_context = True
 
     def __init__(
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
         channels = image_channels(input_shape, "ARM_CML")
-        extra = hparams["context_channels"] or (3 if channels == 3 else 1)
+        extra = ARMSettings(hparams).context_channels or (3 if channels == 3 else 1)
         super().__init__((channels + extra, *input_shape[1:]), num_classes, num_domains, hparams)
         self.input_shape = tuple(input_shape)
-        layers = same_size_convolutions(channels, hparams["context_width"], extra)
+        layers = same_size_convolutions(channels, self.settings.context_width, extra)
         self.context_net = Backbone(nn.Sequential(*layers), extra, {})
-        self.optimizer = adam(self, hparams)
 
-    def logits(self, minibatches: Minibatches) -> Tensor:
-        supports = [s for x, _ in minibatches for s in x.split(self.hparams["support_size"])]
-        x = torch.cat(supports)
-        maps = self.context_net(x).split([len(support) for support in supports])
+    def logits(self, batch: Batch) -> Tensor:
+        x, maps = batch.x, batch.cut(self.settings.support_size).groups(self.context_net(batch.x))
         return self.network(torch.cat([x, torch.cat([m.mean(0).expand_as(m) for m in maps])], 1))
 
     def answer(

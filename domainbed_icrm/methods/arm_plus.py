@@ -26,6 +26,6 @@ class ARMPlusNetwork(ICRMNetwork):
         return torch.cat([read_after(queries, mean, [1], None) for mean in means])
 
 
-class ARM_Plus(ICRM):
+class ARM_Plus(ICRM, stateless=True):
     network_class = ARMPlusNetwork
     uses_positions = False

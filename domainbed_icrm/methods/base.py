@@ -1,119 +1,103 @@
-"""What the methods share: DomainBed's contract, plus prediction from context."""
+"""What the methods share: DomainBed's `update`, derived from a loss."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from domainbed_icrm.errors import UserError
-from domainbed_icrm.hooks import Hparams
-from domainbed_icrm.methods.snapshot import Snapshot
+from domainbed_icrm.data.batch import Batch, Minibatches
+from domainbed_icrm.methods.predictor import Predictor, evaluating
 from domainbed_icrm.methods.stream import Stream
-from domainbed_icrm.networks.backbone import Shape
+from domainbed_icrm.networks.layers import Shape
+from domainbed_icrm.settings import Hparams
+from domainbed_icrm.torch_versions import HAS_FUSED_ADAM
 
-Minibatches = Sequence[tuple[Tensor, Tensor]]
+__all__ = ["Loss", "Losses", "Method", "Minibatches", "adam", "evaluating", "logged"]
+
+#: The objective, alone or under "loss" beside other numbers to record.
+Loss = Tensor | Mapping[str, Tensor]
 Losses = dict[str, float | Tensor]
 
 
-class Method(nn.Module):
-    """A subclass defines `update` and `answer`, and may define `encode`."""
+class Method(Predictor):
+    """A subclass defines `loss` and `answer`. It may define `encode`, or an `update` of its own."""
 
-    uses_context = True
-    uses_labels = False
-    #: The longest context that it can take, if there is a limit.
-    max_context: int | None = None
-    #: True if its dataset's inputs are integers, such as token ids.
-    takes_integers = False
+    #: Faster, but it rounds differently from the optimizers of DomainBed's algorithms.
+    fused_adam: ClassVar[bool] = False
+    #: Consecutive examples that must stay together when a step is shared out.
+    sequence_length = 1
 
     def __init__(
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
-        super().__init__()
-        self.input_shape = tuple(input_shape)
-        self.hparams = hparams
+        super().__init__(input_shape, hparams)
 
-    def update(self, minibatches: Minibatches, unlabeled: object = None) -> Losses:
-        """One training step on a list of (x, y), each from one environment."""
+    def loss(self, batch: Batch) -> Loss:
+        """The mean over the batch. Read no value off the device here: that stalls each step."""
         raise NotImplementedError
 
-    def encode(self, x: Tensor) -> Tensor:
-        """The work on each input that no context affects. The evaluator does it once."""
-        return x
+    def logits(self, batch: Batch) -> Tensor:
+        """[examples, classes], as training sees them."""
+        return self.predict(batch.x)
 
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
-        """Logits [sizes, queries, classes], given the first k of `context` for each k in `sizes`.
+    def passes(self, batch: Batch) -> list[Batch]:
+        """The parts of a batch whose gradients are accumulated, one call of `loss` each."""
+        return [batch]
 
-        Both come from `encode`. No query may affect another's logits.
-        """
-        raise NotImplementedError
+    def start_step(self) -> None:
+        """Called once in each step, before its first `loss`."""
 
-    def predict(
-        self, x: Tensor, context: Tensor | None = None, context_labels: Tensor | None = None
-    ) -> Tensor:
-        """Logits for x [n, *input_shape]. Each row sees the context and itself, never another."""
-        self.check_inputs(x, "x")
-        with evaluating(self):
-            queries = self.encode(x)
-            if context is None or not len(context) or not self.uses_context:
-                return self.answer(queries, queries[:0], [0])[0]
-            self.check_inputs(context, "context")
-            self.check_context_size(len(context))
-            self.check_labels(context_labels, len(context))
-            return self.answer(queries, self.encode(context), [len(context)], context_labels)[0]
+    def frozen_backbone(self) -> torch.nn.Module | None:
+        """If there is one, its features are computed once, and `loss` gets those as inputs."""
+        return None
 
-    @contextmanager
-    def guarded(self) -> Iterator[Callable[[], None]]:
-        """Gives a function that undoes all that predicting has done; it also runs at the end."""
-        if type(self).__module__.startswith("domainbed_icrm."):
-            yield lambda: None  # These adapt copies, which the tests check.
-            return
-        snapshot = Snapshot(self)
-        try:
-            yield snapshot.restore
-        finally:
-            snapshot.restore()
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """Made on first use, so that it has the layers that a subclass adds."""
+        lr, decay = self.settings.lr, self.settings.weight_decay
+        fused = (self.fused_adam and HAS_FUSED_ADAM) or None
+        return torch.optim.Adam(self.parameters(), lr, weight_decay=decay, fused=fused)
+
+    def update(self, minibatches: Minibatches | Batch, unlabeled: object = None) -> Losses:
+        """DomainBed's step, on a list of (x, y) that are each from one environment."""
+        losses = self.backward(Batch.of(minibatches))
+        self.optimizer.step()
+        return losses
+
+    def backward(self, batch: Batch, loss: Callable[[Batch, bool], Loss] | None = None) -> Losses:
+        """Set the gradients. A trainer's `loss` replaces ours, and is told which pass is last."""
+        self.start_step()
+        self.optimizer.zero_grad()
+        totals: dict[str, Tensor] = {}
+        parts = self.passes(batch)
+        for part in parts:
+            found = loss(part, part is parts[-1]) if loss else self.loss(part)
+            terms = {"loss": found} if isinstance(found, Tensor) else found
+            if len(parts) > 1:
+                terms = {name: term * (len(part.y) / len(batch.y)) for name, term in terms.items()}
+            terms["loss"].backward()
+            for name, term in terms.items():
+                totals[name] = totals[name] + term.detach() if name in totals else term.detach()
+        return {name: logged(total) for name, total in totals.items()}
 
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
         """For inputs that arrive one by one: each has the up to `window` before it as context."""
         return Stream(self, window, stride)
 
-    def default_window(self) -> int:
-        return self.max_context or max(1, *self.hparams.get("context_sizes", [100]))
 
-    def check_inputs(self, x: Tensor, name: str) -> None:
-        if tuple(x.shape[1:]) != self.input_shape or not (
-            x.is_floating_point() or self.takes_integers
-        ):
-            raise UserError(
-                f"{name} must be floats of shape (n, {', '.join(map(str, self.input_shape))}), "
-                f"not {x.dtype} of shape {tuple(x.shape)}."
-            )
-
-    def check_context_size(self, size: int) -> None:
-        if self.max_context is not None and size > self.max_context:
-            raise UserError(
-                f"A context of {size} is longer than the {self.max_context} that this model has "
-                "learned positions for. Use a shorter one, or train with positions set to none."
-            )
-
-    def check_labels(self, labels: Tensor | None, count: int) -> None:
-        if self.uses_labels and (labels is None or labels.shape != (count,)):
-            raise UserError(f"{type(self).__name__} needs one label for each context example.")
+def steps_by_its_loss(algorithm: Any) -> bool:
+    """True for a `Method`, or its class, that has no `update` of its own."""
+    update = getattr(algorithm, "update", None)
+    return getattr(update, "__func__", update) is Method.update
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, after which each layer is back in the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
+def own_update(algorithm: Any, batch: Minibatches | Batch, unlabeled: object) -> Any:
+    """Call `update`, with DomainBed's list unless it is known to take a `Batch`."""
+    if isinstance(batch, Batch) and not steps_by_its_loss(algorithm):
+        return algorithm.update(batch.minibatches(), unlabeled)
+    return algorithm.update(batch, unlabeled)
 
 
 def logged(value: Tensor) -> float | Tensor:
@@ -121,7 +105,7 @@ def logged(value: Tensor) -> float | Tensor:
     return value.item() if value.is_cpu else value.detach()
 
 
-def adam(network: nn.Module, hparams: Hparams, fused: bool | None = None) -> torch.optim.Adam:
-    return torch.optim.Adam(
-        network.parameters(), hparams["lr"], weight_decay=hparams["weight_decay"], fused=fused
-    )
+def adam(network: torch.nn.Module, hparams: Hparams, fused: bool | None = None) -> torch.optim.Adam:
+    """For a subclass with an `update` of its own."""
+    lr, decay = hparams["lr"], hparams["weight_decay"]
+    return torch.optim.Adam(network.parameters(), lr, weight_decay=decay, fused=fused)

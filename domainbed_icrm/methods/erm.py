@@ -1,17 +1,18 @@
 """Empirical risk minimisation. Without a host it stands in for DomainBed's, and updates alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from domainbed_icrm.hooks import Hparams
-from domainbed_icrm.methods.base import Losses, Method, Minibatches, adam, logged
-from domainbed_icrm.networks.backbone import Shape, build_backbone
+from domainbed_icrm.data.batch import Batch
+from domainbed_icrm.methods.base import Loss, Method
+from domainbed_icrm.networks.backbone import build_backbone
+from domainbed_icrm.networks.layers import Shape
+from domainbed_icrm.settings import Hparams
 
 
-class ERM(Method):
+class ERM(Method, stateless=True):
     """The modules have the host's names, so the weights of either ERM load into the other."""
 
     uses_context = False
@@ -21,26 +22,15 @@ class ERM(Method):
     ) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.featurizer = build_backbone(input_shape, hparams)
-        nonlinear = hparams["nonlinear_classifier"]
+        nonlinear = self.settings.nonlinear_classifier
         self.classifier = classifier(self.featurizer.n_outputs, num_classes, nonlinear)
         self.network = nn.Sequential(self.featurizer, self.classifier)
-        self.optimizer = adam(self.network, hparams)
 
-    def update(self, minibatches: Minibatches, unlabeled: object = None) -> Losses:
-        (loss,) = self.erm_losses(minibatches)
-        self.descend(loss)
-        return {"loss": logged(loss)}
+    def loss(self, batch: Batch) -> Loss:
+        return F.cross_entropy(self.logits(batch), batch.y)
 
-    def erm_losses(self, minibatches: Minibatches) -> Iterator[Tensor]:
-        yield F.cross_entropy(self.logits(minibatches), torch.cat([y for _, y in minibatches]))
-
-    def logits(self, minibatches: Minibatches) -> Tensor:
-        return self.network(torch.cat([x for x, _ in minibatches]))
-
-    def descend(self, loss: Tensor) -> None:
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
+    def logits(self, batch: Batch) -> Tensor:
+        return self.network(batch.x)
 
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None

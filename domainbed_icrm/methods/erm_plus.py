@@ -19,7 +19,7 @@ class ERMPlusNetwork(ICRMNetwork):
         return self.head(queries[:, None])[:, 0].expand(len(sizes), -1, -1)
 
 
-class ERM_Plus(ICRM):
+class ERM_Plus(ICRM, stateless=True):
     network_class = ERMPlusNetwork
     uses_context = False
     uses_positions = False

@@ -1,20 +1,74 @@
 """In-Context Risk Minimization (Gupta, Jegelka, Lopez-Paz and Ahuja, 2024)."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from typing_extensions import Self
 
-from domainbed_icrm.hooks import Hparams
-from domainbed_icrm.methods.base import Losses, Method, Minibatches, adam, logged
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.backbones import is_pretrained
+from domainbed_icrm.catalogue.presets import fixed, table6
+from domainbed_icrm.data.batch import Batch
+from domainbed_icrm.entries import AlgorithmEntry
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.methods.base import Loss, Method
 from domainbed_icrm.methods.stream import Stream
-from domainbed_icrm.networks.backbone import Shape, build_backbone
-from domainbed_icrm.networks.gpt2 import GPT2Head, Memory
-from domainbed_icrm.torch_versions import HAS_FUSED_ADAM
+from domainbed_icrm.networks.backbone import build_backbone
+from domainbed_icrm.networks.gpt2 import GPT2Head, GPT2Settings, Memory
+from domainbed_icrm.networks.layers import Shape
+from domainbed_icrm.settings import (
+    BOOLEAN,
+    MAX_CONTEXT,
+    PRESETS,
+    Hparam,
+    Hparams,
+    JobSettings,
+    Setting,
+    integer,
+)
+
+
+class ICRMSettings(GPT2Settings, JobSettings):
+    context_length = Setting(100, integer(1, MAX_CONTEXT), quick=31)
+    batch_size = Setting[int](lambda hparams: hparams["context_length"] + 1)
+    sequences_per_pass = Setting(0, integer(0))
+    freeze_bn = Setting[bool](is_pretrained)
+    freeze_backbone = Setting(False, BOOLEAN)
+    compile = Setting(False, BOOLEAN)
+
+    @classmethod
+    def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
+        specs = super().specs(dataset, preset)
+        if preset == "release" and dataset in ("FEMNIST", "RareGroupRotatedMNIST", "RotatedDigits"):
+            return specs | fixed(backbone="release_convnet")
+        if dataset in registry.host_entries("dataset"):
+            small = registry.dataset(dataset).small_images
+            return specs if preset == "quick" and small else specs | table6(small)
+        return specs
+
+    @property
+    def longest_context(self) -> int:
+        """In training."""
+        return min(self.context_length, self.batch_size - 1)
+
+    def check(self, algorithm: AlgorithmEntry) -> None:
+        if self.n_embd % self.n_head:
+            raise UserError(f"n_embd ({self.n_embd}) must be a multiple of n_head ({self.n_head}).")
+        asked, trained = max(self.context_sizes), self.longest_context
+        if asked > trained and self.positions == "learned" and algorithm.load().uses_positions:
+            raise UserError(
+                f"context_sizes goes up to {asked}, but {algorithm.name} learns positions for a "
+                f"context of only {trained} (context_length {self.context_length}, batch_size "
+                f"{self.batch_size}). Lower context_sizes, raise those, or set positions to none."
+            )
+
+    def unused(self) -> dict[str, str]:
+        if self.batch_size > self.context_length:
+            return {}
+        return {"context_length": f"a sequence cannot outgrow batch_size ({self.batch_size})"}
 
 
 class ICRMNetwork(nn.Module):
@@ -23,9 +77,10 @@ class ICRMNetwork(nn.Module):
     def __init__(self, input_shape: Shape, num_classes: int, hparams: Hparams) -> None:
         super().__init__()
         self.featurizer = build_backbone(input_shape, hparams)
-        n_positions = hparams["context_length"] + 1
+        settings = ICRMSettings(hparams)
+        n_positions = settings.context_length + 1
         self.head = GPT2Head(self.featurizer.n_outputs, num_classes, n_positions, hparams)
-        self.frozen: bool = hparams["freeze_backbone"]
+        self.frozen = settings.freeze_backbone
         if self.frozen:
             self.featurizer.requires_grad_(False).eval()
         self.input_ndim = 1 + len(input_shape)
@@ -54,10 +109,12 @@ class ICRMNetwork(nn.Module):
         return self.head.read_out(torch.stack(hidden))
 
 
-class ICRM(Method):
+class ICRM(Method, stateless=True):
     """Minimises equation 5: the loss at every position of sequences from one environment."""
 
+    settings = ICRMSettings()
     network_class = ICRMNetwork
+    fused_adam = True
     #: True if each context example takes up a position.
     uses_positions = True
 
@@ -66,47 +123,37 @@ class ICRM(Method):
     ) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.network = self.network_class(input_shape, num_classes, hparams)
-        self.optimizer = adam(self.network, hparams, fused=HAS_FUSED_ADAM or None)
-        if hparams["compile"]:
+        if self.settings.compile:
             self.network.compile()
-        self.sequence_length: int = hparams["context_length"] + 1
-        if self.uses_positions and hparams["positions"] == "learned":
-            self.max_context = min(self.sequence_length, hparams["batch_size"]) - 1
+        self.sequence_length = self.settings.context_length + 1
+        if self.uses_positions and self.settings.positions == "learned":
+            self.max_context = self.settings.longest_context
 
     @property
     def featurizer(self) -> nn.Module:
         return self.network.featurizer
 
-    def update(self, minibatches: Minibatches, unlabeled: object = None) -> Losses:
-        self.optimizer.zero_grad()
-        parts = []
-        for part in self.erm_losses(minibatches):
-            part.backward()
-            parts.append(part.detach())
-        self.optimizer.step()
-        return {"loss": logged(torch.stack(parts).sum())}
+    def loss(self, batch: Batch) -> Loss:
+        return F.cross_entropy(self.logits(batch), batch.y)
 
-    def erm_losses(self, minibatches: Minibatches) -> Iterator[Tensor]:
-        """The mean loss, in parts that each hold the activations of `sequences_per_pass`."""
-        n_examples = sum(len(y) for _, y in minibatches)
-        passes = list(self._sequences(minibatches))
-        for left, (x, y) in enumerate(passes, 1 - len(passes)):
-            # Processes may make unequal numbers of passes, so only the last may meet the others.
-            with getattr(self.network, "no_sync", nullcontext)() if left else nullcontext():
-                logits = self.network(x, y)
-            yield F.cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="sum") / n_examples
+    def logits(self, batch: Batch) -> Tensor:
+        """Each of the batch's groups is a sequence, and all have one length."""
+        return self.network(batch.stacked(batch.x), batch.stacked(batch.y)).flatten(0, 1)
 
-    def _sequences(self, minibatches: Minibatches) -> Iterator[tuple[Tensor, Tensor]]:
-        """Cut each minibatch into sequences, and stack those of one length."""
-        by_length = defaultdict(list)
-        for x, y in minibatches:
-            for sequence in zip(*(t.split(self.sequence_length) for t in (x, y)), strict=True):
-                by_length[len(sequence[1])].append(sequence)
-        for sequences in by_length.values():
-            per_pass = self.hparams["sequences_per_pass"] or len(sequences)
-            for start in range(0, len(sequences), per_pass):
-                xs, ys = zip(*sequences[start : start + per_pass], strict=True)
-                yield torch.stack(xs), torch.stack(ys)
+    def passes(self, batch: Batch) -> list[Batch]:
+        """Cut each minibatch into sequences, and take those of one length together."""
+        sequences, by_length = batch.cut(self.sequence_length), defaultdict(list)
+        for number, length in enumerate(sequences.sizes):
+            by_length[length].append(number)
+        count = self.settings.sequences_per_pass or len(sequences.sizes)
+        return [
+            sequences.take(numbers[start : start + count])
+            for numbers in by_length.values()
+            for start in range(0, len(numbers), count)
+        ]
+
+    def frozen_backbone(self) -> nn.Module | None:
+        return self.featurizer if self.network.frozen else None
 
     def encode(self, x: Tensor) -> Tensor:
         return self.network.encode(x)
@@ -116,9 +163,20 @@ class ICRM(Method):
     ) -> Tensor:
         return self.network.answer(queries, context, sizes, labels)
 
+    def attend(self, x: Tensor, context: Tensor) -> tuple[Tensor, list[Tensor]]:
+        if not self._reads_examples:
+            return super().attend(x, context)
+        head, tokens = self.network.head, self.encode(torch.cat([x, context]))
+        return head.query(head.extend(Memory(), tokens[len(x) :])[1], tokens[: len(x)])
+
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
-        plain = self.network_class is ICRMNetwork
-        return CachedStream(self, window, stride) if plain else Stream(self, window, stride)
+        plain = self._reads_examples and not self.overrides("answer", ICRM)
+        return (CachedStream if plain else Stream)(self, window, stride)
+
+    @property
+    def _reads_examples(self) -> bool:
+        """True if the GPT-2's tokens are the context's examples as they are."""
+        return type(self.network).answer is ICRMNetwork.answer
 
 
 class CachedStream(Stream):

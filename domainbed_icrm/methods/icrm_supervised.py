@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.hooks import Hparams
 from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork
-from domainbed_icrm.networks.backbone import Shape
+from domainbed_icrm.networks.layers import Shape
+from domainbed_icrm.settings import Hparams
 
 
 class SupervisedNetwork(ICRMNetwork):
@@ -15,7 +15,7 @@ class SupervisedNetwork(ICRMNetwork):
 
     def __init__(self, input_shape: Shape, num_classes: int, hparams: Hparams) -> None:
         super().__init__(input_shape, num_classes, hparams)
-        self.label_embedding = nn.Embedding(num_classes, hparams["n_embd"])
+        self.label_embedding = nn.Embedding(num_classes, self.head.read_in.out_features)
 
     def read(self, tokens: Tensor, y: Tensor) -> Tensor:
         length = y.shape[1]
@@ -34,6 +34,6 @@ class SupervisedNetwork(ICRMNetwork):
         return super().answer(queries, context, sizes, None)
 
 
-class ICRM_Supervised(ICRM):
+class ICRM_Supervised(ICRM, stateless=True):
     network_class = SupervisedNetwork
     uses_labels = True

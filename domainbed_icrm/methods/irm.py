@@ -4,12 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_icrm.methods.base import Minibatches
-from domainbed_icrm.methods.penalised import PenalisedERM
+from domainbed_icrm.data.batch import Minibatches
+from domainbed_icrm.methods.penalised import PenalisedERM, PenaltySettings
 
 
-class IRM(PenalisedERM):
-    prefix = "irm"
+class IRMSettings(PenaltySettings):
+    prefix, usual_weight = "irm", 1e2
+
+
+class IRM(PenalisedERM, stateless=True):
+    settings = IRMSettings()
 
     def risk_and_penalty(self, outputs: Minibatches) -> tuple[Tensor, Tensor]:
         terms = [(F.cross_entropy(z, y), _squared_slope(z, y)) for z, y in outputs]

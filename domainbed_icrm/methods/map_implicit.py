@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods import state
-from domainbed_icrm.networks.adapters import AdaptedLayer
+from domainbed_icrm.methods.map_layers import AdaptedLayer
 from domainbed_icrm.torch_versions import before_step, plain_attention
 
 

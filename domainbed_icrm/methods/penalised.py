@@ -1,38 +1,72 @@
-"""ERM plus a penalty across environments, whose weight jumps from 1 after a warm-up."""
+"""A risk plus a penalty across environments, whose weight jumps from 1 after a warm-up."""
+
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from domainbed_icrm.hooks import Hparams
-from domainbed_icrm.methods.base import Losses, Minibatches, adam, logged
+from domainbed_icrm.catalogue.presets import is_quick_colored_mnist
+from domainbed_icrm.data.batch import Batch, Minibatches
+from domainbed_icrm.methods.base import Loss
 from domainbed_icrm.methods.erm import ERM
-from domainbed_icrm.networks.backbone import Shape
+from domainbed_icrm.networks.layers import Shape
+from domainbed_icrm.settings import PRESETS, Hparam, Hparams, JobSettings, number
+
+
+class PenaltySettings(JobSettings):
+    """`<prefix>_lambda` and `<prefix>_penalty_anneal_iters`, with DomainBed's values and draws."""
+
+    prefix: ClassVar[str]
+    usual_weight: ClassVar[float]
+
+    @classmethod
+    def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
+        if is_quick_colored_mnist(dataset, preset):
+            weight = Hparam(1e4, lambda r: 10 ** r.uniform(2, 5), number(0), firm=True)
+            start = Hparam(200, rule=number(0), firm=True)
+        else:
+            weight = Hparam(cls.usual_weight, lambda r: 10 ** r.uniform(-1, 5), number(0))
+            start = Hparam(500, lambda r: int(10 ** r.uniform(0, 4)), number(0))
+        own = {f"{cls.prefix}_lambda": weight, f"{cls.prefix}_penalty_anneal_iters": start}
+        return own | super().specs(dataset, preset)
+
+    @property
+    def weight(self) -> float:
+        return self.hparams[f"{self.prefix}_lambda"]
+
+    @property
+    def warm_up(self) -> int:
+        return self.hparams[f"{self.prefix}_penalty_anneal_iters"]
 
 
 class PenalisedERM(ERM):
-    #: Of the hyperparameters `<prefix>_lambda` and `<prefix>_penalty_anneal_iters`.
-    prefix: str
+    settings = PenaltySettings()
     update_count: Tensor
 
     def __init__(
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
+        # DomainBed's counter. Reading it would wait for the device, so `steps_begun` mirrors it.
         self.register_buffer("update_count", torch.tensor([0]))
+        self.steps_begun = 0
 
     def risk_and_penalty(self, outputs: Minibatches) -> tuple[Tensor, Tensor]:
         """From each environment's (logits, labels)."""
         raise NotImplementedError
 
-    def update(self, minibatches: Minibatches, unlabeled: object = None) -> Losses:
-        labels = [y for _, y in minibatches]
-        logits = self.logits(minibatches).split([len(y) for y in labels])
-        risk, penalty = self.risk_and_penalty(list(zip(logits, labels, strict=True)))
-        past_warm_up = int(self.update_count) - self.hparams[f"{self.prefix}_penalty_anneal_iters"]
-        weight = self.hparams[f"{self.prefix}_lambda"] if past_warm_up >= 0 else 1.0
-        if past_warm_up == 0:  # Adam's moments do not suit the new scale.
-            self.optimizer = adam(self.network, self.hparams)
-        loss = risk + weight * penalty
-        self.descend(loss)
+    def start_step(self) -> None:
+        if self.steps_begun == self.settings.warm_up:  # Adam's moments do not suit the new scale.
+            self.optimizer.state.clear()
+        self.steps_begun += 1
         self.update_count += 1
-        return {"loss": logged(loss), "nll": logged(risk), "penalty": logged(penalty)}
+
+    def loss(self, batch: Batch) -> Loss:
+        outputs = zip(batch.groups(self.logits(batch)), batch.groups(batch.y), strict=True)
+        risk, penalty = self.risk_and_penalty(list(outputs))
+        weight = self.settings.weight if self.steps_begun - 1 >= self.settings.warm_up else 1.0
+        return {"loss": risk + weight * penalty, "nll": risk, "penalty": penalty}
+
+    def _load_from_state_dict(self, *args: Any, **named: Any) -> None:
+        super()._load_from_state_dict(*args, **named)
+        self.steps_begun = int(self.update_count)

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.methods.snapshot import Snapshot
-from domainbed_icrm.networks.backbone import Shape
+from domainbed_icrm.methods.wrapper import Wrapper
+from domainbed_icrm.networks.layers import Shape
 
 #: Of a row's logits, relative to the largest.
 TOLERANCE, COARSEST_ROUNDING = 1e-4, 0.05
 
 
 def as_method(algorithm: Any, input_shape: Shape) -> Method:
-    if getattr(algorithm, "takes_outer_batch", False):  # MAP's adapters sit in its base's layers.
+    if isinstance(algorithm, Wrapper):
         algorithm = algorithm.base
     return algorithm if isinstance(algorithm, Method) else ForeignMethod(algorithm, input_shape)
 
@@ -32,7 +33,7 @@ class ForeignMethod(Method):
     def __init__(self, algorithm: Any, input_shape: Shape) -> None:
         super().__init__(input_shape, 0, 0, getattr(algorithm, "hparams", {}))
         self.algorithm = algorithm
-        self.uses_context = "context" in inspect.signature(self.algorithm.predict).parameters
+        self.uses_context = "context" in inspect.signature(predict_of(algorithm)).parameters
         self._snapshot: Snapshot | None = None
         self._n_batches = 0
         #: The context sizes at which it was caught letting queries see each other.
@@ -65,8 +66,7 @@ class ForeignMethod(Method):
             seeds = (zlib.crc32(row.tobytes()) for row in x.float().cpu().numpy())
             rows = zip(x.split(1), seeds, strict=True)
             logits = torch.cat([self._call(row, context, seed)[0] for row, seed in rows])
-        # The host reads a single output as the logit of class 1.
-        return logits if logits.shape[1] > 1 else torch.cat([torch.zeros_like(logits), logits], 1)
+        return two_columns(logits)
 
     def _rows_meet(self, x: Tensor, context: Tensor, logits: Tensor) -> bool:
         """A batch of another size rounds differently, on a GPU or in bf16 by far more than the
@@ -99,10 +99,20 @@ class ForeignMethod(Method):
         try:
             if seed is not None:
                 self._snapshot.reseed(seed)
-            logits = self.algorithm.predict(x.clone(), **given).clone()
+            logits = predict_of(self.algorithm)(x.clone(), **given).clone()
             return logits, seed is None and self._snapshot.drew_random_numbers()
         finally:
             self._snapshot.restore()
+
+
+def predict_of(algorithm: Any) -> Callable[..., Tensor]:
+    """A plain torch module has only its `forward`."""
+    return getattr(algorithm, "predict", algorithm)
+
+
+def two_columns(logits: Tensor) -> Tensor:
+    """The host reads a single output as the logit of class 1."""
+    return logits if logits.shape[1] > 1 else torch.cat([torch.zeros_like(logits), logits], 1)
 
 
 def _errors(found: Tensor, expected: Tensor) -> list[float]:

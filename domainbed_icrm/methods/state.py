@@ -8,6 +8,7 @@ import copy
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -102,8 +103,14 @@ def _unpack(current: Any, packed: tuple[str, Any], device: torch.device | None) 
         current.load_state_dict(_for_this_torch(value, current) if is_optimizer else value)
     if current is not None and kind == "object":
         for key, item in value.items():
-            vars(current)[key] = _unpack(vars(current).get(key), item, device)
+            vars(current)[key] = _unpack(_held(current, key), item, device)
     return current
+
+
+def _held(owner: object, key: str) -> Any:
+    """An optimizer may be made on first use."""
+    is_lazy = isinstance(getattr(type(owner), key, None), cached_property)
+    return getattr(owner, key) if is_lazy else vars(owner).get(key)
 
 
 def _for_this_torch(saved: State, optimizer: torch.optim.Optimizer) -> State:
@@ -138,7 +145,12 @@ def set_random_state(state: State) -> None:
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
-    torch.manual_seed(seed)
+    # Only what `random_state` covers: `torch.manual_seed` would reach idle GPUs too.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
 
 
 @contextmanager

@@ -1,16 +1,11 @@
 """Prediction for inputs that arrive one by one."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from domainbed_icrm.errors import UserError
-
-if TYPE_CHECKING:
-    from domainbed_icrm.methods.base import Method
+from domainbed_icrm.methods.inputs import as_inputs
+from domainbed_icrm.methods.predictor import Predictor, evaluating
 
 
 class Stream:
@@ -20,7 +15,7 @@ class Stream:
     `window` inputs; a larger stride lets ICRM reuse its keys and values for that many more.
     """
 
-    def __init__(self, method: Method, window: int | None, stride: int) -> None:
+    def __init__(self, method: Predictor, window: int | None, stride: int) -> None:
         self.method = method
         self.window = method.default_window() if window is None else window
         self.stride = stride
@@ -44,17 +39,17 @@ class Stream:
     def predict(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
         """Logits for one input, or for a batch taken in order; x then joins the context.
 
-        Only ICRM_Supervised takes `labels`. A label joins the context after its input is scored.
+        For a method that uses `labels`, each joins the context after its input is scored.
         """
-        from domainbed_icrm.methods.base import evaluating
-
+        x = as_inputs(x, "x", self.method, self.method.takes_integers)
+        labels = None if labels is None else torch.as_tensor(labels)
         if tuple(x.shape) == self.method.input_shape:
             return self.predict(x[None], None if labels is None else labels.view(1))[0]
         self.method.check_inputs(x, "x")
         self.method.check_labels(labels, len(x))
         logits, device = [], next(self.method.parameters()).device
         with evaluating(self.method):
-            for row, encoded in enumerate(self.method.encode(x.to(device)).split(1)):
+            for row, encoded in enumerate(self.method.encode(x).split(1)):
                 logits.append(self._score(encoded))
                 self._encoded.append(encoded.clone())
                 if labels is not None:

@@ -4,12 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_icrm.methods.base import Minibatches
-from domainbed_icrm.methods.penalised import PenalisedERM
+from domainbed_icrm.data.batch import Minibatches
+from domainbed_icrm.methods.penalised import PenalisedERM, PenaltySettings
 
 
-class VREx(PenalisedERM):
-    prefix = "vrex"
+class VRExSettings(PenaltySettings):
+    prefix, usual_weight = "vrex", 1e1
+
+
+class VREx(PenalisedERM, stateless=True):
+    settings = VRExSettings()
 
     def risk_and_penalty(self, outputs: Minibatches) -> tuple[Tensor, Tensor]:
         risks = torch.stack([F.cross_entropy(logits, y) for logits, y in outputs])

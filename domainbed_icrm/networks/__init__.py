@@ -1,1 +1,1 @@
-"""Backbones, the GPT-2 head and adapters."""
+"""Backbones and the GPT-2 head."""

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from domainbed_icrm.hooks import Hparams
+from domainbed_icrm.settings import Hparams, Setting, Settings, integer, one_of
+
+
+class GPT2Settings(Settings):
+    n_layer = Setting(12, integer(1, 256), quick=2)
+    n_head = Setting(4, integer(1, 256))
+    n_embd = Setting(128, integer(1, 16384), quick=64)
+    positions = Setting("learned", one_of("learned", "none"), quick="none")
+    head_init = Setting("xavier", one_of("xavier", "gpt2"), quick="gpt2")
 
 
 @dataclass(frozen=True)
@@ -42,28 +50,29 @@ class GPT2Head(nn.Module):
         from transformers.models.gpt2.modeling_gpt2 import GPT2Model
 
         super().__init__()
+        settings = GPT2Settings(hparams)
         config = GPT2Config(
             vocab_size=1,
             bos_token_id=None,
             eos_token_id=None,
             n_positions=n_positions,
-            n_embd=hparams["n_embd"],
-            n_layer=hparams["n_layer"],
-            n_head=hparams["n_head"],
+            n_embd=settings.n_embd,
+            n_layer=settings.n_layer,
+            n_head=settings.n_head,
             activation_function="gelu_pytorch_tanh",  # GPT-2's GELU, as one kernel
             resid_pdrop=0.0,
             embd_pdrop=0.0,
             attn_pdrop=0.0,
             use_cache=False,
         )
-        self.n_head: int = hparams["n_head"]
-        self.read_in = nn.Linear(n_inputs, hparams["n_embd"])
+        self.n_head = settings.n_head
+        self.read_in = nn.Linear(n_inputs, settings.n_embd)
         self.gpt2: Any = GPT2Model(config)
-        self.read_out = nn.Linear(hparams["n_embd"], n_classes)
+        self.read_out = nn.Linear(settings.n_embd, n_classes)
         self.gpt2.wte.requires_grad_(False)  # There are no words to embed.
-        if hparams["positions"] == "none":
+        if settings.positions == "none":
             self.gpt2.wpe = NoPositions()
-        if hparams["head_init"] == "xavier":  # As in the authors' code; otherwise GPT-2's own.
+        if settings.head_init == "xavier":  # As in the authors' code; otherwise GPT-2's own.
             for name, parameter in self.named_parameters():
                 if parameter.ndim > 1:
                     nn.init.xavier_uniform_(parameter)

@@ -9,10 +9,10 @@ import timm
 import torch
 from torch import nn
 
-from domainbed_icrm import registry
+from domainbed_icrm.catalogue import registry
 from domainbed_icrm.errors import UserError, nearest
-from domainbed_icrm.hooks import Hparams
-from domainbed_icrm.networks.backbone import Backbone, Shape, image_channels
+from domainbed_icrm.networks.layers import Backbone, Shape, image_channels
+from domainbed_icrm.settings import Hparams
 
 #: The ICRM paper's weights, which are not timm's default for these names.
 PAPER_WEIGHTS = {"resnet18": "resnet18.tv_in1k", "resnet50": "resnet50.tv_in1k"}

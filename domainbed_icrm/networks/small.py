@@ -5,9 +5,9 @@ import math
 from torch import Tensor, nn
 
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.hooks import Hparams
-from domainbed_icrm.networks.backbone import Backbone, Shape, image_channels
+from domainbed_icrm.networks.layers import Backbone, Shape, image_channels
 from domainbed_icrm.networks.same_conv import SameConv2d
+from domainbed_icrm.settings import Hparams
 
 
 def _from_scratch(layers: list[nn.Module], n_outputs: int, hparams: Hparams) -> Backbone:

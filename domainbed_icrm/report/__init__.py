@@ -1,1 +1,1 @@
-"""From records to selection, tables and plots."""
+"""In stages: read -> select -> tables | figures -> page."""

@@ -14,16 +14,16 @@ import jinja2
 from matplotlib.figure import Figure
 
 from domainbed_icrm.files import atomic_write, write_error, write_text
-from domainbed_icrm.report import gains
-from domainbed_icrm.report.cells import MARKS
-from domainbed_icrm.report.drawing import look
-from domainbed_icrm.report.figures import Plate, model_plates, record_plates
-from domainbed_icrm.report.formats import printable
-from domainbed_icrm.report.rerun import chosen_jobs, rerun_commands
-from domainbed_icrm.report.results import Results
-from domainbed_icrm.report.scores import Scores
-from domainbed_icrm.report.selection import RULES
-from domainbed_icrm.report.tables import sections
+from domainbed_icrm.report.figures.drawing import look
+from domainbed_icrm.report.figures.plates import Plate, model_plates, record_plates
+from domainbed_icrm.report.select.results import Results
+from domainbed_icrm.report.select.scores import Scores
+from domainbed_icrm.report.select.selection import RULES
+from domainbed_icrm.report.tables import gains
+from domainbed_icrm.report.tables.cells import MARKS
+from domainbed_icrm.report.tables.formats import printable
+from domainbed_icrm.report.tables.rerun import chosen_jobs, rerun_commands
+from domainbed_icrm.report.tables.sections import sections
 from domainbed_icrm.version import __version__
 
 DPI = 150

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 import domainbed_icrm as icrm
-from domainbed_icrm.data.corruptions import CIFAR_SPLIT, TINY_SPLIT
+from domainbed_icrm.sources.corruptions import CIFAR_SPLIT, TINY_SPLIT
 
 
 def open_dataset(name, root, **hparams):

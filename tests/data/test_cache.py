@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from domainbed_icrm import UserError
-from domainbed_icrm.data import image_domains
 from domainbed_icrm.data.cache import cached_arrays
+from domainbed_icrm.sources import image_domains
 from tests.data import layouts
 from tests.data.layouts import open_dataset, put, settle
 

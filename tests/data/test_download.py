@@ -16,8 +16,10 @@ import gdown
 import pytest
 
 from domainbed_icrm import UserError
-from domainbed_icrm.data.prepare import download, recipes, unpack
-from domainbed_icrm.data.prepare.archives import Archive, install
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.sources.colored_mnist_shift import ColoredMNISTShift
+from domainbed_icrm.sources.prepare import download, unpack
+from domainbed_icrm.sources.prepare.archives import Archive, install
 from tests.data import layouts
 from tests.data.layouts import put, snapshot
 from tests.helpers import cli
@@ -78,12 +80,13 @@ def server(monkeypatch):
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
         state.url = f"http://127.0.0.1:{running.server_port}"
         state.archive = Archive("set.tar", f"{state.url}/set.tar", ("set",), ("a.txt",))
-        for name, recipe in recipes.RECIPES.items():
+        classes = [entry.load() for _, entry in registry.owned_entries("dataset")]
+        for kind, recipe in [(kind, kind.RECIPE) for kind in classes if hasattr(kind, "RECIPE")]:
             local = tuple(
                 replace(archive, address=archive.address and f"{state.url}/{archive.filename}")
                 for archive in recipe.archives
             )
-            monkeypatch.setitem(recipes.RECIPES, name, replace(recipe, archives=local))
+            monkeypatch.setattr(kind, "RECIPE", replace(recipe, archives=local))
         yield state
         running.shutdown()
 
@@ -188,7 +191,7 @@ def test_given_archives_are_told_apart_by_their_content(server, tmp_path):
 def test_mnist_files_are_checked_and_unpacked(server, tmp_path):
     server.replies = [body := gzip.compress(b"digits")]
     cli("prepare", "ColoredMNISTShift", "--data_dir", tmp_path).refused("expected the md5")
-    first = recipes.RECIPES["ColoredMNISTShift"].archives[0]
+    first = ColoredMNISTShift.RECIPE.archives[0]
     install([replace(first, checksum=f"md5:{hashlib.md5(body).hexdigest()}")], tmp_path)
     assert snapshot(tmp_path) == {Path("MNIST/raw/train-images-idx3-ubyte"): b"digits"}
 

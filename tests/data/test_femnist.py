@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from domainbed_icrm import UserError
-from domainbed_icrm.data import femnist
+from domainbed_icrm.sources import femnist
 from tests.data import layouts
 from tests.data.layouts import leaf_file, open_dataset, put, role_counts
 from tests.helpers import cli

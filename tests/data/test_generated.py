@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from domainbed_icrm import UserError
-from domainbed_icrm.data.prepare import coco, corrupt
+from domainbed_icrm.sources.prepare import coco, corrupt
 from tests.data import layouts
 from tests.data.layouts import open_dataset, put, role_counts
 from tests.helpers import cli

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from domainbed_icrm.data.contents import content_keys
+from domainbed_icrm.data.feed import Feed
 from domainbed_icrm.data.leaks import find_overlap
-from domainbed_icrm.data.manifest import read_manifest
-from domainbed_icrm.data.sampling import Sampler
+from domainbed_icrm.sources.manifest import read_manifest
 from tests.builders import inputs, split_of
 from tests.helpers import cli, records, train
 from tests.pictures import train_on, write_list, write_pictures
@@ -113,7 +113,7 @@ def test_a_tied_order_gives_no_label_away(tmp_path):
 def test_ordered_data_is_drawn_evenly_and_in_order():
     split = split_of(inputs(100))
     split.env.ordered = True
-    draws = np.array([Sampler([split], 0, 20).draw(step)[0].rows for step in range(3000)])
+    draws = np.array([Feed([split], 0, 20).draw(step)[0].rows for step in range(3000)])
     assert np.bincount(draws.ravel()) == pytest.approx([600] * 100, rel=0.2)
     assert set(np.diff(draws).ravel()) == {1, -99}
 

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import domainbed_icrm as icrm
 from domainbed_icrm import UserError
-from domainbed_icrm.data.manifest import NO_VALUE, Row, read_manifest
-from tests.data.layouts import put
+from domainbed_icrm.sources.manifest import NO_VALUE, Row, read_manifest
+from tests.data.layouts import open_dataset, put
 
 CLEAN = "path,label,domain\na/1.png,café,north\nb/2.png,thé,south\n"
 ROWS = [Row("a/1.png", "café", "north"), Row("b/2.png", "thé", "south")]
@@ -104,3 +105,22 @@ def test_any_bytes_give_whole_rows_or_a_message(tmp_path_factory, tail):
     except UserError as error:
         outcome = str(path) in str(error)
     assert outcome
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r", "utf-16-le", "utf-8-sig"])
+def test_the_encoding_option_reads_what_the_usual_ones_cannot(tmp_path, encoding):
+    for name in "ab":
+        put(tmp_path / f"{name}.png")
+    text = "path,label,domain\na.png,кот,день\nb.png,пёс,ночь\n"
+    path = put(tmp_path / "list.csv", text.encode(encoding))
+    assert open_dataset("ImageDomains", path, encoding=encoding).class_names == ["кот", "пёс"]
+    assert icrm.Domains.from_folder(path, encoding=encoding).sample.ENVIRONMENTS == ["день", "ночь"]
+    for wrong, words in (("ascii", "name its encoding"), ("cp125", "unknown encoding"), ("hex", "text")):
+        with pytest.raises(UserError, match=words):
+            open_dataset("ImageDomains", path, encoding=wrong)
+
+
+def test_no_encoding_is_guessed(tmp_path):
+    path = put(tmp_path / "list.csv", "path,label,domain\na.png,Ѓорче,день\n".encode("cp1251"))
+    with pytest.raises(UserError, match='"encoding": "cp1251"'):
+        read_manifest(path)

@@ -8,8 +8,7 @@ import torch
 from PIL import Image
 
 from domainbed_icrm import UserError
-from domainbed_icrm.host.wilds_compat import import_wilds
-from domainbed_icrm.host.wilds_patch import skip_version_check
+from domainbed_icrm.host.wilds.compat import import_wilds, skip_version_check
 from tests.data import layouts, wilds_layouts
 from tests.data.layouts import open_dataset, put, reds
 from tests.helpers import cli, python
@@ -128,7 +127,7 @@ def test_wilds_own_names_are_unchanged(tmp_path, wilds):
 def test_importing_wilds_loads_no_plugin_and_starts_no_version_check(tmp_path):
     put(tmp_path / "outdated.py", "def check_outdated(*_): print('asked')")
     code = (
-        "import sys; from domainbed_icrm.host.wilds_patch import skip_version_check as skip; "
+        "import sys; from domainbed_icrm.host.wilds.offline import skip_version_check as skip; "
         "skip(); import outdated, wilds; print({'torch', 'pluggy'} & set(sys.modules))"
     )
     assert python("-c", code, cwd=tmp_path).ok().out == "set()\n"

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 import domainbed_icrm as icrm
-from domainbed_icrm import registry
-from domainbed_icrm.data.sampling import Sampler
+from domainbed_icrm.catalogue import registry
 from domainbed_icrm.eval_context import plan_blocks
 from tests.builders import all_logits, inputs, split_of
 from tests.data.layouts import leaf_file
@@ -80,8 +79,8 @@ def draws(sampling, kind, folder):
     splits = [split_of(torch.zeros(size, 1)) for size in (9, 3, 14)]
     for split in splits:
         split.env.ordered = kind == "ordered"
-    sampler = Sampler(splits, 7, 4, 2, sampling, kind == "balanced")
-    found = [draw for step, stream in ((0, 0), (5, 1)) for draw in sampler.draw(step, stream)]
+    feed = partial(registry.find("feed", sampling).load(), splits, 7, 4, 2, kind == "balanced")
+    found = [draw for step, stream in ((0, 0), (5, 1)) for draw in feed(stream=stream).draw(step)]
     return [[draw.splits.tolist(), draw.rows.tolist(), int(draw.seeds[-1])] for draw in found]
 
 

@@ -22,6 +22,7 @@ def test_pinned_values_are_reproduced(name, tmp_path):
         assert found == pytest.approx(expected, **TOLERANCES[kind])
     elif kind == "hyperparameters":  # Later ones may be added.
         for method, values in expected.items():
-            assert {key: found[method][key] for key in values} == pytest.approx(values)
+            for key, value in values.items():
+                assert found[method][key] == pytest.approx(value), (method, key)
     else:
         assert found == expected

@@ -5,7 +5,7 @@ import io
 import json
 
 from domainbed_icrm import records
-from domainbed_icrm.job_folder import JobFolder
+from domainbed_icrm.jobs.folder import JobFolder
 from tests.helpers import cli
 
 ROLES = ["train", "train", "val", "test", "test"]

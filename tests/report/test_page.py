@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from domainbed_icrm.report.figures import model_plates
-from domainbed_icrm.report.rerun import rerun_commands
-from domainbed_icrm.report.results import load_results
+from domainbed_icrm.report.figures.plates import model_plates
+from domainbed_icrm.report.select.results import load_results
+from domainbed_icrm.report.tables.rerun import rerun_commands
 from tests.helpers import TINY, cli, tiny, train
 from tests.report.sweeps import arguments, record, tidy, write_job
 

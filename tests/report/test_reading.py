@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_icrm import UserError, records, sweep_plan
-from domainbed_icrm.job_folder import State
+from domainbed_icrm import UserError, records
+from domainbed_icrm.jobs import sweep_plan
+from domainbed_icrm.jobs.folder import State
 from domainbed_icrm.records import Details
-from domainbed_icrm.report.formats import as_csv, as_text
-from domainbed_icrm.report.results import load_results
+from domainbed_icrm.report.select.results import load_results
+from domainbed_icrm.report.tables.formats import as_csv, as_text
 from tests.helpers import python
 from tests.report.sweeps import (
     arguments,

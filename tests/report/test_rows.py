@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_icrm.report.setups import distinct_labels
+from domainbed_icrm.report.select.setups import distinct_labels
 from tests.report.sweeps import (
     arguments,
     collect,

@@ -1,0 +1,1 @@
+"""What adapts a trained model at test time, one file each."""

@@ -1,0 +1,53 @@
+"""What the test-time methods share."""
+
+import copy
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from domainbed_icrm.settings import Hparams, JobSettings
+
+
+class Adapter:
+    """Adapts a copy of any model from inputs to logits. A subclass defines `observe`.
+
+    One that is declared with `isolates=True` promises that the rows of `predict` never meet, which
+    spares the evaluator its checks. Its subclasses must promise for themselves.
+    """
+
+    settings = JobSettings()
+    isolates: ClassVar[bool] = False
+
+    def __init_subclass__(cls, isolates: bool = False, **more: Any) -> None:
+        super().__init_subclass__(**more)
+        cls.isolates = isolates
+
+    def __init__(self, model: nn.Module, hparams: Hparams) -> None:
+        self.check(model, hparams)
+        self.source, self.hparams = model, hparams
+        self.reset()
+
+    @classmethod
+    def check(cls, model: nn.Module, hparams: Hparams) -> None:
+        """Raise `UserError` if the model lacks what this needs."""
+
+    def reset(self) -> None:
+        """Forget all that was observed: `network` is the trained model again, in eval mode."""
+        self.network = without_optimizers(self.source).eval().requires_grad_(False)
+
+    def observe(self, x: Tensor) -> None:
+        """Adapt to unlabeled inputs, on top of what was observed since the last `reset`."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def predict(self, x: Tensor) -> Tensor:
+        """Logits. It changes nothing, and no row may affect another's."""
+        return self.network(x)
+
+
+def without_optimizers(model: nn.Module) -> nn.Module:
+    """A copy. An optimizer's state is twice the size of the weights, and of no use here."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    return copy.deepcopy(model, {id(v): None for v in held if isinstance(v, Optimizer)})

@@ -1,0 +1,242 @@
+"""The Python API. It runs what the commands run, and leaves the process as it found it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from domainbed_icrm import notices
+from domainbed_icrm.adapt.adaptation import Adaptation
+from domainbed_icrm.catalogue import hparams as hyperparameters
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.domains import Domains
+from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.evaluation.scenario import parse_scenario
+from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.jobs.job import train_in_folder
+from domainbed_icrm.jobs.models import check_checkpoint_name, load_model
+from domainbed_icrm.jobs.rescoring import evaluator_for, is_usual
+from domainbed_icrm.methods.scoring import as_method
+from domainbed_icrm.methods.state import leaving_no_trace
+from domainbed_icrm.report.select.results import load_results
+from domainbed_icrm.report.tables import formats
+from domainbed_icrm.settings import CONTEXT_SIZES, JobSettings
+from domainbed_icrm.train import introduction, model_file
+from domainbed_icrm.train.devices import Resources, choose_device
+from domainbed_icrm.train.distributed import Group
+from domainbed_icrm.train.job_args import JobArgs
+from domainbed_icrm.train.loop import Loop
+from domainbed_icrm.train.memory_store import MemoryStore
+from domainbed_icrm.train.recording import history_line, score_tests
+from domainbed_icrm.train.trained_model import TrainedModel
+from domainbed_icrm.train.training import Training
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Location = str | PathLike[str]
+
+
+def fit(
+    algorithm: str,
+    data: Domains,
+    *,
+    seed: int = 0,
+    trial_seed: int = 0,
+    hparams_seed: int = 0,
+    holdout_fraction: float = JobArgs.holdout_fraction,
+    checkpoint: str = "selected",
+    device: str | torch.device = "auto",
+    workers: int | None = None,
+    output_dir: Location | None = None,
+    progress: bool | None = None,
+    **hparams: Any,
+) -> TrainedModel:
+    """Train, and give the checkpoint that was best on validation data, or the "last".
+
+    Other keywords are hyperparameters. It writes nothing unless given `output_dir`, which is then
+    a job's folder: the same call resumes it, and `results` reads it.
+    """
+    check_checkpoint_name(checkpoint)
+    resources = Resources(str(device), workers=workers, progress=progress)
+    with _leaving_the_process_alone(resources.device) as place, torch.enable_grad():
+        numbers = {"seed": seed, "trial_seed": trial_seed, "hparams_seed": hparams_seed}
+        args = _domains(data).job(algorithm, _plain(hparams), **_plain(numbers))
+        args = replace(args, holdout_fraction=holdout_fraction).checked()
+        if output_dir is not None:
+            data.check_has_tests()
+            folder = Path(output_dir).expanduser()
+            train_in_folder(replace(args, output_dir=str(folder)), resources)
+            return load(folder, checkpoint, str(place))
+        if hparams.get("tensorboard"):
+            raise UserError("tensorboard writes into a job's folder: give output_dir.")
+        training = Training(args, place, Group(alone=True), resources.workers_for(place))
+        introduction.warn(training)
+        store = MemoryStore()
+        Loop(training, store).run(progress)
+        history = [history_line(record) for record in store.records]
+        return TrainedModel(store.models[checkpoint] | {"history": history}).to(place)
+
+
+def evaluate(
+    model: TrainedModel | Adaptation | nn.Module,
+    data: Domains,
+    context_sizes: Sequence[int] | None = None,
+    scenario: str | None = None,
+    metrics: Sequence[str] | str | None = None,
+    *,
+    trial_seed: int | None = None,
+    workers: int | None = None,
+    progress: bool | None = None,
+) -> DataFrame:
+    """Score the test domains: the columns environment, scenario, context, metric and value.
+
+    By default with the model's own sizes and trial, the data's usual scenario, and every metric.
+    Fractions, such as accuracy, are in percent.
+    """
+    import pandas as pd
+
+    adaptation = model if isinstance(model, Adaptation) else None
+    trained = adaptation.model if adaptation else model
+    if not isinstance(trained, nn.Module):
+        raise UserError(f"model must be a model or what `adapt` gives, not {type(model).__name__}.")
+    with _leaving_the_process_alone():
+        scored, seed = _domains(data).for_scoring(
+            trained, _plain({"trial_seed": trial_seed})["trial_seed"]
+        )
+        shape = scored.dataset.input_shape
+        method = trained.method if isinstance(trained, TrainedModel) else as_method(trained, shape)
+        hparams = trained.hparams if isinstance(trained, TrainedModel) else {}
+        if adaptation:
+            method, hparams = adaptation.as_method(method), adaptation.hparams
+        sizes = JobSettings(hparams).context_sizes if context_sizes is None else context_sizes
+        sizes = _plain({"context_sizes": sizes})["context_sizes"]
+        hyperparameters.check_value("context_sizes", sizes, CONTEXT_SIZES)
+        names = [metrics] if isinstance(metrics, str) else metrics or registry.names("metric")
+        entries = {entry.name: entry for entry in map(registry.metric, names)}
+        chosen = parse_scenario(scenario) if scenario else None
+        resources = Resources(workers=workers, progress=progress)
+        with evaluator_for(method, hparams, scored, seed, resources) as evaluator:
+            chosen = None if chosen and is_usual(chosen, scored) else chosen
+            functions = {name: entry.load() for name, entry in entries.items()}
+            scores = score_tests(evaluator, scored, sizes, chosen, functions)
+    rows = []
+    for index, score in scores.items():
+        env = scored.environments[index]
+        usual = "batch" if evaluator.form == "batch" else "natural" if env.ordered else "iid"
+        for column, size in enumerate(sizes):
+            for name, entry in entries.items():
+                value = score.metrics[name][column] * (100 if entry.percent else 1)
+                rows.append((env.name, chosen.label if chosen else usual, size, name, value))
+    if repeating := [scored.environments[i].name for i, s in scores.items() if s.repeated_context]:
+        notices.note(f"Too few examples, so some contexts hold repeats: {listing(repeating)}.")
+        notices.forget()
+    return pd.DataFrame(rows, columns=["environment", "scenario", "context", "metric", "value"])
+
+
+def adapt(model: TrainedModel | nn.Module, method: str, **settings: Any) -> Adaptation:
+    """A test-time method on a trained model, or on any module from inputs to logits.
+
+    It works on a copy. Keywords are the method's settings.
+    """
+    if not isinstance(model, nn.Module):
+        raise UserError(f"model must be a torch module, not {type(model).__name__}.")
+    inner = model.method if isinstance(model, TrainedModel) else None
+    with _leaving_the_process_alone():
+        return Adaptation(model, inner, method, _plain(settings))
+
+
+def save(model: TrainedModel, path: Location) -> None:
+    """One safetensors file, which `load` opens."""
+    if not isinstance(model, TrainedModel):
+        raise UserError(f"model must come from `fit` or `load`, not be a {type(model).__name__}.")
+    model.save(path)
+
+
+def load(job_dir: Location, checkpoint: str = "selected", device: str = "cpu") -> TrainedModel:
+    """A file that `save` wrote, or a job's "selected" or "last" checkpoint, in eval mode.
+
+    No pickled code is executed.
+    """
+    path = Path(job_dir).expanduser()
+    with _leaving_the_process_alone(str(device)) as place:
+        if path.is_file():
+            return TrainedModel(model_file.read(path)).to(place)
+        if not path.exists():
+            raise UserError(f"There is no {path}. Name a saved model, or one job's folder.")
+        model = load_model(path, checkpoint, str(place))
+    with suppress(OSError):
+        for line in JobFolder(path).results.read_bytes().splitlines():
+            with suppress(ValueError, LookupError, TypeError, AttributeError):  # `results` warns.
+                model.checkpoints.append(history_line(json.loads(line)))
+    return model
+
+
+def results(
+    folder: Location,
+    selection: Sequence[str] | str = (),
+    metrics: Sequence[str] | str = (),
+    pool_code: bool = False,
+) -> DataFrame:
+    """What `collect --format csv` prints for a sweep or a job. `attrs["notes"]` has its notes."""
+    import pandas as pd
+
+    rules, names = ([given] if isinstance(given, str) else given for given in (selection, metrics))
+    with _leaving_the_process_alone():
+        found = load_results(Path(folder).expanduser(), rules, None, pool_code, names)
+        table = pd.DataFrame(formats.tidy_rows(found), columns=formats.CSV_COLUMNS)
+        table.attrs["notes"] = formats.csv_remarks(found)
+        for warning in found.warnings:
+            notices.warn(formats.printable(warning))
+        for note in table.attrs["notes"]:
+            notices.note(formats.printable(note))
+    return table
+
+
+@contextmanager
+def _leaving_the_process_alone(device: str = "cpu") -> Iterator[torch.device]:
+    with ExitStack() as stack:
+        stack.callback(notices.forget)
+        before = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        place = choose_device(device)
+        if place.type == "cuda":
+            stack.callback(torch.cuda.set_device, before)
+        stack.enter_context(leaving_no_trace())
+        yield place
+
+
+def _domains(data: object) -> Domains:
+    if not isinstance(data, Domains):
+        raise UserError(
+            f"data must be Domains, such as Domains.from_arrays(x, y, domain), "
+            f"not {type(data).__name__}."
+        )
+    return data
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    """As JSON would give them, so that NumPy's numbers, tuples and paths serve too."""
+
+    def convert(name: str, value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+            return value.tolist()
+        if isinstance(value, list | tuple | range):
+            return [convert(name, item) for item in value]
+        if isinstance(value, dict):
+            return {key: convert(name, item) for key, item in value.items()}
+        if not isinstance(value, int | float | str | PathLike | None):
+            raise UserError(
+                f"{name} must be a number, a text or a list, not {type(value).__name__}."
+            )
+        return str(value) if isinstance(value, PathLike) else value
+
+    return {name: convert(name, value) for name, value in values.items()}

@@ -1,0 +1,1 @@
+"""What can be named: look-up across plugins and DomainBed, hyperparameters and presets."""

@@ -1,0 +1,130 @@
+"""What each preset gives a kind of dataset: its backbone, budget and search."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.backbones import is_from_scratch
+from domainbed_icrm.settings import TEXT, Hparam, integer, number, optional
+
+Defaults = Callable[[str], dict[str, Hparam]]
+
+
+def table6(small_images: bool) -> dict[str, Hparam]:
+    """The search of the ICRM paper's Table 6."""
+    low, high = (-4.5, -2.5) if small_images else (-5, -3.5)
+    return {
+        "lr": Hparam(1e-4, lambda r: 10 ** r.uniform(low, high), number(0)),
+        "weight_decay": Hparam(0.0, lambda r: 10 ** r.uniform(-6, -2), number(0)),
+        "resnet_dropout": Hparam(0.0),  # The host would search it.
+    }
+
+
+def fixed(**values: object) -> dict[str, Hparam]:
+    """Defaults that a random search leaves alone."""
+    return {name: Hparam(value) for name, value in values.items()}
+
+
+def quick_training(steps: int, backbone: str, lr: float = 5e-3) -> dict[str, Hparam]:
+    """A budget for 2 CPU cores, the same for every algorithm: steps of 4 x 32 examples."""
+    return table6(small_images=True) | {
+        "lr": Hparam(lr, lambda r: lr * 10 ** r.uniform(-0.5, 0.3)),
+        **fixed(backbone=backbone, envs_per_step=4, batch_size=32, lr_schedule="one_cycle"),
+        **fixed(steps=steps + 1, checkpoint_freq=max(1, steps // 2)),
+    }
+
+
+def handwriting(envs_per_step: int, quick_steps: int, train_holdout: bool = False) -> Defaults:
+    def defaults(preset: str) -> dict[str, Hparam]:
+        if preset == "quick":
+            chosen = quick_training(quick_steps, "small_convnet")
+        else:
+            chosen = table6(small_images=True)
+            chosen |= fixed(backbone="convnet", envs_per_step=envs_per_step, batch_size=100)
+        return chosen | fixed(train_holdout=train_holdout)
+
+    return defaults
+
+
+def rare_groups(preset: str) -> dict[str, Hparam]:
+    defaults = handwriting(envs_per_step=0, quick_steps=3000)(preset)
+    if preset != "quick":
+        return defaults
+    # Without dropout the rare angles, which have as few as 108 digits, are learnt by heart.
+    dropout = Hparam(lambda hparams: 0.2 if is_from_scratch(hparams["backbone"]) else 0.0)
+    return defaults | {"feature_dropout": dropout}
+
+
+def vectors(preset: str) -> dict[str, Hparam]:
+    # The host's featurizer for vectors reads the mlp_ values.
+    common = fixed(mlp_width=64, mlp_depth=3, mlp_dropout=0.0)
+    if preset == "quick":
+        return common | quick_training(600, "mlp") | fixed(envs_per_step=8)
+    return common | table6(True) | fixed(backbone="mlp", envs_per_step=10, batch_size=100)
+
+
+def is_quick_colored_mnist(dataset: str, preset: str) -> bool:
+    return preset == "quick" and dataset in ("ColoredMNIST", "ColoredMNISTShift")
+
+
+def colored_mnist(preset: str) -> dict[str, Hparam]:
+    """The host's ColoredMNIST keeps the host's values, except under the quick preset."""
+    if preset != "quick":
+        return {}
+    budget = {"batch_size": Hparam(4096, firm=True)}  # The same for every algorithm.
+    return budget | fixed(backbone="half_size_mlp", steps=701, checkpoint_freq=100)
+
+
+def colored_mnist_shift(preset: str) -> dict[str, Hparam]:
+    backbone = Hparam(lambda hp: "host" if registry.host() else "convnet")
+    return _domainbed_search(small_images=True) | {"backbone": backbone} | colored_mnist(preset)
+
+
+def _domainbed_search(small_images: bool) -> dict[str, Hparam]:
+    """DomainBed's defaults and ranges, for when there is no checkout to give them."""
+    if registry.host():
+        return {}
+    search = table6(small_images)
+    if small_images:
+        batch_size = Hparam(64, lambda r: int(2 ** r.uniform(3, 9)))
+        return {"lr": replace(search["lr"], default=1e-3), "batch_size": batch_size}
+    batch_size = Hparam(32, lambda r: int(2 ** r.uniform(3, 5.5)))
+    return search | {"lr": replace(search["lr"], default=5e-5), "batch_size": batch_size}
+
+
+def _pictures(preset: str, image_size: int, full: dict[str, Hparam]) -> dict[str, Hparam]:
+    """The `full` values, or the quick ones that all sets of colour pictures share."""
+    if preset == "quick":
+        image_size = 32
+        full = quick_training(1000, "small_convnet") | fixed(data_augmentation=False)
+    return full | {"image_size": Hparam(image_size, rule=integer(8, 2048))}
+
+
+def paper_pictures(image_size: int, envs_per_step: int) -> Defaults:
+    def defaults(preset: str) -> dict[str, Hparam]:
+        full = table6(small_images=False) | fixed(backbone="resnet50", data_augmentation=False)
+        full |= fixed(envs_per_step=envs_per_step, batch_size=100)
+        return _pictures(preset, image_size, full) | fixed(train_holdout=False)
+
+    return defaults
+
+
+def domainbed_pictures(image_size: int, **values: object) -> Defaults:
+    return lambda preset: _pictures(
+        preset, image_size, _domainbed_search(small_images=False) | fixed(**values)
+    )
+
+
+def image_domains(preset: str) -> dict[str, Hparam]:
+    defaults = domainbed_pictures(image_size=224, backbone="resnet50")(preset)
+    return defaults | {
+        "images": Hparam(None, rule=optional(TEXT)),
+        "encoding": Hparam(None, rule=optional(TEXT)),
+    }
+
+
+def arrays(input_shape: tuple[int, ...], train_holdout: bool) -> Defaults:
+    """For data that is given in Python: as for digits if it is images, and else as for vectors."""
+    is_image = len(input_shape) == 3 and min(input_shape[1:]) >= 16
+    usual = handwriting(envs_per_step=10, quick_steps=1000) if is_image else vectors
+    return lambda preset: usual(preset) | fixed(train_holdout=train_holdout)

@@ -1,0 +1,24 @@
+"""The catalogue of feeds and trainers."""
+
+from domainbed_icrm.entries import FeedEntry, TrainerEntry
+from domainbed_icrm.hooks import hookimpl
+
+_FEEDS, _TRAINERS = "domainbed_icrm.data.feed", "domainbed_icrm.train.trainers"
+
+
+@hookimpl
+def domainbed_feeds() -> list[FeedEntry]:
+    return [
+        FeedEntry("per-env", f"{_FEEDS}:Feed", "a minibatch from each sampled environment"),
+        FeedEntry("distinct", f"{_FEEDS}:DistinctFeed", "the same, cut short rather than repeat"),
+        FeedEntry("pooled", f"{_FEEDS}:PooledFeed", "minibatches from all environments together"),
+    ]
+
+
+@hookimpl
+def domainbed_trainers() -> list[TrainerEntry]:
+    return [
+        TrainerEntry("gradient", f"{_TRAINERS}:GradientTrainer", "descends a Method's loss"),
+        TrainerEntry("update", f"{_TRAINERS}:Trainer", "calls the algorithm's own update"),
+        TrainerEntry("bilevel", f"{_TRAINERS}:BilevelTrainer", "the same, with a second batch"),
+    ]

@@ -1,0 +1,135 @@
+"""Feeds: the batch of a step, on the device, as a function of the seed and the step alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed_icrm.data.batch import Batch
+from domainbed_icrm.data.loading import Loader, to_device
+from domainbed_icrm.data.sampling import Draw, class_weights
+from domainbed_icrm.data.splits import Split
+
+#: A step leaves the processor's caches cold, which doubles the cost of loading a small batch.
+#: So in-memory data is loaded for several steps in a row, up to these limits.
+STEPS_AT_ONCE, BYTES_AT_ONCE = 32, 2**23
+
+#: A process's share of a step, and its minibatches on their way.
+_Request = tuple[float, list[Callable[[], tuple[Tensor, Tensor]]]]
+
+
+@dataclass
+class Feed:
+    """A minibatch from each sampled environment. A subclass overrides `rows` or `minibatches`."""
+
+    pooled: ClassVar[bool] = False
+
+    splits: Sequence[Split]
+    seed: int
+    batch_size: int
+    #: 0 is all.
+    envs_per_step: int = 0
+    class_balanced: bool = False
+    #: Feeds of one job that differ in it draw independently.
+    stream: int = 0
+    n_steps: int = 1
+    loader: Loader = field(default_factory=Loader)
+    device: torch.device | None = None
+    #: Picks this process's part of a step's draws.
+    deal: Callable[[list[Draw]], list[Draw]] = list
+
+    def __post_init__(self) -> None:
+        self.envs_per_step = min(self.envs_per_step or len(self.splits), len(self.splits))
+        self.sizes = np.array([len(split) for split in self.splits])
+        self.weights = [class_weights(s) if self.class_balanced else None for s in self.splits]
+        self._ahead: dict[int, _Request] = {}
+        self._loaded: dict[int, Batch] = {}
+
+    def draw(self, step: int) -> list[Draw]:
+        return self.minibatches(np.random.default_rng([self.seed, step, self.stream]))
+
+    def minibatches(self, rng: np.random.Generator) -> list[Draw]:
+        """One for each sampled environment, in the order of `splits`."""
+        draws = []
+        for split in np.sort(rng.choice(len(self.splits), self.envs_per_step, replace=False)):
+            rows = self.rows(split, rng)
+            draws.append(Draw(np.full(len(rows), split), rows, rng.integers(2**31, size=len(rows))))
+        return draws
+
+    def rows(self, split: int, rng: np.random.Generator) -> np.ndarray:
+        """Of `splits[split]`. No example twice, unless it is smaller than the batch."""
+        if self.class_balanced:
+            return rng.choice(self.sizes[split], self.batch_size, True, self.weights[split])
+        rows = self.distinct_rows(split, rng)
+        return rows if len(rows) == self.batch_size else np.resize(rows, self.batch_size)
+
+    def distinct_rows(self, split: int, rng: np.random.Generator) -> np.ndarray:
+        size, count = self.sizes[split], min(self.sizes[split], self.batch_size)
+        if self.splits[split].env.ordered and not self.class_balanced:
+            # Round the end, or the first and last examples would hardly ever be drawn.
+            return (rng.integers(size) + np.arange(count)) % size
+        return rng.choice(size, count, False, self.weights[split])
+
+    def examples_per_step(self) -> float:
+        """On average."""
+        return float(self.envs_per_step * self.batch_size)
+
+    def batch(self, step: int) -> Batch:
+        if step not in self._loaded:
+            self._load_from(step)
+        batch = self._loaded.pop(step)
+        if self.device is None or self.device.type == "cpu":
+            return batch
+        return replace(batch, x=to_device(batch.x, self.device), y=to_device(batch.y, self.device))
+
+    def _load_from(self, first: int) -> None:
+        self._loaded = {first: self._load(first)}
+        if all(split.env.in_memory for split in self.splits):
+            count = min(STEPS_AT_ONCE, BYTES_AT_ONCE // self._loaded[first].x.nbytes)
+            steps = range(first + 1, min(first + count, self.n_steps))
+            self._loaded |= {step: self._load(step) for step in steps}
+
+    def _load(self, step: int) -> Batch:
+        """The workers start on the next step's."""
+        share, pending = self._ahead.get(step) or self._request(step)
+        if self.loader.on_disk:
+            self._ahead = {step + 1: self._request(step + 1)}
+        whole = Batch.of([result() for result in pending])
+        return Batch(whole.x, whole.y, whole.sizes, self.pooled, share)
+
+    def _request(self, step: int) -> _Request:
+        whole = self.draw(step)
+        own = self.deal(whole)
+        share = sum(map(len, own)) / sum(map(len, whole))
+        return share, [self.loader.minibatch(self.splits, draw) for draw in own]
+
+
+class DistinctFeed(Feed):
+    """For context that carries labels, where a repeat would give its answer away."""
+
+    def rows(self, split: int, rng: np.random.Generator) -> np.ndarray:
+        return self.distinct_rows(split, rng)
+
+    def examples_per_step(self) -> float:
+        return float(self.envs_per_step * np.minimum(self.sizes, self.batch_size).mean())
+
+
+class PooledFeed(Feed):
+    """Every example is as likely, whatever its environment."""
+
+    pooled = True
+
+    def minibatches(self, rng: np.random.Generator) -> list[Draw]:
+        draws, shares = [], self.sizes.cumsum() / self.sizes.sum()
+        for _ in range(self.envs_per_step):
+            # What `rng.choice(p=...)` draws, without its checks at every call.
+            splits = shares.searchsorted(rng.random(self.batch_size), side="right")
+            rows = rng.integers(self.sizes[splits])
+            if self.class_balanced:
+                for position, split in enumerate(splits):
+                    rows[position] = rng.choice(self.sizes[split], p=self.weights[split])
+            draws.append(Draw(splits, rows, rng.integers(2**31, size=len(rows))))
+        return draws

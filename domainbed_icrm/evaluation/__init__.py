@@ -1,0 +1,1 @@
+"""Scenarios, metrics and the passes that turn them into logits."""

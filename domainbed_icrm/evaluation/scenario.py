@@ -1,0 +1,169 @@
+"""What a scenario is: which queries are scored with which context, as tables of row numbers."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.data.splits import Split
+from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.seeding import seed_hash
+from domainbed_icrm.settings import Hparams, Settings, rule_like
+
+MAX_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Block:
+    """Queries that share a context. Both are row numbers of a `Stage`."""
+
+    queries: np.ndarray
+    context: np.ndarray
+    #: For each of the evaluation's sizes that this block serves: (its column, the prefix to use).
+    columns: Sequence[tuple[int, int]]
+    #: True if the context is shorter than asked for, or holds repeats.
+    short: bool = False
+    repeats: bool = False
+    #: True if the queries are their own context.
+    together: bool = False
+
+
+class Stage:
+    """The splits that are scored together, with their rows numbered through from the first.
+
+    `spare` ones are not scored. They give other environments' examples to a lone split.
+    """
+
+    def __init__(
+        self, scored: Sequence[Split], trial_seed: int = 0, spare: Sequence[Split] = ()
+    ) -> None:
+        self.scored, self.splits, self.trial_seed = scored, [*scored, *spare], trial_seed
+        self.starts = np.cumsum([0, *map(len, self.splits)])
+        self.labels = np.concatenate([split.labels for split in self.splits])
+
+    def scenes(self) -> Iterator[Scene]:
+        return (Scene(self, number) for number in range(len(self.scored)))
+
+    def rows(self, number: int) -> np.ndarray:
+        return np.arange(self.starts[number], self.starts[number + 1])
+
+    def locate(self, rows: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray | slice]]:
+        """For each split among `rows`: its number, its own rows, and their places in `rows`."""
+        numbers = self.starts.searchsorted(rows, "right") - 1
+        if len(rows) and (numbers == numbers[0]).all():
+            return [(int(numbers[0]), rows - self.starts[numbers[0]], slice(None))]
+        places = {int(n): np.flatnonzero(numbers == n) for n in np.unique(numbers)}
+        return [(n, rows[at] - self.starts[n], at) for n, at in places.items()]
+
+
+class Scene:
+    """One environment of a stage."""
+
+    def __init__(self, stage: Stage, number: int) -> None:
+        self.stage, self.number, split = stage, number, stage.splits[number]
+        self.rows = stage.rows(number)
+        #: Of every row of the stage. A scenario may read them; the method never does.
+        self.labels = stage.labels
+        self.ordered = split.env.ordered
+        #: It depends on the trial and the environment alone, so all methods meet the same draws.
+        self.rng = np.random.default_rng(
+            seed_hash(stage.trial_seed, split.env.name, split.env.role, split.part)
+        )
+
+    def others(self) -> list[np.ndarray]:
+        """The rows of each other environment, from the next one round the list."""
+        count, total = len(self.stage.scored), len(self.stage.splits)
+        numbers = [(self.number + step) % count for step in range(1, count)] or range(count, total)
+        if not numbers:
+            raise UserError("This scenario needs a second environment, and the data has only one.")
+        return [self.stage.rows(number) for number in numbers]
+
+
+class Scenario:
+    """A subclass defines `context`; or `blocks` or `plan`, to choose the queries too."""
+
+    #: Its options, as in `NAME:key=value`.
+    settings = Settings()
+    #: True if a query may be in the context, its own or a neighbour's. Tables then say so.
+    queries_meet: ClassVar[bool] = False
+
+    def __init__(self, options: Hparams | None = None, label: str = "") -> None:
+        self.hparams, self.label = options or {}, label
+
+    def plan(self, stage: Stage, sizes: Sequence[int]) -> Iterator[Block]:
+        """Blocks that hold each scored row exactly once for each size."""
+        for scene in stage.scenes():
+            yield from self.blocks(scene, sizes)
+
+    def blocks(self, scene: Scene, sizes: Sequence[int]) -> Iterator[Block]:
+        order, width, longest = (
+            scene.rng.permutation(scene.rows),
+            block_size(len(scene.rows)),
+            max(sizes),
+        )
+        for start in range(0, len(order), width):
+            queries = order[start : start + width]
+            outside = np.concatenate([order[:start], order[start + width :]])
+            found = np.asarray(self.context(scene, queries, outside), np.int64)
+            context = np.resize(found, longest) if len(found) else found
+            columns = [(column, min(size, len(context))) for column, size in enumerate(sizes)]
+            yield Block(queries, context, columns, len(found) < longest, 0 < len(found) < longest)
+
+    def context(self, scene: Scene, queries: np.ndarray, outside: np.ndarray) -> np.ndarray:
+        """Rows, of which size k takes the first k; too few are repeated.
+
+        `outside` is the rest of the queries' environment.
+        """
+        raise NotImplementedError
+
+
+def block_size(n: int) -> int:
+    """At least two blocks, each leaving enough examples outside it for the usual context sizes.
+
+    It ignores the sizes asked for, so that adding one never changes the result at another.
+    """
+    outside = min(100, (n - 1) // 25 * 25) or n - 1
+    return min(MAX_BLOCK, n - outside, math.ceil(n / 2))
+
+
+def parse_scenario(text: str) -> Scenario:
+    """`NAME[:key=value,...]`. Its label spells out the defaults, so equal ones have one label."""
+    prefix = registry.PREFIX * text.startswith(registry.PREFIX)
+    name, _, listed = text.removeprefix(prefix).partition(":")
+    entry = registry.find("scenario", prefix + name.strip())
+    scenario_class = entry.load()
+    specs = scenario_class.settings.specs()
+    given: Hparams = {}
+    for item in filter(str.strip, listed.split(",")):
+        key, _, written = (part.strip() for part in item.partition("="))
+        if key not in specs or key in given:
+            fault = "twice" if key in given else f"but it has {', '.join(specs) or 'no options'}"
+            raise UserError(f"The scenario {entry.name} got {key!r}, {fault}.{nearest(key, specs)}")
+        value = written
+        with suppress(ValueError, RecursionError):
+            value = json.loads(written)
+        rule = specs[key].rule or rule_like(specs[key].default)
+        if rule and not rule.accepts(value):
+            raise UserError(f"The scenario's {key} must be {rule.expected}, not {written!r}.")
+        given[key] = value
+    settings = type(scenario_class.settings)(given)
+    options = {key: getattr(settings, key) for key in specs}
+    shown = [
+        f"{key}={_spelt(value)}"
+        for key, value in options.items()
+        if value != specs[key].default or (value is not None and value is not False)
+    ]
+    return scenario_class(options, ":".join(filter(None, [entry.name, ",".join(shown)])))
+
+
+def _spelt(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,90 @@
+"""Gathering blocks' logits into each split's score, and holding a scenario to the protocol."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed_icrm.data.splits import Split
+from domainbed_icrm.errors import DivergedError, UserError
+from domainbed_icrm.evaluation.metrics import Metric, accuracy, measured
+from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage
+
+
+@dataclass(frozen=True)
+class Score:
+    #: The predicted classes [sizes, examples], in the split's order.
+    predictions: np.ndarray
+    accuracy: list[float]
+    repeated_context: bool
+    short_context: bool = False
+    #: name -> its value at each size
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+
+    def at_every_size(self, n_sizes: int) -> "Score":
+        """From one size, for a method that ignores context."""
+        metrics = {name: values * n_sizes for name, values in self.metrics.items()}
+        predictions = self.predictions.repeat(n_sizes, 0)
+        return Score(predictions, self.accuracy * n_sizes, False, False, metrics)
+
+
+class Tally:
+    """One split's logits, which are kept only until the last has come."""
+
+    def __init__(self, split: Split, n_sizes: int, metrics: Mapping[str, Metric]) -> None:
+        self.split, self.metrics = split, metrics
+        self.shape, self.missing = (n_sizes, len(split)), n_sizes * len(split)
+        self.logits: Tensor | None = None
+        self.short = self.repeats = False
+        self.score: Score | None = None
+
+    def add(self, block: Block, rows: np.ndarray, logits: Tensor) -> None:
+        if self.logits is None:
+            self.logits = logits.new_empty((*self.shape, logits.shape[-1]), dtype=torch.float32)
+        columns = torch.tensor([column for column, _ in block.columns])
+        self.logits[columns[:, None], torch.from_numpy(rows)] = logits.float()
+        self.short |= block.short and not block.repeats
+        self.repeats |= block.repeats
+        self.missing -= len(columns) * len(rows)
+        if not self.missing:
+            self.score, self.logits = self._score(self.logits.cpu().numpy()), None
+
+    def _score(self, logits: np.ndarray) -> Score:
+        if not np.isfinite(logits).all():
+            raise DivergedError(f"the logits for environment {self.split.env.name} are not finite")
+        labels = self.split.labels
+        accuracies = [accuracy(at_size, labels) for at_size in logits]
+        metrics = measured(self.metrics, logits, labels)
+        return Score(logits.argmax(2), accuracies, self.repeats, self.short, metrics)
+
+
+def checked_plan(scenario: Scenario, stage: Stage, sizes: list[int]) -> Iterator[Block]:
+    """The scenario's blocks, or an error where they would give an unfair number."""
+    name = f"The scenario {scenario.label or type(scenario).__name__}"
+    n_scored, n_rows = stage.starts[len(stage.scored)], stage.starts[-1]
+    scored, is_query = np.zeros((len(sizes), n_scored), bool), np.zeros(n_rows, bool)
+    expected = scored.size
+    for block in scenario.plan(stage, sizes):
+        queries, context = block.queries, block.context
+        if not len(queries):
+            continue
+        if not 0 <= queries.min() <= queries.max() < n_scored or (
+            len(context) and not 0 <= context.min() <= context.max() < n_rows
+        ):
+            raise UserError(f"{name} names a row that the data does not have.")
+        is_query[queries] = True
+        if not scenario.queries_meet and (block.together or is_query[context].any()):
+            raise UserError(
+                f"{name} puts a query in its own block's context, but not queries_meet."
+            )
+        is_query[queries] = False
+        for column, prefix in block.columns:
+            if prefix > min(sizes[column], len(context)):
+                raise UserError(f"{name} uses a longer context than it has, or was asked for.")
+            scored[column, queries] = True
+            expected -= len(queries)
+        yield block
+    if expected or not scored.all():
+        raise UserError(f"{name} does not score each example exactly once at each size.")

@@ -1,0 +1,1 @@
+"""Recognising a DomainBed checkout, and exchanging names and classes with it."""

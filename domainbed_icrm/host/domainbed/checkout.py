@@ -1,0 +1,245 @@
+"""A DomainBed checkout or fork: the seams that it has, and the names that are its own."""
+
+import ast
+import contextlib
+import importlib
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from functools import cache, cached_property
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from domainbed_icrm.algorithms import BASELINE
+from domainbed_icrm.entries import Entry, LauncherEntry
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.host.domainbed import catalogue, seams
+from domainbed_icrm.host.domainbed.source import PACKAGE, Source
+from domainbed_icrm.settings import Hparams
+
+#: True while we ask for the checkout's own values. One of its functions may call the other.
+asking_host = ContextVar("asking_host", default=False)
+#: kind -> its seam, and the list of names there
+LISTS = {
+    "algorithm": ("algorithms", "ALGORITHMS"),
+    "dataset": ("datasets", "DATASETS"),
+    "launcher": ("command_launchers", "REGISTRY"),
+}
+_QUOTED = r"""(?<=['"])[-\w+.:]+(?=['"])"""
+_KEY = r"""\s*['"](\w+)['"]"""
+_READ = rf"hparams\w*\[{_KEY}"
+#: Ways to give a hyperparameter a value or a default, or to ask whether it is there.
+_OWNED = (
+    rf"_hparam\({_KEY}",
+    rf"{_READ}\]\s*=[^=]",
+    rf"hparams\w*\.(?:get|pop|setdefault)\({_KEY}",
+    rf"{_KEY} (?:not )?in [\w.]*hparams",
+)
+#: Every look-up of a name asks for the checkout, so each search that finds one is kept.
+_located: dict[tuple[str, ...], Path] = {}
+
+
+def locate() -> "Checkout | None":
+    """The package on `sys.path`, or else in the current folder, where `python -m` looks."""
+    spec = getattr(sys.modules.get(PACKAGE), "__spec__", None)
+    where = (os.getcwd(), *(spec.submodule_search_locations or [] if spec else sys.path))  # noqa: PTH109
+    if where not in _located and (root := _search(spec or PathFinder.find_spec(PACKAGE))):
+        _located[where] = root
+    return _checkout(_located[where]) if where in _located else None
+
+
+def _search(spec: ModuleSpec | None) -> Path | None:
+    on_path = spec.submodule_search_locations or [] if spec else []
+    folders = [*map(Path, on_path), Path.cwd() / PACKAGE]
+    found = next((f for f in folders if any(f.glob("*.py"))), None)
+    return found.parent.resolve() if found else None
+
+
+def find() -> "Checkout | None":
+    """The checkout, if its algorithms or its datasets can be used. Any other is left alone."""
+    found = locate()
+    return found if found and (found.has("algorithms") or found.has("datasets")) else None
+
+
+@cache
+def _checkout(root: Path) -> "Checkout":
+    return Checkout(root)
+
+
+class Checkout:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.source = Source(root)
+        self._entries: dict[str, Mapping[str, Entry]] = {}
+        self._hints: dict[str, set[str]] = {}
+        self._missing: dict[str, str | None] = {}
+
+    def has(self, seam: str) -> bool:
+        return not self.why_missing(seam)
+
+    def why_missing(self, seam: str) -> str | None:
+        if seam not in self._missing:
+            try:
+                self._missing[seam] = seams.why_missing(self.source, seam)
+            except SyntaxError as error:  # To pass it over would run a stand-in in its place.
+                raise UserError(f"{error.filename} does not parse: {error}") from error
+        return self._missing[seam]
+
+    @cached_property
+    def commit(self) -> str:
+        if not (self.root / ".git").exists():
+            return "unknown"
+        try:
+            command = ["git", "-C", str(self.root), "rev-parse", "HEAD"]
+            return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)[:7]
+        except (OSError, subprocess.CalledProcessError):
+            return "unknown"
+
+    @cached_property
+    def edited(self) -> bool:
+        command = ["git", "--no-optional-locks", "-C", str(self.root), "diff", "--quiet", "HEAD"]
+        if self.commit == "unknown":
+            return False
+        return subprocess.call([*command, "--", "*.py"], stderr=subprocess.DEVNULL) == 1
+
+    def entries(self, kind: str) -> Mapping[str, Entry]:
+        if kind not in self._entries:
+            self._entries[kind] = {name: self._entry(kind, name) for name in self._names(kind)}
+        return self._entries[kind]
+
+    def default_sweep(self, kind: str) -> list[str]:
+        return [name for name in self._listed(kind) if "Debug" not in name]
+
+    def claims(self, kind: str, name: str) -> bool:
+        """True if its own scripts may mean something of theirs by `name`, wherever they keep it."""
+        return name in self.entries(kind) or name in self._hinted(LISTS[kind][0])
+
+    def _hinted(self, seam: str) -> set[str]:
+        if seam not in self._hints:
+            if self.has(seam):
+                # A class in another file, or a name that a registry or the script looks up.
+                files = [self.source.path(f"{PACKAGE}.{m}") for m in (seam, "scripts.train")]
+                texts = "\n".join(self.source.texts.get(file, "") for file in files if file)
+                words = [*self.source.mentions(r"^[ \t]*class (\w+)"), *re.findall(_QUOTED, texts)]
+            else:
+                words = self.source.mentions(r"\w+")
+            self._hints[seam] = set(words)
+        return self._hints[seam]
+
+    def quotes(self, word: str) -> bool:
+        return word in self._quoted
+
+    @cached_property
+    def _quoted(self) -> frozenset[str]:
+        return frozenset(self.source.mentions(_QUOTED))
+
+    def reads_context(self, algorithm: str) -> bool:
+        predict = self.source.members(f"{PACKAGE}.algorithms", algorithm).get("predict")
+        if not isinstance(predict, ast.FunctionDef):
+            return False
+        return any(a.arg == "context" for a in [*predict.args.args, *predict.args.kwonlyargs])
+
+    def environment_names(self) -> dict[str, list[str]]:
+        """Each dataset's literal `ENVIRONMENTS`, its own or inherited."""
+        found = {}
+        for name in self.entries("dataset"):
+            line = self.source.members(f"{PACKAGE}.datasets", name).get("ENVIRONMENTS")
+            with contextlib.suppress(ValueError, TypeError):  # Absent, computed or None.
+                found[name] = [str(n) for n in ast.literal_eval(getattr(line, "value", "None"))]
+        return found
+
+    def script_words(self, script: str) -> set[str]:
+        """The quoted words of a script and of what it imports, among them its flags."""
+        text = self.source.text_around(f"{PACKAGE}.scripts.{script}")
+        return set(re.findall(_QUOTED, text))
+
+    def hparam_names(self) -> frozenset[str]:
+        return self._hparam_names
+
+    @cached_property
+    def _hparam_names(self) -> frozenset[str]:
+        return self.own_hparams().union(self.source.mentions(_READ))
+
+    def own_hparams(self) -> frozenset[str]:
+        return self._own_hparams
+
+    @cached_property
+    def _own_hparams(self) -> frozenset[str]:
+        """One that is merely read may be ours, read by a method that was written for us."""
+        names = [name for pattern in _OWNED for name in self.source.mentions(pattern)]
+        for seam, pattern in (("hparams_registry", rf"[{{,]{_KEY}\s*:"), ("networks", _READ)):
+            if self.has(seam):
+                names += re.findall(pattern, self.source.text_around(f"{PACKAGE}.{seam}"))
+        return frozenset(names)
+
+    def module(self, name: str) -> ModuleType:
+        """One of its own, imported."""
+        if PACKAGE not in sys.modules and str(self.root) not in sys.path:
+            sys.path.append(str(self.root))  # A console script does not search the current folder.
+        try:
+            if name == "datasets":
+                from domainbed_icrm.host.wilds.offline import skip_version_check
+
+                skip_version_check()
+            return importlib.import_module(f"{PACKAGE}.{name}")
+        except Exception as error:  # Most often it was written for another version of a library.
+            raise UserError(
+                f"The checkout {self.root} fails to import {name}: {error!r}. Repair that, or use "
+                f"only plugins' names, such as icrm:{BASELINE}."
+            ) from error
+
+    def hparams(self, algorithm: str, dataset: str, seed: int | None) -> Hparams:
+        if not self.has("hparams_registry"):
+            return {}
+        module = self.module("hparams_registry")
+        name, arguments = ("default_hparams", ()) if seed is None else ("random_hparams", (seed,))
+        asking = asking_host.set(True)
+        try:
+            values = getattr(module, name)(algorithm, dataset, *arguments)
+        finally:
+            asking_host.reset(asking)
+        # Its draws include numpy integers, which JSON rejects.
+        return {key: v.item() if hasattr(v, "item") else v for key, v in values.items()}
+
+    @contextlib.contextmanager
+    def opening_data(self) -> Iterator[None]:
+        from domainbed_icrm.host.wilds.compat import any_pandas
+
+        with any_pandas():
+            yield
+
+    def _names(self, kind: str) -> list[str]:
+        seam, listing = LISTS[kind]
+        if kind == "launcher" or not self.has(seam):
+            return self._listed(kind)
+        # The host finds a class by its name, whether or not it is listed.
+        defined = self.source.definitions(f"{PACKAGE}.{seam}")
+        classes = [
+            n for n, d in defined.items() if isinstance(d.node, ast.ClassDef) or n[0].isupper()
+        ]
+        return list(dict.fromkeys([*self._listed(kind), *(n for n in classes if n != listing)]))
+
+    def _listed(self, kind: str) -> list[str]:
+        seam, listing = LISTS[kind]
+        return self.source.listed(f"{PACKAGE}.{seam}", listing) if self.has(seam) else []
+
+    def _takes_any_envs(self, algorithm: str) -> bool | None:
+        """Its class may say so in one line: `any_envs = True`."""
+        line = self.source.members(f"{PACKAGE}.algorithms", algorithm).get("any_envs")
+        said = getattr(line, "value", None)
+        return bool(said.value) if isinstance(said, ast.Constant) else None
+
+    def _entry(self, kind: str, name: str) -> Entry:
+        if kind == "algorithm":
+            return catalogue.algorithm_entry(name, self._takes_any_envs(name))
+        if kind == "dataset":
+            return catalogue.dataset_entry(name)
+
+        def launch(commands: list[str]) -> None:
+            self.module("command_launchers").REGISTRY[name](commands)
+
+        return LauncherEntry(name, launch, waits=name in ("local", "multi_gpu"))

@@ -1,0 +1,1 @@
+"""WILDS' datasets here, and the plugins' datasets in `wilds`."""

@@ -1,0 +1,18 @@
+"""Importing `wilds` without its call to the network."""
+
+import sys
+
+
+def skip_version_check() -> None:
+    """Import wilds without the thread in which it asks PyPI for its latest version."""
+    if "wilds" in sys.modules:
+        return
+    # wilds starts no check if this package fails to import, which None brings about.
+    loaded = sys.modules.get("outdated")
+    sys.modules["outdated"] = None  # type: ignore[assignment]
+    try:
+        import wilds  # noqa: F401
+    finally:
+        del sys.modules["outdated"]
+        if loaded:
+            sys.modules["outdated"] = loaded

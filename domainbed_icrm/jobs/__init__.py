@@ -1,0 +1,1 @@
+"""Job folders, sweeps and launchers."""

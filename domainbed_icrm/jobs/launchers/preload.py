@@ -1,0 +1,25 @@
+"""Imported once by the pool's fork server, so that no job pays for these imports."""
+
+import importlib
+import os
+from contextlib import suppress
+
+from domainbed_icrm.train.process import starting_up
+from domainbed_icrm.train.reachable import remember_sources
+
+# Asking the CUDA driver here would spoil CUDA for every forked job; NVML is safe to ask.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+MODULES = (
+    "domainbed_icrm.cli.train",
+    "domainbed_icrm.jobs.job",
+    "torch._dynamo",  # Creating the first optimizer imports it.
+    "transformers.models.gpt2.modeling_gpt2",
+)
+
+with starting_up():
+    for module in MODULES:
+        importlib.import_module(module)
+    with suppress(Exception):  # Without a usable host, the jobs that need one report why.
+        importlib.import_module("domainbed_icrm.host.domainbed.classes").preload()
+    remember_sources()

@@ -1,0 +1,150 @@
+"""Scoring a finished job again, with no training."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from domainbed_icrm import records
+from domainbed_icrm.adapt.adapted import Adapted
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.hparam_owners import for_checkout
+from domainbed_icrm.catalogue.hparams import with_defaults
+from domainbed_icrm.data.loading import Loader
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.eval_context import Evaluator, form_of
+from domainbed_icrm.evaluation.scenario import Scenario
+from domainbed_icrm.evaluation.scenarios import IID, Natural, Other
+from domainbed_icrm.files import write_text
+from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.jobs.models import load_model
+from domainbed_icrm.jobs.same_job import refuse_other_data
+from domainbed_icrm.methods.predictor import Predictor
+from domainbed_icrm.records import Evaluation, Record
+from domainbed_icrm.settings import Hparams, JobSettings
+from domainbed_icrm.train.devices import Resources, autocast, choose_device
+from domainbed_icrm.train.job_data import JobData, reload_data
+from domainbed_icrm.train.process import keep_freed_memory
+from domainbed_icrm.train.progress_bar import progress_bar
+from domainbed_icrm.train.recording import facts_of, score_job
+from domainbed_icrm.train.trained_model import TrainedModel
+
+
+@dataclass(frozen=True)
+class Request:
+    #: None: the job's own.
+    algorithm: str | None = None
+    context_sizes: list[int] | None = None
+    #: None: the job's own.
+    scenario: Scenario | None = None
+    checkpoint: str = "selected"
+    overrides: Hparams = field(default_factory=dict)
+    data_dir: str | None = None
+    export_to: Path | None = None
+
+
+def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record:
+    """Score one job and add the record to its `evaluations.jsonl`."""
+    with folder.claim(timeout=60):  # Find out before the work whether it could be kept.
+        last = folder.last_record()
+    # The host keeps only its last weights.
+    checkpoint = request.checkpoint if folder.status() or records.KEY in last else "last"
+    model = load_model(folder.path, checkpoint, resources.device, request.overrides)
+    if not (trained := model.record or last):
+        raise UserError(f"Cannot read the last record of {folder.results}.")
+    details, name = trained.get(records.KEY, {}), request.algorithm or model.args["algorithm"]
+    method, hparams = model.method, model.hparams
+    if name != model.args["algorithm"]:
+        method = adapted(model, name)
+        hparams = method.hparams
+    data = reload_data(model.args, hparams, request.data_dir)
+    refuse_other_data(folder, trained, data, "Point --data_dir at the same data.")
+    unchanged = details and name == model.args["algorithm"] and not request.overrides
+    device = choose_device(resources.device)
+    if device.type == "cpu":
+        keep_freed_memory()
+    scenario = None if request.scenario and is_usual(request.scenario, data) else request.scenario
+    with evaluator_for(method, hparams, data, model.args["trial_seed"], resources) as evaluator:
+        sizes = sorted(request.context_sizes or hparams["context_sizes"])
+        if request.export_to:
+            _export(evaluator, data, sizes, request.export_to)
+        n_steps = details.get("n_steps", trained["step"] + 1)
+        known = trained if unchanged else None
+        record = score_job(evaluator, data, hparams, n_steps, sizes, scenario, known)
+
+    evaluation: Evaluation = {
+        "trained_as": model.args["algorithm"],
+        "selection": "last" if checkpoint == "last" else records.default_selection(data.roles),
+        "context_from": "other" if type(scenario) is Other else "same",
+        "overrides": request.overrides,
+    }
+    if scenario and type(scenario) is not Other:
+        evaluation["scenario"] = scenario.label
+    record[records.KEY] |= {"evaluation": evaluation, **facts_of(data)}
+    if details:  # The row belongs with the jobs that it was trained beside.
+        about_training = ("host", "version", "budget", "origin", "unused_hparams")
+        record[records.KEY] |= {key: details[key] for key in about_training if key in details}
+    record |= {"step": trained["step"], "hparams": for_checkout(hparams)}
+    record["args"] = model.args | {"algorithm": name}
+    _store(folder, record)
+    return record
+
+
+def adapted(model: TrainedModel, name: str, chosen: Hparams | None = None) -> Adapted:
+    """The model under the adapter that the algorithm `name` stands for."""
+    adapter = registry.adapter_behind(name)
+    if adapter is None:
+        raise UserError(f"{name} is no test-time method, so it cannot adapt another's weights.")
+    hparams = with_defaults(name, model.args["dataset"], model.hparams | (chosen or {}))
+    return Adapted(model.method, adapter.load(), hparams)
+
+
+@contextmanager
+def evaluator_for(
+    method: Predictor, hparams: Hparams, data: JobData, trial_seed: int, resources: Resources
+) -> Iterator[Evaluator]:
+    device = next(method.parameters()).device
+    loader, precision = (
+        Loader(data.environments, resources.workers_for(device)),
+        JobSettings(hparams).precision,
+    )
+    bar = progress_bar("Scoring", None, show=resources.progress, unit=" passes")
+    with loader, autocast(precision, device), bar:
+        form = form_of(method, hparams)
+        yield Evaluator(method, trial_seed, loader, resources.eval_batch_size, form, bar.update)
+
+
+def is_usual(scenario: Scenario, data: JobData) -> bool:
+    """True if the job's own records were scored in this way."""
+    return all(
+        type(scenario) is (Natural if s.env.ordered else IID) for s in data.parts("test", "in")
+    )
+
+
+def _export(evaluator: Evaluator, data: JobData, sizes: list[int], folder: Path) -> None:
+    scored = [*data.indices("val"), *data.indices("test")]
+    scores = {i: evaluator.score(data.splits[i]["in"], sizes) for i in scored}
+    for column, size in enumerate(sizes):
+        predictions = {i: score.predictions[column] for i, score in scores.items()}
+        target = folder / f"context_{size}"
+        for path in data.dataset.export_predictions(target, evaluator.trial_seed, predictions):
+            print(f"Wrote {path}")
+
+
+def _store(folder: JobFolder, record: Record) -> None:
+    """Scoring the same thing twice leaves one record."""
+    with folder.claim(timeout=60):
+        path, new = folder.evaluations, records.to_line(record)
+        lines = path.read_text().splitlines() if path.exists() else []
+        kept = [f"{line}\n" for line in lines if _identity(line) != _identity(new)]
+        write_text(path, "".join([*kept, new]))
+
+
+def _identity(line: str) -> object:
+    try:
+        record = json.loads(line)
+        details = record[records.KEY]
+        return record["args"]["algorithm"], details["evaluation"], details["context_sizes"]
+    except (ValueError, KeyError, TypeError):
+        return line

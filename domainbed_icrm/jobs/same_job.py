@@ -1,0 +1,50 @@
+"""Whether the work in a folder is that of the job asked for: its arguments, data and code."""
+
+from domainbed_icrm import notices, records
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.records import Origin, Record
+from domainbed_icrm.train.job_args import JobArgs
+from domainbed_icrm.train.job_data import JobData
+
+
+def refuse_other_arguments(folder: JobFolder, args: JobArgs) -> None:
+    stored = folder.stored_args()
+    has_work = folder.results.exists() or folder.resume_point.exists()
+    if not stored or not has_work:
+        return
+    differing = args.differences(stored)
+    if args.dataset_entry.fixed_split:
+        differing = [name for name in differing if name != "test_envs"]
+    if differing:
+        raise UserError(
+            f"{folder.path} holds a job with another {' and '.join(differing)}. "
+            "Choose another --output_dir."
+        )
+
+
+def refuse_other_data(
+    folder: JobFolder, record: Record, data: JobData, remedy: str, same_seed: bool = True
+) -> None:
+    """The host's own records do not say what their data was."""
+    details = record.get(records.KEY, {})
+    pairs: dict[str, tuple[str | None, str | None]] = {
+        "fingerprint": (details.get("fingerprint"), data.fingerprint)
+    }
+    if same_seed and details.get("content"):
+        pairs["content"] = details["content"], data.content
+    for what, (then, now) in pairs.items():
+        if then not in (None, now):
+            raise UserError(
+                f"{folder.path} was trained on data with {what} {then}, but the data found now "
+                f"has {now}. {remedy}"
+            )
+
+
+def warn_of_other_code(folder: JobFolder, record: Record, now: Origin) -> None:
+    then = record.get(records.KEY, {}).get("origin", now)
+    if (then["code"], then["own_code"]) != (now["code"], now["own_code"]):
+        notices.warn(
+            f"The code of {record['args']['algorithm']} has changed since the job in "
+            f"{folder.path} ran. What is there came from the earlier code."
+        )

@@ -1,0 +1,1 @@
+"""Figures, from selected checkpoints."""

@@ -1,0 +1,208 @@
+"""The figures that need only records. Each gives None where there is nothing to draw."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.report.figures.drawing import add_legend, legend_name, name, style
+from domainbed_icrm.report.read.runs import Checkpoint, Run
+from domainbed_icrm.report.select.scores import ByTrial, RowScores, Scores, estimate
+from domainbed_icrm.report.tables.cells import marks_of
+
+MAX_HEAT_ENVIRONMENTS = 60
+MAX_HEAT_ROWS = 16
+#: Up to this many context sizes each get a tick, and a number in the heat map.
+FEW_SIZES = 8
+
+
+def _sizes(row: RowScores) -> list[int]:
+    return sorted(key.size for key in row.values if key.metric == "avg")
+
+
+def _mean(values: ByTrial) -> float:
+    return estimate(values.values()).mean if values else math.nan
+
+
+def context_curves(scores: Scores) -> Figure | None:
+    rows = [row for row in scores.rows if _sizes(row)]
+    if not rows or not scores.experiment.uses_context:
+        return None
+    titles = {"avg": "Average", "worst": "Worst environment"}
+    if len(scores.covered) == 1:
+        titles = {"avg": name(f"Test environment {scores.names(scores.covered)[0]}")}
+    figure = Figure(figsize=(3.7 * len(titles), 3.4 + 0.08 * min(len(rows), 20)))
+    panels = figure.subplots(1, len(titles), squeeze=False)[0]
+    for axes, (metric, title) in zip(panels, titles.items(), strict=True):
+        for row in rows:
+            sizes, its_style = _sizes(row), style(scores, row)
+            mean, error, _ = np.array([estimate(row.get(metric, s).values()) for s in sizes]).T
+            axes.plot(sizes, mean, markevery=max(1, len(sizes) // FEW_SIZES), **its_style)
+            band = {"color": its_style["color"], "alpha": 0.18 if len(rows) < 8 else 0.08}
+            axes.fill_between(sizes, mean - error, mean + error, linewidth=0, **band)
+        axes.set(title=title, xlabel="Context size", ylabel="Accuracy (%)")
+        axes.grid()
+        closest = min(np.diff(scores.sizes), default=math.inf)
+        if len(scores.sizes) <= FEW_SIZES and closest > max(scores.sizes) / 16:
+            axes.set_xticks(scores.sizes)
+    rows.sort(key=lambda row: -_mean(row.get("avg", _sizes(row)[-1])))
+    add_legend(figure, [(legend_name(row), style(scores, row)) for row in rows])
+    return figure
+
+
+def heat_map(scores: Scores) -> Figure | None:
+    rows = [r for r in scores.rows if _sizes(r) and r.row.has("uses_context")][:MAX_HEAT_ROWS]
+    if not rows or len(scores.covered) < 2:
+        return None
+    grids = [
+        np.array([[_mean(row.get("env", s, env)) for s in _sizes(row)] for env in scores.covered])
+        for row in rows
+    ]
+    hardest = np.argsort(np.mean([grid[:, 0] for grid in grids], axis=0), kind="stable")
+    hardest = hardest[:MAX_HEAT_ENVIRONMENTS]
+    grids = [grid[hardest] for grid in grids]
+    names = [name(n, 24) for n in scores.names(scores.covered[i] for i in hardest)]
+    # One scale, set by the bulk of the cells: a method that collapses would wash out the rest.
+    changes = [grid - grid[:, :1] for grid in grids]
+    reach = max(1.0, float(np.percentile(np.abs(np.concatenate([c.ravel() for c in changes])), 90)))
+    across = math.ceil(len(rows) / (down := math.ceil(len(rows) / 4)))
+    line = 0.17 * max(label.count("\n") + 1 for label in names)
+    figure = Figure(figsize=(2.2 + 2.2 * across, down * (1.1 + line * max(len(names), 8))))
+    panels = figure.subplots(down, across, squeeze=False, sharey=True).ravel()
+    for axes, row, grid, change in zip(panels, rows, grids, changes, strict=False):
+        image = axes.imshow(change, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto")
+        sizes = _sizes(row)
+        ticks = range(0, len(sizes), math.ceil(len(sizes) / FEW_SIZES))
+        axes.set_xticks(ticks, [str(sizes[i]) for i in ticks])
+        axes.set(title=name(legend_name(row), 26), xlabel="Context size")
+        for (y, x), accuracy in np.ndenumerate(grid):
+            if len(sizes) <= FEW_SIZES:
+                colour = "white" if abs(change[y, x]) > 0.6 * reach else "black"
+                text = axes.text(x, y, f"{accuracy:.0f}", ha="center", va="center", color=colour)
+                text.set(fontsize=7, in_layout=False)
+    panels[0].set_yticks(range(len(names)), names, fontsize=7)
+    for axes in panels[::across]:
+        axes.tick_params(axis="y", labelsize=7)
+        axes.set_ylabel("Test environment")
+    for axes in panels[len(rows) :]:
+        axes.set_axis_off()
+    bar = figure.colorbar(image, ax=panels[:across], extend="both", shrink=0.8, aspect=30)
+    bar.set_label("Change (points)")
+    return figure
+
+
+def training_curves(scores: Scores) -> Figure | None:
+    chosen = [
+        (row, runs)
+        for row in scores.rows
+        if (runs := [choice.run for choice in row.choices.values() if not choice.run.trained])
+    ]
+    readers: dict[str, Callable[[Checkpoint], float | None]] = {
+        "Training loss": lambda c: c.loss,
+        "Validation accuracy (%)": lambda c: None if c.score is None else 100 * c.score,
+        "Test accuracy (%)": lambda c: 100 * float(c.accuracy[:, -1].mean()),
+    }
+    if not chosen:
+        return None
+    figure = Figure(figsize=(8.4, 3.2))
+    for axes, (title, read) in zip(
+        figure.subplots(1, 3, sharex=True), readers.items(), strict=True
+    ):
+        shown: list[float] = []
+        for row, runs in chosen:
+            steps, values = _mean_curve(runs, read)
+            if title != "Training loss" and len(steps) > 2 and steps[0] == 0:
+                del steps[0], values[0]  # Chance accuracy would flatten the rest.
+            axes.plot(steps, values, markevery=max(1, len(steps) // 6), **style(scores, row))
+            shown += values
+        axes.set(title=title, xlabel="Step")
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.grid()
+        if not shown:
+            axes.text(0.5, 0.5, "not recorded", ha="center", transform=axes.transAxes)
+        elif title == "Training loss" and min(shown) > 0 and max(shown) > 30 * min(shown):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("")
+    add_legend(figure, [(legend_name(row), style(scores, row)) for row, _ in chosen])
+    return figure
+
+
+def _mean_curve(
+    runs: Sequence[Run], read: Callable[[Checkpoint], float | None]
+) -> tuple[list[int], list[float]]:
+    """Only the steps that all runs have, or one that stopped early would bend the curve."""
+    by_step = defaultdict(list)
+    for checkpoint in (checkpoint for run in runs for checkpoint in run.checkpoints):
+        if (value := read(checkpoint)) is not None and math.isfinite(value):
+            by_step[checkpoint.step].append(value)
+    steps = sorted(step for step, values in by_step.items() if len(values) == len(runs))
+    return steps, [float(np.mean(by_step[step])) for step in steps]
+
+
+def adapter_curves(rows: Sequence[RowScores]) -> list[list[tuple[float | None, RowScores]]]:
+    """The rows in groups that differ only in the adapter rate, each in order of that rate."""
+    groups: dict[object, list[tuple[float | None, RowScores]]] = defaultdict(list)
+    for row in rows:
+        setup = row.row.setup
+        wrapper = registry.wrapper_of(setup.method.algorithm)
+        dial = (wrapper and wrapper.dial) or ""
+        rates = {choice.run.hparams.get(dial) for choice in row.choices.values()}
+        if len(rates) == 1 and None not in rates:
+            rest = tuple(facet for facet in setup.asked if facet[0] != dial)
+            groups[setup._replace(asked=rest)].append((rates.pop(), row))
+        else:
+            groups[row.row].append((None, row))
+    return [sorted(group, key=lambda point: point[0] or 0) for group in groups.values()]
+
+
+def iid_against_ood(scores: Scores, env: int | None) -> Figure | None:
+    rows = [row for row in scores.rows if row.get("hm", env=env)]
+    if not rows:
+        return None
+    figure = Figure(figsize=(5.0, 4.4))
+    axes = figure.subplots()
+    entries = []
+    for curve in adapter_curves(rows):
+        first = curve[0][1]
+        iid, ood = (
+            np.array([estimate(row.get(metric, env=env).values()) for _, row in curve])
+            for metric in ("iid", "ood")
+        )
+        joined = len(curve) > 1
+        its_style = style(scores, first)
+        its_style.update(markersize=6, linestyle="-" if joined else "")
+        axes.errorbar(iid[:, 0], ood[:, 0], ood[:, 1], iid[:, 1], elinewidth=0.7, **its_style)
+        label = legend_name(first)
+        if joined:
+            label = _curve_name(first)
+            for (rate, row), x, y in zip(curve, iid[:, 0], ood[:, 0], strict=True):
+                text = f"{rate:g}{marks_of(row.troubled(env))}"
+                note = axes.annotate(text, (x, y), (5, 5), textcoords="offset points")
+                note.set(color=its_style["color"], fontsize=7)
+        entries.append((label, its_style))
+    axes.margins(0.12)
+    axes.set(xlabel="IID accuracy (%)", ylabel="OOD accuracy (%)")
+    _harmonic_contours(axes)
+    add_legend(figure, entries)
+    return figure
+
+
+def _curve_name(row: RowScores) -> str:
+    method, _, facets = row.label.removesuffix("]").partition(" [")
+    rest = [facet for facet in facets.split(", ") if facet and not facet.startswith("map_lr=")]
+    return name(method + f" [{', '.join(rest)}]" * bool(rest) + ", by adapter rate")
+
+
+def _harmonic_contours(axes: Axes) -> None:
+    limits = axes.get_xlim(), axes.get_ylim()
+    iid, ood = np.meshgrid(*(np.linspace(max(low, 1e-6), high, 60) for low, high in limits))
+    means = 2 * iid * ood / (iid + ood)
+    lines = axes.contour(iid, ood, means, 5, colors="0.75", linewidths=0.6, zorder=0)
+    axes.clabel(lines, fmt="HM %g", fontsize=7, colors="0.45", zorder=1)
+    axes.set(xlim=limits[0], ylim=limits[1])

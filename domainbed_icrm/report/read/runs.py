@@ -1,0 +1,227 @@
+"""A job's records, cut down to what selection, tables and plots read."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from domainbed_icrm import records
+from domainbed_icrm.jobs.folder import State
+from domainbed_icrm.records import Origin, Record
+
+
+class Data(NamedTuple):
+    """What a run was scored on. Runs share a table only if all of it agrees."""
+
+    variant: str | None
+    fingerprint: str | None
+    environments: tuple[str, ...]
+    #: Empty where `--test_envs` chooses the roles.
+    roles: tuple[str, ...]
+
+
+@dataclass(slots=True)
+class Checkpoint:
+    step: int
+    #: What the dataset's default rule maximises; None if nothing was held out.
+    score: float | None
+    #: Mean accuracy on the held-out parts of the training environments.
+    iid: float | None
+    #: Mean accuracy on the test environments' `out` splits. Only the oracle reads it. None if
+    #: one is too small to have that split.
+    oracle: float | None
+    #: [test environment, context size]
+    accuracy: np.ndarray
+    official: dict[str, list[float]]
+    loss: float | None
+    #: Those that were asked for: name -> [test environment, context size], NaN where undefined.
+    metrics: dict[str, np.ndarray] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """One training run, or one re-scoring of one of its checkpoints."""
+
+    folder: Path
+    args: dict[str, Any]
+    state: State
+    cause: str | None = None
+    hparams: dict[str, Any] = field(default_factory=dict)
+    #: The record's `icrm` part without its per-environment lists. Empty for the host's records.
+    details: dict[str, Any] = field(default_factory=dict)
+    #: None for a job without records.
+    data: Data | None = None
+    sizes: tuple[int, ...] = (0,)
+    #: In order of step, one for each.
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    #: For a re-scoring: the training run.
+    trained: "Run | None" = None
+    #: Re-scorings of the same method, which only add context sizes.
+    more_sizes: "list[Run]" = field(default_factory=list)
+    #: Of a fork's own arguments, those that are needed to tell this run from another.
+    telling_args: tuple[str, ...] = ()
+    #: What ran. There are several if code or libraries changed before a resume.
+    origins: list[Origin] = field(default_factory=list)
+    #: The commit and code under which it is pooled, where they replace what it recorded.
+    version: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def test_envs(self) -> list[int]:
+        return list(self.args["test_envs"])
+
+    @property
+    def trial(self) -> int:
+        return int(self.args["trial_seed"])
+
+    @property
+    def draw(self) -> int:
+        return int(self.args["hparams_seed"])
+
+    @property
+    def evaluation(self) -> dict[str, Any]:
+        return dict(self.details.get("evaluation", {}))
+
+    @property
+    def largest_size(self) -> int:
+        """The context size of the validation and IID accuracies."""
+        if self.trained and not self.trained.details:  # The host's job names no size.
+            return int(max(self.hparams.get("context_sizes", self.sizes)))
+        return max((self.trained or self).sizes)
+
+
+def chosen_hparams(args: dict[str, Any]) -> dict[str, Any]:
+    """`--hparams`, parsed so that 1 and 1.0 are one value."""
+    return dict(json.loads(args.get("hparams") or "{}", parse_float=_plain_number))
+
+
+def _plain_number(text: str) -> float:
+    return int(value) if (value := float(text)).is_integer() else value
+
+
+def check_args(args: dict[str, Any]) -> None:
+    names = [args["dataset"], args["algorithm"]]
+    numbers = [args["trial_seed"], args["hparams_seed"], *args["test_envs"]]
+    if not all(isinstance(n, str) for n in names) or not all(type(n) is int for n in numbers):
+        raise TypeError("not the arguments of a DomainBed job")
+    chosen_hparams(args)
+
+
+def run_of(record: Record, folder: Path, state: State, cause: str | None) -> Run:
+    """The run that `record` belongs to, as yet without checkpoints."""
+    check_args(record["args"])
+    run = Run(folder, record["args"], state, cause, dict(record["hparams"]))
+    if records.KEY not in record:
+        count = 0
+        while f"env{count}_out_acc" in record:
+            count += 1
+        run.data = Data(None, None, tuple(f"env{i}" for i in range(count)), _roles(run, count))
+        return run
+    details = dict(record[records.KEY])
+    names, roles = tuple(map(str, details.pop("environments"))), tuple(details.pop("roles"))
+    fixed_roles = roles if details["fixed_split"] else ()
+    run.data = Data(details["variant"], details["fingerprint"], names, fixed_roles)
+    hash(run.data)  # Refuses a list or an object in place of a name.
+    if len(names) != len(roles) or sorted(run.test_envs) != _with_role(roles, "test"):
+        raise ValueError("the roles do not fit the test environments")
+    run.sizes = tuple(int(size) for size in details["context_sizes"])
+    details["repeated_context"] = bool(details["repeated_context"])
+    if not details.get("uses_context"):  # Version 0.1 gave the sweep's `eval_form` to every method.
+        details["form"] = "protocol"
+    details.pop("origin", None)
+    _check_descriptions(details, names, roles)
+    del details["context_acc"], details["official"]
+    details.pop("metrics", None)
+    run.details = details
+    return run
+
+
+def _check_descriptions(
+    details: dict[str, Any], names: Sequence[str], roles: Sequence[str]
+) -> None:
+    """Raise a built-in error here, rather than when the notes are written."""
+    budget = {**details.get("budget", {})}
+    hash((*map(details.get, ("host", "version", "backbone", "n_steps")), *budget.values()))
+    if not 0 < budget.get("examples_per_step", 1) < math.inf:
+        raise ValueError("no number of examples")
+    if details.get("overlap"):
+        records.overlap_sentence(details["overlap"], names, roles)
+    "".join([*details.get("unseen_classes", []), *details.get("unused_hparams", [])])
+
+
+def origin_in(record: Record) -> Origin | None:
+    origin = record.get(records.KEY, {}).get("origin")
+    if origin is not None:
+        "".join([origin["code"], origin["own_code"], *origin["libraries"].values()])
+        origin["host_edited"] = bool(origin["host_edited"])
+    return origin
+
+
+def _roles(run: Run, count: int) -> tuple[str, ...]:
+    """OoD-Bench's `--val_envs` fixes the roles, and uses every environment whole."""
+    val = run.args.get("val_envs") or []
+    if not set(val) <= set(range(count)).difference(run.test_envs):
+        raise ValueError("no such validation environment")
+    roles = dict.fromkeys(val, "val") | dict.fromkeys(run.test_envs, "test")
+    return tuple(roles.get(i, "train") for i in range(count)) if val else ()
+
+
+def _with_role(roles: tuple[str, ...], role: str) -> list[int]:
+    return [i for i, its_role in enumerate(roles) if its_role == role]
+
+
+class CheckpointReader:
+    """Reads the checkpoints of one run. A record that does not fit it raises a built-in error."""
+
+    def __init__(self, run: Run, metrics: Sequence[str] = ()) -> None:
+        assert run.data
+        self.run, self.metrics = run, metrics
+        self.fixed = bool(run.data.roles)
+        self.tests = run.test_envs
+        if not self.tests or not all(0 <= i < len(run.data.environments) for i in self.tests):
+            raise ValueError("no such test environment")
+        others = sorted(set(range(len(run.data.environments))).difference(self.tests))
+        training = _with_role(run.data.roles, "train") if self.fixed else others
+        self.held_out_keys = [f"env{i}_out_acc" for i in training]
+        self.selection_keys = records.selection_keys(run.data.roles)
+        self.test_part = "in"
+        if self.fixed and not run.details:  # A training environment's `out` is trained on.
+            self.selection_keys = [f"env{i}_out_acc" for i in _with_role(run.data.roles, "val")]
+            self.held_out_keys, self.test_part = [], "out"
+        self.test_keys = [str(i) for i in self.tests]
+        self.oracle_keys = [f"env{i}_out_acc" for i in self.tests]
+
+    def __call__(self, record: Record) -> Checkpoint:
+        details = record.get(records.KEY)
+        if details:
+            rows = [details["context_acc"][key] for key in self.test_keys]
+        else:
+            rows = [[record[f"env{i}_{self.test_part}_acc"]] for i in self.tests]
+        accuracy = np.array(rows, dtype=float).reshape(len(self.tests), len(self.run.sizes))
+        iid = records.mean_accuracy(record, self.held_out_keys)
+        score = records.mean_accuracy(record, self.selection_keys) if self.fixed else iid
+        seen = [record[key] for key in self.oracle_keys if not details or key in record]
+        oracle = sum(seen) / len(seen) if len(seen) == len(self.tests) else None
+        if not all(
+            0 <= a <= 1 for a in (accuracy.min(), accuracy.max(), oracle or 0, iid or 0, score or 0)
+        ):
+            raise ValueError("an accuracy is not a fraction")
+        official = {
+            name: [float(value) for value, _ in zip(values, self.run.sizes, strict=True)]
+            for name, values in (details["official"] if details else {}).items()
+        }
+        loss = record.get("loss")
+        loss = loss if isinstance(loss, float) else None
+        held = details.get("metrics", {}) if details else {}
+        metrics = {
+            name: np.array([held[name][key] for key in self.test_keys], float).reshape(
+                accuracy.shape
+            )
+            for name in self.metrics
+            if name in held
+        }
+        step = int(record["step"])
+        return Checkpoint(step, score, iid, oracle, accuracy, official, loss, metrics or None)

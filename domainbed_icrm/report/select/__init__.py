@@ -1,0 +1,1 @@
+"""From runs to rows, chosen checkpoints and numbers."""

@@ -1,0 +1,107 @@
+"""Whether a difference between two rows is more than the spread of trials and environments."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+from domainbed_icrm.algorithms import BASELINE
+from domainbed_icrm.report.select.scores import RowScores, Scores
+from domainbed_icrm.report.select.setups import Method
+from domainbed_icrm.report.tables.cells import marks_of
+from domainbed_icrm.report.tables.sections import row_title
+
+LEVEL = 0.95
+RESAMPLES = 4000
+MIN_TRIALS = 3
+MIN_ENVIRONMENTS = 3
+_PLAIN_BASELINE = Method(BASELINE, None, "protocol", False)
+
+
+@dataclass(frozen=True)
+class Gain:
+    """In percentage points."""
+
+    label: str
+    over: str
+    mean: float | None
+    interval: tuple[float, float] | None
+    n_trials: int
+    n_envs: int
+    marks: str
+
+    @property
+    def verdict(self) -> str:
+        if self.mean is None:
+            return "Cannot tell: no trial has both numbers."
+        if self.interval is None:
+            return f"Too few trials to tell: {self.n_trials}, where {MIN_TRIALS} are needed."
+        low, high = self.interval
+        found = "Better" if low > 0 else "Worse" if high < 0 else "No clear difference"
+        if self.n_envs >= MIN_ENVIRONMENTS:
+            return f"{found}."
+        these = "this test environment" if self.n_envs == 1 else "these test environments"
+        return f"{found} on {these}; too few environments to tell for others."
+
+
+def paired_interval(differences: np.ndarray) -> tuple[float, float] | None:
+    """An interval for the mean of `differences` [trial, environment]; None with too few trials.
+
+    Trials and environments are resampled, each as a whole. The percentiles of a bootstrap of
+    three trials are far too narrow, so its standard deviation goes into a Student interval.
+    """
+    if len(differences) < MIN_TRIALS:
+        return None
+    if differences.shape[1] < MIN_ENVIRONMENTS:
+        differences = differences.mean(axis=1, keepdims=True)
+    rng = np.random.default_rng(0)
+
+    def weights(count: int) -> np.ndarray:
+        draws = max(1, count - 1)  # One fewer than there are makes the variance unbiased.
+        return rng.multinomial(draws, np.full(count, 1 / count), RESAMPLES) / draws
+
+    n_trials, n_envs = differences.shape
+    spread = ((weights(n_trials) @ differences) * weights(n_envs)).sum(axis=1).std()
+    half = float(stats.t.ppf((1 + LEVEL) / 2, _degrees_of_freedom(differences)) * spread)
+    return float(differences.mean()) - half, float(differences.mean()) + half
+
+
+def _degrees_of_freedom(differences: np.ndarray) -> float:
+    """Satterthwaite's, for the sum of the variance between trials and between environments."""
+    margins = [differences.mean(axis=1), differences.mean(axis=0)]
+    parts = [(m.var(ddof=1) / len(m), len(m) - 1) for m in margins if len(m) > 1]
+    weighted = sum(variance**2 / freedom for variance, freedom in parts)
+    total = sum(variance for variance, _ in parts)
+    return float(total**2 / weighted) if weighted > 0 else len(differences) - 1
+
+
+def gains(scores: Scores) -> Iterator[Gain]:
+    """Each row at its largest context, against the baseline and against itself without context."""
+    rows = [row for row in scores.rows if row.choices]
+    baselines = [row for row in rows if row.row.setup.method == _PLAIN_BASELINE]
+    for row in rows:
+        if row.row.setup.method != _PLAIN_BASELINE:
+            alike = [erm for erm in baselines if erm.row.setup.asked == row.row.setup.asked]
+            for erm in alike or baselines:
+                yield _gain(scores, row, erm, erm.largest, erm.label)
+        if row.row.has("uses_context") and row.largest:
+            yield _gain(scores, row, row, 0, "itself at context 0")
+
+
+def _gain(scores: Scores, row: RowScores, base: RowScores, base_size: int, over: str) -> Gain:
+    trials = sorted(row.get("avg").keys() & base.get("avg", base_size).keys())
+
+    def matrix(of: RowScores, size: int) -> np.ndarray:
+        return np.array([[of.get("env", size, env)[t] for env in scores.covered] for t in trials])
+
+    differences = 100 * (matrix(row, row.largest) - matrix(base, base_size))
+    return Gain(
+        row_title(row),
+        over,
+        float(differences.mean()) if trials else None,
+        paired_interval(differences),
+        len(trials),
+        len(scores.covered),
+        marks_of(row.troubled() + base.troubled()),
+    )

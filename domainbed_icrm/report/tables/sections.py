@@ -1,0 +1,190 @@
+"""Which tables an experiment gets."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from domainbed_icrm.report.select.results import Results
+from domainbed_icrm.report.select.scores import RowScores, Scores
+from domainbed_icrm.report.select.selection import RULES
+from domainbed_icrm.report.select.setups import Facets, distinct_labels, method_name
+from domainbed_icrm.report.tables.budgets import budget_notes
+from domainbed_icrm.report.tables.cells import Cell, Table, cell, filled, marks_of, why_empty
+from domainbed_icrm.report.tables.notes import experiment_notes
+
+#: A fixed split with more test environments shows them in the CSV and the report's heat map.
+MAX_ENVIRONMENT_COLUMNS = 6
+_SUMMARIES = [("avg", "average"), ("worst", "worst-environment")]
+
+
+@dataclass
+class Section:
+    title: str
+    tables: list[Table]
+    notes: list[str]
+
+
+def sections(results: Results) -> list[Section]:
+    """One for each experiment, then the host's averages across its kind of dataset."""
+    found = []
+    for experiment in results.experiments:
+        scored = results.of(experiment)
+        tables = [table for scores in scored for table in tables_of(scores)]
+        found.append(Section(experiment.label, tables, experiment_notes(scored)))
+    by_rule = defaultdict(list)
+    for scores in results.scores:
+        if not scores.experiment.fixed:
+            by_rule[scores.rule].append(scores)
+    if by_rule:
+        averaged = dict.fromkeys(s.experiment for group in by_rule.values() for s in group)
+        notes = [f"{e.label}: {note}" for e in averaged for note in budget_notes(e.rows)]
+        found.append(Section("Averages", [_averages(group) for group in by_rule.values()], notes))
+    return found
+
+
+def tables_of(scores: Scores) -> list[Table]:
+    experiment = scores.experiment
+    if experiment.fixed and not scores.covered:
+        return [_table(scores, "", {"Accuracy": ("avg", None, None)})]
+    tables = [] if experiment.fixed else [_by_environment(scores)]
+    if not scores.covered:
+        return tables
+    several = len(scores.covered) > 1
+    if experiment.uses_context:
+        over = "" if scores.complete else f" on {', '.join(scores.names(scores.covered))}"
+        for metric, word in _SUMMARIES[: 1 + several]:
+            columns = {str(size): (metric, size, None) for size in scores.sizes}
+            tables.append(_table(scores, f"{word} accuracy{over} by context size", columns))
+    elif experiment.fixed:
+        both = {"Average": ("avg", None, None), "Worst": ("worst", None, None)}
+        tables.append(_table(scores, "test accuracy", both))
+    if experiment.fixed and several and len(scores.covered) <= MAX_ENVIRONMENT_COLUMNS:
+        tables.append(_by_environment(scores))
+    if any(key.metric == "iid" for row in scores.rows for key in row.values):
+        if experiment.separate_tests:
+            means = {f"HM {scores.names([env])[0]}": ("hm", None, env) for env in scores.covered}
+            what = "IID accuracy, and its harmonic mean (HM) with the accuracy at each shift"
+            tables.append(_table(scores, what, {"IID": ("iid", None, None), **means}))
+        else:
+            tables += [_iid_and_ood(scores, env) for env in iid_scopes(scores)]
+    return tables + _other_metrics(scores) + _official(scores)
+
+
+def _other_metrics(scores: Scores) -> list[Table]:
+    tables = []
+    over = "" if scores.complete else f" on {', '.join(scores.names(scores.covered))}"
+    by_size = " by context size" * scores.experiment.uses_context
+    for metric in scores.metrics:
+        for summary, word in _SUMMARIES[: 1 + (len(scores.covered) > 1)]:
+            key = f"{summary}_{metric.name}"
+            sizes = {str(size): size for size in scores.sizes} if by_size else {"Value": None}
+            columns = {title: (key, size, None) for title, size in sizes.items()}
+            tables.append(_table(scores, f"{word} {metric.name}{over}{by_size}", columns))
+            tables[-1].decimals = 1 if metric.percent else 3
+    return tables
+
+
+def iid_scopes(scores: Scores) -> Sequence[int | None]:
+    """Where IID meets OOD: over all test environments, or on each one if they are unlike
+    or some are missing."""
+    return [None] if scores.complete and not scores.experiment.separate_tests else scores.covered
+
+
+def row_title(row: RowScores, label: str | None = None) -> str:
+    return (label or row.label) + " (uses labels)" * row.row.has("uses_labels")
+
+
+def _title(scores: Scores, what: str) -> str:
+    rule = _rule_title(scores.rule) if scores.experiment.test_envs else "no records"
+    parts = [f"Dataset: {scores.experiment.label}", what, rule]
+    return ", ".join(filter(None, parts))
+
+
+def _rule_title(rule: str) -> str:
+    return f"model selection method: {RULES[rule]}"
+
+
+def _table(
+    scores: Scores, what: str, columns: Mapping[str, tuple[str, int | None, int | None]]
+) -> Table:
+    rows = [
+        (row_title(row), [cell(scores, row, *key) for key in columns.values()])
+        for row in scores.rows
+    ]
+    return Table(_title(scores, what), ["Algorithm", *columns], rows)
+
+
+def _with_mean(cells: list[Cell], needs: str) -> list[Cell]:
+    """DomainBed's last column: the mean of the row's means."""
+    means = [c.mean for c in cells if c.mean is not None]
+    if len(means) < len(cells):
+        return [*cells, Cell(why_empty=f"the average needs every {needs}")]
+    marks = "".join(dict.fromkeys("".join(c.marks for c in cells)))
+    return [*cells, Cell(sum(means) / len(means), marks=marks)]
+
+
+def _by_environment(scores: Scores) -> Table:
+    envs = scores.experiment.test_envs
+    rows = []
+    for row in scores.rows:
+        cells = [cell(scores, row, "env", env=env) for env in envs]
+        rows.append((row_title(row), _with_mean(cells, "test environment")))
+    what = "accuracy by test environment" if scores.experiment.fixed else ""
+    return Table(_title(scores, what), ["Algorithm", *scores.names(envs), "Avg"], rows)
+
+
+def _iid_and_ood(scores: Scores, env: int | None) -> Table:
+    where = "" if env is None else f" with test environment {scores.names([env])[0]}"
+    columns = {name: (name.lower(), None, env) for name in ("IID", "OOD", "HM")}
+    return _table(scores, f"IID, OOD and their harmonic mean{where}", columns)
+
+
+def _official(scores: Scores) -> list[Table]:
+    keys = [key for row in scores.rows for key in row.values if key.metric.startswith("official:")]
+    if not keys:
+        return []
+    sizes = scores.sizes if scores.experiment.uses_context else [None]
+    rows = []
+    for metric, env in dict.fromkeys((key.metric, key.env) for key in keys):
+        name = " on ".join([metric.partition(":")[2], *scores.names([] if env is None else [env])])
+        for row in scores.rows:
+            cells = [cell(scores, row, metric, size, env) for size in sizes]
+            rows.append((f"{name}: {row_title(row)}", cells))
+    what = "official metrics" + " by context size" * scores.experiment.uses_context
+    columns = ["Value" if size is None else str(size) for size in sizes]
+    return [Table(_title(scores, what), ["Metric: algorithm", *columns], rows)]
+
+
+def _averages(group: Sequence[Scores]) -> Table:
+    """DomainBed's table across datasets. Rows line up if they asked for the same."""
+    methods = {row.row.setup.method for scores in group for row in scores.rows}
+    lines: dict[tuple[str, Facets], dict[int, RowScores]] = defaultdict(dict)
+    for column, scores in enumerate(group):
+        asked = [row.row.setup[:2] for row in scores.rows]
+        for row in scores.rows:
+            setup = row.row.setup
+            facets = setup.asked if asked.count(setup[:2]) == 1 else tuple(setup.facets.items())
+            lines[method_name(setup.method, methods), facets][column] = row
+    labels = distinct_labels([name for name, _ in lines], [dict(facets) for _, facets in lines])
+    rows = []
+    for label, line in zip(labels, lines.values(), strict=True):
+        cells = [_dataset_average(scores, line.get(i)) for i, scores in enumerate(group)]
+        rows.append((row_title(next(iter(line.values())), label), _with_mean(cells, "dataset")))
+    columns = ["Algorithm", *(scores.experiment.label for scores in group), "Avg"]
+    return Table(f"Averages, {_rule_title(group[0].rule)}", columns, rows)
+
+
+def _dataset_average(scores: Scores, row: RowScores | None) -> Cell:
+    """As in the host, a trial averages whichever test environments it has; a mark says so."""
+    if row is None:
+        return Cell(why_empty="not run on this dataset")
+    by_trial = defaultdict(list)
+    for env in scores.covered:
+        for trial, accuracy in row.get("env", env=env).items():
+            by_trial[trial].append(accuracy)
+    marks = marks_of(row.troubled())
+    if not by_trial:
+        return Cell(marks=marks, why_empty=why_empty(scores, row, "env", None))
+    partial = any(len(values) < len(scores.experiment.test_envs) for values in by_trial.values())
+    return filled({t: fmean(values) for t, values in by_trial.items()}, marks + "~" * partial)

@@ -1,1 +1,0 @@
-"""Training jobs, checkpoints, sweeps and launchers."""

@@ -1,0 +1,213 @@
+"""Hyperparameters: their rules, and classes that declare them and read them with a type."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from numpy.random import RandomState
+    from typing_extensions import Self
+
+    from domainbed_icrm.entries import AlgorithmEntry
+
+Hparams = dict[str, Any]
+T = TypeVar("T")
+
+PRESETS = ("paper", "release", "quick")
+MAX_CONTEXT = 4096
+MAX_CONTEXT_SIZES = 256
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Which values a hyperparameter accepts, and how an error describes them."""
+
+    expected: str
+    accepts: Callable[[Any], bool]
+
+
+def integer(low: int, high: float = math.inf) -> Rule:
+    span = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
+    return Rule(f"a whole number {span}", lambda v: type(v) is int and low <= v <= high)
+
+
+def number(low: float = -math.inf) -> Rule:
+    span = "" if low == -math.inf else f" of at least {low}"
+    return Rule(
+        f"a finite number{span}",
+        lambda value: type(value) in (int, float) and math.isfinite(value) and value >= low,
+    )
+
+
+def one_of(*choices: object) -> Rule:
+    return Rule("one of " + ", ".join(map(json.dumps, choices)), lambda value: value in choices)
+
+
+def optional(rule: Rule) -> Rule:
+    return Rule(f"{rule.expected}, or null", lambda value: value is None or rule.accepts(value))
+
+
+BOOLEAN = Rule("true or false", lambda value: value in (True, False))
+TEXT = Rule("a text", lambda value: isinstance(value, str) and bool(value))
+POSITIVE = Rule("a number above 0", lambda value: number(0).accepts(value) and value > 0)
+BELOW_ONE = Rule("a number from 0 to below 1", lambda value: number(0).accepts(value) and value < 1)
+CONTEXT_SIZES = Rule(
+    f"a list of 1 to {MAX_CONTEXT_SIZES} different whole numbers from 0 to {MAX_CONTEXT}",
+    lambda sizes: (
+        isinstance(sizes, list)
+        and 0 < len(sizes) <= MAX_CONTEXT_SIZES
+        and all(integer(0, MAX_CONTEXT).accepts(size) for size in sizes)
+        and len(set(sizes)) == len(sizes)
+    ),
+)
+
+
+def rule_like(default: object) -> Rule | None:
+    """For a hyperparameter that states no rule."""
+    return {bool: BOOLEAN, int: number(), float: number(), str: TEXT}.get(type(default))
+
+
+@dataclass(frozen=True)
+class Hparam:
+    """A hyperparameter.
+
+    `default` is a value, or a function of the other hyperparameters. `draw` gives the value in a
+    random search, from a generator seeded by the hyperparameter's name, as in DomainBed.
+    """
+
+    default: Any
+    draw: Callable[[RandomState], Any] | None = None
+    rule: Rule | None = None
+    _: KW_ONLY
+    #: It acts only after training, so `evaluate` may change it.
+    test_time: bool = False
+    #: A dataset's: a method's own default does not replace it. A stand-in's: it also goes to the
+    #: method of that name in DomainBed.
+    firm: bool = False
+
+
+def override(specs: dict[str, Hparam], newer: Mapping[str, Hparam]) -> dict[str, Hparam]:
+    """A new default keeps the rule of the one it replaces, and whether it acts at test time."""
+
+    def merged(old: Hparam, new: Hparam) -> Hparam:
+        return replace(new, rule=new.rule or old.rule, test_time=new.test_time or old.test_time)
+
+    return specs | {k: merged(specs[k], v) if k in specs else v for k, v in newer.items()}
+
+
+class Setting(Generic[T]):
+    """A field of `Settings`. Keywords such as `quick=2` give a preset another default."""
+
+    def __init__(
+        self,
+        default: T | Callable[[Hparams], T],
+        rule: Rule | None = None,
+        draw: Callable[[RandomState], T] | None = None,
+        *,
+        test_time: bool = False,
+        **by_preset: T,
+    ) -> None:
+        if unknown := by_preset.keys() - set(PRESETS):
+            raise TypeError(f"There is no preset {min(unknown)!r}.")
+        self.default, self.by_preset = default, by_preset
+        self.rule, self.draw, self.test_time = rule, draw, test_time
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, settings: Settings, owner: type | None = None) -> T:
+        if settings is None:
+            return self
+        if self.name in settings.hparams:
+            return settings.hparams[self.name]
+        default = self.spec(settings.hparams.get("preset", PRESETS[0])).default
+        return default(_Completed(settings)) if callable(default) else default
+
+    def spec(self, preset: str) -> Hparam:
+        default = self.by_preset.get(preset, self.default)
+        return Hparam(default, self.draw, self.rule, test_time=self.test_time)
+
+
+class Settings:
+    """A typed view of `hparams`.
+
+    As a class attribute, `settings = MySettings()`, it shows each instance's own `hparams`.
+    """
+
+    def __init__(self, hparams: Hparams | None = None) -> None:
+        self.hparams = {} if hparams is None else hparams
+
+    def __get__(self, owner: Any, kind: type | None = None) -> Self:
+        return self if owner is None else type(self)(owner.hparams)
+
+    @classmethod
+    def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
+        """What it adds to every job's. Override it for defaults that depend on the dataset."""
+        specs: dict[str, Hparam] = {}
+        for kind in reversed(cls.__mro__):
+            if kind not in (DomainBedSettings, JobSettings):
+                specs = override(specs, fields_of(kind, preset))
+        return specs
+
+    def check(self, algorithm: AlgorithmEntry) -> None:
+        """Raise `UserError` if the values do not fit together. Runs before any job is made."""
+
+    def unused(self) -> dict[str, str]:
+        """Those that other values leave without effect, each with the reason."""
+        return {}
+
+
+def fields_of(kind: type, preset: str = PRESETS[0]) -> dict[str, Hparam]:
+    """Those that the class declares itself."""
+    return {name: v.spec(preset) for name, v in vars(kind).items() if isinstance(v, Setting)}
+
+
+class _Completed(dict[str, Any]):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.hparams)
+        self.settings = settings
+
+    def __missing__(self, name: str) -> Any:
+        return getattr(self.settings, name)
+
+
+class DomainBedSettings(Settings):
+    """DomainBed's own. These defaults hold where neither a checkout nor the dataset gives one."""
+
+    lr = Setting(1e-3, number(0))
+    weight_decay = Setting(0.0, number(0))
+    batch_size = Setting(32, integer(1, 10**6))
+    class_balanced = Setting(False, BOOLEAN)
+    data_augmentation = Setting(True, BOOLEAN)
+    nonlinear_classifier = Setting(False, BOOLEAN)
+    freeze_bn = Setting(False, BOOLEAN)
+    resnet_dropout = Setting(0.0, number(0))
+
+
+class JobSettings(DomainBedSettings):
+    """Those of every job. A method's settings extend it, and so can read these too."""
+
+    preset = Setting(PRESETS[0], one_of(*PRESETS), release="release", quick="quick")
+    context_sizes = Setting([0, 25, 50, 75, 100], CONTEXT_SIZES)
+    envs_per_step = Setting(0, integer(0))
+    examples_per_step = Setting[int | None](None, optional(integer(1, 10**7)))
+    backbone = Setting("host", TEXT)
+    weights = Setting("pretrained", TEXT)
+    feature_dropout = Setting(0.0, BELOW_ONE)
+    precision = Setting("fp32", one_of("fp32", "bf16", "auto"))
+    lr_schedule = Setting("constant", one_of("constant", "one_cycle"))
+    steps = Setting[int | None](None, optional(integer(1, 10**9)))
+    checkpoint_freq = Setting[int | None](None, optional(integer(1)))
+    train_holdout = Setting(True, BOOLEAN)
+
+    def unused(self) -> dict[str, str]:
+        unused = {}
+        for start in [name for name in self.hparams if name.endswith("penalty_anneal_iters")]:
+            if self.steps and (step := self.hparams[start]) >= self.steps:
+                weight = start.replace("penalty_anneal_iters", "lambda")
+                unused[weight] = f"it applies from step {step} ({start}), after the last"
+        return unused

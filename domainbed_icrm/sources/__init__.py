@@ -1,0 +1,1 @@
+"""Datasets, one file each with its download recipe."""

@@ -1,0 +1,163 @@
+"""Putting published archives in place: from an address, a mirror or a file."""
+
+import hashlib
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+from domainbed_icrm.data.layout import found_near, is_stray
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.files import subfolders
+from domainbed_icrm.sources.prepare.download import download, is_address
+from domainbed_icrm.sources.prepare.staging import check_free, publish, staging_area
+from domainbed_icrm.sources.prepare.unpack import gunzip, unpack
+
+GB = 10**9
+SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip")
+#: How many folders deep an archive may wrap its content.
+MAX_WRAPPING = 4
+
+
+@dataclass(frozen=True)
+class Archive:
+    #: Its name on a mirror, and when placed in the data folder by hand.
+    filename: str
+    #: None if it must be fetched by hand; `origin` then says from where.
+    address: str | None
+    #: Where its content goes, under the data folder; then other places where users may have it.
+    places: tuple[str, ...]
+    #: Patterns that all match in that folder. Without any, the archive is one gzipped file.
+    holds: tuple[str, ...] = ()
+    #: "algorithm:digest"
+    checksum: str | None = None
+    #: For the download, and again for what it unpacks to.
+    limit: int = 50 * GB
+    origin: str = ""
+
+    def is_at(self, path: Path) -> bool:
+        return holds_all(path, self.holds) if self.holds else path.is_file()
+
+    def is_in(self, data_dir: Path) -> bool:
+        return any(self.is_at(data_dir / place) for place in self.places)
+
+
+def holds_all(folder: Path, patterns: Sequence[str]) -> bool:
+    return all(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def install(
+    archives: Sequence[Archive],
+    data_dir: Path,
+    given: Sequence[str] = (),
+    mirror: str | None = None,
+    other_way: str = "",
+) -> None:
+    """Add what `data_dir` lacks. With nothing lacking it writes nothing and needs no network."""
+
+    def lacking() -> list[Archive]:
+        return [archive for archive in archives if not archive.is_in(data_dir)]
+
+    if not lacking():
+        return
+    with staging_area(data_dir) as staging:
+        for archive in lacking():
+            check_free(data_dir / archive.places[0], ", ".join(archive.holds) or "a file")
+        for number, location in enumerate(given):
+            name = PurePosixPath(urlsplit(location).path).name
+            named = [archive for archive in archives if archive.filename == name]
+            if candidates := [archive for archive in named or archives if archive in lacking()]:
+                _install_one(location, candidates, data_dir, staging / f"given{number}")
+        locations = {archive: _location(archive, data_dir, mirror) for archive in lacking()}
+        for number, (archive, location) in enumerate(locations.items()):
+            if archive.is_in(data_dir):
+                continue
+            try:
+                _install_one(location, [archive], data_dir, staging / str(number))
+            except UserError as error:
+                raise UserError(
+                    f"{error} Nothing of it was kept. If you have another copy of "
+                    f"{archive.filename}, give it with --archive or --mirror.{other_way}"
+                ) from error
+
+
+def _location(archive: Archive, data_dir: Path, mirror: str | None) -> str:
+    names = [f"{Path(place).name}{suffix}" for place in archive.places for suffix in SUFFIXES]
+    for name in (archive.filename, *names):
+        if (data_dir / name).is_file():
+            return str(data_dir / name)
+    if mirror:
+        return f"{mirror.rstrip('/')}/{archive.filename}"
+    if archive.address:
+        return archive.address
+    target = data_dir / archive.places[0]
+    raise UserError(
+        f"Expected {target}, found {found_near(target)}. It has no address to download from: "
+        f"get it from {archive.origin}, and put it there or give its archive with --archive."
+    )
+
+
+def _install_one(location: str, candidates: list[Archive], data_dir: Path, work: Path) -> None:
+    """Install each of the `candidates` that the file at `location` turns out to hold."""
+    work.mkdir()
+    limit = max(archive.limit for archive in candidates)
+    file = _fetch(location, work / "download", limit)
+    if len(candidates) == 1:
+        _verify(file, candidates[0], location)
+    unpacked = work / "unpacked"
+    if len(candidates) == 1 and not candidates[0].holds:
+        gunzip(file, unpacked, limit, location)
+        publish(unpacked, data_dir / candidates[0].places[0])
+        return
+    unpack(file, unpacked, limit, location)
+    found = {archive: at for archive in candidates if (at := _find(archive, unpacked))}
+    if not found:
+        expected = " or ".join(", ".join(a.holds) or a.filename for a in candidates)
+        inside = found_near(unpacked / "_").replace(str(unpacked), "an archive")
+        raise UserError(f"{location}: expected an archive with {expected}, found {inside}.")
+    for archive, folder in found.items():
+        if len(candidates) > 1:
+            _verify(file, archive, location)
+        if folder.exists() and not archive.is_in(data_dir):
+            publish(folder, data_dir / archive.places[0])
+    (work / "download").unlink(missing_ok=True)
+
+
+def _fetch(location: str, scratch: Path, limit: int) -> Path:
+    file = scratch if is_address(location) else Path(location).expanduser()
+    if is_address(location):
+        download(location, file, limit)
+    try:
+        with file.open("rb") as opened:
+            start = opened.read(512).removeprefix(b"\xef\xbb\xbf").lstrip()
+    except OSError as error:
+        raise UserError(f"Cannot read {shlex.quote(location)}: {error.strerror}.") from error
+    if start.startswith(b"<"):
+        raise UserError(f"{location} is a web page, not an archive: the link is dead or limited.")
+    return file
+
+
+def _verify(file: Path, archive: Archive, location: str) -> None:
+    if not archive.checksum:
+        return
+    algorithm, _, expected = archive.checksum.partition(":")
+    found = hashlib.new(algorithm, usedforsecurity=False)
+    with file.open("rb") as opened:
+        while chunk := opened.read(2**20):
+            found.update(chunk)
+    if found.hexdigest() != expected:
+        raise UserError(
+            f"{location}: expected the {algorithm} {expected}, found {found.hexdigest()}. "
+            f"To use it all the same, unpack it yourself as {archive.places[0]}."
+        )
+
+
+def _find(archive: Archive, unpacked: Path) -> Path | None:
+    """The shallowest folder with the archive's content, however it was wrapped."""
+    level = [unpacked] if unpacked.is_dir() else []
+    for _ in range(MAX_WRAPPING + 1):
+        if match := next(filter(archive.is_at, level), None):
+            return match
+        level = [p for folder in level for p in subfolders(folder) if not is_stray(p.name)]
+    return None

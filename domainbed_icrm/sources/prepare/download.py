@@ -1,0 +1,129 @@
+"""Fetching one file over HTTP or from Google Drive."""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from domainbed_icrm.errors import UserError
+
+DRIVE = "https://drive.google.com/uc?id="
+#: Seconds before the second and each later attempt.
+PAUSES = (1, 5, 20)
+TIMEOUT = 60
+#: Of the client errors, only these may pass.
+PASSING_STATUSES = (408, 429)
+
+
+def is_address(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+class _Sink:
+    """Writes a download up to `limit` bytes, and picks it up again where the server can."""
+
+    def __init__(self, file: BinaryIO, address: str, limit: int) -> None:
+        self.file, self.address, self.limit = file, address, limit
+        self.resumable = False
+        self.announced = 0
+
+    def write(self, chunk: bytes) -> int:
+        self._check_size(len(chunk))
+        return self.file.write(chunk)
+
+    def flush(self) -> None:
+        self.file.flush()
+
+    def restart(self) -> None:
+        self.file.seek(0)
+        self.file.truncate()
+
+    def request_headers(self) -> dict[str, str]:
+        rest = {"Range": f"bytes={self.file.tell()}-"} if self.resumable else {}
+        return {"Accept-Encoding": "identity", **rest}
+
+    def on_response(self, response: Any, **_: object) -> None:
+        headers = response.headers
+        if response.status_code == 200:
+            self.restart()
+            ranges = headers.get("Accept-Ranges") == "bytes"
+            self.resumable = ranges and "Content-Encoding" not in headers
+            if headers.get("Content-Length", "").isdecimal():
+                self._check_size(int(headers["Content-Length"]))
+                self.announced = int(headers["Content-Length"]) * (
+                    "Content-Encoding" not in headers
+                )
+
+    def _check_size(self, more: int) -> None:
+        if self.file.tell() + more > self.limit:
+            raise UserError(f"{self.address} is larger than the limit of {self.limit:,} bytes.")
+
+
+def download(address: str, path: Path, limit: int) -> None:
+    import tenacity
+    from requests import RequestException
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(
+            lambda e: isinstance(e, RequestException) and _may_pass(e)
+        ),
+        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
+        before_sleep=lambda _: print("The download failed; trying again.", file=sys.stderr),
+        reraise=True,
+    )
+    print(f"Downloading {address}", file=sys.stderr)
+    with path.open("wb") as file:
+        try:
+            retrying(_attempt, _Sink(file, address, limit))
+        except RequestException as error:
+            cause = " ".join(str(error).split())[:300]
+            raise UserError(f"Cannot download {address}: {cause}.") from error
+
+
+def _may_pass(error: Exception) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", 500)
+    return not isinstance(error, ValueError) and (
+        status in PASSING_STATUSES or not 400 <= status < 500
+    )
+
+
+def _attempt(sink: _Sink) -> None:
+    import pooch
+    from requests import RequestException
+
+    if sink.address.startswith(DRIVE):
+        return _from_drive(sink)
+    fetch = pooch.HTTPDownloader(
+        progressbar=True,
+        chunk_size=2**16,
+        timeout=TIMEOUT,
+        headers=sink.request_headers(),
+        hooks={"response": sink.on_response},
+    )
+    fetch(sink.address, sink, None)
+    if sink.file.tell() < sink.announced:  # urllib3 1 lets that pass.
+        raise RequestException(f"it broke off after {sink.file.tell():,} bytes")
+
+
+def _from_drive(sink: _Sink) -> None:
+    """Whatever version of gdown is there: old ones take no timeout, and return None on failure."""
+    import gdown
+    from requests import RequestException
+
+    fetch: Any = gdown.download
+    patience = {"timeout": TIMEOUT} if "timeout" in inspect.signature(fetch).parameters else {}
+    sink.restart()
+    try:
+        if fetch(sink.address, sink, use_cookies=False, **patience) is None:
+            raise RuntimeError("no file came")
+    except (OSError, UserError):
+        raise
+    except Exception as error:
+        if type(error).__name__ == "DownloadError":  # A connection that broke off.
+            raise RequestException(error) from error
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"Cannot download {sink.address} with gdown {gdown.__version__}: {cause}. "
+            "Upgrade gdown, or fetch the file in a browser and give it with --archive."
+        ) from error

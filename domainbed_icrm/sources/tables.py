@@ -1,0 +1,55 @@
+"""Reading CSV files as people and spreadsheets save them."""
+
+import csv
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+from domainbed_icrm.errors import UserError
+
+MAX_BYTES = 2**30
+OTHER_ENCODING = 'Save it as CSV in UTF-8, or name its encoding, as in "encoding": "cp1251".'
+_USUAL = ["utf-8", "cp1252", "utf-16le", "utf-16be"]
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Unless `encoding` says otherwise: UTF-8, UTF-16, or the Western code page of Windows."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UserError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit for a table.")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UserError(f"{path} is a spreadsheet or an archive, not text. Save it as CSV.")
+    try:
+        text = raw.decode(encoding) if encoding else _in_a_usual_encoding(raw)
+    except (LookupError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}. {OTHER_ENCODING}") from error
+    if "\0" in text:
+        raise UserError(f"{path} is not text in a known encoding. {OTHER_ENCODING}")
+    return text.removeprefix("\ufeff").removesuffix("\x1a")
+
+
+def _in_a_usual_encoding(raw: bytes) -> str:
+    from bs4 import UnicodeDammit
+
+    found = UnicodeDammit(raw, user_encodings=_USUAL[:2])
+    guessed = found.original_encoding not in _USUAL or found.contains_replacement_characters
+    if raw and guessed:
+        raise ValueError("it is not text in a known encoding")  # A guess could rename the classes.
+    return str(found.unicode_markup)
+
+
+def rows(path: Path, text: str, delimiter: str = ",") -> Iterator[tuple[int, list[str]]]:
+    """The line number and trimmed cells of each row that is not blank."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for row in reader:
+            cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
+            if any(cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: {error}. Is a quote left open?") from error

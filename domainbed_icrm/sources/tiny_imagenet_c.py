@@ -1,0 +1,85 @@
+"""Tiny ImageNet under 90 corruptions and severities (Hendrycks and Dietterich 2019)."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from domainbed_icrm.data.base import data_folder
+from domainbed_icrm.data.file_dataset import FileDataset, Listing, Members
+from domainbed_icrm.data.layout import missing_data, some
+from domainbed_icrm.data.pictures import Pipeline
+from domainbed_icrm.data.scan import Scan
+from domainbed_icrm.settings import Hparams
+from domainbed_icrm.sources.corruptions import TINY_SPLIT, Corrupted, init_generated
+from domainbed_icrm.sources.prepare.archives import Archive
+from domainbed_icrm.sources.prepare.corrupt import make_tiny
+from domainbed_icrm.sources.prepare.download import DRIVE
+from domainbed_icrm.sources.prepare.recipe import Ingredient, Recipe, Variant
+
+N_CLASSES = 200
+TRAIN_FOLDER, GENERATED = "Tiny-ImageNet-C-new", "Tiny-ImageNet-C-generated"
+#: Where ARM's code and ICRM's code keep the test set.
+TEST_FOLDERS = ("Tiny-ImageNet-C", f"{TRAIN_FOLDER}/test")
+
+_TRAIN = Archive(
+    "Tiny-ImageNet-C-new.tar.gz",
+    f"{DRIVE}13hd39InVa5WqPUpuoJtl9kSSwyDFyFNc",
+    (TRAIN_FOLDER,),
+    ("train/gaussian_noise/1", "val/speckle_noise/1"),
+)
+_TEST = Archive(
+    "Tiny-ImageNet-C.tar",
+    "https://zenodo.org/record/2536630/files/Tiny-ImageNet-C.tar",
+    TEST_FOLDERS,
+    ("impulse_noise/1", "fog/1"),
+)
+_CLEAN = Archive(
+    "tiny-imagenet-200.zip",
+    "http://cs231n.stanford.edu/tiny-imagenet-200.zip",
+    ("tiny-imagenet-200",),
+    ("wnids.txt", "train", "val/val_annotations.txt"),
+    "md5:90528d7ca1a48142e341f4ef8d21d0de",
+)
+
+
+class TinyImageNetC(FileDataset):
+    RECIPE = Recipe(
+        (_TRAIN, _TEST), Variant(GENERATED, (Ingredient.of("Tiny ImageNet", _CLEAN),), make_tiny)
+    )
+    ENVIRONMENTS = tuple(env.name for env in TINY_SPLIT)
+
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
+        data_dir, pipeline = data_folder(root, "TinyImageNetC"), Pipeline.of(hparams)
+        test = next((name for name in TEST_FOLDERS if (data_dir / name).is_dir()), None)
+        if not (test and (data_dir / TRAIN_FOLDER).is_dir()) and (data_dir / GENERATED).is_dir():
+            init_generated(self, data_dir / GENERATED, pipeline)
+            return
+        folders = {env: _folder(data_dir, env, test or TEST_FOLDERS[0]) for env in TINY_SPLIT}
+        super().__init__(data_dir, lambda scan: _list(scan, folders), pipeline, key=test)
+
+
+def _folder(data_dir: Path, env: Corrupted, test: str) -> str:
+    top = test if env.role == "test" else f"{TRAIN_FOLDER}/{env.role}"
+    folder = f"{top}/{env.corruption}/{env.severity}"
+    if not (data_dir / folder).is_dir():
+        raise missing_data("TinyImageNetC", data_dir, f"{folder}/<wnid>/<image>")
+    return folder
+
+
+def _list(scan: Scan, folders: Mapping[Corrupted, str]) -> Listing:
+    found = {env: scan.classes(folder) for env, folder in folders.items()}
+    # One list for all: the classes that most environments of some role have. The published frost
+    # folder is reported to hold all of ImageNet's 1,000.
+    per_role = Counter(env.role for env in found)
+    votes = Counter((env.role, wnid) for env, images in found.items() for wnid in images)
+    classes = sorted({wnid for (role, wnid), n in votes.items() if 2 * n > per_role[role]})
+    if len(classes) != N_CLASSES:
+        scan.notes.append(f"Found {len(classes)} classes; the published data has {N_CLASSES}.")
+    members: Members = {}
+    for env, images in found.items():
+        members[env.role, env.name] = [
+            (path, label) for label, wnid in enumerate(classes) for path in images.get(wnid, ())
+        ]
+        if extra := sorted(images.keys() - set(classes)):
+            scan.notes.append(f"Left out of {folders[env]}, as other classes: {some(extra)}.")
+    return Listing(members, classes)

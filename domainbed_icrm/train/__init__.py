@@ -1,0 +1,1 @@
+"""Training one algorithm on one dataset, with or without a job folder."""

@@ -1,0 +1,85 @@
+"""Choosing the device and the precision."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.train.process import usable_cores
+
+MAX_DEFAULT_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Resources:
+    """How a job runs, as opposed to what it computes."""
+
+    device: str = "auto"
+    threads: int | None = None
+    workers: int | None = None
+    eval_batch_size: int | None = None
+    #: Whether to show a bar. None: in a terminal or a notebook.
+    progress: bool | None = None
+
+    def workers_for(self, device: torch.device) -> int:
+        return default_workers(device) if self.workers is None else self.workers
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """CUDA, then MPS, then the CPU. Under torchrun, each process takes its own GPU."""
+    usable = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if name == "auto":
+        name = next((kind for kind, available in usable.items() if available), "cpu")
+    kind, _, number = name.partition(":")
+    if kind not in ("cpu", *usable) or (number and not number.isdigit()):
+        raise UserError(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
+    if kind in usable and not usable[kind]:
+        raise UserError(f"--device {name}: torch finds no such device here. Use --device cpu.")
+    if kind != "cuda":
+        return torch.device(kind)
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        raise UserError(f"GPU {index} is needed, but {torch.cuda.device_count()} are visible.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
+    checks = (
+        getattr(torch.cpu, f"_is_{unit}_supported", bool) for unit in ("avx512_bf16", "amx_tile")
+    )
+    return device.type == "cpu" and any(check() for check in checks)
+
+
+def choose_precision(asked: str, device: torch.device) -> str:
+    if asked != "auto":
+        return asked
+    return "bf16" if has_fast_bf16(device) else "fp32"
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    if precision == "fp32":
+        return nullcontext()
+    # An update may step its weights and use them again, so their casts must not be cached.
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+
+@contextmanager
+def repeatable_kernels(allow_tf32: bool) -> Iterator[None]:
+    """As in the host, for the length of a job."""
+    with torch.backends.cudnn.flags(
+        torch.backends.cudnn.enabled, benchmark=False, deterministic=True, allow_tf32=allow_tf32
+    ):
+        yield
+
+
+def default_workers(device: torch.device) -> int:
+    """The cores that the computation leaves free."""
+    free = 0 if device.type == "cpu" else usable_cores() - 1
+    return min(MAX_DEFAULT_WORKERS, free // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))

@@ -1,0 +1,168 @@
+"""A job's dataset, with each environment's role and splits."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.hparam_owners import for_checkout, for_plugins
+from domainbed_icrm.data import leaks
+from domainbed_icrm.data.base import EnvironmentDataset
+from domainbed_icrm.data.contents import content_digest, content_keys
+from domainbed_icrm.data.environment import Environment
+from domainbed_icrm.data.splits import Split
+from domainbed_icrm.data.torch_dataset import adopt
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.methods.state import leaving_no_trace, seed_everything
+from domainbed_icrm.records import GIVEN_IN_PYTHON, Overlap, Role
+from domainbed_icrm.seeding import seed_hash
+from domainbed_icrm.settings import Hparams
+from domainbed_icrm.train.job_args import JobArgs
+
+#: Training accuracy is only watched, never reported, so it is taken on a fixed sample.
+SAMPLED_ENVIRONMENTS = 16
+SAMPLED_EXAMPLES = 200
+
+
+@dataclass(frozen=True)
+class JobData:
+    dataset: EnvironmentDataset
+    roles: list[Role]
+    #: For each environment, its non-empty splits by part: "in", and maybe "out" and "uda".
+    splits: list[dict[str, Split]]
+
+    @property
+    def environments(self) -> list[Environment]:
+        return self.dataset.datasets
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint
+
+    @cached_property
+    def content(self) -> str | None:
+        return None if self.dataset.covers_content else content_digest(self.environments)
+
+    @cached_property
+    def overlap(self) -> Overlap | None:
+        keys = content_keys(self.environments)
+        return None if keys is None else leaks.find_overlap(keys, self.roles)
+
+    @cached_property
+    def unseen_classes(self) -> list[str]:
+        if "test" not in self.roles:
+            return []
+        labels = ([split.labels for split in self.parts(role, "in")] for role in ("train", "test"))
+        names = dict(enumerate(self.dataset.class_names))
+        return [str(names.get(c, c)) for c in leaks.unseen_classes(*labels)]
+
+    def indices(self, role: Role) -> list[int]:
+        return [i for i, its_role in enumerate(self.roles) if its_role == role]
+
+    def parts(self, role: Role, part: str) -> list[Split]:
+        return [self.splits[i][part] for i in self.indices(role) if part in self.splits[i]]
+
+    def over(self, dataset: EnvironmentDataset) -> "JobData":
+        """The same roles and splits, of other environments with the same rows."""
+        splits = [
+            {part: replace(split, env=env) for part, split in parts.items()}
+            for env, parts in zip(dataset.datasets, self.splits, strict=True)
+        ]
+        return JobData(dataset, self.roles, splits)
+
+    def spare(self) -> list[Split]:
+        """Where a lone test environment finds another's examples."""
+        return (self.parts("val", "in") or self.parts("train", "in"))[:1]
+
+    def scored_splits(self) -> Iterator[tuple[int, Split]]:
+        train = self.indices("train")
+        sampled = train[:: -(-len(train) // SAMPLED_ENVIRONMENTS)]
+        for i, parts in enumerate(self.splits):
+            for split in parts.values():
+                if self.roles[i] != "train" or split.part != "in":
+                    yield i, split
+                elif i in sampled:
+                    yield i, split.sample(SAMPLED_EXAMPLES)
+
+
+def load_dataset(args: JobArgs, hparams: Hparams) -> EnvironmentDataset:
+    """Seeds as the host does, since its MNIST sets are shuffled and coloured at random."""
+    entry = args.dataset_entry
+    if entry.needs_data_dir and args.data_dir is None:
+        raise UserError(f"{entry.name} needs --data_dir.")
+    dataset_class = entry.load()
+    if entry.fixed_split is False and getattr(dataset_class, "ENVIRONMENTS", None):
+        # Refuse before a slow load where possible; `load_data` checks the other datasets.
+        _check_test_envs(args, len(dataset_class.ENVIRONMENTS))
+    seed_everything(args.seed)
+    host = registry.host()
+    try:
+        with host.opening_data() if host and entry.from_host else nullcontext():
+            given = for_checkout(hparams) if entry.from_host else hparams
+            source = dataset_class(args.data_dir, args.test_envs or [0], given)
+        hparams.update(for_plugins(given))  # A fork's dataset may leave values for its algorithm.
+    except (OSError, RuntimeError, EOFError) as error:
+        cause = " ".join(str(error).split())[:400]
+        raise UserError(f"Cannot load {entry.name} from {args.data_dir}: {cause}") from error
+    return adopt(source, entry.from_host)
+
+
+def load_data(args: JobArgs, hparams: Hparams) -> JobData:
+    data = divide(load_dataset(args, hparams), args, hparams)
+    # Tables need a test environment, but a model that is fitted in Python does not.
+    for role in ("train",) if args.given_data else ("train", "test"):
+        if role not in data.roles:
+            raise UserError(f"{args.dataset} is left with no {role} environment.")
+    if args.task == "domain_adaptation" and not data.parts("test", "uda"):
+        raise UserError("Domain adaptation needs unlabeled examples: raise --uda_holdout_fraction.")
+    return data
+
+
+def divide(dataset: EnvironmentDataset, args: JobArgs, hparams: Hparams) -> JobData:
+    _check_test_envs(args, len(dataset))
+    test_envs = args.test_envs or [0]
+    roles: list[Role] = [
+        env.role or ("test" if i in test_envs else "train")
+        for i, env in enumerate(dataset.datasets)
+    ]
+    splits = []
+    for i, env in enumerate(dataset.datasets):
+        seed = seed_hash(args.trial_seed, 0 if dataset.SHARED_EXAMPLES else i)
+        held, kept = [], Split.whole(env)
+        if env.role is None or (env.role == "train" and hparams.get("train_holdout", True)):
+            out, kept = kept.divide(int(len(env) * args.holdout_fraction), seed, "out")
+            held.append(out)
+        if roles[i] == "test" and (env.role is None or args.uda_holdout_fraction):
+            uda, kept = kept.divide(int(len(kept) * args.uda_holdout_fraction), seed, "uda")
+            held.append(uda)
+        splits.append({split.part: split for split in (kept, *held) if len(split)})
+    return JobData(dataset, roles, splits)
+
+
+def reload_data(args: dict[str, Any], hparams: Hparams, data_dir: str | None = None) -> JobData:
+    """The data of a job that has run, optionally from another folder."""
+    if args.get("val_envs"):
+        raise UserError("The job has a fork's --val_envs, whose splits only the fork can make.")
+    if args["dataset"] == GIVEN_IN_PYTHON:
+        raise UserError("The job's data was given in Python. Score it there, with `evaluate`.")
+    job = JobArgs.from_mapping(args)
+    with leaving_no_trace():
+        return load_data(replace(job, data_dir=data_dir or job.data_dir), hparams)
+
+
+def has_integer_inputs(dataset: EnvironmentDataset) -> bool:
+    with leaving_no_trace():
+        return not dataset[0].load(np.arange(1)).is_floating_point()
+
+
+def _check_test_envs(args: JobArgs, count: int) -> None:
+    test_envs = args.test_envs or []
+    if any(not 0 <= i < count for i in test_envs) or len(set(test_envs)) < len(test_envs):
+        raise UserError(
+            f"--test_envs {' '.join(map(str, test_envs))} is out of range or repeats itself: "
+            f"{args.dataset} has the environments 0 to {count - 1}."
+        )

@@ -1,0 +1,194 @@
+"""The training loop: steps and checkpoints. A `Store` decides what is kept of them."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from domainbed_icrm import notices, records
+from domainbed_icrm.catalogue.hparam_owners import for_checkout
+from domainbed_icrm.data.environment import NON_FINITE
+from domainbed_icrm.errors import DivergedError, UserError
+from domainbed_icrm.eval_context import Evaluator, form_of
+from domainbed_icrm.records import Record
+from domainbed_icrm.train.progress_bar import progress_bar
+from domainbed_icrm.train.recording import facts_of, score_job, summary
+from domainbed_icrm.train.training import Training
+
+#: Steps between the looks that make an accelerator, or the other processes, wait.
+SYNC_EVERY = 20
+
+
+class StoppedError(Exception):
+    """A signal asked the job to stop, and it has saved."""
+
+
+@dataclass
+class Progress:
+    """What a resume point holds besides the algorithm and the random state."""
+
+    steps_done: int = 0
+    #: name -> (sum, count) of what `update` reported since the last checkpoint
+    losses: dict[str, tuple[float, int]] = field(default_factory=dict)
+    #: The latest record, and how many come before it, which version 0.1 needs to resume.
+    record: Record | None = None
+    earlier_records: int = 0
+    best_step: int = -1
+    best_score: float = -math.inf
+
+
+class Store(Protocol):
+    """Only the first process is asked to save."""
+
+    def begin(self, training: Training) -> Progress:
+        """Put the training back where it was, if it has begun before."""
+
+    def save_checkpoint(self, training: Training, progress: Progress, seconds_left: float) -> None:
+        """The weights are those of `progress.record`."""
+
+    def save_pause(self, training: Training, progress: Progress) -> None: ...
+
+    def save_end(self, training: Training, progress: Progress) -> None: ...
+
+
+class Loop:
+    def __init__(
+        self,
+        training: Training,
+        store: Store,
+        stop_requested: Callable[[], bool] = lambda: False,
+        eval_batch_size: int | None = None,
+    ) -> None:
+        self.training, self.store, self.group = training, store, training.group
+        self.stop_requested = stop_requested
+        self.evaluator = Evaluator(
+            training.method,
+            training.args.trial_seed,
+            training.loader,
+            eval_batch_size,
+            form_of(training.method, training.hparams),
+            self._abandon_evaluation_if_asked,
+        )
+        self.progress = Progress()
+        self._unread: list[Mapping[str, Any]] = []
+
+    def run(self, show_progress: bool | None = None) -> None:
+        training, start = self.training, _weight_sum(self.training)
+        self.progress = self.store.begin(training)
+        try:
+            with training.running():
+                self._train(show_progress if self.group.is_main else False)
+        except DivergedError as error:
+            if cause := notices.told(NON_FINITE):
+                raise UserError(f"{cause} Because of them, {error}.") from error
+            raise
+        if self.group.is_main:
+            if _weight_sum(training) == start:
+                notices.warn("training changed no weight; check the hparams.")
+            self.store.save_end(training, self.progress)
+
+    def _train(self, show_progress: bool | None) -> None:
+        n_steps, first = self.training.n_steps, self.progress.steps_done
+        with progress_bar(self.training.args.algorithm, n_steps, first, show_progress) as bar:
+            started = time.monotonic()
+            while True:
+                done = self.progress.steps_done
+                if self._checkpoint_is_due():
+                    pace = (time.monotonic() - started) / max(1, done - first)
+                    self._checkpoint(pace * (n_steps - done) if done > first + 1 else 0)
+                    if self.group.is_main and self.progress.record:
+                        bar.set_postfix_str(summary(self.progress.record))
+                if done == n_steps:
+                    break
+                self._step()
+                bar.update()
+
+    def _step(self) -> None:
+        may_look = self.group.size == 1 or self.progress.steps_done % SYNC_EVERY == 0
+        if may_look and self.group.anyone(self.stop_requested()):
+            self._stop()
+        started = time.perf_counter()
+        losses = self.training.step(self.progress.steps_done)
+        self.progress.steps_done += 1
+        self._unread.append({**losses, "step_time": time.perf_counter() - started})
+        if self.training.device.type == "cpu" or len(self._unread) >= SYNC_EVERY:
+            self._read_losses()
+
+    def _read_losses(self) -> None:
+        unread, self._unread = self._unread, []
+        for age, losses in enumerate(unread, -len(unread)):
+            for name, reported in losses.items():
+                value = float(reported)
+                if math.isfinite(value):
+                    total, count = self.progress.losses.get(name, (0.0, 0))
+                    self.progress.losses[name] = (total + value, count + 1)
+                elif self.group.is_main and ("loss" in name or name == "nll"):
+                    raise DivergedError(
+                        f"{name} was {value} at step {self.progress.steps_done + age}"
+                    )
+
+    def _checkpoint_is_due(self) -> bool:
+        step, record = self.progress.steps_done - 1, self.progress.record
+        on_schedule = step % self.training.checkpoint_freq == 0 or step == self.training.n_steps - 1
+        return step >= 0 and on_schedule and (record is None or record["step"] < step)
+
+    def _checkpoint(self, seconds_left: float) -> None:
+        self._read_losses()
+        abandoned, record = False, {"step": self.progress.steps_done - 1}
+        if self.group.is_main:
+            try:
+                record = self._make_record()
+            except StoppedError:
+                abandoned = True
+        if self.group.anyone(abandoned):
+            self._stop()
+        progress = self.progress
+        progress.earlier_records += progress.record is not None
+        progress.record, progress.losses = record, {}
+        if not self.group.is_main:
+            return
+        score = records.selection_score(record)
+        if score is None or score > progress.best_score:
+            progress.best_step = record["step"]
+            progress.best_score = -math.inf if score is None else score
+        self.store.save_checkpoint(self.training, progress, seconds_left)
+
+    def _make_record(self) -> Record:
+        training, step = self.training, self.progress.steps_done - 1
+        with training.autocast():
+            scores = score_job(self.evaluator, training.data, training.hparams, training.n_steps)
+        scores[records.KEY] |= {
+            "budget": training.budget,
+            "origin": training.origin,
+            "unused_hparams": sorted(training.unused),
+            **facts_of(training.source),
+        }
+        smallest = min(len(parts["in"]) for parts in training.data.splits)
+        on_gpu = training.device.type == "cuda"
+        return {
+            **{name: total / count for name, (total, count) in self.progress.losses.items()},
+            **scores,
+            "step": step,
+            "epoch": step * training.settings.batch_size / smallest,
+            "mem_gb": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0,
+            "args": training.args.to_dict(),
+            "hparams": dict(for_checkout(training.hparams)),
+        }
+
+    def _abandon_evaluation_if_asked(self) -> None:
+        if self.stop_requested():
+            raise StoppedError
+
+    def _stop(self) -> None:
+        self._read_losses()
+        if self.group.is_main:
+            self.store.save_pause(self.training, self.progress)
+        self.group.anyone(True)  # torchrun ends all processes once one has exited.
+        raise StoppedError
+
+
+def _weight_sum(training: Training) -> float:
+    return sum(float(p.detach().abs().sum()) for p in training.algorithm.parameters())

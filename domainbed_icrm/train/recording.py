@@ -1,0 +1,147 @@
+"""Scoring a job's splits, as the part of a record that holds accuracies."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from domainbed_icrm import records
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.evaluation.metrics import Metric, beside_accuracy
+from domainbed_icrm.evaluation.scenario import Scenario
+from domainbed_icrm.evaluation.tally import Score
+from domainbed_icrm.records import Details, Record
+from domainbed_icrm.settings import Hparams, JobSettings
+from domainbed_icrm.train.job_data import JobData
+from domainbed_icrm.version import __version__
+
+
+def score_job(
+    evaluator: Evaluator,
+    data: JobData,
+    hparams: Hparams,
+    n_steps: int,
+    test_sizes: Sequence[int] | None = None,
+    scenario: Scenario | None = None,
+    known: Record | None = None,
+) -> Record:
+    """Test environments under `scenario`, at each of `test_sizes`; every split as in training.
+
+    The latter choose checkpoints and hyperparameters, so they are taken from `known` if given.
+    """
+    settings = JobSettings(hparams)
+    largest, sizes = max(settings.context_sizes), sorted(test_sizes or settings.context_sizes)
+    record: Record = {k: v for k, v in (known or {}).items() if k.endswith("_acc")}
+    tests = score_tests(evaluator, data, sizes, scenario, beside_accuracy())
+    if largest in sizes and scenario is None:
+        record = {
+            f"env{i}_in_acc": s.accuracy[sizes.index(largest)] for i, s in tests.items()
+        } | record
+    rest = [(i, s) for i, s in data.scored_splits() if f"env{i}_{s.part}_acc" not in record]
+    scores = evaluator.score_all([split for _, split in rest], [largest])
+    repeated = {i for i, score in tests.items() if score.repeated_context}
+    for (i, split), score in zip(rest, scores, strict=True):
+        record[f"env{i}_{split.part}_acc"] = score.accuracy[0]
+        repeated |= {i} if score.repeated_context else set()
+    for i, role in enumerate(data.roles):
+        if data.dataset.fixed_split and role != "train":  # Scored whole, under both of the keys.
+            record[f"env{i}_out_acc"] = record[f"env{i}_in_acc"]
+
+    host = registry.host()
+    details: Details = {
+        "format": records.FORMAT,
+        "version": __version__,
+        "host": host.commit if host else None,
+        "preset": settings.preset,
+        "backbone": settings.backbone,
+        "precision": settings.precision,
+        "fingerprint": data.fingerprint,
+        "variant": data.dataset.variant,
+        "fixed_split": data.dataset.fixed_split,
+        "environments": [env.name for env in data.environments],
+        "roles": data.roles,
+        "n_steps": n_steps,
+        "context_sizes": sizes,
+        "context_acc": {str(i): score.accuracy for i, score in tests.items()},
+        "repeated_context": sorted(repeated),
+        "short_context": [i for i, score in tests.items() if score.short_context],
+        "uses_context": evaluator.method.uses_context,
+        "uses_labels": evaluator.method.uses_labels,
+        "form": evaluator.form,
+        "official": _official(data, tests, len(sizes)),
+    }
+    if metrics := _by_metric(tests):
+        details["metrics"] = metrics
+    if scenario and scenario.queries_meet and evaluator.method.uses_context:
+        details["queries_meet"] = True
+    return record | {records.KEY: details}
+
+
+def score_tests(
+    evaluator: Evaluator,
+    data: JobData,
+    sizes: Sequence[int],
+    scenario: Scenario | None,
+    metrics: Mapping[str, Metric],
+) -> dict[int, Score]:
+    scores = evaluator.score_all(data.parts("test", "in"), sizes, scenario, data.spare(), metrics)
+    return dict(zip(data.indices("test"), scores, strict=True))
+
+
+def _by_metric(tests: Mapping[int, Score]) -> dict[str, dict[str, list[float | None]]]:
+    found: dict[str, dict[str, list[float | None]]] = {}
+    for i, score in tests.items():
+        for name, values in score.metrics.items():
+            # Six digits: all of them would double the size of a record.
+            short = [float(f"{value:.6g}") if math.isfinite(value) else None for value in values]
+            found.setdefault(name, {})[str(i)] = short
+    return found
+
+
+def facts_of(data: JobData) -> Record:
+    """The part of a record's details that is about the data's content."""
+    return {"content": data.content, "overlap": data.overlap, "unseen_classes": data.unseen_classes}
+
+
+def _official(data: JobData, tests: dict[int, Score], n_sizes: int) -> dict[str, list[float]]:
+    if any(not np.array_equal(s.indices, np.arange(len(s.env))) for s in data.parts("test", "in")):
+        return {}  # A benchmark's own metrics are defined on its whole test set.
+    by_size = [
+        data.dataset.official_metrics({i: score.predictions[column] for i, score in tests.items()})
+        for column in range(n_sizes)
+    ]
+    return {name: [float(metrics[name]) for metrics in by_size] for name in by_size[0]}
+
+
+def summary(record: Record) -> str:
+    """One line, however many environments there are."""
+    details = record[records.KEY]
+    words = [f"{name} {record[name]:.4f}" for name in ("loss",) if name in record]
+    if (score := records.selection_score(record)) is not None:
+        words.append(f"{'val' if 'val' in details['roles'] else 'held-out'} {100 * score:.1f}")
+    if not details["context_acc"]:
+        return "  ".join(words)
+    by_size = list(zip(*details["context_acc"].values(), strict=True))
+    columns = list(zip(details["context_sizes"], by_size, strict=True))
+    ends = dict([columns[0], columns[-1]] if details["uses_context"] else columns[:1])
+    words += [f"test@{size} {100 * fmean(accuracies):.1f}" for size, accuracies in ends.items()]
+    return "  ".join([*words, f"worst {100 * min(by_size[-1]):.1f}"])
+
+
+def history_line(record: Record) -> dict[str, Any]:
+    """A checkpoint's numbers under plain names, with accuracies in percent."""
+    line = {"step": record["step"]}
+    line |= {k: v for k, v in record.items() if isinstance(v, float) and not k.endswith("_acc")}
+    if details := record.get(records.KEY):
+        if (score := records.selection_score(record)) is not None:
+            line["validation"] = 100 * score
+        by_size = zip(*details["context_acc"].values(), strict=True)
+        for size, accuracies in zip(details["context_sizes"], by_size, strict=False):
+            line |= {
+                f"test@{size}": 100 * fmean(accuracies),
+                f"worst@{size}": 100 * min(accuracies),
+            }
+    return line

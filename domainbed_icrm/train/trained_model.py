@@ -1,0 +1,195 @@
+"""A trained model, ready to predict."""
+
+from __future__ import annotations
+
+import copy
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from domainbed_icrm import records
+from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.declarations import plugin_specs
+from domainbed_icrm.catalogue.hparam_owners import HOSTS, contested, for_plugins
+from domainbed_icrm.catalogue.hparams import with_defaults
+from domainbed_icrm.data.pictures import open_image
+from domainbed_icrm.data.preprocessing import Preprocessing
+from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.methods.inputs import as_inputs, blame_inputs
+from domainbed_icrm.methods.scoring import as_method
+from domainbed_icrm.methods.state import leaving_no_trace, load_weights
+from domainbed_icrm.methods.stream import Stream
+from domainbed_icrm.methods.wrapper import Wrapper
+from domainbed_icrm.records import Record
+from domainbed_icrm.settings import Hparams
+from domainbed_icrm.train import model_file
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class TrainedModel(nn.Module):
+    """What `fit` and `load` give. Inputs are tensors on any device, or arrays, or lists."""
+
+    method: Any
+
+    def __init__(self, saved: dict[str, Any], overrides: Hparams | None = None) -> None:
+        """From what a model file holds. `overrides` change settings that act at test time."""
+        super().__init__()
+        extra, name = saved.get(records.KEY, {}), _trained_by(saved)
+        self.args: dict[str, Any] = saved["args"]
+        self._described = _plain(saved | {"model_dict": None})
+        stored = _stored_hparams(self._described) | (overrides or {})
+        self.hparams = hparams = with_defaults(name, self.args["dataset"], stored)
+        self.input_shape = tuple(saved["model_input_shape"])
+        #: The record of this checkpoint; None for a model that the host saved.
+        self.record: Record | None = extra.get("record")
+        #: A line of `history` for each checkpoint.
+        self.checkpoints: list[dict[str, Any]] = self._described.pop("history", [])
+        n_classes = saved["model_num_classes"]
+        self.class_names: list[str] = extra.get("class_names", [str(i) for i in range(n_classes)])
+        #: For a model of a table: the columns that it reads, in order.
+        self.feature_names: list[str] | None = extra.get("feature_names")
+        self.preprocessing = None
+        if steps := extra.get("preprocessing"):
+            self.preprocessing = Preprocessing(
+                **steps | {k: tuple(steps[k]) for k in ("mean", "std")}
+            )
+        sizes = (self.input_shape, n_classes, saved["model_num_domains"])
+        # The saved weights replace pretrained ones, so fetch none; the host gives no such choice.
+        blank = {} if hparams["backbone"] == "host" else {"weights": "none"}
+        with leaving_no_trace():
+            self.algorithm = registry.algorithm(name).load()(*sizes, hparams | blank)
+        load_weights(self.algorithm, saved["model_dict"])
+        # Not a submodule, or `state_dict` would list every weight twice.
+        vars(self)["method"] = as_method(self.algorithm, self.input_shape)
+        if extra.get("integer_inputs"):
+            self.method.takes_integers = True
+        self.eval()
+        self.method.eval()
+
+    def __repr__(self) -> str:
+        step = f", step {self.record['step']}" if self.record else ""
+        return f"TrainedModel({self.args['algorithm']} on {self.args['dataset']}{step})"
+
+    @property
+    def history(self) -> DataFrame:
+        """A row for each checkpoint: losses, and validation and test accuracies in percent."""
+        import pandas as pd
+
+        return pd.DataFrame(self.checkpoints)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """One safetensors file, which `load` opens."""
+        contents = {"model_dict": self.algorithm.state_dict(), "history": self.checkpoints}
+        model_file.write(Path(path).expanduser(), self._described | contents)
+
+    def preprocess(self, *images: Image.Image | str | PathLike[str]) -> Tensor:
+        """Pictures or image files -> a batch, prepared as the dataset prepared its own."""
+        if self.preprocessing is None:
+            raise UserError(f"{self.args['dataset']} has no image preprocessing; pass tensors.")
+        opened = (i if isinstance(i, Image.Image) else open_image(Path(i)) for i in images)
+        return torch.stack([self.preprocessing(image) for image in opened])
+
+    @torch.no_grad()
+    def predict(self, x: Any, context: Any = None, context_labels: Any = None) -> Tensor:
+        """Logits [n, classes]. Each row sees the context and itself, never another row.
+
+        `context_labels` are columns of the logits, or texts from `class_names`.
+        """
+        given = {"x": self.inputs(x, "x")}
+        if context is not None and len(context):
+            given["context"] = self.inputs(context, "context")
+        labels = (
+            None if context_labels is None else self._classes(context_labels).to(given["x"].device)
+        )
+        logits = blame_inputs(self.method.predict(*given.values(), context_labels=labels), given)
+        return logits if isinstance(x, Tensor) else logits.cpu()
+
+    forward = predict
+
+    def stream(self, window: int | None = None, stride: int = 1) -> Stream:
+        """For inputs that arrive one by one: each has the up to `window` before it as context."""
+        return self.method.stream(window, stride)
+
+    def attention(self, query: Any, context: Any) -> Tensor:
+        """One input's weights [layers, heads, len(context) + 1] on its context, then on itself."""
+        x = self.inputs(query, "query").reshape(1, *self.input_shape)
+        return torch.stack(self._attend(x, context)[1])[:, :, 0]
+
+    def embed(self, x: Any, context: Any = None) -> Tensor:
+        """The GPT-2's last hidden states [n, n_embd]."""
+        x = self.inputs(x, "x")
+        return self._attend(x, x[:0] if context is None else context)[0]
+
+    def export(self) -> nn.Module:
+        """A copy of the bare algorithm; a wrapper's layers are folded into its weights."""
+        wrapped = isinstance(self.algorithm, Wrapper)
+        return self.algorithm.export() if wrapped else copy.deepcopy(self.algorithm)
+
+    def inputs(self, x: Any, name: str) -> Tensor:
+        """As the method takes them."""
+        if self.feature_names and hasattr(x, "columns"):
+            columns = {str(column): column for column in x.columns}
+            if missing := [feature for feature in self.feature_names if feature not in columns]:
+                raise UserError(f"{name} lacks the columns {listing(missing)}.")
+            x = x[[columns[feature] for feature in self.feature_names]]
+        found = as_inputs(x, name, self, self.method.takes_integers)
+        return found[:, None] if found.ndim == 1 and self.input_shape == (1,) else found
+
+    @torch.no_grad()
+    def _attend(self, x: Tensor, context: Any) -> tuple[Tensor, list[Tensor]]:
+        context = self.inputs(context, "context")
+        self.method.check_inputs(x, "x")
+        self.method.check_inputs(context, "context")
+        self.method.check_context_size(len(context))
+        return self.method.attend(x, context)
+
+    def _classes(self, labels: Any) -> Tensor:
+        column = {name: number for number, name in enumerate(self.class_names)}
+        given = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels).ravel().tolist()
+        found = [column.get(label, -1) if isinstance(label, str) else label for label in given]
+        for label, number in zip(given, found, strict=True):
+            if number not in range(len(self.class_names)):
+                raise UserError(
+                    f"context_labels holds {label!r}, which is neither in class_names nor a "
+                    f"number from 0 to {len(self.class_names) - 1}."
+                )
+        return torch.tensor(found, dtype=torch.int64)
+
+
+def _plain(saved: dict[str, Any]) -> dict[str, Any]:
+    """The host's draws may be numpy's numbers."""
+    values = saved["model_hparams"].items()
+    return saved | {
+        "model_hparams": {k: v.item() if isinstance(v, np.generic) else v for k, v in values}
+    }
+
+
+def _stored_hparams(saved: dict[str, Any]) -> Hparams:
+    stored = saved["model_hparams"]
+    if records.KEY not in saved:  # The checkout's own job: every name in it is the checkout's.
+        theirs = contested(stored.keys() & plugin_specs())
+        stored = {HOSTS * (key in theirs) + key: value for key, value in stored.items()}
+        stored["backbone"] = "host"
+    return for_plugins(stored)
+
+
+def _trained_by(saved: dict[str, Any]) -> str:
+    """Here the name may mean a fork's method, or ours, where in training it meant the other."""
+    name: str = saved["args"]["algorithm"]
+    wrapper = registry.wrapper_of(name)
+    inner = name.removesuffix(wrapper.suffix) if wrapper else name
+    own = [e for owner, e in registry.owned_entries("algorithm") if owner == registry.DISTRIBUTION]
+    if inner not in [entry.name for entry in own if not entry.stand_in]:
+        return name
+    if records.KEY in saved and saved[records.KEY].get("built_in", True):
+        return registry.algorithm(registry.PREFIX + name).name
+    if registry.is_built_in("algorithm", inner):
+        raise UserError(f"This model's {name} is a fork's or a plugin's own. Load it beside that.")
+    return name

@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest lint install
+.PHONY: demo test test-quick test-oldest lint install
 
 demo: install
 	$(BIN)/domainbed-icrm demo
 
 test: .venv/dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-quick: .venv/dev-installed
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
 
 test-oldest: .venv-oldest/installed .venv/installed
 	ICRM_TEST_PYTHON=$(BIN)/python .venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(TESTS)

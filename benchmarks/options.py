@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from timing import in_new_process, median_seconds, peak_megabytes
-from torch import nn
 
 import domainbed_icrm as icrm
 from domainbed_icrm.data.environment import ArrayEnvironment
@@ -54,25 +53,12 @@ def step_seconds(fused: bool = True, **hparams: object) -> float:
     return median_seconds(lambda: training.step(0), 30)
 
 
-@torch.no_grad()
-def batch_norm_folding_gain() -> float:
-    layers, x = release_model().featurizer.layers, torch.rand(128, 1, 28, 28)
-    plain = median_seconds(lambda: layers(x), 5)
-    for i in (0, 3):
-        layers[i], layers[i + 1] = (
-            nn.utils.fuse_conv_bn_eval(layers[i], layers[i + 1]),
-            nn.Identity(),
-        )
-    return plain / median_seconds(lambda: layers(x), 5)
-
-
 def main() -> None:
     base, *larger = (in_new_process("options.py", *n) for n in ((1, 400), (1, 4000), (10, 400)))
     print(f"Evaluation of 400 queries: {base['seconds']:.2f} s, {base['megabytes']:.0f} MB")
     for what, result in zip(("queries", "environments"), larger, strict=True):
         time_ratio, memory_ratio = (result[key] / base[key] for key in ("seconds", "megabytes"))
         print(f"  10x the {what}: {time_ratio:.1f}x the time, {memory_ratio:.2f}x the memory")
-    print(f"BatchNorm folding, release backbone: {batch_norm_folding_gain():.2f}x")
     plain = step_seconds()
     print(f"Fused Adam, quick step: {step_seconds(fused=False) / plain:.2f}x")
     print(f"freeze_backbone, quick step: {plain / step_seconds(freeze_backbone=True):.2f}x")

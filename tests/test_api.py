@@ -46,16 +46,6 @@ def model(data):
     return icrm.fit("ICRM", data, **QUICK | {"steps": 30, "checkpoint_freq": 10})
 
 
-@pytest.mark.slow
-def test_icrm_gains_15_points_from_50_examples_of_an_unseen_site():
-    data = Domains.from_arrays(*sites(60, 200), test=range(50, 60), val=range(45, 50))
-    model = icrm.fit("ICRM", data, preset="quick", steps=800)
-    accuracy = (
-        icrm.evaluate(model, data, [0, 50], metrics="accuracy").groupby("context").value.mean()
-    )
-    assert accuracy[50] - accuracy[0] >= 15
-
-
 @pytest.mark.parametrize("name", ["ICRM", "VREx_MAP"])
 def test_fit_and_train_give_the_same_weights_with_or_without_a_folder(name, tmp_path):
     flags = ("--seed", 5, "--trial_seed", 2, "--hparams_seed", 1)

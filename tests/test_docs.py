@@ -1,5 +1,6 @@
 """The manual's commands work."""
 
+import json
 import re
 import shlex
 
@@ -30,9 +31,46 @@ def commands(page, language):
 def test_self_contained_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert [cli(*command).ok() for command in commands(page, "sh")]
-    if page.name == "quickstart.md":
-        (code,) = blocks(page, "python")
-        exec(code, {})
+
+
+@pytest.mark.slow
+def test_the_ten_lines_gain_15_points_from_50_examples():
+    (code,) = blocks(ROOT / "docs" / "quickstart.md", "python")
+    assert len(code.splitlines()) <= 10
+    exec(code, names := {})
+    accuracy = names["scores"].groupby("context").value.mean()
+    assert accuracy[50] - accuracy[0] >= 15
+
+
+def test_the_api_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (code,) = blocks(ROOT / "docs" / "api.md", "python")
+    exec(code, {})
+    assert re.search(r"other +10 +accuracy +\d", capsys.readouterr().out)
+
+
+def test_the_plugin_page_quotes_the_examples():
+    for block in blocks(ROOT / "docs" / "plugins.md", "python"):
+        name, code = block.removeprefix("# ").split("\n", 1)
+        assert code in (ROOT / "examples" / name.split("/")[0] / name).read_text()
+
+
+@pytest.mark.slow
+def test_the_notebook_shows_progress_and_what_its_text_claims(tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MPLBACKEND")
+    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", 4)
+    notebook.cells.append(nbformat.v4.new_code_cell("print(curves.loc[50].tolist())"))
+    nbclient.NotebookClient(notebook).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert "ICRM: 100%" in "".join(output.get("text", "") for output in outputs)
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    erm, icrm, misled, adapted = json.loads(outputs[-1].text)
+    assert min(icrm, adapted) > max(erm, misled) + 15
 
 
 @by_page

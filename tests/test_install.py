@@ -48,6 +48,20 @@ def test_a_third_partys_plugin_is_swept_from_a_wheel_without_a_host(wheel, tmp_p
     )
 
 
+def test_the_other_examples_add_a_variant_a_scenario_and_a_metric(wheel, tmp_path):
+    examples = [ROOT / "examples" / name for name in ("smooth_icrm", "one_class")]
+    interpreter = environment(tmp_path / "env", wheel, *examples)
+
+    def command(*words):
+        return python("-m", "domainbed_icrm", *words, cwd=tmp_path, executable=interpreter).ok().out
+
+    job = ["--algorithm", "SmoothICRM", "--dataset", "GaussianShift", "--hparams", tiny()]
+    command("train", *job, "--steps", 1, "--output_dir", "out")
+    command("evaluate", "--input_dir", "out", "--scenario", "one_class")
+    table = command("collect", "--input_dir", "out", "--metrics", "brier", "--format", "csv")
+    assert "SmoothICRM (one_class:rank=0),validation,,avg_brier,4,0." in table
+
+
 def test_the_main_job_from_a_git_url_beside_the_host(checkout, tmp_path):
     if subprocess.run(["git", "-C", ROOT, "rev-parse"], capture_output=True).returncode:
         pytest.skip("this copy of the project is not a git clone")

@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--read_all", action="store_true", help="decode every image, and name those that fail"
     )
+    parser.add_argument("--hparams", help="JSON with those that the dataset reads, as encoding")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"{entry.name} needs --data_dir.")
     if args.examples is not None and args.examples < 1:
         raise UserError(f"--examples must be at least 1, not {args.examples}.")
+    values = hparams.resolve(BASELINE, entry.name, hparams.parse(args.hparams))
 
     from domainbed_icrm.sources.prepare.recipe import Request, prepare, recipe_of
 
@@ -62,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         args.examples,
     )
     prepare(entry.name, recipe_of(dataset_class), request)
-    dataset = dataset_class(args.data_dir, [], hparams.resolve(BASELINE, entry.name))
+    dataset = dataset_class(args.data_dir, [], values)
     pixel_keys = _read_examples(dataset, args.read_all)
     _describe(entry.name, dataset)
     _warn_of_leaks(dataset, pixel_keys if args.read_all else None)

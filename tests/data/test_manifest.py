@@ -9,6 +9,7 @@ import domainbed_icrm as icrm
 from domainbed_icrm import UserError
 from domainbed_icrm.sources.manifest import NO_VALUE, Row, read_manifest
 from tests.data.layouts import open_dataset, put
+from tests.helpers import cli
 
 CLEAN = "path,label,domain\na/1.png,café,north\nb/2.png,thé,south\n"
 ROWS = [Row("a/1.png", "café", "north"), Row("b/2.png", "thé", "south")]
@@ -115,7 +116,15 @@ def test_the_encoding_option_reads_what_the_usual_ones_cannot(tmp_path, encoding
     path = put(tmp_path / "list.csv", text.encode(encoding))
     assert open_dataset("ImageDomains", path, encoding=encoding).class_names == ["кот", "пёс"]
     assert icrm.Domains.from_folder(path, encoding=encoding).sample.ENVIRONMENTS == ["день", "ночь"]
-    for wrong, words in (("ascii", "name its encoding"), ("cp125", "unknown encoding"), ("hex", "text")):
+    option = f'{{"encoding": "{encoding}"}}'
+    assert (
+        "ночь" in cli("prepare", "ImageDomains", "--data_dir", path, "--hparams", option).ok().out
+    )
+    for wrong, words in (
+        ("ascii", "name its encoding"),
+        ("cp125", "unknown encoding"),
+        ("hex", "text"),
+    ):
         with pytest.raises(UserError, match=words):
             open_dataset("ImageDomains", path, encoding=wrong)
 

@@ -33,10 +33,10 @@ def report_first_step(*_: object) -> None:
     os._exit(0)
 
 
-def in_new_process(script: str, *args: object) -> dict[str, Any]:
+def in_new_process(script: str, *args: object, env: Any = None) -> dict[str, Any]:
     """Run a script of this folder; its last line of output is JSON."""
     command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, args)]
-    return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+    return json.loads(subprocess.check_output(command, text=True, env=env).splitlines()[-1])
 
 
 def verdict(label: str, figure: str, met: bool) -> bool:

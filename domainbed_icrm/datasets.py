@@ -21,6 +21,7 @@ def _dataset(name: str, module: str, summary: str, defaults: Defaults, **more: A
     return DatasetEntry(name, f"domainbed_icrm.{module}:{name}", summary, defaults=defaults, **more)
 
 
+DIGIT = (1, 28, 28)
 _CATALOGUE = [
     _dataset(
         "FEMNIST",
@@ -28,6 +29,8 @@ _CATALOGUE = [
         "handwritten characters; an environment is a writer",
         handwriting(envs_per_step=10, quick_steps=3000),
         small_images=True,
+        input_shape=DIGIT,
+        n_train_envs=262,
     ),
     _dataset(
         "RareGroupRotatedMNIST",
@@ -35,6 +38,8 @@ _CATALOGUE = [
         "MNIST at 14 angles, the larger ones rare in training",
         rare_groups,
         small_images=True,
+        input_shape=DIGIT,
+        n_train_envs=14,
     ),
     _dataset(
         "RotatedDigits",
@@ -43,6 +48,8 @@ _CATALOGUE = [
         handwriting(envs_per_step=0, quick_steps=2000, train_holdout=True),
         small_images=True,
         needs_data_dir=False,
+        input_shape=DIGIT,
+        n_train_envs=12,
     ),
     _dataset(
         "GaussianShift",
@@ -51,6 +58,8 @@ _CATALOGUE = [
         vectors,
         small_images=True,
         needs_data_dir=False,
+        input_shape=(2,),
+        n_train_envs=33,
     ),
     _dataset(
         "ColoredMNISTShift",
@@ -59,72 +68,85 @@ _CATALOGUE = [
         colored_mnist_shift,
         separate_tests=True,
         small_images=True,
+        input_shape=(2, 28, 28),
+        n_train_envs=2,
     ),
     _dataset(
         "CIFAR10C",
         "sources.cifar10c",
         "CIFAR-10; an environment is a corruption at one severity",
         paper_pictures(image_size=32, envs_per_step=10),
+        n_train_envs=56,
     ),
     _dataset(
         "TinyImageNetC",
         "sources.tiny_imagenet_c",
         "Tiny ImageNet; an environment is a corruption at one severity",
         paper_pictures(image_size=64, envs_per_step=10),
+        n_train_envs=51,
     ),
     _dataset(
         "ImageNetR",
         "sources.imagenet_r",
         "200 ImageNet classes; an environment is a rendition",
         paper_pictures(image_size=224, envs_per_step=0),
+        n_train_envs=9,
     ),
     _dataset(
         "Camelyon17",
         "host.wilds.datasets",
         "WILDS tissue patches; an environment is a hospital",
         paper_pictures(image_size=224, envs_per_step=0),
+        n_train_envs=3,
     ),
     _dataset(
         "IWildCam",
         "host.wilds.datasets",
         "WILDS camera traps; an environment is a camera",
         paper_pictures(image_size=224, envs_per_step=4),
+        n_train_envs=243,
     ),
     _dataset(
         "FMoW",
         "host.wilds.datasets",
         "WILDS satellite images; an environment is a year",
         paper_pictures(image_size=224, envs_per_step=4),
+        n_train_envs=11,
     ),
     _dataset(
         "RxRx1",
         "host.wilds.datasets",
         "WILDS cell images; an environment is an experiment",
         paper_pictures(image_size=256, envs_per_step=4),
+        n_train_envs=33,
     ),
     _dataset(
         "ColoredCOCO",
         "sources.coco_backgrounds",
         "COCO objects on colours that give the class away in training",
         domainbed_pictures(image_size=64, backbone="resnet8", weights="none"),
+        n_train_envs=2,
     ),
     _dataset(
         "COCOPlaces",
         "sources.coco_backgrounds",
         "COCO objects in places that give the class away in training",
         domainbed_pictures(image_size=64, backbone="resnet8", weights="none"),
+        n_train_envs=2,
     ),
     _dataset(
         "NICO",
         "sources.ood_bench",
         "animals and vehicles, whose surroundings are swapped at test time",
         domainbed_pictures(image_size=224, backbone="resnet18", weights="none"),
+        n_train_envs=2,
     ),
     _dataset(
         "CelebABlond",
         "sources.ood_bench",
         "blond hair, which goes with sex in training only",
         domainbed_pictures(image_size=224, backbone="resnet18"),
+        n_train_envs=2,
     ),
     _dataset(
         "ImageDomains",

@@ -118,6 +118,9 @@ class DatasetEntry(Entry):
     #: True if its test environments are degrees of one shift, whose mean says little.
     separate_tests: bool = False
     from_host: bool = False
+    #: For estimates without the data. No shape means colour pictures of `image_size`.
+    input_shape: tuple[int, ...] | None = None
+    n_train_envs: int | None = None
     #: From a preset's name to the hyperparameters that the dataset adds, or has defaults for.
     defaults: Callable[[str], Mapping[str, Hparam]] | None = None
 
@@ -163,6 +166,8 @@ class LauncherEntry(Entry):
 
     #: True if it returns only when the jobs have ended, so an unfinished job is a failure.
     waits: bool = False
+    #: True if it can take a `gpus_per_job` below 1.
+    shares_gpus: bool = False
 
 
 class Host(Protocol):

@@ -2,7 +2,8 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -44,3 +45,15 @@ def listing(names: Iterable[str], limit: int = 6) -> str:
     unique = list(dict.fromkeys(names))
     more = f" and {len(unique) - limit} more" if len(unique) > limit else ""
     return ", ".join(unique[:limit]) + more
+
+
+@contextmanager
+def out_of_memory_means(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Only CUDA's has a class of its own.
+        if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
+            raise
+        cause = ". ".join(str(error).split(". ")[:2])[:300].rstrip(".")
+        raise UserError(f"The device ran out of memory ({cause}). {remedy}") from error

@@ -13,16 +13,20 @@ from torch import Tensor
 
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.splits import Split
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import UserError, out_of_memory_means
 from domainbed_icrm.evaluation.metrics import Metric
-from domainbed_icrm.evaluation.passes import Passes
+from domainbed_icrm.evaluation.packing import Round
+from domainbed_icrm.evaluation.passes import Answered, Passes
 from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage, block_size
 from domainbed_icrm.evaluation.scenarios import InBatches, Other, Usual
-from domainbed_icrm.evaluation.tally import Score, Tally, checked_plan
+from domainbed_icrm.evaluation.tally import Score, Scoresheet, checked_plan
 from domainbed_icrm.methods.predictor import Predictor, evaluating
 from domainbed_icrm.methods.state import leaving_no_trace
 
 __all__ = ["Block", "Evaluator", "Score", "block_size", "form_of", "plan_blocks"]
+
+#: A job has two: its test environments, and the rest.
+MAX_KEPT_PLANS, MAX_KEPT_INDICES = 2, 2**23
 
 
 @dataclass
@@ -38,6 +42,8 @@ class Evaluator:
     form: str = "protocol"
     #: Called between passes; it may raise to abandon the evaluation.
     heartbeat: Callable[[], None] = lambda: None
+    #: Draws are the same at every checkpoint, so a job packs its blocks once.
+    _packed: dict[object, list[Round]] = field(default_factory=dict, init=False, repr=False)
 
     def score_all(
         self,
@@ -48,17 +54,27 @@ class Evaluator:
         metrics: Mapping[str, Metric] | None = None,
     ) -> list[Score]:
         """A scenario may draw on all of `splits` and, if there is only one, on `spare`."""
+        return self.start(splits, sizes, scenario, spare, metrics)()
+
+    def start(
+        self,
+        splits: Sequence[Split],
+        sizes: Sequence[int],
+        scenario: Scenario | None = None,
+        spare: Sequence[Split] = (),
+        metrics: Mapping[str, Metric] | None = None,
+    ) -> Callable[[], list[Score]]:
+        """`score_all` in two halves: only the function that this gives waits for the device."""
         if not splits:
-            return []
+            return list
         if len(sizes) > 1 and not self.method.uses_context:
-            alone = self.score_all(splits, [0], metrics=metrics)
-            return [score.at_every_size(len(sizes)) for score in alone]
+            alone = self.start(splits, [0], metrics=metrics)
+            return lambda: [score.at_every_size(len(sizes)) for score in alone()]
         stage = Stage(splits, self.trial_seed, spare)
-        tallies = [Tally(split, len(sizes), metrics or {}) for split in splits]
-        for block, logits in self._run(stage, sizes, scenario):
-            for number, rows, places in stage.locate(block.queries):
-                tallies[number].add(block, rows, logits[:, places])
-        return [tally.score for tally in tallies if tally.score]
+        sheet = Scoresheet(stage, len(sizes), metrics or {})
+        for answered in self._run(stage, sizes, scenario):
+            sheet.add(answered)
+        return sheet.scores
 
     def score(self, split: Split, sizes: Sequence[int], other: Split | None = None) -> Score:
         """With `other`, the contexts come from that split instead."""
@@ -69,22 +85,31 @@ class Evaluator:
     ) -> Iterator[tuple[Block, Tensor]]:
         """Each block, with its logits [columns, queries, classes]. Use it up before going on."""
         scenario, spare = _drawing_on(other)
-        for block, logits in self._run(Stage([split], self.trial_seed, spare), sizes, scenario):
-            yield _within_splits(block, split, other), logits
+        for blocks, logits in self._run(Stage([split], self.trial_seed, spare), sizes, scenario):
+            for number, block in enumerate(blocks):
+                yield _within_splits(block, split, other), logits[:, number, : len(block.queries)]
 
     def _run(
         self, stage: Stage, sizes: Sequence[int], scenario: Scenario | None
-    ) -> Iterator[tuple[Block, Tensor]]:
+    ) -> Iterator[Answered]:
         method = self.method
         method.check_context_size(max(sizes))
         if self.form == "batch" and scenario:
             raise UserError("The batch form takes its context from the query's own batch only.")
+        key: tuple[object, ...] = (
+            *stage.splits,
+            len(stage.scored),
+            tuple(sizes),
+            scenario,
+            self.trial_seed,
+        )
         scenario = scenario or (InBatches() if self.form == "batch" else Usual())
         with (
             torch.no_grad(),
             evaluating(method),
             leaving_no_trace(method),
             method.guarded() as undo,
+            out_of_memory_means("Lower --eval_batch_size, or the largest of context_sizes."),
         ):
 
             def between() -> None:
@@ -92,10 +117,24 @@ class Evaluator:
                 undo()
 
             passes = Passes(method, stage, self.loader, self.batch_size, between)
-            if method.uses_context and max(sizes):
-                yield from passes.of(checked_plan(scenario, stage, list(sizes)))
-            else:
+            blocks = checked_plan(scenario, stage, list(sizes))
+            if not (method.uses_context and max(sizes)):
                 yield from passes.without_context(len(sizes))
+            elif scenario.queries_meet or not passes.blockwise:
+                yield from passes.one_by_one(blocks)
+            else:
+                key += (method, passes.width, passes.device)
+                for packed in self._packed.get(key) or self._keeping(key, passes.pack(blocks)):
+                    yield from passes.of_round(packed)
+
+    def _keeping(self, key: object, rounds: Iterator[Round]) -> Iterator[Round]:
+        kept: list[Round] = []
+        n_indices = 0
+        for packed in rounds:
+            n_indices += packed.n_indices
+            kept = [*kept, packed] if n_indices <= MAX_KEPT_INDICES else []
+            yield packed
+        self._packed = dict(list(self._packed.items())[1 - MAX_KEPT_PLANS :]) | {key: kept}
 
 
 def form_of(method: Predictor, hparams: Mapping[str, Any]) -> str:

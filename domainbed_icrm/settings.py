@@ -195,6 +195,8 @@ class JobSettings(DomainBedSettings):
     context_sizes = Setting([0, 25, 50, 75, 100], CONTEXT_SIZES)
     envs_per_step = Setting(0, integer(0))
     examples_per_step = Setting[int | None](None, optional(integer(1, 10**7)))
+    examples_per_pass = Setting(0, integer(0))
+    cuda_graph = Setting(False, BOOLEAN)
     backbone = Setting("host", TEXT)
     weights = Setting("pretrained", TEXT)
     feature_dropout = Setting(0.0, BELOW_ONE)

@@ -15,7 +15,7 @@ HAS_SAFE_GLOBALS = torch.__version__ >= "2.6"
 
 def is_autocasting(device: torch.device) -> bool:
     if torch.__version__ >= "2.4":
-        return torch.is_autocast_enabled(device.type)
+        return device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.is_autocast_cpu_enabled() if device.type == "cpu" else torch.is_autocast_enabled()
 
 

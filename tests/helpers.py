@@ -95,8 +95,8 @@ def forget_host():
 
 
 def outcome(folder):
-    """A job's records, without timings and paths."""
+    """A job's records, without timings, memory and paths."""
     return [
-        record | {"step_time": None, "args": record["args"] | {"output_dir": None}}
+        record | {"step_time": None, "mem_gb": None, "args": record["args"] | {"output_dir": None}}
         for record in records(folder)
     ]

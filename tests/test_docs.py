@@ -68,7 +68,8 @@ def test_the_notebook_shows_progress_and_what_its_text_claims(tmp_path, monkeypa
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert "ICRM: 100%" in "".join(output.get("text", "") for output in outputs)
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    warnings = [output.text for output in outputs if output.get("name") == "stderr"]
+    assert [text for text in warnings if "IProgress" not in text] == []  # torch imports tqdm.auto.
     erm, icrm, misled, adapted = json.loads(outputs[-1].text)
     assert min(icrm, adapted) > max(erm, misled) + 15
 
@@ -87,6 +88,7 @@ def test_other_commands_parse_and_links_lead_somewhere(page):
 
 def test_the_sweeps_plan_the_jobs_that_the_manual_counts(host, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("domainbed_icrm.cli.sweep.memory_by_job", lambda jobs: [None] * len(jobs))
     counts = set()
     for page in PAGES:
         for command in commands(page, "console"):

@@ -229,7 +229,7 @@ def test_a_forks_flag_never_routes_and_is_explained_when_something_else_does(for
         shown = python("-m", "domainbed.scripts.train", "--algorithm", "ICRM", flag, 2, cwd=root)
         shown.refused(f"{flag} is a flag of this checkout's", "--algorithm ICRM", "Leave it out")
     cli("train", "--val_envs", 2).refused("--val_envs is a flag of this checkout's")
-    assert "--val_envs, --wandb, which a routed command refuses" in cli("doctor").ok().out
+    assert "--val_envs, --wandb, which a plugin's job refuses" in cli("doctor").ok().out
 
 
 @pytest.mark.parametrize(

@@ -114,8 +114,19 @@ def test_the_pool_shares_out_gpus_and_threads():
     assert slots(9, ["3", "5"]) == [("3", "4"), ("5", "4")]
     assert slots(9, ["3", "5"], max_parallel=4) == [("3", "2"), ("5", "2")] * 2
     assert slots(9, ["0", "1", "2"], gpus_per_job=2) == [("0,1", "8")]
-    with pytest.raises(UserError, match="visible"):
-        slots(1, [], gpus_per_job=1)
+    assert slots(9, ["3", "5"], gpus_per_job=0.25) == [("3", "1"), ("5", "1")] * 4
+    assert slots(9, ["3"], gpus_per_job=0.4) == [("3", "4")] * 2
+    for share in (1, 0.5):
+        with pytest.raises(UserError, match="visible"):
+            slots(1, [], gpus_per_job=share)
+
+
+def test_a_share_of_a_gpu_is_refused_where_it_would_be_ignored(tmp_path):
+    for launcher in ("local", "slurm"):
+        shown = sweep(tmp_path, "--command_launcher", launcher, "--gpus_per_job", 0.25)
+        shown.refused("part of a GPU")
+    for share in ("1.5", "-1", "nan", "0.001", "x"):
+        sweep(tmp_path, "--gpus_per_job", share).refused("neither a whole number")
 
 
 OWN_UPDATE = """

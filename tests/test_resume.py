@@ -1,21 +1,28 @@
 """Jobs that are stopped, killed or run out of disk."""
 
+import copy
 import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
 import domainbed_icrm as icrm
+from domainbed_icrm.hooks import hookimpl
 from domainbed_icrm.jobs.folder import BUSY, JobFolder, State
 from domainbed_icrm.train import checkpoints
+from domainbed_icrm.train.loop import Loop
+from domainbed_icrm.train.training import Training
 from tests.builders import same
 from tests.helpers import cli, outcome, records, train
+from tests.plugins import plugged_in
 
 STEPS = 120
 
@@ -124,3 +131,45 @@ def test_a_job_does_not_resume_on_other_data(tmp_path):
     saved["setting"]["the data"] = "other"
     checkpoints.save(Path(tmp_path, "resume.pt"), saved)
     job(tmp_path).refused("the data changed")
+
+
+def test_steps_go_on_while_a_checkpoint_is_written_and_it_holds_its_own_step(tmp_path, monkeypatch):
+    save, step, stepped = checkpoints.save, Training.step, threading.Event()
+
+    weights, checkpoint = [], Loop._checkpoint
+
+    def noting_the_weights(loop, seconds_left):
+        weights.append(copy.deepcopy(loop.training.algorithm.state_dict()))
+        checkpoint(loop, seconds_left)
+
+    def slow_save(path, contents):
+        assert stepped.wait(60)
+        save(path, contents)
+        shutil.copy(path, tmp_path / f"{len(list(tmp_path.glob('*.pt')))}.pt")
+
+    monkeypatch.setattr(checkpoints, "save", slow_save)
+    monkeypatch.setattr(Training, "step", lambda t, n: (n == 3 and stepped.set()) or step(t, n))
+    monkeypatch.setattr(Loop, "_checkpoint", noting_the_weights)
+    shown = job(tmp_path / "slow", steps=6).ok().out
+    resume_point, selected = (checkpoints.load(tmp_path / f"{n}.pt") for n in (0, 1))
+    assert same(resume_point["algorithm"]["weights"], weights[0])
+    assert same(selected["model_dict"], weights[0])
+    assert not same(weights[0], weights[1])
+    assert shown.index("step 0/5") < shown.index("step 5/5")
+
+
+def test_a_hook_meets_the_written_record_and_that_steps_weights(tmp_path):
+    met = []
+
+    class Plugin:
+        @hookimpl
+        def domainbed_checkpoint(self, job_dir, record, algorithm):
+            stored = checkpoints.load(job_dir / "resume.pt")["algorithm"]["weights"]
+            met.append(
+                records(job_dir)[-1]["step"] == record["step"]
+                and same(stored, algorithm.state_dict())
+            )
+
+    with plugged_in(Plugin()):
+        job(tmp_path, steps=11).ok()
+    assert met == [True] * 3

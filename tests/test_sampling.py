@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import domainbed_icrm as icrm
 from domainbed_icrm.data.environment import ArrayEnvironment
 from domainbed_icrm.data.feed import DistinctFeed, Feed, PooledFeed
-from domainbed_icrm.data.loading import Loader
+from domainbed_icrm.data.resident import Resident
 from domainbed_icrm.data.sampling import shard
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.train.job_args import JobArgs
@@ -53,8 +53,8 @@ def test_a_pooled_minibatch_is_its_examples_loaded_one_by_one(sizes, step, odd_o
         splits[-1].env.convert = lambda x: 2.0 * x
     if odd_one_out == "class":
         splits[-1].env.__class__ = Negated
-    for draw in PooledFeed(splits, 0, 9).draw(step):
-        x, y = Loader().minibatch(splits, draw)()
+    feed = PooledFeed(splits, 0, 9)
+    for draw, (x, y) in zip(feed.draw(step), feed.batch(step).minibatches(), strict=True):
         picks = zip((splits[number] for number in draw.splits), draw.rows, strict=True)
         inputs, labels = zip(*(split.env[split.indices[row]] for split, row in picks), strict=True)
         assert torch.equal(x, torch.stack(inputs))
@@ -88,8 +88,8 @@ def test_shards_share_out_a_step_exactly(batch, unit, n_ranks):
 def test_only_the_sampled_environments_load_and_no_process_starts(monkeypatch):
     args = JobArgs(dataset="GaussianShift", algorithm="ICRM", hparams=tiny(envs_per_step=3))
     training, loaded = Training(args, torch.device("cpu"), workers=2), []
-    load, children = ArrayEnvironment.load, multiprocessing.active_children()
-    monkeypatch.setattr(ArrayEnvironment, "load", lambda e, *a: loaded.append(e) or load(e, *a))
+    read, children = Resident._read, multiprocessing.active_children()
+    monkeypatch.setattr(Resident, "_read", lambda r, e, i: loaded.append(e) or read(r, e, i))
     training.step(training.n_steps - 1)  # Any other would also load the steps after it.
     assert len(set(loaded)) == len(loaded) == 3
     assert multiprocessing.active_children() == children

@@ -89,7 +89,7 @@ class Everywhere(Scenario):
 
 @pytest.mark.parametrize("algorithm", ["ICRM_Supervised", "BN_Adapt"])
 def test_a_context_may_span_environments(algorithm, monkeypatch):
-    monkeypatch.setattr("domainbed_icrm.evaluation.passes.MAX_ENCODED_BYTES", 0)
+    monkeypatch.setattr("domainbed_icrm.evaluation.packing.MAX_ENCODED_BYTES", 0)
     model, splits = trained(algorithm), splits_of([7, 9, 4])
     x, stage = torch.cat([s.env.load(s.indices) for s in splits]), Stage(splits)
     expected = np.empty(20, int)

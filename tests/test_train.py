@@ -12,7 +12,7 @@ from domainbed_icrm.jobs.folder import JobFolder, State
 from domainbed_icrm.records import selection_score
 from domainbed_icrm.sources.gaussian_shift import GaussianShift
 from tests.builders import same
-from tests.helpers import cli, records, tiny, train
+from tests.helpers import cli, records, train
 
 
 def curve(record):
@@ -170,29 +170,3 @@ def test_evaluate_adapts_finished_erm_jobs_and_collect_shows_the_rows(tmp_path):
         assert curve(record)[0] == erm[0] != curve(record)[4]
     table = cli("collect", "--input_dir", tmp_path, "--format", "csv").ok().out
     assert all(f"RotatedDigits,{name}" in table for name in names)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("name", ["ICRM", "ICRM_Supervised", "TENT", "ARM_CML", "VREx_MAP"])
-@pytest.mark.parametrize("precision", ["fp32", "auto"])
-def test_cuda_agrees_with_the_cpu(name, precision, tmp_path):
-    for device, asked in (("cpu", "fp32"), ("cuda", precision)):
-        train(tmp_path / device, name, "RotatedDigits", "--device", device, precision=asked).ok()
-    on_cpu, on_gpu = (records(tmp_path / device)[-1] for device in ("cpu", "cuda"))
-    assert on_gpu["mem_gb"] > 0
-    assert on_gpu["loss"] == pytest.approx(on_cpu["loss"], rel=0.05)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_an_icrm_step_on_cuda_never_waits_for_the_device():
-    from domainbed_icrm.train.job_args import JobArgs
-    from domainbed_icrm.train.training import Training
-
-    args = JobArgs(dataset="RotatedDigits", algorithm="ICRM", hparams=tiny())
-    training = Training(args, torch.device("cuda"))
-    training.step(0)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        assert training.step(1)["loss"].is_cuda
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

@@ -89,6 +89,7 @@ def check_takes_effect_or_warns(run, algorithm, name, **context):
         seen, warnings = run(algorithm, json.dumps({name: value}), **context)
         if seen is not None:  # Else it was refused, which is not silent either.
             warned = f"hyperparameter {name} is not used" in warnings
+            warned |= name == "cuda_graph" and "without a CUDA graph" in warnings
             assert warned == same(seen, run(algorithm, **context)[0]), (algorithm, value, warnings)
             return
     pytest.fail(f"No other value of {name} was accepted.")

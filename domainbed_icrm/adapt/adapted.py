@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.methods.base import Method
+from domainbed_icrm.methods.blockwise import Blockwise
 from domainbed_icrm.methods.scoring import ForeignMethod, predict_of, two_columns
 from domainbed_icrm.settings import Hparams
 
@@ -48,6 +49,13 @@ class Adapted(Method):
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
     ) -> Tensor:
         return torch.stack([self._given(queries, context[:size]) for size in sizes])
+
+    def blockwise(self) -> Blockwise | None:
+        if not self.base.stateless or self.base.takes_integers:
+            return None
+        return self.adapter_class.blockwise(
+            WithoutContext(self.base), self.input_shape, self.hparams
+        )
 
     def answer_together(self, x: Tensor) -> Tensor:
         return self._having_observed(x).predict(x)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from domainbed_icrm.methods.blockwise import Blockwise
+from domainbed_icrm.networks.layers import Shape
 from domainbed_icrm.settings import Hparams, JobSettings
 
 
@@ -32,6 +34,11 @@ class Adapter:
     @classmethod
     def check(cls, model: nn.Module, hparams: Hparams) -> None:
         """Raise `UserError` if the model lacks what this needs."""
+
+    @classmethod
+    def blockwise(cls, model: nn.Module, shape: Shape, hparams: Hparams) -> Blockwise | None:
+        """The same logits for many contexts at once, if possible. `model` is in eval mode."""
+        return None
 
     def reset(self) -> None:
         """Forget all that was observed: `network` is the trained model again, in eval mode."""

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_icrm.adapt.base import Adapter
+from domainbed_icrm.adapt.bn_blocks import statistics_by_block
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.networks.layers import batch_norms
+from domainbed_icrm.methods.blockwise import Blockwise
+from domainbed_icrm.networks.layers import Shape, batch_norms
 from domainbed_icrm.settings import Hparams, JobSettings, Setting, number
 
 
@@ -28,8 +30,19 @@ class BN_Adapt(Adapter, isolates=True):
         if any(layer.running_mean is None for layer in layers):
             raise UserError(f"{cls.__name__} needs BatchNorm layers that track their statistics.")
 
+    @classmethod
+    def weight(cls, n_observed: int, hparams: Hparams) -> float:
+        """Of the observed statistics, against the trained ones."""
+        return 1.0
+
+    @classmethod
+    def blockwise(cls, model: nn.Module, shape: Shape, hparams: Hparams) -> Blockwise | None:
+        if cls not in (BN_Adapt, Bayesian_BN_Adapt):  # A subclass may do more.
+            return None
+        return statistics_by_block(model, shape, partial(cls.weight, hparams=hparams))
+
     def observe(self, x: Tensor) -> None:
-        self.blend_statistics(x, weight=1.0)
+        self.blend_statistics(x, self.weight(len(x), self.hparams))
 
     @torch.no_grad()
     def blend_statistics(self, x: Tensor, weight: float) -> None:
@@ -56,5 +69,6 @@ class Bayesian_BN_Adapt(BN_Adapt, isolates=True):
 
     settings = PriorSettings()
 
-    def observe(self, x: Tensor) -> None:
-        self.blend_statistics(x, len(x) / (len(x) + self.settings.bn_prior_strength))
+    @classmethod
+    def weight(cls, n_observed: int, hparams: Hparams) -> float:
+        return n_observed / (n_observed + PriorSettings(hparams).bn_prior_strength)

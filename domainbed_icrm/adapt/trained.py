@@ -11,6 +11,7 @@ from domainbed_icrm.adapt.adapted import Adapted
 from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.methods.blockwise import Blockwise
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.predictor import BatchFormSettings
 from domainbed_icrm.networks.layers import Shape
@@ -45,6 +46,11 @@ class TrainedToAdapt(ERM):
         if not max(sizes):
             return super().answer(queries, context, sizes)
         return Adapted(self, self.adapter_class, self.hparams).answer(queries, context, sizes)
+
+    def blockwise(self) -> Blockwise | None:
+        if self.overrides("answer", TrainedToAdapt):
+            return None
+        return Adapted(self, self.adapter_class, self.hparams).blockwise()
 
     def answer_together(self, x: Tensor) -> Tensor:
         return Adapted(self, self.adapter_class, self.hparams).answer_together(x)

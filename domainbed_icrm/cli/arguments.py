@@ -2,10 +2,12 @@
 
 import argparse
 from collections.abc import Callable
+from contextlib import suppress
 
 from domainbed_icrm.train.job_args import TASKS, JobArgs
 
 MAX_WORKERS = 256
+MIN_GPU_SHARE, MAX_GPUS = 0.01, 64
 
 
 def whole_number(low: int, high: int = 10**9) -> Callable[[str], int]:
@@ -15,6 +17,17 @@ def whole_number(low: int, high: int = 10**9) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def gpu_count(text: str) -> float:
+    with suppress(ValueError):
+        if MIN_GPU_SHARE <= float(text) < 1:
+            return float(text)
+        if float(text) in range(MAX_GPUS + 1):
+            return int(float(text))
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is neither a whole number up to {MAX_GPUS} nor a share from {MIN_GPU_SHARE} to 1"
+    )
 
 
 def add_experiment_flags(parser: argparse.ArgumentParser) -> None:

@@ -13,16 +13,23 @@ from pathlib import Path
 from domainbed_icrm.algorithms import BASELINE, FLAGSHIP
 from domainbed_icrm.catalogue import hparams, registry
 from domainbed_icrm.catalogue.registry import Kind
-from domainbed_icrm.cli.arguments import add_experiment_flags, add_resource_flags, whole_number
+from domainbed_icrm.cli.arguments import (
+    add_experiment_flags,
+    add_resource_flags,
+    gpu_count,
+    whole_number,
+)
 from domainbed_icrm.entries import LauncherEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import write_error
 from domainbed_icrm.jobs import sweep_plan, sweep_status
 from domainbed_icrm.jobs.folder import JobBusyError, State
 from domainbed_icrm.jobs.launchers.options import LaunchOptions
+from domainbed_icrm.jobs.memory import memory_by_job
 from domainbed_icrm.jobs.rehearsal import rehearse
 from domainbed_icrm.jobs.respelling import in_their_earlier_folders
 from domainbed_icrm.jobs.sweep import Job, Sweep, one_of_each
+from domainbed_icrm.train.process import share_compiled_code
 
 TO_RUN = (State.WAITING, State.INTERRUPTED, State.FAILED)
 
@@ -42,11 +49,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--command_launcher", default="local")
     parser.add_argument("--single_test_envs", action="store_true")
     parser.add_argument("--skip_confirmation", action="store_true")
-    parser.add_argument("--dry_run", action="store_true", help="print the plan; change nothing")
+    parser.add_argument(
+        "--dry_run",
+        action="store_true",
+        help="print the plan and each job's memory; change nothing",
+    )
     parser.add_argument("--max_parallel", type=whole_number(1), help="the most jobs at once")
     parser.add_argument("--threads_per_job", type=whole_number(1, 4096))
     parser.add_argument(
-        "--gpus_per_job", type=whole_number(0, 64), help="above 1: through torchrun"
+        "--gpus_per_job",
+        type=gpu_count,
+        help="above 1: through torchrun; 0.25: four jobs to a card",
     )
     parser.add_argument("--ray_address", help="default: RAY_ADDRESS, or a new local cluster")
     parser.add_argument("--slurm_options", help="""JSON, such as '{"partition": "gpu"}'""")
@@ -56,17 +69,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.command == "status" and not (args.datasets or args.algorithms):
         return sweep_status.show_folder(args.output_dir)
+    if hparams.parse(args.hparams).get("compile"):
+        share_compiled_code()
     launcher, options = _launcher(args.command_launcher), _launch_options(args)
+    if 0 < (args.gpus_per_job or 0) < 1 and not launcher.shares_gpus:
+        raise UserError(
+            f"The launcher {launcher.name} cannot give a job part of a GPU; parallel and ray can. "
+            """Under Slurm, ask for what your cluster offers, as in '{"gres": "shard:1"}'."""
+        )
     jobs = _plan(args).jobs()
     for job in one_of_each(jobs):
         job.args.checked().resolve_hparams()
     jobs = in_their_earlier_folders(jobs, args.output_dir)
     states = [job.folder.state() for job in jobs]
-    for job, state in zip(jobs, states, strict=True):
-        print(f"{state}: {job}")
+    estimating = args.dry_run and args.command == "launch"
+    memory = memory_by_job(jobs) if estimating else [None] * len(jobs)
+    for job, state, estimate in zip(jobs, states, memory, strict=True):
+        print(f"{state}: {job}" + (f", {estimate or 'memory unknown'}" if estimating else ""))
     if args.command == "status":
         return sweep_status.show([job.folder for job in jobs])
     print(sweep_status.counts(states))
+    if known := [(estimate, job) for estimate, job in zip(memory, jobs, strict=True) if estimate]:
+        estimate, job = max(known, key=lambda pair: pair[0].n_bytes)
+        print(f"The largest job, {job.args.algorithm} on {job.args.dataset}, needs {estimate}.")
 
     deleting = args.command == "delete_incomplete"
     wanted = (*TO_RUN, State.DIVERGED) if deleting else TO_RUN
@@ -179,7 +204,7 @@ def _launch(
         "threads": args.threads_per_job,
     }
     extra = [f"--{name}={value}" for name, value in passed_on.items() if value is not None]
-    commands = [job.command(extra, args.gpus_per_job or 1) for job in jobs]
+    commands = [job.command(extra, max(1, int(args.gpus_per_job or 1))) for job in jobs]
     launch = launcher.load()
     sys.stdout.flush()
     if "options" in inspect.signature(launch).parameters:

@@ -3,10 +3,11 @@
 import argparse
 import sys
 
+from domainbed_icrm.catalogue import hparams
 from domainbed_icrm.cli.arguments import add_experiment_flags, add_resource_flags, whole_number
 from domainbed_icrm.jobs.folder import BUSY, JobBusyError
 from domainbed_icrm.train.job_args import JobArgs
-from domainbed_icrm.train.process import starting_up
+from domainbed_icrm.train.process import share_compiled_code, starting_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     job = JobArgs.from_mapping(vars(args)).checked()
+    if hparams.parse(job.hparams).get("compile"):
+        share_compiled_code()
     with starting_up():
         from domainbed_icrm.jobs.job import run_job
         from domainbed_icrm.train.devices import Resources

@@ -2,17 +2,38 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from domainbed_icrm import notices
+from domainbed_icrm.data.preprocessing import Preprocessing
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.records import Role
 
 #: The subject of the warning, by which a job that diverges finds its cause.
 NON_FINITE = "inputs that are not finite"
+
+#: Rows on any device, and `load`'s seeds -> inputs. Environments with equal ones load together.
+Finish = Callable[[Tensor, np.ndarray | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Table:
+    """An environment's `load` in two halves, of which the second can run on a device."""
+
+    read: Callable[[np.ndarray], np.ndarray]
+    finish: Finish
+
+
+@dataclass(frozen=True)
+class Converting:
+    convert: Callable[[Tensor], Tensor]
+
+    def __call__(self, rows: Tensor, seeds: np.ndarray | None) -> Tensor:
+        return self.convert(rows)
 
 
 class Environment(ABC):
@@ -46,6 +67,10 @@ class Environment(ABC):
         """The examples in their cheapest form, for checks that read a whole `in_memory` one."""
         return self.load(indices).numpy()
 
+    def table(self) -> Table | None:
+        """With one, the examples can live on a GPU. It must give what `load` gives."""
+        return None
+
     def files(self) -> list[str] | None:
         """Each example's file, if it has one."""
         return None
@@ -78,6 +103,12 @@ class ArrayEnvironment(Environment):
 
     def stored(self, indices: np.ndarray) -> np.ndarray:
         return self.rows[indices] if type(self) is ArrayEnvironment else super().stored(indices)
+
+    def table(self) -> Table | None:
+        normalizes = getattr(self.convert, "__func__", None) is Preprocessing.normalize
+        runs_anywhere = normalizes or self.convert in (Tensor.float, Tensor.contiguous)
+        plain = type(self) is ArrayEnvironment and runs_anywhere
+        return Table(self.rows.__getitem__, Converting(self.convert)) if plain else None
 
 
 class ItemEnvironment(Environment):

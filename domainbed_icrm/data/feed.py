@@ -1,24 +1,21 @@
 """Feeds: the batch of a step, on the device, as a function of the seed and the step alone."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from domainbed_icrm.data.batch import Batch
-from domainbed_icrm.data.loading import Loader, to_device
+from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.sampling import Draw, class_weights
 from domainbed_icrm.data.splits import Split
+from domainbed_icrm.data.transfer import to_device
 
 #: A step leaves the processor's caches cold, which doubles the cost of loading a small batch.
 #: So in-memory data is loaded for several steps in a row, up to these limits.
 STEPS_AT_ONCE, BYTES_AT_ONCE = 32, 2**23
-
-#: A process's share of a step, and its minibatches on their way.
-_Request = tuple[float, list[Callable[[], tuple[Tensor, Tensor]]]]
 
 
 @dataclass
@@ -45,7 +42,11 @@ class Feed:
         self.envs_per_step = min(self.envs_per_step or len(self.splits), len(self.splits))
         self.sizes = np.array([len(split) for split in self.splits])
         self.weights = [class_weights(s) if self.class_balanced else None for s in self.splits]
-        self._ahead: dict[int, _Request] = {}
+        self._environments = [split.env for split in self.splits]
+        self._starts = self.sizes.cumsum() - self.sizes
+        self._indices = np.concatenate([split.indices for split in self.splits])
+        self._labels = np.concatenate([split.labels for split in self.splits])
+        self._ahead: dict[int, Callable[[], Batch]] = {}
         self._loaded: dict[int, Batch] = {}
 
     def draw(self, step: int) -> list[Draw]:
@@ -80,10 +81,7 @@ class Feed:
     def batch(self, step: int) -> Batch:
         if step not in self._loaded:
             self._load_from(step)
-        batch = self._loaded.pop(step)
-        if self.device is None or self.device.type == "cpu":
-            return batch
-        return replace(batch, x=to_device(batch.x, self.device), y=to_device(batch.y, self.device))
+        return self._loaded.pop(step)
 
     def _load_from(self, first: int) -> None:
         self._loaded = {first: self._load(first)}
@@ -94,17 +92,26 @@ class Feed:
 
     def _load(self, step: int) -> Batch:
         """The workers start on the next step's."""
-        share, pending = self._ahead.get(step) or self._request(step)
-        if self.loader.on_disk:
+        pending = self._ahead.get(step) or self._request(step)
+        if self.loader.workers.environments:
             self._ahead = {step + 1: self._request(step + 1)}
-        whole = Batch.of([result() for result in pending])
-        return Batch(whole.x, whole.y, whole.sizes, self.pooled, share)
+        return pending()
 
-    def _request(self, step: int) -> _Request:
+    def _request(self, step: int) -> Callable[[], Batch]:
         whole = self.draw(step)
         own = self.deal(whole)
-        share = sum(map(len, own)) / sum(map(len, whole))
-        return share, [self.loader.minibatch(self.splits, draw) for draw in own]
+        sizes = tuple(map(len, own))
+        numbers = np.concatenate([draw.splits for draw in own])
+        places = self._starts[numbers] + np.concatenate([draw.rows for draw in own])
+        seeds = np.concatenate([draw.seeds for draw in own])
+        pending = self.loader.examples(self._environments, numbers, self._indices[places], seeds)
+
+        def result() -> Batch:
+            inputs = pending(), torch.from_numpy(self._labels[places])
+            x, y = (to_device(tensor, self.device) for tensor in inputs)
+            return Batch(x, y, sizes, self.pooled, sum(sizes) / sum(map(len, whole)))
+
+        return result
 
 
 class DistinctFeed(Feed):

@@ -2,23 +2,31 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import PIL
 import torch
 from PIL import Image, ImageFile
 from torch import Tensor
 
 from domainbed_icrm import notices
-from domainbed_icrm.data.environment import ItemEnvironment
+from domainbed_icrm.data import augmentation
+from domainbed_icrm.data.augmentation import Augmentation
+from domainbed_icrm.data.environment import ItemEnvironment, Table
+from domainbed_icrm.data.picture_cache import Decoded, PictureCache
 from domainbed_icrm.data.preprocessing import Preprocessing, eight_bit
+from domainbed_icrm.data.scan import stamp
+from domainbed_icrm.data.transfer import blank_bytes
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.records import Role
 from domainbed_icrm.settings import Hparams
+
+CUT_SHORT = "cut short"
 
 
 def open_image(path: Path) -> Image.Image:
@@ -35,6 +43,7 @@ def open_image(path: Path) -> Image.Image:
         "it goes, as in DomainBed.",
         about="truncated images",
     )
+    image.info[CUT_SHORT] = True
     return image
 
 
@@ -48,34 +57,16 @@ def _decode(path: Path, cut_short: bool) -> Image.Image:
 
 
 @dataclass(frozen=True)
-class Augmentation:
-    """A random crop, flip and change of colour. The defaults are DomainBed's."""
-
-    ratio: tuple[float, float] = (3 / 4, 4 / 3)
-    hue: float = 0.3
-    grey: float = 0.1
-
-
-@cache
-def _augmenter(augmentation: Augmentation, size: int) -> Callable[[Image.Image], Image.Image]:
-    from torchvision import transforms
-
-    return transforms.Compose(
-        [
-            transforms.RandomResizedCrop(size, scale=(0.7, 1.0), ratio=augmentation.ratio),
-            transforms.RandomHorizontalFlip(),
-            transforms.ColorJitter(0.3, 0.3, 0.3, augmentation.hue),
-            transforms.RandomGrayscale(augmentation.grey),
-        ]
-    )
-
-
-@dataclass(frozen=True)
 class Pipeline:
-    """What happens to a picture; the augmentation, in training only."""
+    """What happens to a picture; the augmentation, in training only.
+
+    `reduce` is the part that a cache can keep, and `finish` runs on a batch, on its device.
+    """
 
     preprocessing: Preprocessing
     augmentation: Augmentation | None
+    #: DomainBed augments a training environment even when scoring it.
+    always: bool = False
 
     @classmethod
     def of(
@@ -88,26 +79,112 @@ class Pipeline:
     def input_shape(self) -> tuple[int, int, int]:
         return (3, self.preprocessing.size, self.preprocessing.size)
 
+    def seeds(self, indices: np.ndarray, given: np.ndarray | None) -> np.ndarray | None:
+        """None where there is no augmentation."""
+        if self.augmentation is None:
+            return None
+        return indices if given is None and self.always else given
+
+    def reduce(self, picture: Image.Image, augment: bool) -> Decoded:
+        if not (augment and self.augmentation):
+            return Decoded(self.preprocessing.pixels(picture), (picture.height, picture.width))
+        return augmentation.reduce(
+            eight_bit(picture, "RGB"), self.augmentation, self.preprocessing.size
+        )
+
+    def finish(self, batch: "Pictures", seeds: np.ndarray | None) -> Tensor:
+        preprocessing = self.preprocessing
+        if seeds is None or self.augmentation is None:
+            return preprocessing.normalize(batch.pixels.permute(0, 3, 1, 2).contiguous())
+        choices = augmentation.choose(self.augmentation, batch.sizes, seeds)
+        x = augmentation.apply(*batch, choices, preprocessing.size)
+        return preprocessing.standardize(
+            x if preprocessing.channels == 3 else augmentation.luminance(x)
+        )
+
+    def __call__(self, pixels: Tensor, seeds: np.ndarray | None) -> Tensor:
+        """`finish`, for pictures that all have the input's size."""
+        sizes = np.full((len(pixels), 2), self.preprocessing.size)
+        return self.finish(Pictures(pixels, sizes, sizes), seeds)
+
+
+class Pictures(NamedTuple):
+    #: uint8 [n, rows, columns, channels]. Each fills a corner, and the rest is arbitrary.
+    pixels: Tensor
+    #: [n, 2]: the rows and columns that each fills, and its own height and width.
+    held: np.ndarray
+    sizes: np.ndarray
+
+    @staticmethod
+    def of(decoded: Sequence[Decoded], bound_for: torch.device | None = None) -> "Pictures":
+        shapes = np.array([picture.pixels.shape for picture in decoded])
+        batch = blank_bytes([len(decoded), *shapes.max(0).tolist()], bound_for)
+        for place, (pixels, _) in zip(batch.numpy(), decoded, strict=True):
+            place[: len(pixels), : pixels.shape[1]] = pixels
+        return Pictures(batch, shapes[:, :2], np.array([picture.size for picture in decoded]))
+
 
 class PictureEnvironment(ItemEnvironment):
+    """A class that is declared with `plain=True` promises that a picture is always the same, and
+    that `pipeline` is all that happens to it. Its subclasses must promise for themselves."""
+
+    plain = False
+
+    def __init_subclass__(cls, plain: bool = False, **more: Any) -> None:
+        super().__init_subclass__(**more)
+        cls.plain = plain
+
     def __init__(
         self, name: str, role: Role | None, labels: np.ndarray, pipeline: Pipeline
     ) -> None:
         super().__init__(name, role, labels)
         self.pipeline = pipeline
+        self._caches: dict[bool, PictureCache] = {}
 
     @abstractmethod
     def picture(self, index: int) -> Image.Image:
         """The RGB picture at its own size."""
 
+    def file(self, index: int) -> str | None:
+        """Where `picture` reads it from, if that is a file of its own."""
+        return None
+
     def item(self, index: int, augment: bool) -> Tensor:
-        picture, preprocessing = self.picture(index), self.pipeline.preprocessing
-        if augment and self.pipeline.augmentation:
-            picture = _augmenter(self.pipeline.augmentation, preprocessing.size)(picture)
-        return preprocessing(picture)
+        seeds = torch.randint(2**31, (1,)).numpy() if augment else None
+        return self._batch(np.array([index]), seeds)[0]
+
+    def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        return self._batch(indices, seeds) if self.plain else super().load(indices, seeds)
+
+    def _batch(self, indices: np.ndarray, seeds: np.ndarray | None) -> Tensor:
+        seeds = self.pipeline.seeds(indices, seeds)
+        decoded = [self.pipeline.reduce(self.picture(int(i)), seeds is not None) for i in indices]
+        return self.pipeline.finish(Pictures.of(decoded), seeds)
+
+    def cached(self, indices: Sequence[int], augment: bool) -> list[Decoded | None]:
+        if not (cache := self.cache(augment)):
+            return [None] * len(indices)
+        return cache.read(indices, [stamp(self.file(i) or "") for i in indices])
+
+    def decode(self, indices: Sequence[int], augment: bool) -> list[Decoded]:
+        """And keep them for `cached`."""
+        decoded, cache = [], self.cache(augment)
+        for index in indices:
+            before, picture = stamp(self.file(index) or ""), self.picture(index)
+            decoded.append(self.pipeline.reduce(picture, augment))
+            if cache and CUT_SHORT not in picture.info:  # Or later jobs would not tell of it.
+                cache.write(index, before, decoded[-1])
+        return decoded
+
+    def cache(self, augment: bool) -> PictureCache | None:
+        if augment not in self._caches and self.file(0):
+            files = "\0".join(map(os.path.abspath, self.files() or ()))
+            key = (type(self).__name__, files, self.pipeline, augment, PIL.__version__)
+            self._caches[augment] = PictureCache(key)
+        return self._caches.get(augment)
 
 
-class FileEnvironment(PictureEnvironment):
+class FileEnvironment(PictureEnvironment, plain=True):
     """`paths` is an array of bytes, relative to `root`: far smaller than a list of strings."""
 
     def __init__(
@@ -125,6 +202,9 @@ class FileEnvironment(PictureEnvironment):
 
     def path(self, index: int) -> Path:
         return self.root / os.fsdecode(self.paths[index])
+
+    def file(self, index: int) -> str:
+        return os.path.join(self.root, os.fsdecode(self.paths[index]))  # noqa: PTH118
 
     def files(self) -> list[str]:
         return [os.path.join(self.root, os.fsdecode(path)) for path in self.paths.tolist()]  # noqa: PTH118
@@ -148,7 +228,7 @@ class MappedRows:
             raise UserError(f"{self.path} was moved or cut short while in use: {error}.") from error
 
 
-class MappedEnvironment(PictureEnvironment):
+class MappedEnvironment(PictureEnvironment, plain=True):
     """Pictures [n, height, width, 3] in a memory-mapped file."""
 
     def __init__(
@@ -157,7 +237,8 @@ class MappedEnvironment(PictureEnvironment):
         super().__init__(name, role, labels, pipeline)
         self.rows = rows
         # With nothing to do picture by picture, workers would only add copying.
-        self.in_memory = rows.shape[1:3] == pipeline.input_shape[1:] and not pipeline.augmentation
+        self.has_input_size = rows.shape[1:3] == pipeline.input_shape[1:]
+        self.in_memory = self.has_input_size and not pipeline.augmentation
 
     def picture(self, index: int) -> Image.Image:
         return Image.fromarray(self.rows.read(index))
@@ -166,7 +247,9 @@ class MappedEnvironment(PictureEnvironment):
         return self.rows.read(indices)
 
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
-        if not self.in_memory:
+        if not (self.in_memory or self.table()):
             return super().load(indices, seeds)
-        pixels = torch.from_numpy(self.rows.read(indices)).permute(0, 3, 1, 2).contiguous()
-        return self.pipeline.preprocessing.normalize(pixels)
+        return self.pipeline(torch.from_numpy(self.rows.read(indices)), seeds)
+
+    def table(self) -> Table | None:
+        return Table(self.rows.read, self.pipeline) if self.plain and self.has_input_size else None

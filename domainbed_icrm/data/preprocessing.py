@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from domainbed_icrm.data.transfer import per_channel
 from domainbed_icrm.errors import UserError
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -28,23 +29,33 @@ class Preprocessing:
 
     def __call__(self, image: Image.Image) -> Tensor:
         """One picture of any mode and size -> [channels, size, size]."""
+        return self.normalize(torch.from_numpy(self.pixels(image)).permute(2, 0, 1))
+
+    def pixels(self, image: Image.Image) -> np.ndarray:
+        """uint8 [size, size, channels]"""
         image = eight_bit(image, "RGB" if self.channels == 3 else "L")
         if self.crop:
             side = min(image.size)
             left, top = (round((length - side) / 2) for length in image.size)
             image = image.crop((left, top, left + side, top + side))
         image = image.resize((self.size, self.size), Image.Resampling.BILINEAR)
-        return self.normalize(torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1))
+        return np.atleast_3d(np.array(image))
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        """uint8 [..., channels, height, width] on the CPU -> float32 of the same shape."""
+        """uint8 [..., channels, height, width] -> float32 of the same shape."""
+        if not pixels.is_cpu:
+            return self.standardize(pixels / 255)
         # In numpy, since torch's cost per call exceeds the work on a small batch.
         scaled = pixels.numpy().astype(np.float32)
         scaled /= 255
-        x = torch.from_numpy(np.subtract(1, scaled, out=scaled) if self.invert else scaled)
+        return self.standardize(torch.from_numpy(scaled))
+
+    def standardize(self, x: Tensor) -> Tensor:
+        """From intensities between 0 and 1, which it may overwrite."""
+        x = 1 - x if self.invert else x
         if not any(self.mean) and set(self.std) == {1}:
             return x
-        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        mean, std = (per_channel(tuple(values), x.device) for values in (self.mean, self.std))
         return x.sub_(mean).div_(std)
 
 

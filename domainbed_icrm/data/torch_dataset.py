@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
 from domainbed_icrm.data.environment import ArrayEnvironment, Environment, ItemEnvironment
+from domainbed_icrm.data.image_folder import as_pictures
 from domainbed_icrm.data.preprocessing import Preprocessing, greyscale
 from domainbed_icrm.errors import UserError
 
@@ -66,7 +67,7 @@ def _environment(name: str, dataset: Any) -> Environment:
         # Integers may be token ids or codes, which the host hands to the algorithm as they are.
         convert = Tensor.float if x.is_floating_point() else Tensor.contiguous
         return ArrayEnvironment(name, None, x.numpy(), y.numpy(), convert)
-    return TorchEnvironment(name, dataset)
+    return as_pictures(name, dataset) or TorchEnvironment(name, dataset)
 
 
 def adopt(source: Any, from_host: bool) -> EnvironmentDataset:

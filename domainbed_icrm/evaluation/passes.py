@@ -1,19 +1,34 @@
-"""Running a method over a scenario's blocks."""
+"""Running a method over a scenario's blocks, without waiting for the device."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_icrm.data.loading import BATCHES_AHEAD, Loader, Pending, to_device
+from domainbed_icrm.data.loading import Loader, Pending, a_little_ahead
+from domainbed_icrm.data.transfer import to_device
+from domainbed_icrm.evaluation.packing import Round, rounds
 from domainbed_icrm.evaluation.scenario import Block, Stage
+from domainbed_icrm.methods.blockwise import Blockwise
 from domainbed_icrm.methods.predictor import Predictor
+from domainbed_icrm.networks.layers import Shape
 
-#: Beyond this, the encodings of the splits that were used longest ago are dropped.
-MAX_ENCODED_BYTES = 2**27
+
+class Answered(NamedTuple):
+    blocks: Sequence[Block]
+    #: [columns, blocks, queries, classes], with padding after a shorter block's queries.
+    logits: Tensor
+
+
+def default_width(input_shape: Shape, device: torch.device) -> int:
+    """Inputs per pass: what stays in a CPU's caches, or what takes a few GB of a GPU."""
+    if device.type == "cpu":
+        return min(128, max(32, 2**23 // math.prod(input_shape)))
+    return min(4096, max(32, 2**25 // math.prod(input_shape)))
 
 
 class Passes:
@@ -28,74 +43,75 @@ class Passes:
         between: Callable[[], None],
     ) -> None:
         self.method, self.stage, self.loader, self.between = method, stage, loader, between
-        self.width = batch_size or min(128, max(32, 2**23 // math.prod(method.input_shape)))
         self.device = next(method.parameters()).device
-        self._encoded: dict[int, Tensor] = {}
+        self.width = batch_size or default_width(method.input_shape, self.device)
 
-    def without_context(self, n_columns: int) -> Iterator[tuple[Block, Tensor]]:
+    def without_context(self, n_columns: int) -> Iterator[Answered]:
         columns = [(column, 0) for column in range(n_columns)]
-        for split, start in zip(self.stage.scored, self.stage.starts, strict=False):
-            for rows, x in self.loader.passes(split, self.width):
-                encoded = self.method.encode(to_device(x, self.device))
-                logits = self.method.answer(encoded, encoded[:0], [0])
-                self.between()
-                yield Block(start + rows, rows[:0], columns), logits.expand(n_columns, -1, -1)
+        for rows, x in self._inputs(np.arange(self.stage.starts[len(self.stage.scored)])):
+            encoded = self.method.encode(x)
+            logits = self.method.answer(encoded, encoded[:0], [0])
+            self.between()
+            yield Answered([Block(rows, rows[:0], columns)], logits.expand(n_columns, 1, -1, -1))
 
-    def of(self, blocks: Iterator[Block]) -> Iterator[tuple[Block, Tensor]]:
-        """Each block, with its logits [columns, queries, classes]. Files load a little ahead."""
-        queue: deque[tuple[Block, Pending, Pending | None]] = deque()
-        for block in blocks:
-            encode = self.method.overrides("encode") and not block.together
-            needed = len(block.context) and not block.together
-            context = self._request(block.context, encode) if needed else None
-            queue.append((block, self._request(block.queries, encode), context))
-            if len(queue) > BATCHES_AHEAD:
-                yield self._answer(*queue.popleft())
-        while queue:
-            yield self._answer(*queue.popleft())
+    @cached_property
+    def blockwise(self) -> Blockwise | None:
+        """None where nothing is gained by encoding ahead or by packing."""
+        if (own := self.method.blockwise()) or not self.method.overrides("encode"):
+            return own
 
-    def _answer(
-        self, block: Block, queries: Pending, context: Pending | None
-    ) -> tuple[Block, Tensor]:
-        x, labels = queries(), None
-        if block.together:
-            logits = self.method.answer_together(x)[None]
-        else:
-            if self.method.uses_labels:
-                labels = torch.from_numpy(self.stage.labels[block.context]).to(self.device)
-            prefixes = [prefix for _, prefix in block.columns]
-            logits = self.method.answer(x, context() if context else x[:0], prefixes, labels)
+        def one_block(x: Tensor, context: Tensor, sizes: Sequence[int], y: Tensor | None) -> Tensor:
+            return self.method.answer(x[0], context[0], sizes, y if y is None else y[0])[:, None]
+
+        width = self.method.encode(self._request(np.arange(1))()).numel()
         self.between()
-        return block, logits
+        return Blockwise(self.method.encode, one_block, width, query_cost=self.width)
 
-    def _request(self, rows: np.ndarray, encode: bool) -> Pending:
-        found = self.stage.locate(rows)
-        parts = [self._part(number, own, encode) for number, own, _ in found]
-        if len(parts) == 1:
-            return parts[0]
-        as_asked = np.argsort(np.concatenate([np.asarray(places) for _, _, places in found]))
-        return lambda: torch.cat([part() for part in parts])[as_asked]
+    def pack(self, blocks: Iterator[Block]) -> Iterator[Round]:
+        assert self.blockwise
+        return rounds(blocks, self.stage, self.blockwise, self.width, self.device)
 
-    def _part(self, number: int, rows: np.ndarray, encode: bool) -> Pending:
-        if encode:
-            return lambda: self._encodings(number)[rows]
-        split = self.stage.splits[number]
-        pending = self.loader.request(split.env, split.indices[rows])
+    def of_round(self, packed: Round) -> Iterator[Answered]:
+        assert self.blockwise
+        parts = []
+        for _, x in self._inputs(packed.rows):
+            parts.append(self.blockwise.encode(x))
+            self.between()
+        encoded = torch.cat(parts)
+        del parts
+        for step in packed.passes:
+            prefixes = [prefix for _, prefix in step.blocks[0].columns]
+            labels = step.labels if self.method.uses_labels else None
+            queries, context = encoded[step.queries], encoded[step.context]
+            logits = self.blockwise.answer(queries, context, prefixes, labels)
+            self.between()
+            yield Answered(step.blocks, logits)
+
+    def one_by_one(self, blocks: Iterator[Block]) -> Iterator[Answered]:
+        def request(block: Block) -> Pending:
+            context = block.context[: 0 if block.together else None]
+            return self._request(np.concatenate([block.queries, context]))
+
+        for block, inputs in a_little_ahead(blocks, request):
+            if block.together:
+                logits = self.method.answer_together(inputs)[None]
+            else:
+                encoded, count, labels = self.method.encode(inputs), len(block.queries), None
+                if self.method.uses_labels:
+                    labels = to_device(
+                        torch.from_numpy(self.stage.labels[block.context]), self.device
+                    )
+                prefixes = [prefix for _, prefix in block.columns]
+                logits = self.method.answer(encoded[:count], encoded[count:], prefixes, labels)
+            self.between()
+            yield Answered([block], logits[:, None])
+
+    def _inputs(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+        return a_little_ahead(
+            np.split(rows, range(self.width, len(rows), self.width)), self._request
+        )
+
+    def _request(self, rows: np.ndarray) -> Pending:
+        stage = self.stage
+        pending = self.loader.examples(stage.environments, stage.numbers(rows), stage.indices[rows])
         return lambda: to_device(pending(), self.device)
-
-    def _encodings(self, number: int) -> Tensor:
-        """Of a whole split, so that each input passes the backbone once."""
-        if number not in self._encoded:
-            while len(self._encoded) > 1 and _bytes([*self._encoded.values()]) > MAX_ENCODED_BYTES:
-                del self._encoded[next(iter(self._encoded))]
-            parts = []
-            for _, x in self.loader.passes(self.stage.splits[number], self.width):
-                parts.append(self.method.encode(to_device(x, self.device)))
-                self.between()
-            self._encoded[number] = torch.cat(parts)
-        self._encoded[number] = self._encoded.pop(number)
-        return self._encoded[number]
-
-
-def _bytes(tensors: Sequence[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)

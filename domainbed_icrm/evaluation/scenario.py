@@ -47,6 +47,9 @@ class Stage:
         self.scored, self.splits, self.trial_seed = scored, [*scored, *spare], trial_seed
         self.starts = np.cumsum([0, *map(len, self.splits)])
         self.labels = np.concatenate([split.labels for split in self.splits])
+        self.environments = [split.env for split in self.splits]
+        #: Of each row, in its environment.
+        self.indices = np.concatenate([split.indices for split in self.splits])
 
     def scenes(self) -> Iterator[Scene]:
         return (Scene(self, number) for number in range(len(self.scored)))
@@ -54,9 +57,13 @@ class Stage:
     def rows(self, number: int) -> np.ndarray:
         return np.arange(self.starts[number], self.starts[number + 1])
 
+    def numbers(self, rows: np.ndarray) -> np.ndarray:
+        """Of each row's split."""
+        return self.starts.searchsorted(rows, "right") - 1
+
     def locate(self, rows: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray | slice]]:
         """For each split among `rows`: its number, its own rows, and their places in `rows`."""
-        numbers = self.starts.searchsorted(rows, "right") - 1
+        numbers = self.numbers(rows)
         if len(rows) and (numbers == numbers[0]).all():
             return [(int(numbers[0]), rows - self.starts[numbers[0]], slice(None))]
         places = {int(n): np.flatnonzero(numbers == n) for n in np.unique(numbers)}

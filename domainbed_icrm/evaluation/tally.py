@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.evaluation.metrics import Metric, accuracy, measured
+from domainbed_icrm.evaluation.passes import Answered
 from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage
+
+#: 256 MB
+MAX_UNREAD_LOGITS = 2**26
 
 
 @dataclass(frozen=True)
@@ -30,26 +33,58 @@ class Score:
         return Score(predictions, self.accuracy * n_sizes, False, False, metrics)
 
 
+class Scoresheet:
+    """Holds a stage's logits on the device, and reads them all back at once."""
+
+    def __init__(self, stage: Stage, n_sizes: int, metrics: Mapping[str, Metric]) -> None:
+        self.stage, self.tallies = stage, [Tally(s, n_sizes, metrics) for s in stage.scored]
+        self._unread: list[Answered] = []
+        self._n_unread = 0
+
+    def add(self, answered: Answered) -> None:
+        self._unread.append(answered)
+        self._n_unread += answered.logits.numel()
+        if answered.logits.is_cpu or self._n_unread >= MAX_UNREAD_LOGITS:
+            self._read()
+
+    def scores(self) -> list[Score]:
+        self._read()
+        return [tally.score for tally in self.tallies if tally.score]
+
+    def _read(self) -> None:
+        unread, self._unread, self._n_unread, start = self._unread, [], 0, 0
+        if not unread:
+            return
+        flat = torch.cat([logits.flatten() for _, logits in unread]).float().cpu().numpy()
+        for blocks, logits in unread:
+            values = flat[start : start + logits.numel()].reshape(logits.shape)
+            start += logits.numel()
+            for number, block in enumerate(blocks):
+                own = values[:, number, : len(block.queries)]
+                for split, rows, places in self.stage.locate(block.queries):
+                    self.tallies[split].add(block, rows, own[:, places])
+
+
 class Tally:
     """One split's logits, which are kept only until the last has come."""
 
     def __init__(self, split: Split, n_sizes: int, metrics: Mapping[str, Metric]) -> None:
         self.split, self.metrics = split, metrics
         self.shape, self.missing = (n_sizes, len(split)), n_sizes * len(split)
-        self.logits: Tensor | None = None
+        self.logits: np.ndarray | None = None
         self.short = self.repeats = False
         self.score: Score | None = None
 
-    def add(self, block: Block, rows: np.ndarray, logits: Tensor) -> None:
+    def add(self, block: Block, rows: np.ndarray, logits: np.ndarray) -> None:
         if self.logits is None:
-            self.logits = logits.new_empty((*self.shape, logits.shape[-1]), dtype=torch.float32)
-        columns = torch.tensor([column for column, _ in block.columns])
-        self.logits[columns[:, None], torch.from_numpy(rows)] = logits.float()
+            self.logits = np.empty((*self.shape, logits.shape[-1]), np.float32)
+        for (column, _), values in zip(block.columns, logits, strict=True):
+            self.logits[column, rows] = values
         self.short |= block.short and not block.repeats
         self.repeats |= block.repeats
-        self.missing -= len(columns) * len(rows)
+        self.missing -= len(block.columns) * len(rows)
         if not self.missing:
-            self.score, self.logits = self._score(self.logits.cpu().numpy()), None
+            self.score, self.logits = self._score(self.logits), None
 
     def _score(self, logits: np.ndarray) -> Score:
         if not np.isfinite(logits).all():
@@ -68,7 +103,7 @@ def checked_plan(scenario: Scenario, stage: Stage, sizes: list[int]) -> Iterator
     expected = scored.size
     for block in scenario.plan(stage, sizes):
         queries, context = block.queries, block.context
-        if not len(queries):
+        if not len(queries) or not block.columns:
             continue
         if not 0 <= queries.min() <= queries.max() < n_scored or (
             len(context) and not 0 <= context.min() <= context.max() < n_rows

@@ -1,6 +1,10 @@
 """Training into a job's folder, from which it resumes exactly after a kill at any moment."""
 
+import copy
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -19,10 +23,14 @@ from domainbed_icrm.train.loop import Progress
 from domainbed_icrm.train.recording import summary
 from domainbed_icrm.train.training import Training
 
+Files = dict[Path, dict[str, Any]]
+
 
 class FolderStore:
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
+        #: The checkpoint that is being written, and what to do once it is.
+        self._writing: tuple[Future[None], Callable[[], None]] | None = None
 
     def began_with(self) -> Hparams:
         """The hyperparameters of the resume point, if there is one."""
@@ -44,37 +52,50 @@ class FolderStore:
         progress = Progress(**saved["progress"])
         if training.group.is_main:
             if progress.record:
-                self._publish(training, progress, progress.record)
+                weights = checkpoints.on_cpu(training.algorithm.state_dict())
+                self._write(self._models(training, progress, weights), progress.record)
                 warn_of_other_code(self.folder, progress.record, training.origin)
             print(f"Resuming after {progress.steps_done} steps.")
         return progress
 
     def save_checkpoint(self, training: Training, progress: Progress, seconds_left: float) -> None:
-        record = progress.record
+        """Copies what it needs, and leaves the writing to a thread."""
+        self.settle(wait=True)
+        record, point = progress.record, _resume_point_of(training, progress)
         assert record
-        # The resume point goes first: from it alone, `_publish` can be done again after a crash.
-        self.save_pause(training, progress)
-        self._publish(training, progress, record)
+        # The resume point goes first: from it alone, the rest can be written again after a crash.
+        files = {self.folder.resume_point: point}
+        files |= self._models(training, progress, point["algorithm"]["weights"])
         left = f"  {tqdm.format_interval(seconds_left)} left" if seconds_left else ""
-        tqdm.write(f"step {record['step']}/{training.n_steps - 1}  {summary(record)}{left}")
-        with state.leaving_no_trace():
-            registry.plugins().hook.domainbed_checkpoint(
-                job_dir=self.folder.path, record=record, algorithm=training.algorithm
-            )
+        hook = registry.plugins().hook.domainbed_checkpoint
+
+        def announce() -> None:
+            tqdm.write(f"step {record['step']}/{training.n_steps - 1}  {summary(record)}{left}")
+            with state.leaving_no_trace():
+                hook(job_dir=self.folder.path, record=record, algorithm=training.algorithm)
+
+        writer = ThreadPoolExecutor(1)
+        self._writing = writer.submit(self._write, files, record), announce
+        writer.shutdown(wait=False)
+        # A hook that takes the algorithm must meet this step's weights.
+        if any("algorithm" in plugin.argnames for plugin in hook.get_hookimpls()):
+            self.settle(wait=True)
+
+    def settle(self, wait: bool) -> None:
+        if self._writing and (wait or self._writing[0].done()):
+            (written, announce), self._writing = self._writing, None
+            written.result()
+            announce()
 
     def save_pause(self, training: Training, progress: Progress) -> None:
-        contents = {
-            records.KEY: {"format": checkpoints.FORMAT},
-            "setting": _setting(training),
-            "progress": asdict(progress),
-            "algorithm": state.capture(training.algorithm),
-            "random": state.random_state(),
-        }
-        checkpoints.save(self.folder.resume_point, contents)
+        self.settle(wait=True)
+        checkpoints.save(self.folder.resume_point, _resume_point_of(training, progress))
 
     def save_end(self, training: Training, progress: Progress) -> None:
         assert progress.record
-        self._save_model(training, progress.record, self.folder.last_model.name)
+        if not training.args.skip_model_save:
+            contents = checkpoints.model_file(training.algorithm, training.source, progress.record)
+            checkpoints.save(self.folder.last_model, checkpoints.on_cpu(contents))
         write_text(self.folder.done, "done")
         self.folder.resume_point.unlink(missing_ok=True)
 
@@ -82,13 +103,20 @@ class FolderStore:
         path = self.folder.resume_point
         return checkpoints.load(path) if path.exists() else {}
 
-    def _publish(self, training: Training, progress: Progress, record: Record) -> None:
-        """Write the latest record, and its model files while the weights are still that step's."""
-        if record["step"] == progress.steps_done - 1:
-            if record["step"] == progress.best_step:
-                self._save_model(training, record, self.folder.selected_model.name)
-            if training.args.save_model_every_checkpoint:
-                self._save_model(training, record, f"model_step{record['step']}.pkl")
+    def _models(self, training: Training, progress: Progress, weights: object) -> Files:
+        """The latest record's model files, while the weights are still that step's."""
+        record, args = progress.record, training.args
+        if not record or record["step"] != progress.steps_done - 1 or args.skip_model_save:
+            return {}
+        paths = [self.folder.selected_model] * (record["step"] == progress.best_step)
+        if args.save_model_every_checkpoint:
+            paths.append(self.folder.path / f"model_step{record['step']}.pkl")
+        contents = checkpoints.model_file(training.algorithm, training.source, record)
+        return dict.fromkeys(paths, contents | {"model_dict": weights})
+
+    def _write(self, files: Files, record: Record) -> None:
+        for path, contents in files.items():
+            checkpoints.save(path, contents)
         path = self.folder.results
         try:
             lines = path.read_text(errors="replace").splitlines() if path.exists() else []
@@ -98,10 +126,16 @@ class FolderStore:
         earlier = [line for line in lines if not records.is_of_step(line, record["step"])]
         write_text(path, "".join([*(f"{line}\n" for line in earlier), records.to_line(record)]))
 
-    def _save_model(self, training: Training, record: Record, name: str) -> None:
-        if not training.args.skip_model_save:
-            contents = checkpoints.model_file(training.algorithm, training.source, record)
-            checkpoints.save(self.folder.path / name, contents)
+
+def _resume_point_of(training: Training, progress: Progress) -> dict[str, Any]:
+    """It shares nothing that later steps change."""
+    return {
+        records.KEY: {"format": checkpoints.FORMAT},
+        "setting": copy.deepcopy(_setting(training)),
+        "progress": asdict(progress),
+        "algorithm": checkpoints.on_cpu(state.capture(training.algorithm)),
+        "random": state.random_state(),
+    }
 
 
 def _setting(training: Training) -> dict[str, Any]:

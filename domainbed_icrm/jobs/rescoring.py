@@ -105,10 +105,8 @@ def evaluator_for(
     method: Predictor, hparams: Hparams, data: JobData, trial_seed: int, resources: Resources
 ) -> Iterator[Evaluator]:
     device = next(method.parameters()).device
-    loader, precision = (
-        Loader(data.environments, resources.workers_for(device)),
-        JobSettings(hparams).precision,
-    )
+    loader = Loader(data.environments, resources.workers_for(device), device)
+    precision = JobSettings(hparams).precision
     bar = progress_bar("Scoring", None, show=resources.progress, unit=" passes")
     with loader, autocast(precision, device), bar:
         form = form_of(method, hparams)

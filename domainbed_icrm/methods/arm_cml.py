@@ -1,11 +1,13 @@
 """Adaptive risk minimisation with a context network (Zhang et al. 2021): the paper's ARM."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from domainbed_icrm.data.batch import Batch
+from domainbed_icrm.methods.blockwise import Blockwise
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.predictor import BatchFormSettings
 from domainbed_icrm.networks.layers import Backbone, Shape, image_channels
@@ -46,6 +48,29 @@ class ARM_CML(ERM, stateless=True):
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
     ) -> Tensor:
         return answer_from_mean_map(self.network, self.context_net, queries, context, sizes)
+
+    def blockwise(self) -> Blockwise | None:
+        if self.overrides("answer", ARM_CML) or self.overrides("encode"):
+            return None
+        channels, *size = self.input_shape
+        width = (channels + self.context_net.n_outputs) * math.prod(size)
+        return Blockwise(self._with_maps, self._answer_blocks, width, context_cost=1 / 8)
+
+    def _with_maps(self, x: Tensor) -> Tensor:
+        return torch.cat([x, self.context_net(x)], 1)
+
+    def _answer_blocks(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
+    ) -> Tensor:
+        channels = self.input_shape[0]
+        x, own, others = (
+            queries[:, :, :channels],
+            queries[:, :, channels:],
+            context[:, :, channels:],
+        )
+        means = ((others[:, :size].sum(1, keepdim=True) + own) / (size + 1) for size in sizes)
+        logits = [self.network(torch.cat([x, mean], 2).flatten(0, 1)) for mean in means]
+        return torch.stack(logits).unflatten(1, x.shape[:2])
 
     def answer_together(self, x: Tensor) -> Tensor:
         """The published form: the batch is its own support."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from domainbed_icrm.methods.blockwise import over_blocks
 from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork
 
 
@@ -18,10 +19,11 @@ class ARMPlusNetwork(ICRMNetwork):
         pairs = torch.stack([means, tokens], 2).flatten(0, 1)
         return self.head(pairs)[:, 1].unflatten(0, y.shape)
 
+    @over_blocks
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
     ) -> Tensor:
-        means = [context[:size].sum(0, keepdim=True) / max(size, 1) for size in sizes]
+        means = [context[..., :size, :].sum(-2, keepdim=True) / max(size, 1) for size in sizes]
         read_after = super().answer
         return torch.cat([read_after(queries, mean, [1], None) for mean in means])
 

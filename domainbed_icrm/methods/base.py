@@ -1,6 +1,6 @@
 """What the methods share: DomainBed's `update`, derived from a loss."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -49,6 +49,13 @@ class Method(Predictor):
     def start_step(self) -> None:
         """Called once in each step, before its first `loss`."""
 
+    def phase(self) -> Hashable:
+        """For `cuda_graph`: it changes whenever `start_step` changes what `loss` does in Python.
+
+        A class that has a `start_step`, if only by inheritance, is captured only if it defines it.
+        """
+        return None
+
     def frozen_backbone(self) -> torch.nn.Module | None:
         """If there is one, its features are computed once, and `loss` gets those as inputs."""
         return None
@@ -69,6 +76,12 @@ class Method(Predictor):
     def backward(self, batch: Batch, loss: Callable[[Batch, bool], Loss] | None = None) -> Losses:
         """Set the gradients. A trainer's `loss` replaces ours, and is told which pass is last."""
         self.start_step()
+        return {name: logged(total) for name, total in self.gradients(batch, loss).items()}
+
+    def gradients(
+        self, batch: Batch, loss: Callable[[Batch, bool], Loss] | None = None
+    ) -> dict[str, Tensor]:
+        """The part of `backward` that a graph can capture."""
         self.optimizer.zero_grad()
         totals: dict[str, Tensor] = {}
         parts = self.passes(batch)
@@ -80,7 +93,7 @@ class Method(Predictor):
             terms["loss"].backward()
             for name, term in terms.items():
                 totals[name] = totals[name] + term.detach() if name in totals else term.detach()
-        return {name: logged(total) for name, total in totals.items()}
+        return totals
 
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
         """For inputs that arrive one by one: each has the up to `window` before it as context."""

@@ -15,6 +15,7 @@ from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Loss, Method
+from domainbed_icrm.methods.blockwise import Blockwise, is_over_blocks, over_blocks
 from domainbed_icrm.methods.stream import Stream
 from domainbed_icrm.networks.backbone import build_backbone
 from domainbed_icrm.networks.gpt2 import GPT2Head, GPT2Settings, Memory
@@ -29,6 +30,9 @@ from domainbed_icrm.settings import (
     Setting,
     integer,
 )
+
+#: The memory of a token in the GPT-2, where an input in the backbone takes 1.
+TOKEN_COST = 1 / 8
 
 
 class ICRMSettings(GPT2Settings, JobSettings):
@@ -101,12 +105,12 @@ class ICRMNetwork(nn.Module):
     def read(self, tokens: Tensor, y: Tensor) -> Tensor:
         return self.head(tokens)
 
+    @over_blocks
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
     ) -> Tensor:
-        _, memory = self.head.extend(Memory(), context)
-        hidden = [self.head.query(memory.first(size), queries)[0] for size in sizes]
-        return self.head.read_out(torch.stack(hidden))
+        memory = self.head.remember(context)
+        return self.head.read_out(self.head.query_prefixes(memory, queries, sizes))
 
 
 class ICRM(Method, stateless=True):
@@ -158,16 +162,23 @@ class ICRM(Method, stateless=True):
     def encode(self, x: Tensor) -> Tensor:
         return self.network.encode(x)
 
+    @over_blocks
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
     ) -> Tensor:
         return self.network.answer(queries, context, sizes, labels)
 
+    def blockwise(self) -> Blockwise | None:
+        own_head = type(self.network.head) is GPT2Head
+        if not (own_head and is_over_blocks(self.answer) and is_over_blocks(self.network.answer)):
+            return None
+        return Blockwise(self.encode, self.answer, self.settings.n_embd, TOKEN_COST, TOKEN_COST)
+
     def attend(self, x: Tensor, context: Tensor) -> tuple[Tensor, list[Tensor]]:
         if not self._reads_examples:
             return super().attend(x, context)
         head, tokens = self.network.head, self.encode(torch.cat([x, context]))
-        return head.query(head.extend(Memory(), tokens[len(x) :])[1], tokens[: len(x)])
+        return head.query(head.remember(tokens[len(x) :]), tokens[: len(x)])
 
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
         plain = self._reads_examples and not self.overrides("answer", ICRM)

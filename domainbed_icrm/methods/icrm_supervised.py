@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from domainbed_icrm.methods.blockwise import over_blocks
 from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork
 from domainbed_icrm.networks.layers import Shape
 from domainbed_icrm.settings import Hparams
@@ -26,10 +27,11 @@ class SupervisedNetwork(ICRMNetwork):
         twice = torch.cat([tokens + self.label_embedding(y), tokens], 1)
         return self.head.masked(twice, positions, visible)[:, length:]
 
+    @over_blocks
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
     ) -> Tensor:
-        if len(context):
+        if context.shape[-2]:
             context = context + self.label_embedding(labels)
         return super().answer(queries, context, sizes, None)
 

@@ -14,6 +14,7 @@ class IRMSettings(PenaltySettings):
 
 class IRM(PenalisedERM, stateless=True):
     settings = IRMSettings()
+    phase = PenalisedERM.is_warm
 
     def risk_and_penalty(self, outputs: Minibatches) -> tuple[Tensor, Tensor]:
         terms = [(F.cross_entropy(z, y), _squared_slope(z, y)) for z, y in outputs]

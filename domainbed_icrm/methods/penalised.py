@@ -61,10 +61,13 @@ class PenalisedERM(ERM):
         self.steps_begun += 1
         self.update_count += 1
 
+    def is_warm(self) -> bool:
+        return self.steps_begun - 1 >= self.settings.warm_up
+
     def loss(self, batch: Batch) -> Loss:
         outputs = zip(batch.groups(self.logits(batch)), batch.groups(batch.y), strict=True)
         risk, penalty = self.risk_and_penalty(list(outputs))
-        weight = self.settings.weight if self.steps_begun - 1 >= self.settings.warm_up else 1.0
+        weight = self.settings.weight if self.is_warm() else 1.0
         return {"loss": risk + weight * penalty, "nll": risk, "penalty": penalty}
 
     def _load_from_state_dict(self, *args: Any, **named: Any) -> None:

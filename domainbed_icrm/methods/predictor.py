@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.methods.blockwise import Blockwise
 from domainbed_icrm.methods.snapshot import Snapshot
 from domainbed_icrm.networks.layers import Shape
 from domainbed_icrm.settings import Hparams, JobSettings, Setting, one_of
@@ -55,6 +56,10 @@ class Predictor(nn.Module):
         Both come from `encode`. No query may affect another's logits.
         """
         raise NotImplementedError
+
+    def blockwise(self) -> Blockwise | None:
+        """A faster way to the logits of `answer`, if there is one."""
+        return None
 
     def answer_together(self, x: Tensor) -> Tensor:
         """Logits for inputs that are their own context, as some methods were published."""

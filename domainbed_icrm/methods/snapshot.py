@@ -68,6 +68,22 @@ class Snapshot:
     def drew_random_numbers(self) -> bool:
         return not all(_same(get(), saved) for get, _, saved in self._generators)
 
+    def change_outside(self, device: torch.device) -> str | None:
+        """What has happened since that is not work on the device's own tensors and generator."""
+        for get, put, saved in self._generators:
+            if getattr(getattr(put, "__self__", None), "device", None) != device and not _same(
+                get(), saved
+            ):
+                return "it draws random numbers on the CPU"
+        others = [(now, then) for now, _, then, *_ in self._tensors if now.device != device]
+        unchanged = (
+            all(len(now) == len(then) and not _changed(now, then) for now, then in self._containers)
+            and all(now.data_ptr() == storage.data_ptr() for now, storage, *_ in self._tensors)
+            and all(now.tobytes() == then.tobytes() for now, then in self._arrays)
+            and all(torch.equal(now, then) for now, then in others)
+        )
+        return None if unchanged else "it changes Python values, which a replay would not"
+
     def reseed(self, seed: int) -> None:
         """Every generator, so that a prediction's noise can be made a function of its input."""
         random.seed(seed)

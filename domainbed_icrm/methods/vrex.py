@@ -14,6 +14,7 @@ class VRExSettings(PenaltySettings):
 
 class VREx(PenalisedERM, stateless=True):
     settings = VRExSettings()
+    phase = PenalisedERM.is_warm
 
     def risk_and_penalty(self, outputs: Minibatches) -> tuple[Tensor, Tensor]:
         risks = torch.stack([F.cross_entropy(logits, y) for logits, y in outputs])

@@ -4,6 +4,7 @@ from typing import Any
 
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.hparam_owners import for_plugins
+from domainbed_icrm.networks.in_passes import InPasses
 from domainbed_icrm.networks.layers import Backbone, Shape, batch_norms, image_channels
 from domainbed_icrm.settings import Hparams
 
@@ -15,10 +16,16 @@ def build_backbone(input_shape: Shape, hparams: Hparams) -> Any:
     hparams = for_plugins(hparams)
     name = hparams.get("backbone", "host")
     if entry := registry.plugin_entry("backbone", name):
-        return named(entry.load()(tuple(input_shape), hparams), name)
-    from domainbed_icrm.networks.pretrained import timm_backbone
+        build = entry.load()
+    else:
+        from domainbed_icrm.networks.pretrained import timm_backbone as build
+    return in_passes(named(build(tuple(input_shape), hparams), name), input_shape, hparams)
 
-    return named(timm_backbone(tuple(input_shape), hparams), name)
+
+def in_passes(backbone: Any, input_shape: Shape, hparams: Hparams) -> Any:
+    if count := hparams.get("examples_per_pass"):
+        vars(backbone)["forward"] = InPasses(backbone, input_shape, count)
+    return backbone
 
 
 def named(backbone: Any, name: str) -> Any:

@@ -1,5 +1,6 @@
 """The GPT-2 head: linear read-in, causal transformer, linear read-out."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_icrm.settings import Hparams, Setting, Settings, integer, one_of
+
+SIZES_AT_ONCE = 6
 
 
 class GPT2Settings(Settings):
@@ -20,17 +23,19 @@ class GPT2Settings(Settings):
 
 @dataclass(frozen=True)
 class Memory:
-    """A context's keys and values: for each layer, [heads, length, head_size]."""
+    """A context's keys and values: for each layer, [..., heads, length, head_size]."""
 
     keys: tuple[Tensor, ...] = ()
     values: tuple[Tensor, ...] = ()
 
     def __len__(self) -> int:
-        return self.keys[0].shape[1] if self.keys else 0
+        return self.keys[0].shape[-2] if self.keys else 0
 
     def first(self, length: int) -> "Memory":
         """Attention is causal, so this is exactly the memory of the context's prefix."""
-        return Memory(*(tuple(t[:, :length] for t in part) for part in (self.keys, self.values)))
+        return Memory(
+            *(tuple(t[..., :length, :] for t in part) for part in (self.keys, self.values))
+        )
 
 
 class NoPositions(nn.Module):
@@ -39,10 +44,10 @@ class NoPositions(nn.Module):
 
 
 class GPT2Head(nn.Module):
-    """Trains through `transformers`; the other methods run the same blocks themselves.
+    """Runs the blocks of `transformers`' GPT-2 itself.
 
-    The library's cache would copy a context's keys and values for each query, and its version 4
-    takes no mask but the causal one.
+    The library's own pass makes a GPU wait, its cache would copy a context's keys and values for
+    each query, and its version 4 takes no mask but the causal one.
     """
 
     def __init__(self, n_inputs: int, n_classes: int, n_positions: int, hparams: Hparams) -> None:
@@ -81,17 +86,31 @@ class GPT2Head(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """One causal pass: tokens [sequences, length, n_embd] -> [sequences, length, classes]."""
-        # Without a cache the library looks for packed sequences, which makes a GPU wait.
-        output = self.gpt2(inputs_embeds=tokens, use_cache=not tokens.is_cpu)
-        return self.read_out(output.last_hidden_state)
+        return self.masked(tokens, torch.arange(tokens.shape[1], device=tokens.device), None)
 
-    def masked(self, tokens: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
+    def masked(self, tokens: Tensor, positions: Tensor, visible: Tensor | None) -> Tensor:
         """`forward` with positions [length] and a mask [length, length] of what each token sees."""
         hidden = tokens + self.gpt2.wpe(positions)
         for block in self.gpt2.h:
             q, k, v = self._project(block, hidden)
-            hidden = self._finish(block, hidden, F.scaled_dot_product_attention(q, k, v, visible))
+            mixed = F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None)
+            hidden = self._finish(block, hidden, mixed)
         return self.read_out(self.gpt2.ln_f(hidden))
+
+    def remember(self, tokens: Tensor) -> Memory:
+        """Of contexts [..., length, n_embd]."""
+        if not (length := tokens.shape[-2]):
+            return Memory()
+        hidden = tokens + self.gpt2.wpe(torch.arange(length, device=tokens.device))
+        keys, values = [], []
+        for block in self.gpt2.h:
+            q, k, v = self._project(block, hidden)
+            keys.append(k)
+            values.append(v)
+            if block is not self.gpt2.h[-1]:  # Nothing reads the last one's output.
+                mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+                hidden = self._finish(block, hidden, mixed)
+        return Memory(tuple(keys), tuple(values))
 
     def extend(self, memory: Memory, tokens: Tensor) -> tuple[Tensor, Memory]:
         """Append tokens [n, n_embd] to a context: their hidden states, and the longer memory."""
@@ -113,20 +132,43 @@ class GPT2Head(nn.Module):
         return self.gpt2.ln_f(hidden), Memory(tuple(keys), tuple(values))
 
     def query(self, memory: Memory, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Each of tokens [n, n_embd] as the next after the context; none sees another.
+        """Each of tokens [..., n, n_embd] as the next after the context; none sees another.
 
-        Gives the hidden states, and each layer's attention [heads, n, len(memory) + 1].
+        Gives the hidden states, and each layer's attention [..., heads, n, len(memory) + 1].
         """
-        hidden = tokens + self.gpt2.wpe(torch.full((1,), len(memory), device=tokens.device))
-        attention = []
+        attention: list[Tensor] = []
+        return self._query(memory, tokens, [len(memory)], attention.append)[0], attention
+
+    def query_prefixes(self, memory: Memory, tokens: Tensor, sizes: Sequence[int]) -> Tensor:
+        """`query`'s hidden states after each prefix of the context: [sizes, ..., n, n_embd]."""
+        groups = (sizes[i : i + SIZES_AT_ONCE] for i in range(0, len(sizes), SIZES_AT_ONCE))
+        return torch.cat([self._query(memory.first(max(some)), tokens, some) for some in groups])
+
+    def _query(
+        self,
+        memory: Memory,
+        tokens: Tensor,
+        sizes: Sequence[int],
+        keep_attention: Callable[[Tensor], object] = id,
+    ) -> Tensor:
+        lengths = torch.cat(
+            [tokens.new_full(tokens.shape[-2:-1], n, dtype=torch.int64) for n in sizes]
+        )
+        unseen = torch.arange(len(memory), device=tokens.device) >= lengths[:, None]
+        hidden = torch.cat([tokens] * len(sizes), -2) + self.gpt2.wpe(lengths)
         for layer, block in enumerate(self.gpt2.h):
             q, k, v = self._project(block, hidden)
-            keys, values = (memory.keys[layer], memory.values[layer]) if memory else (k[:, :0],) * 2
-            scores = torch.cat([q @ keys.mT, (q * k).sum(-1, keepdim=True)], -1)
-            weights = (scores * q.shape[-1] ** -0.5).softmax(-1)
+            keys, values = (
+                (memory.keys[layer], memory.values[layer]) if memory else (k[..., :0, :],) * 2
+            )
+            q = q * q.shape[-1] ** -0.5
+            scores = (
+                (q @ keys.mT).masked_fill(unseen, -torch.inf) if len(sizes) > 1 else q @ keys.mT
+            )
+            weights = torch.cat([scores, (q * k).sum(-1, keepdim=True)], -1).softmax(-1)
             hidden = self._finish(block, hidden, weights[..., :-1] @ values + weights[..., -1:] * v)
-            attention.append(weights)
-        return self.gpt2.ln_f(hidden), attention
+            keep_attention(weights)
+        return self.gpt2.ln_f(hidden).unflatten(-2, (len(sizes), tokens.shape[-2])).movedim(-3, 0)
 
     def _project(self, block: Any, hidden: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [..., heads, n, head_size]."""

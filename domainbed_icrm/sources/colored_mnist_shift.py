@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm.data.base import EnvironmentDataset, data_folder, fingerprint
-from domainbed_icrm.data.environment import Environment
+from domainbed_icrm.data.environment import Environment, Table
 from domainbed_icrm.records import Role
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources import mnist
@@ -33,12 +33,22 @@ class ColoredDigits(Environment):
         self.colours = colours.astype(np.int64)
 
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        return _scaled(torch.from_numpy(self._coloured(indices)), seeds)
+
+    def table(self) -> Table | None:
+        return Table(self._coloured, _scaled) if type(self) is ColoredDigits else None
+
+    def _coloured(self, indices: np.ndarray) -> np.ndarray:
         pixels = np.zeros((len(indices), 2, 28, 28), np.uint8)
         pixels[np.arange(len(indices)), self.colours[indices]] = self.images[indices]
-        return torch.from_numpy(pixels).float().div_(255)
+        return pixels
 
     def stored(self, indices: np.ndarray) -> np.ndarray:
         return self.images[indices]
+
+
+def _scaled(pixels: Tensor, seeds: np.ndarray | None) -> Tensor:
+    return pixels.float().div_(255)
 
 
 class ColoredMNISTShift(EnvironmentDataset):

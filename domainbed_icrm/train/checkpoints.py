@@ -1,5 +1,6 @@
 """Reading and writing a job's model files and resume point. Nothing here executes pickled code."""
 
+import copy
 import io
 import zipfile
 import zlib
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from domainbed_icrm import records
 from domainbed_icrm.catalogue import registry
@@ -31,6 +32,23 @@ def save(path: Path, contents: dict[str, Any]) -> None:
     with atomic_write(path) as file:
         file.write(body)
         file.write(len(comment).to_bytes(2, "little") + comment)
+
+
+def on_cpu(contents: Any) -> Any:
+    """With tensors that were shared still shared. Writing them then needs nothing of the device."""
+    moved: dict[object, Tensor] = {}
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Tensor) and not value.is_cpu:
+            place = (value.data_ptr(), value.shape, value.stride(), value.dtype)
+            return moved[place] if place in moved else moved.setdefault(place, value.cpu())
+        if isinstance(value, dict):
+            same_kind = copy.copy(value)  # A `state_dict` has its layers' versions in an attribute.
+            same_kind.update({key: move(item) for key, item in value.items()})
+            return same_kind
+        return type(value)(map(move, value)) if type(value) in (list, tuple) else value
+
+    return move(contents)
 
 
 def _comment(checksum: int) -> bytes:

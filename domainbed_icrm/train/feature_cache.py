@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.data.environment import Environment
-from domainbed_icrm.data.loading import Loader, to_device
+from domainbed_icrm.data.environment import Converting, Environment, Table
+from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.train.job_data import JobData
 
@@ -28,13 +28,15 @@ class FeatureEnvironment(Environment):
             device = next(self.backbone.parameters()).device
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 passes = self.loader.passes(Split.whole(self.source), IMAGES_PER_PASS)
-                self.features = torch.cat(
-                    [self.backbone(to_device(x, device)).cpu() for _, x in passes]
-                )
+                self.features = torch.cat([self.backbone(x).cpu() for _, x in passes])
         return self.features[indices]
+
+    def table(self) -> Table:
+        return Table(lambda indices: self.load(indices).numpy(), Converting(Tensor.float))
 
 
 def as_features(data: JobData, backbone: nn.Module, loader: Loader) -> JobData:
     dataset = copy.copy(data.dataset)
     dataset.datasets = [FeatureEnvironment(env, backbone, loader) for env in data.environments]
+    loader.resident.candidates = dataset.datasets
     return data.over(dataset)

@@ -1,6 +1,5 @@
 """A job's dataset, with each environment's role and splits."""
 
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -78,15 +77,17 @@ class JobData:
         """Where a lone test environment finds another's examples."""
         return (self.parts("val", "in") or self.parts("train", "in"))[:1]
 
-    def scored_splits(self) -> Iterator[tuple[int, Split]]:
-        train = self.indices("train")
+    @cached_property
+    def scored_splits(self) -> list[tuple[int, Split]]:
+        train, scored = self.indices("train"), []
         sampled = train[:: -(-len(train) // SAMPLED_ENVIRONMENTS)]
         for i, parts in enumerate(self.splits):
             for split in parts.values():
                 if self.roles[i] != "train" or split.part != "in":
-                    yield i, split
+                    scored.append((i, split))
                 elif i in sampled:
-                    yield i, split.sample(SAMPLED_EXAMPLES)
+                    scored.append((i, split.sample(SAMPLED_EXAMPLES)))
+        return scored
 
 
 def load_dataset(args: JobArgs, hparams: Hparams) -> EnvironmentDataset:

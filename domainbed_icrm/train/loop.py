@@ -49,6 +49,9 @@ class Store(Protocol):
     def save_checkpoint(self, training: Training, progress: Progress, seconds_left: float) -> None:
         """The weights are those of `progress.record`."""
 
+    def settle(self, wait: bool) -> None:
+        """A checkpoint may be written in the background. Finish it, or raise its error."""
+
     def save_pause(self, training: Training, progress: Progress) -> None: ...
 
     def save_end(self, training: Training, progress: Progress) -> None: ...
@@ -85,6 +88,8 @@ class Loop:
             if cause := notices.told(NON_FINITE):
                 raise UserError(f"{cause} Because of them, {error}.") from error
             raise
+        finally:
+            self.store.settle(wait=True)
         if self.group.is_main:
             if _weight_sum(training) == start:
                 notices.warn("training changed no weight; check the hparams.")
@@ -107,6 +112,7 @@ class Loop:
                 bar.update()
 
     def _step(self) -> None:
+        self.store.settle(wait=False)
         may_look = self.group.size == 1 or self.progress.steps_done % SYNC_EVERY == 0
         if may_look and self.group.anyone(self.stop_requested()):
             self._stop()

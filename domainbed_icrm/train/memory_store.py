@@ -24,6 +24,9 @@ class MemoryStore:
         if progress.record["step"] == progress.best_step:
             self.models["selected"] = copy.deepcopy(self._model(training))
 
+    def settle(self, wait: bool) -> None:
+        """Nothing is written."""
+
     def save_pause(self, training: Training, progress: Progress) -> None:
         """There is nowhere to resume from."""
 

@@ -35,13 +35,17 @@ def score_job(
     settings = JobSettings(hparams)
     largest, sizes = max(settings.context_sizes), sorted(test_sizes or settings.context_sizes)
     record: Record = {k: v for k, v in (known or {}).items() if k.endswith("_acc")}
-    tests = score_tests(evaluator, data, sizes, scenario, beside_accuracy())
-    if largest in sizes and scenario is None:
-        record = {
-            f"env{i}_in_acc": s.accuracy[sizes.index(largest)] for i, s in tests.items()
-        } | record
-    rest = [(i, s) for i, s in data.scored_splits() if f"env{i}_{s.part}_acc" not in record]
+    tested = data.parts("test", "in")
+    covered = set(tested) if largest in sizes and scenario is None else set()
+    rest = [(i, s) for i, s in data.scored_splits if f"env{i}_{s.part}_acc" not in record]
+    rest = [(i, split) for i, split in rest if split not in covered]
+    # The device has all of the work before it is waited for.
+    test_scores = evaluator.start(tested, sizes, scenario, data.spare(), beside_accuracy())
     scores = evaluator.score_all([split for _, split in rest], [largest])
+    tests = dict(zip(data.indices("test"), test_scores(), strict=True))
+    if covered:
+        column = sizes.index(largest)
+        record = {f"env{i}_in_acc": s.accuracy[column] for i, s in tests.items()} | record
     repeated = {i for i, score in tests.items() if score.repeated_context}
     for (i, split), score in zip(rest, scores, strict=True):
         record[f"env{i}_{split.part}_acc"] = score.accuracy[0]

@@ -14,6 +14,7 @@ from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Loss, Method, own_update, steps_by_its_loss
 from domainbed_icrm.settings import Hparams, JobSettings
+from domainbed_icrm.train import graphs
 from domainbed_icrm.train.devices import autocast
 from domainbed_icrm.train.distributed import Group
 from domainbed_icrm.train.schedule import rate_factor, scaled_rates
@@ -36,11 +37,28 @@ class Trainer:
         settings, group = self.settings, self.group
         group.share = batches[0].share
         factor = rate_factor(settings.lr_schedule, step, settings.steps or 1)
+        if self.graphed:
+            with autocast(settings.precision, self.device):
+                return self.graphed(batches[0], factor)
         with autocast(settings.precision, self.device), scaled_rates(factor):
             losses = self.update(batches, unlabeled) or {}
         if group.size == 1:
             return losses
         return {name: group.total(value * group.share) for name, value in losses.items()}
+
+    @cached_property
+    def graphed(self) -> graphs.GraphedStep | None:
+        if not self.settings.cuda_graph:
+            return None
+        if type(self) is not GradientTrainer:
+            reason: str | None = "the algorithm has an update or a trainer of its own"
+        elif self.group.size > 1:
+            reason = "the job has several processes"
+        else:
+            reason = graphs.why_not(self.algorithm, self.device)
+        if reason:
+            graphs.say_why_not(reason)
+        return None if reason else graphs.GraphedStep(self.algorithm, self.device)
 
     def update(self, batches: list[Batch], unlabeled: Unlabeled) -> Mapping[str, Any] | None:
         with self.group.pooling_gradients(self.algorithm):

@@ -16,10 +16,11 @@ from domainbed_icrm.data.environment import NON_FINITE, non_finite
 from domainbed_icrm.data.feed import Feed
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.sampling import shard
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import UserError, out_of_memory_means
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.methods.scoring import as_method
 from domainbed_icrm.methods.state import leaving_no_trace
+from domainbed_icrm.networks.in_passes import check_passes
 from domainbed_icrm.records import Origin
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.train import budget
@@ -85,8 +86,11 @@ class Training:
         if has_integer_inputs(dataset):
             self.method.takes_integers = True
         self._check_inputs()
+        if self.settings.examples_per_pass:
+            with leaving_no_trace(self.algorithm):
+                check_passes(self.algorithm, device)
 
-        self.loader = Loader(self.data.environments, workers)
+        self.loader = Loader(self.data.environments, workers, device)
         self._cache_features()
         self.trainer = trainer(self.algorithm, hparams, device, self.group)
         #: The labelled batches of a step, and then any unlabeled test examples.
@@ -98,9 +102,20 @@ class Training:
 
     def step(self, step: int) -> Mapping[str, Any]:
         """Update number `step`; gives what the algorithm reports."""
-        batches = [feed.batch(step) for feed in self.feeds]
-        extra = batches.pop() if len(batches) > self.trainer.n_batches else None
-        return self.trainer.step(step, batches, list(extra.groups(extra.x)) if extra else None)
+        with out_of_memory_means(self._remedy):
+            batches = [feed.batch(step) for feed in self.feeds]
+            extra = batches.pop() if len(batches) > self.trainer.n_batches else None
+            return self.trainer.step(step, batches, list(extra.groups(extra.x)) if extra else None)
+
+    @cached_property
+    def _remedy(self) -> str:
+        settings, examples = self.settings, int(self.budget["examples_per_step"])
+        count = max(1, min(settings.examples_per_pass or examples, examples) // 4)
+        exact = f'Set "examples_per_pass": {count} in the hyperparameters'
+        if self.budget["frozen_bn"] is False:
+            exact += ', which needs "freeze_bn": true'
+        smaller = "examples_per_step" if settings.examples_per_step else "batch_size"
+        return f"A step has {examples:,} examples. {exact}; or lower {smaller}."
 
     @contextmanager
     def running(self) -> Iterator[None]:

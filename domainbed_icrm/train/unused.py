@@ -83,6 +83,8 @@ def _overridden(args: JobArgs, chosen: Hparams, budget: Budget) -> dict[str, str
         reasons["freeze_bn"] = f"the backbone's BatchNorm is {state} whatever it says"
     if chosen.get("data_augmentation") and not budget["augmentation"]:
         reasons["data_augmentation"] = "the dataset has no augmentation"
+    if (chosen.get("examples_per_pass") or 0) >= budget["examples_per_step"]:
+        reasons["examples_per_pass"] = "a step has no more examples than that"
     if budget["backbone"] == "its own":
         reasons["backbone"] = "the method builds a network of its own"
     if chosen.get("preset", PRESETS[0]) != PRESETS[0]:

@@ -47,7 +47,7 @@ def test_every_context_comes_from_its_querys_hospital(tmp_path, monkeypatch):
     update, encode, answer = ICRM.update, ICRM.encode, ICRM.answer
 
     def identities(x):
-        pixels = x[:, :, 0, 0] * torch.tensor(IMAGENET_STD) + torch.tensor(IMAGENET_MEAN)
+        pixels = x[:, :, 0, 0] * x.new_tensor(IMAGENET_STD) + x.new_tensor(IMAGENET_MEAN)
         return (255 * pixels[:, 1:]).round()
 
     def spy_on_update(self, minibatches, unlabeled=None):

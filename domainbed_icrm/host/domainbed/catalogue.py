@@ -28,6 +28,19 @@ NOT_WRAPPABLE = {
     "Fishr": "its penalty comes from backpack's hooks, which do not see the adapters",
 }
 SMALL_IMAGES = ("Debug28", "RotatedMNIST", "ColoredMNIST")
+INPUT_SHAPES = {"Debug28": (3, 28, 28), "RotatedMNIST": (1, 28, 28), "ColoredMNIST": (2, 28, 28)}
+#: How the names of its sets of 224-pixel pictures begin.
+LARGE = (
+    "Debug224",
+    "VLCS",
+    "PACS",
+    "DomainNet",
+    "OfficeHome",
+    "Terra",
+    "SVIRO",
+    "WILDS",
+    "Spawrious",
+)
 DEFAULTS = {"ColoredMNIST": colored_mnist}
 
 
@@ -51,4 +64,5 @@ def dataset_entry(name: str) -> DatasetEntry:
         small_images=name in SMALL_IMAGES,
         needs_data_dir=not name.startswith("Debug"),
         defaults=DEFAULTS.get(name),
+        input_shape=INPUT_SHAPES.get(name, (3, 224, 224) if name.startswith(LARGE) else None),
     )

@@ -78,7 +78,7 @@ def _run_on(jobs: Sequence[RemoteCommand], options: LaunchOptions, **cluster: An
         ray.shutdown()
 
 
-def _check_fit(nodes: Sequence[dict[str, Any]], cpus: int, gpus: int) -> None:
+def _check_fit(nodes: Sequence[dict[str, Any]], cpus: int, gpus: float) -> None:
     """Ray would wait for ever. A cluster without worker nodes may be about to scale up."""
     sizes = [node["Resources"] for node in nodes if node["Alive"] and node["Resources"].get("CPU")]
     if sizes and not any(size["CPU"] >= cpus and size.get("GPU", 0) >= gpus for size in sizes):

@@ -12,7 +12,8 @@ class LaunchOptions:
     output_dir: Path = Path()
     max_parallel: int | None = None
     threads_per_job: int | None = None
-    gpus_per_job: int | None = None
+    #: A whole number, or a share of one card.
+    gpus_per_job: float | None = None
     ray_address: str | None = None
     #: Keyword arguments of submitit's `SlurmExecutor.update_parameters`.
     slurm_options: dict[str, Any] = field(default_factory=dict)

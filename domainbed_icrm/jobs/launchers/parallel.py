@@ -1,6 +1,7 @@
 """A pool of jobs on this machine. Each is forked from a server that has done the imports."""
 
 import importlib
+import math
 import multiprocessing
 import os
 import signal
@@ -36,8 +37,11 @@ def plan_slots(
     per_job = (1 if gpus else 0) if options.gpus_per_job is None else options.gpus_per_job
     if per_job > len(gpus):
         raise UserError(f"--gpus_per_job is {per_job}, but {len(gpus)} GPUs are visible.")
-    groups = [gpus[i * per_job : (i + 1) * per_job] for i in range(len(gpus) // (per_job or 1))]
-    natural = len(groups) if per_job else max(1, cores // (options.threads_per_job or 1))
+    cards, jobs_per_card = math.ceil(per_job), int(1 / per_job) if 0 < per_job < 1 else 1
+    groups = [gpus[i * cards : (i + 1) * cards] for i in range(len(gpus) // (cards or 1))]
+    natural = (
+        len(groups) * jobs_per_card if per_job else max(1, cores // (options.threads_per_job or 1))
+    )
     count = min(n_jobs, options.max_parallel or natural)
     threads = str(options.threads_per_job or max(1, cores // max(1, count)))
     return [

@@ -1,0 +1,70 @@
+"""Test-time BatchNorm statistics for many blocks in one pass, with no copy of the model."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_icrm.methods.blockwise import Blockwise
+from domainbed_icrm.networks.layers import Shape, batch_norms
+
+
+def statistics_by_block(
+    model: nn.Module, shape: Shape, weight: Callable[[int], float]
+) -> Blockwise | None:
+    """None unless each layer runs once, with a row for each input."""
+
+    def given(queries: Tensor, context: Tensor) -> Tensor:
+        n_blocks, size = context.shape[:2]
+
+        def restate(layer: Any, inputs: tuple[Tensor]) -> Tensor:
+            return _as_if_trained_on(layer, inputs[0], n_blocks, size, weight(size))
+
+        with _before_batch_norms(model, restate) if size else ExitStack():
+            logits = model(torch.cat([context, queries], 1).flatten(0, 1))
+        return logits.unflatten(0, (n_blocks, -1))[:, size:]
+
+    def answer(queries: Tensor, context: Tensor, sizes: Sequence[int], _: object) -> Tensor:
+        return torch.stack([given(queries, context[:, :size]) for size in sizes])
+
+    plain = all(
+        _rows_seen(model, shape, n) == dict.fromkeys(batch_norms(model), (n,)) for n in (1, 2)
+    )
+    return Blockwise(lambda x: x, answer, math.prod(shape)) if plain else None
+
+
+def _as_if_trained_on(layer: Any, x: Tensor, n_blocks: int, size: int, weight: float) -> Tensor:
+    """An input on which the trained statistics do what each block's own would do on x.
+
+    So the layer itself still runs, with whatever a subclass adds, as timm's activations.
+    """
+    blocks = x.unflatten(0, (n_blocks, -1))
+    per_channel = (-1, *[1] * (x.ndim - 2))
+    old_mean, old_var = layer.running_mean.view(per_channel), layer.running_var.view(per_channel)
+    seen = blocks[:, :size].to(old_mean.dtype)
+    var, mean = torch.var_mean(seen, [1, *range(3, seen.ndim)], correction=0, keepdim=True)
+    scale = ((old_var + layer.eps) / (old_var.lerp(var, weight) + layer.eps)).sqrt()
+    shift = old_mean - old_mean.lerp(mean, weight) * scale
+    return (blocks * scale).add_(shift).flatten(0, 1)
+
+
+def _rows_seen(model: nn.Module, shape: Shape, count: int) -> dict[nn.Module, tuple[int, ...]]:
+    rows: dict[nn.Module, tuple[int, ...]] = {}
+
+    def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        rows[layer] = (*rows.get(layer, ()), len(inputs[0]))
+
+    with _before_batch_norms(model, note):
+        model(next(model.parameters()).new_zeros(count, *shape))
+    return rows
+
+
+@contextmanager
+def _before_batch_norms(model: nn.Module, hook: Callable[..., Tensor | None]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for layer in batch_norms(model):
+            hooks.enter_context(layer.register_forward_pre_hook(hook))
+        yield

@@ -66,7 +66,7 @@ def pictures(
 
         return median_seconds(run) / int(count)
 
-    with training.running():
+    with training.loader:
         loading = seconds(training.step)
         with training.autocast():
             return {"step": loading, "bare": seconds(lambda _: training.algorithm.update(fixed))}

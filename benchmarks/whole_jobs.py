@@ -103,16 +103,15 @@ def on_a_cpu(earlier: Measure, today: Measure, data: Path, photos: Path) -> list
     """Ratios only: a CPU has no targets."""
     for name in ON_A_CPU:
         then, now = (
-            show(f"{label} {name}, quick", side("job", data, name, '{"preset": "quick"}', 200))
+            show(f"{label} {name}, quick", side("job", data, name, '{"preset": "quick"}', 100))
             for label, side in (("earlier", earlier), ("today", today))
         )
         print(" " * 48 + ", ".join(f"{part} {then[part] / now[part]:.2f}x" for part in then))
     for size in (32, 224):
         chosen = json.dumps({"backbone": "small_convnet", "image_size": size})
         then, now = (side("pictures", photos, chosen, 0, 5)["step"] for side in (earlier, today))
-        print(
-            f"A step from warm files at {size} px: {1e3 * then:.0f} -> {1e3 * now:.0f} ms, {then / now:.2f}x"
-        )
+        figure = f"{1e3 * then:.0f} -> {1e3 * now:.0f} ms, {then / now:.2f}x"
+        print(f"A step from warm files at {size} px: {figure}")
     return []
 
 

@@ -51,6 +51,7 @@ def outcome(folder: Path) -> dict[str, Any]:
     records = [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
     for record in records:
         del record["step_time"], record["args"]["output_dir"]
+        record["icrm"].pop("cost", None)
     with contextlib.redirect_stdout(io.StringIO()) as table, contextlib.redirect_stderr(table):
         command(["collect", "--input_dir", str(folder)])
     weights = [icrm.load(folder, which).state_dict() for which in ("selected", "last")]

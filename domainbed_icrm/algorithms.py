@@ -48,6 +48,12 @@ def domainbed_adapters() -> list[AdapterEntry]:
         _adapter("TENT", "tent", "minimises the context's entropy"),
         _adapter("BN_Adapt", "bn_adapt", "BatchNorm statistics from the context"),
         _adapter("Bayesian_BN_Adapt", "bn_adapt", "training and context statistics, blended"),
+        _adapter("T3A", "t3a", "class templates from the context's most certain features"),
+        _adapter("LAME", "lame", "makes the predictions of similar examples agree"),
+        _adapter("EATA", "eata", "entropy of confident, novel examples, with a Fisher penalty"),
+        _adapter("SAR", "sar", "sharpness-aware entropy of confident examples"),
+        _adapter("CoTTA", "cotta", "a mean teacher with augmentation and random restoring"),
+        _adapter("ROID", "roid", "weighted self-training, weight ensembling and a class prior"),
     ]
 
 

@@ -16,6 +16,7 @@ from torch import nn
 
 from domainbed_icrm import notices
 from domainbed_icrm.adapt.adaptation import Adaptation
+from domainbed_icrm.adapt.adapted import Adapted
 from domainbed_icrm.catalogue import hparams as hyperparameters
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.domains import Domains
@@ -36,9 +37,11 @@ from domainbed_icrm.train.distributed import Group
 from domainbed_icrm.train.job_args import JobArgs
 from domainbed_icrm.train.loop import Loop
 from domainbed_icrm.train.memory_store import MemoryStore
-from domainbed_icrm.train.recording import history_line, score_tests
+from domainbed_icrm.train.recording import history_line, score_tests, warn_if_in_vain
 from domainbed_icrm.train.trained_model import TrainedModel
 from domainbed_icrm.train.training import Training
+from domainbed_icrm.train.validation import check_searched, grid_of
+from domainbed_icrm.train.validation import search as search_settings
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -94,6 +97,7 @@ def evaluate(
     scenario: str | None = None,
     metrics: Sequence[str] | str | None = None,
     *,
+    search: bool | dict[str, Sequence[Any]] = False,
     trial_seed: int | None = None,
     workers: int | None = None,
     progress: bool | None = None,
@@ -101,7 +105,8 @@ def evaluate(
     """Score the test domains: the columns environment, scenario, context, metric and value.
 
     By default with the model's own sizes and trial, the data's usual scenario, and every metric.
-    Fractions, such as accuracy, are in percent.
+    Fractions, such as accuracy, are in percent. With `search`, an adaptation's settings are first
+    chosen on the validation domains, and `attrs["search"]` says how.
     """
     import pandas as pd
 
@@ -127,8 +132,31 @@ def evaluate(
         resources = Resources(workers=workers, progress=progress)
         with evaluator_for(method, hparams, scored, seed, resources) as evaluator:
             chosen = None if chosen and is_usual(chosen, scored) else chosen
+            found = None
+            if search is not False:
+                given = {} if search is True else _plain({"search": search})["search"]
+                check_searched(given, [type(adaptation.adapter)] if adaptation else [])
+                assert adaptation
+                adapter, base = type(adaptation.adapter), method.base
+                grid, by = (
+                    grid_of(adapter, given, adaptation.chosen),
+                    JobSettings(hparams).select_by,
+                )
+                found = search_settings(
+                    evaluator,
+                    lambda tried: Adapted(base, adapter, hparams | tried),
+                    grid,
+                    scored,
+                    max(sizes),
+                    chosen,
+                    by,
+                )
+                evaluator = replace(
+                    evaluator, method=Adapted(base, adapter, hparams | found["chosen"])
+                )
             functions = {name: entry.load() for name, entry in entries.items()}
             scores = score_tests(evaluator, scored, sizes, chosen, functions)
+        warn_if_in_vain(adaptation.name if adaptation else "The method", evaluator.outcomes)
     rows = []
     for index, score in scores.items():
         env = scored.environments[index]
@@ -140,19 +168,26 @@ def evaluate(
     if repeating := [scored.environments[i].name for i, s in scores.items() if s.repeated_context]:
         notices.note(f"Too few examples, so some contexts hold repeats: {listing(repeating)}.")
         notices.forget()
-    return pd.DataFrame(rows, columns=["environment", "scenario", "context", "metric", "value"])
+    table = pd.DataFrame(rows, columns=["environment", "scenario", "context", "metric", "value"])
+    if metrics is None:  # Such as AUROC, with more than two classes.
+        table = table[table.groupby("metric").value.transform("count") > 0].reset_index(drop=True)
+    table.attrs |= {"search": found} if found else {}
+    return table
 
 
-def adapt(model: TrainedModel | nn.Module, method: str, **settings: Any) -> Adaptation:
+def adapt(
+    model: TrainedModel | nn.Module, method: str, *, source: Any = None, **settings: Any
+) -> Adaptation:
     """A test-time method on a trained model, or on any module from inputs to logits.
 
-    It works on a copy. Keywords are the method's settings.
+    It works on a copy. `source` is a sample of the training inputs, for a method that reads
+    those. Other keywords are the method's settings.
     """
     if not isinstance(model, nn.Module):
         raise UserError(f"model must be a torch module, not {type(model).__name__}.")
     inner = model.method if isinstance(model, TrainedModel) else None
     with _leaving_the_process_alone():
-        return Adaptation(model, inner, method, _plain(settings))
+        return Adaptation(model, inner, method, _plain(settings), source)
 
 
 def save(model: TrainedModel, path: Location) -> None:

@@ -103,7 +103,7 @@ _CATALOGUE = [
         "IWildCam",
         "host.wilds.datasets",
         "WILDS camera traps; an environment is a camera",
-        paper_pictures(image_size=224, envs_per_step=4),
+        paper_pictures(image_size=224, envs_per_step=4, select_by="macro_f1"),
         n_train_envs=243,
     ),
     _dataset(

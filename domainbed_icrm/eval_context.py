@@ -4,6 +4,7 @@ Accuracy at context size k: every example of a split is scored exactly once, giv
 examples that a scenario chooses. docs/protocol.md has the rules in full.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from domainbed_icrm.adapt.session import Session
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.errors import UserError, out_of_memory_means
@@ -42,6 +44,10 @@ class Evaluator:
     form: str = "protocol"
     #: Called between passes; it may raise to abandon the evaluation.
     heartbeat: Callable[[], None] = lambda: None
+    #: The training data, of which an adapter may read the inputs.
+    source: Sequence[Split] = ()
+    #: How adapting went in the latest run, as `Session.outcomes`.
+    outcomes: Counter[str] = field(default_factory=Counter, init=False)
     #: Draws are the same at every checkpoint, so a job packs its blocks once.
     _packed: dict[object, list[Round]] = field(default_factory=dict, init=False, repr=False)
 
@@ -52,9 +58,10 @@ class Evaluator:
         scenario: Scenario | None = None,
         spare: Sequence[Split] = (),
         metrics: Mapping[str, Metric] | None = None,
+        keep_logits: bool = False,
     ) -> list[Score]:
         """A scenario may draw on all of `splits` and, if there is only one, on `spare`."""
-        return self.start(splits, sizes, scenario, spare, metrics)()
+        return self.start(splits, sizes, scenario, spare, metrics, keep_logits)()
 
     def start(
         self,
@@ -63,15 +70,16 @@ class Evaluator:
         scenario: Scenario | None = None,
         spare: Sequence[Split] = (),
         metrics: Mapping[str, Metric] | None = None,
+        keep_logits: bool = False,
     ) -> Callable[[], list[Score]]:
         """`score_all` in two halves: only the function that this gives waits for the device."""
         if not splits:
             return list
         if len(sizes) > 1 and not self.method.uses_context:
-            alone = self.start(splits, [0], metrics=metrics)
+            alone = self.start(splits, [0], metrics=metrics, keep_logits=keep_logits)
             return lambda: [score.at_every_size(len(sizes)) for score in alone()]
         stage = Stage(splits, self.trial_seed, spare)
-        sheet = Scoresheet(stage, len(sizes), metrics or {})
+        sheet = Scoresheet(stage, len(sizes), metrics or {}, keep_logits)
         for answered in self._run(stage, sizes, scenario):
             sheet.add(answered)
         return sheet.scores
@@ -104,8 +112,11 @@ class Evaluator:
             self.trial_seed,
         )
         scenario = scenario or (InBatches() if self.form == "batch" else Usual())
+        session = Session(self._training_inputs if self.source else None)
+        self.outcomes = session.outcomes
         with (
             torch.no_grad(),
+            session.active(),
             evaluating(method),
             leaving_no_trace(method),
             method.guarded() as undo,
@@ -126,6 +137,10 @@ class Evaluator:
                 key += (method, passes.width, passes.device)
                 for packed in self._packed.get(key) or self._keeping(key, passes.pack(blocks)):
                     yield from passes.of_round(packed)
+
+    def _training_inputs(self, count: int, size: int) -> Iterator[Tensor]:
+        stage = Stage(self.source, self.trial_seed)
+        return Passes(self.method, stage, self.loader, size, self.heartbeat).at_random(count, size)
 
     def _keeping(self, key: object, rounds: Iterator[Round]) -> Iterator[Round]:
         kept: list[Round] = []

@@ -17,6 +17,8 @@ KEY = "icrm"
 FAIR_RATIO = 1.25
 #: In place of a dataset's name, for data that no command can load.
 GIVEN_IN_PYTHON = "Domains"
+#: An adapter is reported if this share of its steps changed nothing.
+IN_VAIN = 0.9
 
 Record = dict[str, Any]
 Role = Literal["train", "val", "test"]
@@ -39,6 +41,37 @@ class Evaluation(TypedDict):
     overrides: dict[str, Any]
     #: Such as "natural". Absent for the job's own, and for that which `context_from` names.
     scenario: NotRequired[str]
+    search: NotRequired["Search"]
+
+
+class Search(TypedDict):
+    """An adapter's settings, tried on validation data. `hparams` has the chosen ones too."""
+
+    grid: dict[str, list[Any]]
+    chosen: dict[str, Any]
+    #: For each combination, in the order of the grid's product over its sorted names.
+    scores: list[float | None]
+
+
+class Selection(TypedDict):
+    """What chose the checkpoint, if not accuracy: a metric over all validation examples."""
+
+    metric: str
+    value: float
+    higher_is_better: bool
+
+
+class Cost(TypedDict):
+    """Of a sample of test queries at `context`, the largest size."""
+
+    context: int
+    device: str
+    seconds_per_query: float
+    #: Examples through the backbone, for each query.
+    forward_per_query: float
+    backward_per_query: float
+    #: Of tensors, the weights included.
+    peak_bytes: int
 
 
 class Overlap(TypedDict):
@@ -121,6 +154,15 @@ class Details(TypedDict):
     metrics: NotRequired[dict[str, dict[str, list[float | None]]]]
     #: True if the scenario lets queries see each other.
     queries_meet: NotRequired[bool]
+    selection: NotRequired[Selection]
+    #: In a job's last record, and in those of `evaluate`.
+    cost: NotRequired[Cost]
+    #: An adapter's steps on test data: "batches", and of those "idle" and "reset".
+    adaptation: NotRequired[dict[str, int]]
+    #: Over all test examples at the largest size. For each bin of confidence: the examples, the
+    #: sum of their confidences, and the right ones. For each part of a stream: the first and last.
+    calibration: NotRequired[list[list[float]]]
+    along_stream: NotRequired[list[list[float]]]
 
 
 def to_line(record: Record) -> str:
@@ -154,7 +196,33 @@ def default_selection(roles: list[Role]) -> str:
 
 def selection_score(record: Mapping[str, Any]) -> float | None:
     """What `default_selection` maximises; None if nothing was held out. Never reads test data."""
+    if "selection" in record[KEY]:
+        return merit(record[KEY]["selection"])
     return mean_accuracy(record, selection_keys(record[KEY]["roles"]))
+
+
+def merit(selection: Selection) -> float:
+    return float(selection["value"]) * (1 if selection["higher_is_better"] else -1)
+
+
+def validation_value(record: Mapping[str, Any]) -> float | None:
+    """`selection_score`, with its own sign."""
+    chosen_by = record[KEY].get("selection")
+    return chosen_by["value"] if chosen_by else selection_score(record)
+
+
+def in_vain(outcomes: Mapping[str, int]) -> str | None:
+    """The end of a sentence about an adapter, if nearly all of its steps came to nothing."""
+    total, idle, reset = (outcomes.get(name, 0) for name in ("batches", "idle", "reset"))
+    if not total or idle + reset < IN_VAIN * total:
+        return None
+    causes = [f"kept no example in {idle:,}"] * bool(idle) + [f"reset itself in {reset:,}"] * bool(
+        reset
+    )
+    return (
+        f"{' and '.join(causes)} of {total:,} steps, so little but BatchNorm's statistics adapted. "
+        "Its thresholds may not suit this model; `evaluate --search` tries others."
+    )
 
 
 def selection_keys(roles: Sequence[str]) -> list[str]:

@@ -205,6 +205,7 @@ class JobSettings(DomainBedSettings):
     steps = Setting[int | None](None, optional(integer(1, 10**9)))
     checkpoint_freq = Setting[int | None](None, optional(integer(1)))
     train_holdout = Setting(True, BOOLEAN)
+    select_by = Setting("accuracy", TEXT)
 
     def unused(self) -> dict[str, str]:
         unused = {}

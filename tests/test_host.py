@@ -158,7 +158,7 @@ print(*names(found), sep="\\n")
     assert "test_init_update_predict" in on
 
 
-@pytest.mark.parametrize("name", ["TENT", "BN_Adapt", "Bayesian_BN_Adapt"])
+@pytest.mark.parametrize("name", ["BN_Adapt", "Bayesian_BN_Adapt"])
 def test_batch_norm_methods_on_the_hosts_group_norm_refuse_only_a_context(host, name, tmp_path):
     hparams = host_module("hparams_registry").default_hparams(name, "Debug28")
     algorithm = host_module("algorithms").get_algorithm_class(name)((3, 28, 28), 2, 3, hparams)

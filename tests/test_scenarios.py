@@ -65,21 +65,115 @@ def test_each_example_is_scored_once_by_draws_that_ignore_the_inputs(name, lengt
 def test_the_logits_are_those_of_one_prediction_for_each_block(name, algorithm):
     model, splits, scenario = trained(algorithm).eval(), splits_of([7, 9, 4]), parse_scenario(name)
     x, before = torch.cat([s.env.load(s.indices) for s in splits]), state.capture(model)
-    if scenario.queries_meet and not model.overrides("answer_together"):
+    blocks = list(scenario.plan(Stage(splits), SIZES))
+    if any(b.together and not b.place for b in blocks) and not model.overrides("answer_together"):
         with pytest.raises(UserError, match="queries never meet"):
             logits_of(model, splits, name)
         return
     found = logits_of(model, splits, name)
     assert same(state.capture(model), before)
-    for block in scenario.plan(Stage(splits), SIZES):
+    so_far = x[:0]
+    for block in blocks:
         for column, prefix in block.columns:
             queries, context = x[block.queries], x[block.context[:prefix]]
-            plain = (
-                model.answer_together(queries)
-                if block.together
-                else model.predict(queries, context)
-            )
+            if block.place and algorithm != "BN_Adapt":  # It keeps nothing of earlier batches.
+                so_far = torch.cat([so_far[: block.place[0]], queries])
+                context = so_far[-max(len(queries), model.default_window()) :]
+            alone = block.together and not block.place
+            plain = model.answer_together(queries) if alone else model.predict(queries, context)
             assert_close(found[column, block.queries], plain, atol=2e-5, rtol=1e-3)
+
+
+@each_scenario
+@pytest.mark.parametrize("algorithm", registered("adapter"))
+def test_an_adapter_leaves_the_model_alone_and_no_query_meets_another(name, algorithm):
+    model, splits = trained(algorithm, cotta_views=2).eval(), splits_of([6, 4])
+    before, random, scenario = state.capture(model), state.random_state(), parse_scenario(name)
+    found = logits_of(model, splits, name)
+    assert same(state.capture(model), before)
+    assert same(state.random_state(), random)
+    assert found.isfinite().all()
+    if not scenario.queries_meet:
+        x = torch.cat([split.env.load(split.indices) for split in splits])
+        block = max(
+            scenario.plan(Stage(splits), SIZES), key=lambda b: len(b.queries) * len(b.context)
+        )
+        column, prefix = block.columns[-1]
+        for query in block.queries:
+            alone = model.predict(x[query : query + 1], x[block.context[:prefix]])
+            assert_close(found[column, query], alone[0], atol=1e-4, rtol=1e-3)
+
+
+def test_a_stream_carries_its_state_on_until_it_is_reset():
+    model, splits = trained("TENT", tent_lr=0.5).eval(), splits_of([7, 9])
+    x = torch.cat([split.env.load(split.indices) for split in splits])
+    for name, n_streams in (("online", 2), ("continual", 1), ("continual:shuffle=true", 1)):
+        found, begun = logits_of(model, splits, name)[2], 0
+        for block in parse_scenario(name).plan(Stage(splits), [5]):
+            if not block.place[0]:
+                adapted, begun = (
+                    icrm.adapt(model.network, "TENT", tent_lr=0.5, tent_steps=2),
+                    begun + 1,
+                )
+            assert_close(found[block.queries], adapted.step(x[block.queries]))
+        assert begun == n_streams
+    with pytest.raises(UserError, match="reads its context's labels"):
+        logits_of(trained("ICRM_Supervised"), splits, "online")
+
+
+def planned(name, lengths=(2000,), size=100):
+    stage = Stage([split_of(torch.zeros(n, 1), torch.arange(n) % 10, f"e{n}") for n in lengths])
+    return stage.labels, list(parse_scenario(name).plan(stage, [size]))
+
+
+def shares(labels):
+    return np.bincount(labels, minlength=10) / len(labels)
+
+
+@pytest.mark.parametrize("alpha", [0.1, 1, 100])
+def test_a_skewed_context_has_the_dirichlets_concentration_and_the_usual_queries(alpha):
+    y, blocks = planned(f"skewed:alpha={alpha}", range(1990, 2000))
+    expected = 0.99 * (alpha + 1) / (10 * alpha + 1) + 0.01
+    assert np.mean([(shares(y[b.context]) ** 2).sum() for b in blocks]) == pytest.approx(
+        expected, rel=0.15
+    )
+    usual = planned("iid", range(1990, 2000))[1]
+    assert [list(b.queries) for b in blocks] == [list(b.queries) for b in usual]
+    assert not any(block.repeats for block in blocks)
+
+
+def test_under_label_shift_a_context_is_skewed_as_its_queries_are():
+    y, blocks = planned("label_shift")
+    assert np.mean([shares(y[b.queries]).max() for b in blocks]) > 0.4
+    for block in blocks:
+        assert np.abs(shares(y[block.context]) - shares(y[block.queries])).max() < 0.2
+    y, blocks = planned("label_shift:alpha=1000")
+    assert shares(y[blocks[0].queries]).max() < 0.2
+    assert all(block.repeats for block in planned("label_shift", [40])[1])
+
+
+@given(st.floats(0, 1), st.integers(1, 100))
+def test_every_prefix_of_a_mixed_context_has_the_share(share, size):
+    block = planned(f"mixed:share={share}", (300, 200, 100), size)[1][0]
+    assert abs((block.context >= 300).sum() - share * size) <= 0.5 + 1e-9
+    assert not block.repeats
+
+
+def test_a_smaller_alpha_gives_a_stream_longer_runs():
+    def changes(options):
+        y, blocks = planned(f"online{options}")
+        return np.count_nonzero(np.diff(y[np.concatenate([b.queries for b in blocks])]))
+
+    assert (
+        changes(":alpha=0")
+        == 9
+        <= changes(":alpha=0.01")
+        < changes(":alpha=10")
+        < 100
+        < changes("")
+    )
+    mixed = planned("continual:shuffle=true", (300, 200))[1]
+    assert all(0 < (block.queries < 300).sum() < len(block.queries) for block in mixed)
 
 
 class Everywhere(Scenario):

@@ -1,11 +1,17 @@
 """An adapter in a user's hands."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from domainbed_icrm import notices, records
 from domainbed_icrm.adapt.adapted import Adapted, WithoutContext
+from domainbed_icrm.adapt.session import Session
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.hparams import check_value
 from domainbed_icrm.errors import UserError, nearest
@@ -19,11 +25,22 @@ from domainbed_icrm.settings import Hparams, rule_like
 class Adaptation:
     """What `adapt` gives. Inputs are tensors, arrays or lists. The model itself never changes."""
 
-    def __init__(self, model: nn.Module, method: Method | None, name: str, chosen: Hparams) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        method: Method | None,
+        name: str,
+        chosen: Hparams,
+        source: Any = None,
+    ) -> None:
         """`method` is that of a trained model; a plain module has none."""
-        self.model, self._method = model, method
+        self.model, self._method, self.session = model, method, Session()
+        if source is not None:
+            self.session.source = partial(
+                _batches, check_finite(self._inputs(source, "source"), "source")
+            )
         entry = registry.find("adapter", name)
-        self.name, self._class = entry.name, entry.load()
+        self.name, self._class, self.chosen = entry.name, entry.load(), chosen
         specs = self._class.settings.specs() | BatchFormSettings.specs()
         for key, value in chosen.items():
             if key not in specs:
@@ -44,8 +61,31 @@ class Adaptation:
     def observe(self, x: Any) -> Self:
         """Adapt to a batch of unlabeled inputs."""
         if len(x):
-            self.adapter.observe(check_finite(self._inputs(x, "x"), "x"))
+            with self._watched():
+                self.adapter.observe(check_finite(self._inputs(x, "x"), "x"))
         return self
+
+    def step(self, x: Any) -> Tensor:
+        """As published: adapt to a batch of a stream, and give its logits. Its rows meet."""
+        inputs = check_finite(self._inputs(x, "x"), "x")
+        if not len(inputs):
+            raise UserError("x has no rows.")
+        with self._watched():
+            logits = self.adapter.step(inputs)
+            self.adapter.settle(inputs)
+        return logits if isinstance(x, Tensor) else logits.cpu()
+
+    @property
+    def outcomes(self) -> dict[str, int]:
+        """How many "batches" it has stepped on, and of those how many were "idle" or a "reset"."""
+        return dict(self.session.outcomes)
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        with self.session.active(), torch.no_grad():
+            yield
+        if sentence := records.in_vain(self.session.outcomes):
+            notices.warn(f"{self.name} {sentence}", about=f"{self.name} in vain")
 
     def predict(self, x: Any, context: Any = None) -> Tensor:
         """Logits, after all that was observed; or, with `context`, after that alone.
@@ -56,7 +96,8 @@ class Adaptation:
         if context is not None:
             adapter = self._class(self._plain, self.hparams)
             if len(context):
-                adapter.observe(check_finite(self._inputs(context, "context"), "context"))
+                with self._watched():
+                    adapter.observe(check_finite(self._inputs(context, "context"), "context"))
         logits = blame_inputs(adapter.predict(inputs), {"x": inputs})
         return logits if isinstance(x, Tensor) else logits.cpu()
 
@@ -72,3 +113,8 @@ class Adaptation:
         found = as_inputs(x, name, self.model, self._method.takes_integers)
         self._method.check_inputs(found, name)
         return found
+
+
+def _batches(inputs: Tensor, count: int, size: int) -> Iterator[Tensor]:
+    rows = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))[:count]
+    return iter(inputs[rows].split(size))

@@ -60,6 +60,9 @@ class Adapted(Method):
     def answer_together(self, x: Tensor) -> Tensor:
         return self._having_observed(x).predict(x)
 
+    def online(self) -> Callable[[Tensor], Tensor]:
+        return self.adapter_class(WithoutContext(self.base), self.hparams).step
+
     def _given(self, queries: Tensor, context: Tensor) -> Tensor:
         if not len(context):
             encoded = self.base.encode(queries)

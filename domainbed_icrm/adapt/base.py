@@ -1,6 +1,7 @@
 """What the test-time methods share."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +22,8 @@ class Adapter:
 
     settings = JobSettings()
     isolates: ClassVar[bool] = False
+    #: Settings, each with the values that `evaluate --search` tries.
+    grid: ClassVar[Sequence[tuple[str, Sequence[object]]]] = ()
 
     def __init_subclass__(cls, isolates: bool = False, **more: Any) -> None:
         super().__init_subclass__(**more)
@@ -47,6 +50,14 @@ class Adapter:
     def observe(self, x: Tensor) -> None:
         """Adapt to unlabeled inputs, on top of what was observed since the last `reset`."""
         raise NotImplementedError
+
+    def step(self, x: Tensor) -> Tensor:
+        """The published form: adapt to a batch of a stream, and give its logits. Its rows meet."""
+        self.observe(x)
+        return self.predict(x)
+
+    def settle(self, x: Tensor) -> None:
+        """After `step(x)`: whatever it takes for `predict` to be as after `observe(x)`."""
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:

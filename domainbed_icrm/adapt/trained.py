@@ -1,6 +1,6 @@
 """For each adapter, the algorithm of its name: it trains as the baseline, and then adapts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
@@ -51,6 +51,9 @@ class TrainedToAdapt(ERM):
         if self.overrides("answer", TrainedToAdapt):
             return None
         return Adapted(self, self.adapter_class, self.hparams).blockwise()
+
+    def online(self) -> Callable[[Tensor], Tensor]:
+        return Adapted(self, self.adapter_class, self.hparams).online()
 
     def answer_together(self, x: Tensor) -> Tensor:
         return Adapted(self, self.adapter_class, self.hparams).answer_together(x)

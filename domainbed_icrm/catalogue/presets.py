@@ -100,11 +100,11 @@ def _pictures(preset: str, image_size: int, full: dict[str, Hparam]) -> dict[str
     return full | {"image_size": Hparam(image_size, rule=integer(8, 2048))}
 
 
-def paper_pictures(image_size: int, envs_per_step: int) -> Defaults:
+def paper_pictures(image_size: int, envs_per_step: int, **values: object) -> Defaults:
     def defaults(preset: str) -> dict[str, Hparam]:
         full = table6(small_images=False) | fixed(backbone="resnet50", data_augmentation=False)
         full |= fixed(envs_per_step=envs_per_step, batch_size=100)
-        return _pictures(preset, image_size, full) | fixed(train_holdout=False)
+        return _pictures(preset, image_size, full) | fixed(train_holdout=False, **values)
 
     return defaults
 

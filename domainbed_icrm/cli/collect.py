@@ -42,8 +42,10 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_results(args: argparse.Namespace) -> Results:
-    results = load_results(args.input_dir, args.selection, None, args.pool_code, args.metrics)
+def read_results(args: argparse.Namespace, curves: bool = False) -> Results:
+    results = load_results(
+        args.input_dir, args.selection, None, args.pool_code, args.metrics, curves
+    )
     tell("warning", results.warnings)
     return results
 

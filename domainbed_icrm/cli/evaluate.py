@@ -36,6 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--checkpoint", choices=["selected", "last"], default="selected")
     parser.add_argument("--hparams", help="JSON with settings that act at test time")
+    parser.add_argument(
+        "--search",
+        nargs="?",
+        const="{}",
+        metavar="JSON",
+        help="choose test-time settings on validation data, among each method's own or these lists",
+    )
+    parser.add_argument("--save_logits", type=Path, metavar="DIR", help="of each test example")
     parser.add_argument("--data_dir", help="default: each job's own")
     parser.add_argument(
         "--export_predictions", type=Path, metavar="DIR", help="in the WILDS submission layout"
@@ -64,8 +72,15 @@ def run(args: argparse.Namespace) -> int:
     from domainbed_icrm.jobs.rescoring import Request, rescore
     from domainbed_icrm.train.devices import Resources
     from domainbed_icrm.train.recording import summary
+    from domainbed_icrm.train.validation import check_searched, grid_of
 
     scenario = parse_scenario(text) if text else None
+    search = None if args.search is None else hparams.parse(args.search, "--search")
+    if search is not None:
+        adapters = [entry.load() for name in own if (entry := registry.adapter_behind(name))]
+        check_searched(search, adapters)
+        for adapter in adapters:
+            grid_of(adapter, search, overrides)
     resources = Resources(args.device, None, args.workers, args.eval_batch_size)
     for folder, name in tqdm(work, unit="job", disable=None, leave=False):
         request = Request(
@@ -76,6 +91,8 @@ def run(args: argparse.Namespace) -> int:
             {key: value for key, value in overrides.items() if key in own[name]},
             args.data_dir,
             args.export_predictions,
+            search,
+            args.save_logits,
         )
         try:
             tqdm.write(f"{folder.path} {name}  {summary(rescore(folder, request, resources))}")

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    results = read_results(args)
+    results = read_results(args, curves=True)
     from domainbed_icrm.report.page import write_report  # Loads matplotlib.
 
     folder = args.output_dir or args.input_dir / "report"

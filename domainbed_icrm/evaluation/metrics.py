@@ -9,10 +9,65 @@ from domainbed_icrm import notices
 from domainbed_icrm.catalogue import registry
 
 Metric = Callable[[np.ndarray, np.ndarray], float]
+N_BINS = 15
 
 
 def accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
     return float((logits.argmax(1) == labels).mean())
+
+
+def balanced_accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
+    return float(_recalls(logits, labels).mean())
+
+
+def worst_class_accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
+    return float(_recalls(logits, labels).min())
+
+
+def _recalls(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Of the classes that occur among the labels."""
+    counts = np.bincount(labels)
+    return np.bincount(labels, logits.argmax(1) == labels)[counts > 0] / counts[counts > 0]
+
+
+def macro_f1(logits: np.ndarray, labels: np.ndarray) -> float:
+    """As WILDS does, over the classes that occur among the labels."""
+    predicted, counts = logits.argmax(1), np.bincount(labels)
+    right, said = (
+        np.bincount(labels, predicted == labels),
+        np.bincount(predicted, None, len(counts)),
+    )
+    return float((2 * right[counts > 0] / (counts + said[: len(counts)])[counts > 0]).mean())
+
+
+def nll(logits: np.ndarray, labels: np.ndarray) -> float:
+    if labels.max() >= logits.shape[1]:
+        return math.nan
+    below = logits - logits.max(1, keepdims=True)
+    losses = np.log(np.exp(below).sum(1)) - below[np.arange(len(labels)), labels]
+    return float(losses.mean(dtype=float))
+
+
+def calibration(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """[3, bins] of equal width in confidence: examples, their confidences' sum, and right ones."""
+    confidence = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1, dtype=float)
+    bins = np.ceil(confidence * N_BINS).astype(int).clip(1, N_BINS) - 1
+    sums = (None, confidence, logits.argmax(1) == labels)
+    return np.array([np.bincount(bins, weights, N_BINS) for weights in sums])
+
+
+def ece(logits: np.ndarray, labels: np.ndarray) -> float:
+    _, confidence, right = calibration(logits, labels)
+    return float(np.abs(confidence - right).sum() / len(labels))
+
+
+def auroc(logits: np.ndarray, labels: np.ndarray) -> float:
+    if logits.shape[1] != 2 or not 0 < labels.sum() < len(labels):
+        return math.nan
+    scores = logits[:, 1].astype(float) - logits[:, 0]
+    negative, positive = np.sort(scores[labels == 0]), scores[labels == 1]
+    below = negative.searchsorted(positive, "left") + negative.searchsorted(positive, "right")
+    return float(below.mean() / 2 / len(negative))
 
 
 def beside_accuracy() -> dict[str, Metric]:

@@ -28,6 +28,8 @@ class Pass:
     #: [blocks, context], both.
     context: Tensor
     labels: Tensor
+    #: If it is set, each entry of `queries` is a block, and this has the length of its context.
+    lengths: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,10 @@ def rounds(
             needed[rows] = True
         taken.append(block)
         if n_rows >= most_rows or n_indices >= MAX_INDICES:
-            yield _round(np.flatnonzero(needed), _packed(taken, method, room), stage, device)
+            yield _round(np.flatnonzero(needed), taken, method, room, stage, device)
             needed[:], taken, n_rows, n_indices = False, [], 0, 0
     if taken:
-        yield _round(np.flatnonzero(needed), _packed(taken, method, room), stage, device)
+        yield _round(np.flatnonzero(needed), taken, method, room, stage, device)
 
 
 def _longest(block: Block) -> int:
@@ -85,20 +87,71 @@ def _packed(blocks: list[Block], method: Blockwise, room: int) -> list[list[Bloc
     return passes
 
 
+def _nested(blocks: list[Block]) -> tuple[list[list[Block]], list[Block]]:
+    """Groups of lone queries whose contexts all begin the first one's; and the other blocks."""
+    by_start, groups, rest = defaultdict(list), [], []
+    for block in blocks:
+        if len(block.queries) == len(block.columns) == 1 and _longest(block):
+            by_start[block.context[0]].append(block)
+        else:
+            rest.append(block)
+    for members in by_start.values():
+        members.sort(key=_longest, reverse=True)
+        whole = members[0].context.tolist()
+        groups.append([members[0]])
+        for block in members[1:]:
+            fits = block.context[: _longest(block)].tolist() == whole[: _longest(block)]
+            (groups[-1] if fits else rest).append(block)
+    return groups, rest
+
+
+def _nested_passes(
+    groups: list[list[Block]], method: Blockwise, room: int
+) -> Iterator[list[list[Block]]]:
+    alike = defaultdict(list)
+    for group in groups:
+        alike[len(group), _longest(group[0])].append(group)
+    for (n_queries, length), members in alike.items():
+        count = max(1, int(room / (n_queries * method.query_cost + length * method.context_cost)))
+        yield from (members[start : start + count] for start in range(0, len(members), count))
+
+
 def _round(
-    rows: np.ndarray, packed: list[list[Block]], stage: Stage, device: torch.device
+    rows: np.ndarray,
+    blocks: list[Block],
+    method: Blockwise,
+    room: int,
+    stage: Stage,
+    device: torch.device,
 ) -> Round:
-    tables = []
-    for blocks in packed:
-        queries = np.empty((len(blocks), len(blocks[0].queries)), np.int64)
-        for padded, block in zip(queries, blocks, strict=True):
+    groups, blocks = _nested(blocks) if method.answer_each else ([], blocks)
+    planned: list[tuple[list[Block], list[np.ndarray]]] = []
+
+    def plan(
+        members: list[Block], queries: np.ndarray, leaders: list[Block], *more: np.ndarray
+    ) -> None:
+        context = np.array([block.context[: _longest(block)] for block in leaders], np.int64)
+        places = [rows.searchsorted(queries), rows.searchsorted(context)]
+        planned.append((members, [*places, stage.labels[context], *more]))
+
+    for members in _packed(blocks, method, room):
+        queries = np.empty((len(members), len(members[0].queries)), np.int64)
+        for padded, block in zip(queries, members, strict=True):
             padded[:] = block.queries[0]
             padded[: len(block.queries)] = block.queries
-        longest = _longest(blocks[0])
-        context = np.array([block.context[:longest] for block in blocks], np.int64)
-        tables += [rows.searchsorted(queries), rows.searchsorted(context), stage.labels[context]]
+        plan(members, queries, members)
+    for some in _nested_passes(groups, method, room):
+        queries = np.array([[block.queries[0] for block in group] for group in some])
+        lengths = np.array([list(map(_longest, group)) for group in some])
+        plan(
+            [block for group in some for block in group],
+            queries,
+            [group[0] for group in some],
+            lengths,
+        )
+
+    tables = [table for _, own in planned for table in own]
     flat = to_device(torch.from_numpy(np.concatenate([table.ravel() for table in tables])), device)
-    parts = flat.split([table.size for table in tables])
-    shaped = iter([part.view(table.shape) for part, table in zip(parts, tables, strict=True)])
-    passes = [Pass(blocks, next(shaped), next(shaped), next(shaped)) for blocks in packed]
+    parts = iter(flat.split([table.size for table in tables]))
+    passes = [Pass(members, *(next(parts).view(t.shape) for t in own)) for members, own in planned]
     return Round(rows, passes, len(flat))

@@ -83,7 +83,11 @@ class Passes:
             prefixes = [prefix for _, prefix in step.blocks[0].columns]
             labels = step.labels if self.method.uses_labels else None
             queries, context = encoded[step.queries], encoded[step.context]
-            logits = self.blockwise.answer(queries, context, prefixes, labels)
+            if step.lengths is not None and self.blockwise.answer_each:
+                logits = self.blockwise.answer_each(queries, context, step.lengths)
+                logits = logits.flatten(0, 1)[None, :, None]
+            else:
+                logits = self.blockwise.answer(queries, context, prefixes, labels)
             self.between()
             yield Answered(step.blocks, logits)
 
@@ -92,8 +96,12 @@ class Passes:
             context = block.context[: 0 if block.together else None]
             return self._request(np.concatenate([block.queries, context]))
 
+        stream: Callable[[Tensor], Tensor] | None = None
         for block, inputs in a_little_ahead(blocks, request):
-            if block.together:
+            if block.place:
+                stream = stream if stream and block.place[0] else self.method.online()
+                logits = stream(inputs)[None]
+            elif block.together:
                 logits = self.method.answer_together(inputs)[None]
             else:
                 encoded, count, labels = self.method.encode(inputs), len(block.queries), None
@@ -105,6 +113,16 @@ class Passes:
                 logits = self.method.answer(encoded[:count], encoded[count:], prefixes, labels)
             self.between()
             yield Answered([block], logits[:, None])
+
+    def at_random(self, count: int, size: int) -> Iterator[Tensor]:
+        """Batches of the stage's inputs, the same for every method of a trial."""
+        rows = np.random.default_rng(self.stage.trial_seed).permutation(self.stage.starts[-1])[
+            :count
+        ]
+        return (
+            x
+            for _, x in a_little_ahead(np.split(rows, range(size, len(rows), size)), self._request)
+        )
 
     def _inputs(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
         return a_little_ahead(

@@ -33,6 +33,9 @@ class Block:
     repeats: bool = False
     #: True if the queries are their own context.
     together: bool = False
+    #: For a batch of a stream: how many rows came before it, and how many there are in all.
+    #: The method's state is carried on from the block before, unless none came before.
+    place: tuple[int, int] | None = None
 
 
 class Stage:
@@ -110,18 +113,12 @@ class Scenario:
             yield from self.blocks(scene, sizes)
 
     def blocks(self, scene: Scene, sizes: Sequence[int]) -> Iterator[Block]:
-        order, width, longest = (
-            scene.rng.permutation(scene.rows),
-            block_size(len(scene.rows)),
-            max(sizes),
-        )
+        order, width = scene.rng.permutation(scene.rows), block_size(len(scene.rows))
         for start in range(0, len(order), width):
             queries = order[start : start + width]
             outside = np.concatenate([order[:start], order[start + width :]])
             found = np.asarray(self.context(scene, queries, outside), np.int64)
-            context = np.resize(found, longest) if len(found) else found
-            columns = [(column, min(size, len(context))) for column, size in enumerate(sizes)]
-            yield Block(queries, context, columns, len(found) < longest, 0 < len(found) < longest)
+            yield block_of(queries, found, sizes)
 
     def context(self, scene: Scene, queries: np.ndarray, outside: np.ndarray) -> np.ndarray:
         """Rows, of which size k takes the first k; too few are repeated.
@@ -129,6 +126,14 @@ class Scenario:
         `outside` is the rest of the queries' environment.
         """
         raise NotImplementedError
+
+
+def block_of(queries: np.ndarray, found: np.ndarray, sizes: Sequence[int]) -> Block:
+    """Size k takes the first k of `found`; too few are repeated."""
+    context = np.resize(found, max(sizes)) if len(found) else found
+    columns = [(column, min(size, len(context))) for column, size in enumerate(sizes)]
+    repeats = len(set(context.tolist())) < len(context)
+    return Block(queries, context, columns, repeats or len(context) < max(sizes), repeats)
 
 
 def block_size(n: int) -> int:

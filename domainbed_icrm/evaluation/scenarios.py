@@ -1,13 +1,16 @@
 """The built-in scenarios. docs/protocol.md has their rules in full."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from domainbed_icrm import notices
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.evaluation.scenario import MAX_BLOCK, Block, Scenario, Scene
-from domainbed_icrm.settings import MAX_CONTEXT
+from domainbed_icrm.evaluation.scenario import MAX_BLOCK, Block, Scenario, Scene, block_of
+from domainbed_icrm.settings import MAX_CONTEXT, Rule, Setting, Settings, number
+
+ALPHA = Rule("a number from 0.001 to 1,000,000", lambda v: number(1e-3).accepts(v) and v <= 1e6)
 
 
 def at_random(scene: Scene, rows: np.ndarray) -> np.ndarray:
@@ -26,6 +29,84 @@ class Other(Scenario):
     def context(self, scene: Scene, queries: np.ndarray, outside: np.ndarray) -> np.ndarray:
         others = scene.others()
         return at_random(scene, others[(len(others) - 1) // 2])
+
+
+class SkewSettings(Settings):
+    alpha = Setting(0.1, ALPHA)
+
+
+class Skewed(Scenario):
+    """The context's class shares are drawn from a Dirichlet, anew for each block."""
+
+    settings = SkewSettings()
+
+    def context(self, scene: Scene, queries: np.ndarray, outside: np.ndarray) -> np.ndarray:
+        classes = np.unique(scene.labels[outside])
+        if not len(classes):
+            return outside
+        shares = scene.rng.dirichlet(np.full(len(classes), self.settings.alpha))
+        return _of_classes(scene, outside, scene.rng.choice(classes, MAX_CONTEXT, p=shares))
+
+
+class LabelShift(Scenario):
+    """Each block of queries is skewed by a Dirichlet, and its context has the block's shares."""
+
+    settings = SkewSettings()
+
+    def blocks(self, scene: Scene, sizes: Sequence[int]) -> Iterator[Block]:
+        rng, order = scene.rng, scene.rng.permutation(scene.rows)
+        labels = scene.labels[order]
+        members = [order[labels == label] for label in np.unique(labels)]
+        totals = np.array([len(rows) for rows in members])
+        left, width = totals.copy(), min(MAX_BLOCK, math.ceil(len(order) / 4))
+        while len(present := np.flatnonzero(left)):
+            wanted = rng.multinomial(
+                width, rng.dirichlet(np.full(len(present), self.settings.alpha))
+            )
+            # At most half of a class, so that the rest can be its context.
+            counts = np.minimum(wanted, np.minimum(left, (totals + 1) // 2)[present])
+            taken = zip(present, left[present], counts, strict=True)
+            queries = np.concatenate([members[c][end - count : end] for c, end, count in taken])
+            left[present] -= counts
+            outside = order[~np.isin(order, queries)]
+            alike = scene.labels[queries][np.isin(scene.labels[queries], scene.labels[outside])]
+            found = (
+                _of_classes(scene, outside, rng.choice(alike, MAX_CONTEXT))
+                if len(alike)
+                else at_random(scene, outside)
+            )
+            yield block_of(queries, found, sizes)
+
+
+def _of_classes(scene: Scene, rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """A row of each class in turn. None comes twice before all of its class have come."""
+    found, labels = np.empty(len(classes), np.int64), scene.labels[rows]
+    for label in np.unique(classes):
+        places = np.flatnonzero(classes == label)
+        own = at_random(scene, rows[labels == label])
+        found[places] = own[np.arange(len(places)) % len(own)]
+    return found
+
+
+class MixSettings(Settings):
+    share = Setting(0.5, Rule("a number from 0 to 1", lambda v: number(0).accepts(v) and v <= 1))
+
+
+class Mixed(Scenario):
+    """Every prefix of the context has `share` of its rows from the other environments."""
+
+    settings = MixSettings()
+
+    def context(self, scene: Scene, queries: np.ndarray, outside: np.ndarray) -> np.ndarray:
+        foreign = np.diff(np.floor(np.arange(MAX_CONTEXT + 1) * self.settings.share + 0.5)) > 0
+        own, others = at_random(scene, outside), at_random(scene, np.concatenate(scene.others()))
+        if not len(own):
+            return others if self.settings.share else own
+        return np.where(
+            foreign,
+            others[(foreign.cumsum() - 1) % len(others)],
+            own[((~foreign).cumsum() - 1) % len(own)],
+        )
 
 
 class Natural(Scenario):

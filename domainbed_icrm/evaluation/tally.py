@@ -8,12 +8,13 @@ import torch
 
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.errors import DivergedError, UserError
-from domainbed_icrm.evaluation.metrics import Metric, accuracy, measured
+from domainbed_icrm.evaluation.metrics import Metric, accuracy, calibration, measured
 from domainbed_icrm.evaluation.passes import Answered
 from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage
 
 #: 256 MB
 MAX_UNREAD_LOGITS = 2**26
+STREAM_PARTS = 20
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,27 @@ class Score:
     short_context: bool = False
     #: name -> its value at each size
     metrics: dict[str, list[float]] = field(default_factory=dict)
+    #: At the last size: `metrics.calibration`; and in a stream, [2, parts]: examples, right ones.
+    calibration: np.ndarray | None = None
+    along_stream: np.ndarray | None = None
+    #: [sizes, examples, classes], if they were asked for.
+    logits: np.ndarray | None = None
 
     def at_every_size(self, n_sizes: int) -> "Score":
         """From one size, for a method that ignores context."""
         metrics = {name: values * n_sizes for name, values in self.metrics.items()}
-        predictions = self.predictions.repeat(n_sizes, 0)
-        return Score(predictions, self.accuracy * n_sizes, False, False, metrics)
+        predictions, accuracies = self.predictions.repeat(n_sizes, 0), self.accuracy * n_sizes
+        logits = None if self.logits is None else self.logits.repeat(n_sizes, 0)
+        return Score(predictions, accuracies, False, False, metrics, self.calibration, None, logits)
 
 
 class Scoresheet:
     """Holds a stage's logits on the device, and reads them all back at once."""
 
-    def __init__(self, stage: Stage, n_sizes: int, metrics: Mapping[str, Metric]) -> None:
-        self.stage, self.tallies = stage, [Tally(s, n_sizes, metrics) for s in stage.scored]
+    def __init__(
+        self, stage: Stage, n_sizes: int, metrics: Mapping[str, Metric], keep: bool
+    ) -> None:
+        self.stage, self.tallies = stage, [Tally(s, n_sizes, metrics, keep) for s in stage.scored]
         self._unread: list[Answered] = []
         self._n_unread = 0
 
@@ -62,24 +71,36 @@ class Scoresheet:
             for number, block in enumerate(blocks):
                 own = values[:, number, : len(block.queries)]
                 for split, rows, places in self.stage.locate(block.queries):
-                    self.tallies[split].add(block, rows, own[:, places])
+                    self.tallies[split].add(block, rows, places, own[:, places])
 
 
 class Tally:
     """One split's logits, which are kept only until the last has come."""
 
-    def __init__(self, split: Split, n_sizes: int, metrics: Mapping[str, Metric]) -> None:
-        self.split, self.metrics = split, metrics
+    def __init__(
+        self, split: Split, n_sizes: int, metrics: Mapping[str, Metric], keep: bool
+    ) -> None:
+        self.split, self.metrics, self.keep = split, metrics, keep
+        #: Of each row, at the last size: which part of its stream it is in.
+        self.parts: np.ndarray | None = None
         self.shape, self.missing = (n_sizes, len(split)), n_sizes * len(split)
         self.logits: np.ndarray | None = None
         self.short = self.repeats = False
         self.score: Score | None = None
 
-    def add(self, block: Block, rows: np.ndarray, logits: np.ndarray) -> None:
+    def add(
+        self, block: Block, rows: np.ndarray, places: np.ndarray | slice, logits: np.ndarray
+    ) -> None:
         if self.logits is None:
             self.logits = np.empty((*self.shape, logits.shape[-1]), np.float32)
         for (column, _), values in zip(block.columns, logits, strict=True):
             self.logits[column, rows] = values
+            if block.place and column == self.shape[0] - 1:
+                self.parts = np.zeros(self.shape[1], int) if self.parts is None else self.parts
+                before, total = block.place
+                self.parts[rows] = (
+                    (before + np.arange(len(block.queries))[places]) * STREAM_PARTS // total
+                )
         self.short |= block.short and not block.repeats
         self.repeats |= block.repeats
         self.missing -= len(block.columns) * len(rows)
@@ -92,7 +113,13 @@ class Tally:
         labels = self.split.labels
         accuracies = [accuracy(at_size, labels) for at_size in logits]
         metrics = measured(self.metrics, logits, labels)
-        return Score(logits.argmax(2), accuracies, self.repeats, self.short, metrics)
+        predictions, along = logits.argmax(2), None
+        if self.parts is not None:
+            sums = (None, predictions[-1] == labels)
+            along = np.array([np.bincount(self.parts, weights, STREAM_PARTS) for weights in sums])
+        bins = calibration(logits[-1], labels) if metrics else None
+        kept = logits if self.keep else None
+        return Score(predictions, accuracies, self.repeats, self.short, metrics, bins, along, kept)
 
 
 def checked_plan(scenario: Scenario, stage: Stage, sizes: list[int]) -> Iterator[Block]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from domainbed_icrm import records
@@ -16,19 +16,23 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator, form_of
 from domainbed_icrm.evaluation.scenario import Scenario
 from domainbed_icrm.evaluation.scenarios import IID, Natural, Other
+from domainbed_icrm.evaluation.tally import Score
 from domainbed_icrm.files import write_text
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.models import load_model
 from domainbed_icrm.jobs.same_job import refuse_other_data
+from domainbed_icrm.jobs.saved_logits import save_logits
 from domainbed_icrm.methods.predictor import Predictor
 from domainbed_icrm.records import Evaluation, Record
 from domainbed_icrm.settings import Hparams, JobSettings
+from domainbed_icrm.train.cost import measure_cost
 from domainbed_icrm.train.devices import Resources, autocast, choose_device
 from domainbed_icrm.train.job_data import JobData, reload_data
 from domainbed_icrm.train.process import keep_freed_memory
 from domainbed_icrm.train.progress_bar import progress_bar
-from domainbed_icrm.train.recording import facts_of, score_job
+from domainbed_icrm.train.recording import facts_of, score_job, warn_if_in_vain
 from domainbed_icrm.train.trained_model import TrainedModel
+from domainbed_icrm.train.validation import grid_of, search
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,9 @@ class Request:
     overrides: Hparams = field(default_factory=dict)
     data_dir: str | None = None
     export_to: Path | None = None
+    #: Settings with the values to try on validation data. Empty: each adapter's own.
+    search: Hparams | None = None
+    logits_to: Path | None = None
 
 
 def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record:
@@ -58,21 +65,15 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
     if name != model.args["algorithm"]:
         method = adapted(model, name)
         hparams = method.hparams
+    # A default may have changed since, but the weights were chosen by this.
+    hparams["select_by"] = details.get("selection", {}).get("metric", "accuracy")
     data = reload_data(model.args, hparams, request.data_dir)
     refuse_other_data(folder, trained, data, "Point --data_dir at the same data.")
-    unchanged = details and name == model.args["algorithm"] and not request.overrides
     device = choose_device(resources.device)
     if device.type == "cpu":
         keep_freed_memory()
     scenario = None if request.scenario and is_usual(request.scenario, data) else request.scenario
-    with evaluator_for(method, hparams, data, model.args["trial_seed"], resources) as evaluator:
-        sizes = sorted(request.context_sizes or hparams["context_sizes"])
-        if request.export_to:
-            _export(evaluator, data, sizes, request.export_to)
-        n_steps = details.get("n_steps", trained["step"] + 1)
-        known = trained if unchanged else None
-        record = score_job(evaluator, data, hparams, n_steps, sizes, scenario, known)
-
+    sizes = sorted(request.context_sizes or hparams["context_sizes"])
     evaluation: Evaluation = {
         "trained_as": model.args["algorithm"],
         "selection": "last" if checkpoint == "last" else records.default_selection(data.roles),
@@ -81,6 +82,46 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
     }
     if scenario and type(scenario) is not Other:
         evaluation["scenario"] = scenario.label
+
+    def save(tests: dict[int, Score]) -> None:
+        assert request.logits_to
+        about = {
+            "job": folder.path.resolve().name,
+            "algorithm": name,
+            "scenario": scenario.label if scenario else "",
+            "folder": str(folder.path.resolve()),
+            "step": trained["step"],
+        }
+        print(
+            f"Wrote {save_logits(request.logits_to, about | dict(evaluation), data, sizes, tests)}"
+        )
+
+    with evaluator_for(method, hparams, data, model.args["trial_seed"], resources) as evaluator:
+        if request.search is not None and (adapter := getattr(method, "adapter_class", None)):
+            base = model.method
+            if grid := grid_of(adapter, request.search, request.overrides):
+                evaluation["search"] = found = search(
+                    evaluator,
+                    lambda tried: Adapted(base, adapter, hparams | tried),
+                    grid,
+                    data,
+                    sizes[-1],
+                    scenario,
+                    hparams["select_by"],
+                )
+                hparams = hparams | found["chosen"]
+                evaluator = replace(evaluator, method=Adapted(base, adapter, hparams))
+        if request.export_to:
+            _export(evaluator, data, sizes, request.export_to)
+        n_steps = details.get("n_steps", trained["step"] + 1)
+        changed = name != model.args["algorithm"] or request.overrides or "search" in evaluation
+        known, keep = (
+            trained if details and not changed else None,
+            save if request.logits_to else None,
+        )
+        record = score_job(evaluator, data, hparams, n_steps, sizes, scenario, known, keep)
+        record[records.KEY]["cost"] = measure_cost(evaluator, data, sizes[-1], scenario)
+    warn_if_in_vain(name, record[records.KEY].get("adaptation", {}))
     record[records.KEY] |= {"evaluation": evaluation, **facts_of(data)}
     if details:  # The row belongs with the jobs that it was trained beside.
         about_training = ("host", "version", "budget", "origin", "unused_hparams")
@@ -109,8 +150,12 @@ def evaluator_for(
     precision = JobSettings(hparams).precision
     bar = progress_bar("Scoring", None, show=resources.progress, unit=" passes")
     with loader, autocast(precision, device), bar:
-        form = form_of(method, hparams)
-        yield Evaluator(method, trial_seed, loader, resources.eval_batch_size, form, bar.update)
+        form, width, source = (
+            form_of(method, hparams),
+            resources.eval_batch_size,
+            data.parts("train", "in"),
+        )
+        yield Evaluator(method, trial_seed, loader, width, form, bar.update, source)
 
 
 def is_usual(scenario: Scenario, data: JobData) -> bool:
@@ -143,6 +188,9 @@ def _identity(line: str) -> object:
     try:
         record = json.loads(line)
         details = record[records.KEY]
-        return record["args"]["algorithm"], details["evaluation"], details["context_sizes"]
-    except (ValueError, KeyError, TypeError):
+        how = details["evaluation"] | {
+            "search": details["evaluation"].get("search", {}).get("grid")
+        }
+        return record["args"]["algorithm"], how, details["context_sizes"]
+    except (ValueError, KeyError, TypeError, AttributeError):
         return line

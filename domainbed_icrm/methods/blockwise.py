@@ -22,6 +22,9 @@ class Blockwise:
     #: The memory that one takes in `answer`, where an input in the backbone takes 1.
     query_cost: float = 1.0
     context_cost: float = 1.0
+    #: (queries, context, lengths [blocks, queries]) -> [blocks, queries, classes], where each
+    #: query has its own prefix of the context. Overlapping windows then share their work.
+    answer_each: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
 
 def over_blocks(answer: Function) -> Function:

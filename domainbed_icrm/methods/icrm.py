@@ -172,7 +172,14 @@ class ICRM(Method, stateless=True):
         own_head = type(self.network.head) is GPT2Head
         if not (own_head and is_over_blocks(self.answer) and is_over_blocks(self.network.answer)):
             return None
-        return Blockwise(self.encode, self.answer, self.settings.n_embd, TOKEN_COST, TOKEN_COST)
+        each = self._answer_each if self._reads_examples else None
+        return Blockwise(
+            self.encode, self.answer, self.settings.n_embd, TOKEN_COST, TOKEN_COST, each
+        )
+
+    def _answer_each(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
+        head = self.network.head
+        return head.read_out(head.query_each(head.remember(context), queries, lengths))
 
     def attend(self, x: Tensor, context: Tensor) -> tuple[Tensor, list[Tensor]]:
         if not self._reads_examples:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from domainbed_icrm.errors import UserError
@@ -64,6 +65,25 @@ class Predictor(nn.Module):
     def answer_together(self, x: Tensor) -> Tensor:
         """Logits for inputs that are their own context, as some methods were published."""
         raise UserError(f"{type(self).__name__} has no batch form: its queries never meet.")
+
+    def online(self) -> Callable[[Tensor], Tensor]:
+        """A new stream: a function from each batch, in turn, to its logits.
+
+        By default a batch's context is the latest inputs, its own included.
+        """
+        if self.uses_labels:
+            raise UserError(
+                f"{type(self).__name__} reads its context's labels, so it cannot have its own "
+                "batch as context."
+            )
+        seen: list[Tensor] = []
+
+        def step(x: Tensor) -> Tensor:
+            encoded = self.encode(x)
+            seen[:] = [torch.cat([*seen, encoded])[-max(len(x), self.default_window()) :]]
+            return self.answer(encoded, seen[0], [len(seen[0])])[0]
+
+        return step
 
     def attend(self, x: Tensor, context: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Hidden states [n, width], and each layer's attention [heads, n, len(context) + 1]."""

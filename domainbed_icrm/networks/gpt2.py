@@ -137,38 +137,41 @@ class GPT2Head(nn.Module):
         Gives the hidden states, and each layer's attention [..., heads, n, len(memory) + 1].
         """
         attention: list[Tensor] = []
-        return self._query(memory, tokens, [len(memory)], attention.append)[0], attention
+        lengths = tokens.new_full((1,), len(memory), dtype=torch.int64)
+        return self.query_each(memory, tokens, lengths, attention.append), attention
 
     def query_prefixes(self, memory: Memory, tokens: Tensor, sizes: Sequence[int]) -> Tensor:
         """`query`'s hidden states after each prefix of the context: [sizes, ..., n, n_embd]."""
-        groups = (sizes[i : i + SIZES_AT_ONCE] for i in range(0, len(sizes), SIZES_AT_ONCE))
-        return torch.cat([self._query(memory.first(max(some)), tokens, some) for some in groups])
+        count, found = tokens.shape[-2], []
+        for some in (sizes[i : i + SIZES_AT_ONCE] for i in range(0, len(sizes), SIZES_AT_ONCE)):
+            lengths = torch.cat([tokens.new_full((count,), n, dtype=torch.int64) for n in some])
+            hidden = self.query_each(
+                memory.first(max(some)), torch.cat([tokens] * len(some), -2), lengths
+            )
+            found.append(hidden.unflatten(-2, (len(some), count)).movedim(-3, 0))
+        return torch.cat(found)
 
-    def _query(
+    def query_each(
         self,
         memory: Memory,
         tokens: Tensor,
-        sizes: Sequence[int],
+        lengths: Tensor,
         keep_attention: Callable[[Tensor], object] = id,
     ) -> Tensor:
-        lengths = torch.cat(
-            [tokens.new_full(tokens.shape[-2:-1], n, dtype=torch.int64) for n in sizes]
-        )
-        unseen = torch.arange(len(memory), device=tokens.device) >= lengths[:, None]
-        hidden = torch.cat([tokens] * len(sizes), -2) + self.gpt2.wpe(lengths)
+        """`query`'s hidden states, where each token sees the first `lengths` [..., n] only."""
+        unseen = torch.arange(len(memory), device=tokens.device) >= lengths[..., None, :, None]
+        hidden = tokens + self.gpt2.wpe(lengths)
         for layer, block in enumerate(self.gpt2.h):
             q, k, v = self._project(block, hidden)
             keys, values = (
                 (memory.keys[layer], memory.values[layer]) if memory else (k[..., :0, :],) * 2
             )
             q = q * q.shape[-1] ** -0.5
-            scores = (
-                (q @ keys.mT).masked_fill(unseen, -torch.inf) if len(sizes) > 1 else q @ keys.mT
-            )
+            scores = (q @ keys.mT).masked_fill_(unseen, -torch.inf)
             weights = torch.cat([scores, (q * k).sum(-1, keepdim=True)], -1).softmax(-1)
             hidden = self._finish(block, hidden, weights[..., :-1] @ values + weights[..., -1:] * v)
             keep_attention(weights)
-        return self.gpt2.ln_f(hidden).unflatten(-2, (len(sizes), tokens.shape[-2])).movedim(-3, 0)
+        return self.gpt2.ln_f(hidden)
 
     def _project(self, block: Any, hidden: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [..., heads, n, head_size]."""

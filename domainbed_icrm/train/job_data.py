@@ -73,6 +73,10 @@ class JobData:
         ]
         return JobData(dataset, self.roles, splits)
 
+    def validation(self) -> list[Split]:
+        """What chooses checkpoints and settings."""
+        return self.parts("val", "in") or self.parts("train", "out")
+
     def spare(self) -> list[Split]:
         """Where a lone test environment finds another's examples."""
         return (self.parts("val", "in") or self.parts("train", "in"))[:1]

@@ -14,8 +14,9 @@ from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator, form_of
 from domainbed_icrm.records import Record
+from domainbed_icrm.train.cost import measure_cost
 from domainbed_icrm.train.progress_bar import progress_bar
-from domainbed_icrm.train.recording import facts_of, score_job, summary
+from domainbed_icrm.train.recording import facts_of, score_job, summary, warn_if_in_vain
 from domainbed_icrm.train.training import Training
 
 #: Steps between the looks that make an accelerator, or the other processes, wait.
@@ -74,6 +75,7 @@ class Loop:
             eval_batch_size,
             form_of(training.method, training.hparams),
             self._abandon_evaluation_if_asked,
+            training.data.parts("train", "in"),
         )
         self.progress = Progress()
         self._unread: list[Mapping[str, Any]] = []
@@ -166,6 +168,12 @@ class Loop:
         training, step = self.training, self.progress.steps_done - 1
         with training.autocast():
             scores = score_job(self.evaluator, training.data, training.hparams, training.n_steps)
+            if step == training.n_steps - 1 and "test" in training.data.roles:
+                size = max(training.settings.context_sizes)
+                scores[records.KEY]["cost"] = measure_cost(
+                    self.evaluator, training.data, size, None
+                )
+                warn_if_in_vain(training.args.algorithm, scores[records.KEY].get("adaptation", {}))
         scores[records.KEY] |= {
             "budget": training.budget,
             "origin": training.origin,

@@ -1,13 +1,13 @@
 """Scoring a job's splits, as the part of a record that holds accuracies."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from domainbed_icrm import records
+from domainbed_icrm import notices, records
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.metrics import Metric, beside_accuracy
@@ -16,6 +16,7 @@ from domainbed_icrm.evaluation.tally import Score
 from domainbed_icrm.records import Details, Record
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.train.job_data import JobData
+from domainbed_icrm.train.validation import pooled
 from domainbed_icrm.version import __version__
 
 
@@ -27,6 +28,7 @@ def score_job(
     test_sizes: Sequence[int] | None = None,
     scenario: Scenario | None = None,
     known: Record | None = None,
+    with_logits: Callable[[dict[int, Score]], None] | None = None,
 ) -> Record:
     """Test environments under `scenario`, at each of `test_sizes`; every split as in training.
 
@@ -40,9 +42,14 @@ def score_job(
     rest = [(i, s) for i, s in data.scored_splits if f"env{i}_{s.part}_acc" not in record]
     rest = [(i, split) for i, split in rest if split not in covered]
     # The device has all of the work before it is waited for.
-    test_scores = evaluator.start(tested, sizes, scenario, data.spare(), beside_accuracy())
-    scores = evaluator.score_all([split for _, split in rest], [largest])
+    test_scores = evaluator.start(
+        tested, sizes, scenario, data.spare(), beside_accuracy(), bool(with_logits)
+    )
+    adaptation, by_metric = dict(evaluator.outcomes), settings.select_by != "accuracy"
+    scores = evaluator.score_all([split for _, split in rest], [largest], keep_logits=by_metric)
     tests = dict(zip(data.indices("test"), test_scores(), strict=True))
+    if with_logits:
+        with_logits(tests)
     if covered:
         column = sizes.index(largest)
         record = {f"env{i}_in_acc": s.accuracy[column] for i, s in tests.items()} | record
@@ -77,8 +84,14 @@ def score_job(
         "form": evaluator.form,
         "official": _official(data, tests, len(sizes)),
     }
-    if metrics := _by_metric(tests):
-        details["metrics"] = metrics
+    details |= _beyond_accuracy(tests)
+    if adaptation:
+        details["adaptation"] = adaptation
+    if selection := (known or {}).get(records.KEY, {}).get("selection"):
+        details["selection"] = selection
+    elif by_metric and (splits := data.validation()):
+        by_split = {split: score for (_, split), score in zip(rest, scores, strict=True)}
+        details["selection"] = pooled(settings.select_by, splits, [by_split[s] for s in splits])
     if scenario and scenario.queries_meet and evaluator.method.uses_context:
         details["queries_meet"] = True
     return record | {records.KEY: details}
@@ -102,7 +115,20 @@ def _by_metric(tests: Mapping[int, Score]) -> dict[str, dict[str, list[float | N
             # Six digits: all of them would double the size of a record.
             short = [float(f"{value:.6g}") if math.isfinite(value) else None for value in values]
             found.setdefault(name, {})[str(i)] = short
-    return found
+    return {k: v for k, v in found.items() if any(x is not None for own in v.values() for x in own)}
+
+
+def _beyond_accuracy(tests: Mapping[int, Score]) -> Any:
+    found: dict[str, Any] = {"metrics": _by_metric(tests)}
+    for name in ("calibration", "along_stream"):
+        tables = [table for score in tests.values() if (table := getattr(score, name)) is not None]
+        found[name] = np.sum(tables, 0).round(3).tolist() if tables else None
+    return {name: value for name, value in found.items() if value}
+
+
+def warn_if_in_vain(name: str, outcomes: Mapping[str, int]) -> None:
+    if sentence := records.in_vain(outcomes):
+        notices.warn(f"{name} {sentence}", about=f"{name} in vain")
 
 
 def facts_of(data: JobData) -> Record:
@@ -124,8 +150,11 @@ def summary(record: Record) -> str:
     """One line, however many environments there are."""
     details = record[records.KEY]
     words = [f"{name} {record[name]:.4f}" for name in ("loss",) if name in record]
-    if (score := records.selection_score(record)) is not None:
-        words.append(f"{'val' if 'val' in details['roles'] else 'held-out'} {100 * score:.1f}")
+    where = "val" if "val" in details["roles"] else "held-out"
+    if chosen_by := details.get("selection"):
+        words.append(f"{where} {chosen_by['metric']} {chosen_by['value']:.4f}")
+    elif (score := records.selection_score(record)) is not None:
+        words.append(f"{where} {100 * score:.1f}")
     if not details["context_acc"]:
         return "  ".join(words)
     by_size = list(zip(*details["context_acc"].values(), strict=True))
@@ -140,8 +169,12 @@ def history_line(record: Record) -> dict[str, Any]:
     line = {"step": record["step"]}
     line |= {k: v for k, v in record.items() if isinstance(v, float) and not k.endswith("_acc")}
     if details := record.get(records.KEY):
-        if (score := records.selection_score(record)) is not None:
+        if (
+            score := records.mean_accuracy(record, records.selection_keys(details["roles"]))
+        ) is not None:
             line["validation"] = 100 * score
+        if chosen_by := details.get("selection"):
+            line[f"validation_{chosen_by['metric']}"] = chosen_by["value"]
         by_size = zip(*details["context_acc"].values(), strict=True)
         for size, accuracies in zip(details["context_sizes"], by_size, strict=False):
             line |= {

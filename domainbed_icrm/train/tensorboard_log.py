@@ -35,7 +35,7 @@ def domainbed_checkpoint(job_dir: Path, record: Mapping[str, Any]) -> None:
         for name, value in record.items()
         if isinstance(value, float) and not name.endswith("_acc")
     }
-    if (score := records.selection_score(record)) is not None:
+    if (score := records.validation_value(record)) is not None:
         scalars["validation"] = score
     by_size = zip(*details["context_acc"].values(), strict=True)
     for size, accuracies in zip(details["context_sizes"], by_size, strict=True):

@@ -144,6 +144,7 @@ class Training:
         )
 
     def _keep(self, earlier: Hparams) -> None:
+        earlier = earlier and {"select_by": "accuracy"} | earlier  # All that version 0.1 had.
         worked_out = {"precision", "steps", "checkpoint_freq"}
         if self.settings.examples_per_step:
             worked_out.add("batch_size")

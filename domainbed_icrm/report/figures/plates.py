@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs.folder import State
-from domainbed_icrm.report.figures import plots
+from domainbed_icrm.report.figures import arena, plots
 from domainbed_icrm.report.figures.attention import draw_attention
 from domainbed_icrm.report.figures.probe import Probe, draw_probes, probe
 from domainbed_icrm.report.select.scores import RowScores, Scores
@@ -60,6 +60,26 @@ def record_plates(scores: Scores) -> Iterator[Plate]:
             "Each method has its own objective, so losses compare within a method only."
         )
         yield Plate("training", "Training curves", figure, caption)
+    if figure := arena.along_the_stream(scores):
+        caption = (
+            "Each point is a twentieth of the stream, over all trials, at the largest batch size. "
+            "Where a stream runs through several environments, some are harder for every method."
+        )
+        yield Plate("stream", "Accuracy along the stream", figure, caption)
+    if figure := arena.reliability(scores):
+        caption = (
+            "All test examples of all trials, at the largest context. Below the diagonal a method "
+            "is too sure. Bars are the share of the examples in each bin. This ECE is over all of "
+            "them, and so lower than the mean of the environments' own."
+        )
+        yield Plate("reliability", "Reliability", figure, caption)
+    if figure := arena.accuracy_against_cost(scores):
+        devices = sorted({cost["device"] for row in scores.rows for cost in arena.costs_of(row)})
+        caption = (
+            f"At the largest context, on {' and '.join(devices)}. A pass is one example through "
+            "the backbone, forward or backward. Times compare only on one idle machine."
+        )
+        yield Plate("cost", "Accuracy against cost", figure, caption)
     for env in iid_scopes(scores):
         if figure := plots.iid_against_ood(scores, env):
             where = [] if env is None else scores.names([env])

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from domainbed_icrm.catalogue import registry
+from domainbed_icrm.report.figures.arena import usual_rows
 from domainbed_icrm.report.figures.drawing import add_legend, legend_name, name, style
 from domainbed_icrm.report.read.runs import Checkpoint, Run
 from domainbed_icrm.report.select.scores import ByTrial, RowScores, Scores, estimate
@@ -30,7 +31,7 @@ def _mean(values: ByTrial) -> float:
 
 
 def context_curves(scores: Scores) -> Figure | None:
-    rows = [row for row in scores.rows if _sizes(row)]
+    rows = [row for row in usual_rows(scores) if _sizes(row)]
     if not rows or not scores.experiment.uses_context:
         return None
     titles = {"avg": "Average", "worst": "Worst environment"}
@@ -56,7 +57,9 @@ def context_curves(scores: Scores) -> Figure | None:
 
 
 def heat_map(scores: Scores) -> Figure | None:
-    rows = [r for r in scores.rows if _sizes(r) and r.row.has("uses_context")][:MAX_HEAT_ROWS]
+    rows = [r for r in usual_rows(scores) if _sizes(r) and r.row.has("uses_context")][
+        :MAX_HEAT_ROWS
+    ]
     if not rows or len(scores.covered) < 2:
         return None
     grids = [

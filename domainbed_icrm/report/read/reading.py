@@ -20,6 +20,7 @@ from domainbed_icrm.report.read.runs import (
     Data,
     Run,
     check_args,
+    check_test_time,
     chosen_hparams,
     origin_in,
     run_of,
@@ -36,6 +37,8 @@ _EVALUATION_KEYS = {"trained_as", "selection", "context_from", "scenario"}
 class Reading:
     #: To keep beside accuracy. All of them would not fit in memory for a large sweep.
     metrics: Sequence[str] = ()
+    #: Whether to keep what only the report draws.
+    curves: bool = False
     runs: list[Run] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     n_records: int = 0
@@ -73,10 +76,11 @@ class Reading:
             try:
                 known = next((f for f in found if _belongs(record, f[0].run)), None)
                 read, by_step = known or (
-                    CheckpointReader(self._run(record, job, state), self.metrics),
+                    CheckpointReader(self._run(record, job, state), self.metrics, self.curves),
                     {},
                 )
                 checkpoint, origin = read(record), origin_in(record)
+                check_test_time(record.get(records.KEY, {}))
             except _NOT_A_RECORD:
                 skipped.append(number)
                 continue
@@ -109,7 +113,7 @@ class Reading:
                 how = {"scenario": ""} | run.evaluation
                 if not all(isinstance(how[key], str) for key in _EVALUATION_KEYS):
                     raise TypeError("not an evaluation")
-                run.checkpoints = [CheckpointReader(run, self.metrics)(record)]
+                run.checkpoints = [CheckpointReader(run, self.metrics, self.curves)(record)]
                 runs.append(run)
             except _NOT_A_RECORD:
                 skipped.append(number)
@@ -194,6 +198,7 @@ def _merge(run: Run, details: dict[str, Any], origin: Origin | None) -> None:
     for flag in ("repeated_context", "short_context"):
         if details.get(flag):
             run.details[flag] = True
+    run.details |= {key: details[key] for key in ("cost", "adaptation") if key in details}
     if origin and origin not in run.origins:
         run.origins.append(origin)
 
@@ -221,9 +226,9 @@ def _not_started(folder: Path) -> list[str]:
     return [warning] if waiting else []
 
 
-def read_folder(folder: Path, metrics: Sequence[str] = ()) -> Reading:
+def read_folder(folder: Path, metrics: Sequence[str] = (), curves: bool = False) -> Reading:
     """The jobs one level below `folder`, and `folder` itself if it is a job."""
-    reading = Reading(metrics, warnings=_not_started(folder))
+    reading = Reading(metrics, curves, warnings=_not_started(folder))
     try:
         paths = [folder, *sorted(folder.iterdir())]
     except OSError as error:

@@ -40,6 +40,11 @@ class Checkpoint:
     loss: float | None
     #: Those that were asked for: name -> [test environment, context size], NaN where undefined.
     metrics: dict[str, np.ndarray] | None = None
+    #: What the default rule maximises in place of `score`, if the job chose by another metric.
+    merit: float | None = None
+    #: As in the record; only for the report.
+    calibration: np.ndarray | None = None
+    along_stream: np.ndarray | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -134,7 +139,8 @@ def run_of(record: Record, folder: Path, state: State, cause: str | None) -> Run
     details.pop("origin", None)
     _check_descriptions(details, names, roles)
     del details["context_acc"], details["official"]
-    details.pop("metrics", None)
+    for large in ("metrics", "calibration", "along_stream"):
+        details.pop(large, None)
     run.details = details
     return run
 
@@ -149,7 +155,26 @@ def _check_descriptions(
         raise ValueError("no number of examples")
     if details.get("overlap"):
         records.overlap_sentence(details["overlap"], names, roles)
+    check_test_time(details)
     "".join([*details.get("unseen_classes", []), *details.get("unused_hparams", [])])
+
+
+def check_test_time(details: dict[str, Any]) -> None:
+    records.in_vain(details.get("adaptation", {}))
+    "".join([details.get("selection", {"metric": ""})["metric"]])
+    if search := details.get("evaluation", {}).get("search"):
+        dict(search["grid"] | search["chosen"])
+    if cost := details.get("cost"):
+        math.fsum(
+            [
+                cost["context"],
+                cost["seconds_per_query"],
+                cost["forward_per_query"],
+                cost["backward_per_query"],
+                cost["peak_bytes"],
+            ]
+        )
+        "".join([cost["device"]])
 
 
 def origin_in(record: Record) -> Origin | None:
@@ -176,9 +201,9 @@ def _with_role(roles: tuple[str, ...], role: str) -> list[int]:
 class CheckpointReader:
     """Reads the checkpoints of one run. A record that does not fit it raises a built-in error."""
 
-    def __init__(self, run: Run, metrics: Sequence[str] = ()) -> None:
+    def __init__(self, run: Run, metrics: Sequence[str] = (), curves: bool = False) -> None:
         assert run.data
-        self.run, self.metrics = run, metrics
+        self.run, self.metrics, self.curves = run, metrics, curves
         self.fixed = bool(run.data.roles)
         self.tests = run.test_envs
         if not self.tests or not all(0 <= i < len(run.data.environments) for i in self.tests):
@@ -224,4 +249,12 @@ class CheckpointReader:
             if name in held
         }
         step = int(record["step"])
-        return Checkpoint(step, score, iid, oracle, accuracy, official, loss, metrics or None)
+        found = Checkpoint(step, score, iid, oracle, accuracy, official, loss, metrics or None)
+        if details and "selection" in details:
+            found.merit = records.merit(details["selection"])
+        for name, n_rows in (
+            (("calibration", 3), ("along_stream", 2)) if self.curves and details else ()
+        ):
+            if name in details:
+                setattr(found, name, np.array(details[name], np.float32).reshape(n_rows, -1))
+        return found

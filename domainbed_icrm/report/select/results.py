@@ -55,6 +55,7 @@ def load_results(
     host_names: HostNames | None = None,
     pool_code: bool = False,
     metrics: Sequence[str] = (),
+    curves: bool = False,
 ) -> Results:
     """Without `rules`: the rule to report for a fixed split, and the host's three otherwise."""
     if unknown := [rule for rule in rules if rule not in RULES]:
@@ -62,7 +63,7 @@ def load_results(
     if host_names is None:
         host_names = host.environment_names() if (host := registry.host()) else {}
     more = [e for e in dict.fromkeys(map(registry.metric, metrics)) if e.name != "accuracy"]
-    reading = read_folder(folder, [entry.name for entry in more])
+    reading = read_folder(folder, [entry.name for entry in more], curves)
     warnings, refusals, scores = reading.warnings, [], []
     account_for_fork_args(reading.runs, warnings.append)
     assign_versions(reading.runs, pool_code)

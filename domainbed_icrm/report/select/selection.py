@@ -41,9 +41,14 @@ def _within_run(run: Run, rule: str) -> Choice | None:
     if rule == "oracle" and last.oracle is None:
         return None
     if rule in ("last", "oracle"):
-        return Choice(run, last, last.oracle if rule == "oracle" else last.score)
-    scores = [c.score if rule == "validation" else c.iid for c in run.checkpoints]
+        return Choice(run, last, last.oracle if rule == "oracle" else _merit(last))
+    is_default = rule == "validation" or not (run.data and "val" in run.data.roles)
+    scores = [_merit(c) if is_default else c.iid for c in run.checkpoints]
     return _first_best([Choice(run, c, s) for c, s in zip(run.checkpoints, scores, strict=True)])
+
+
+def _merit(checkpoint: Checkpoint) -> float | None:
+    return checkpoint.score if checkpoint.merit is None else checkpoint.merit
 
 
 def _first_best(choices: Sequence[Choice]) -> Choice | None:

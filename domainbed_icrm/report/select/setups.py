@@ -63,7 +63,13 @@ def setup_of(run: Run) -> Setup:
     flags = [(f"--{k}", run.args[k]) for k, v in _FLAGS.items() if run.args.get(k, v) != v]
     flags += [(f"--{name}", run.args[name]) for name in run.telling_args]
     overrides = [(f"evaluated {k}", v) for k, v in sorted(evaluation.get("overrides", {}).items())]
+    if search := evaluation.get("search"):
+        overrides += [
+            (f"searched {name}", values) for name, values in sorted(search["grid"].items())
+        ]
     recorded = {key: run.details.get(key) for key in _RECORDED} if run.details else {}
+    if chosen_by := run.details.get("selection"):
+        recorded["select_by"] = chosen_by["metric"]
     recorded |= (run.trained or run).version if run.details else {}
     return Setup(method, as_text([*chosen, *flags, *overrides]), as_text(recorded.items()))
 

@@ -13,6 +13,7 @@ MARKS = {
     "*": "some of its jobs are unfinished or failed; the records that they have are used",
     "!": "some of its jobs diverged; the records that they have are used",
     "~": "some test environments are missing, so this is not the dataset's average",
+    "v": "worse than the same model with no context",
 }
 NO_HOLDOUT = "the jobs train on every example of the training environments, so none is held out"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from domainbed_icrm.errors import listing
 from domainbed_icrm.jobs.folder import State
-from domainbed_icrm.records import overlap_sentence
+from domainbed_icrm.records import in_vain, overlap_sentence
 from domainbed_icrm.report.select.grouping import Experiment, Row
 from domainbed_icrm.report.select.results import rule_to_report
 from domainbed_icrm.report.select.scores import Scores
@@ -26,6 +26,7 @@ def experiment_notes(scored: Sequence[Scores]) -> list[str]:
         *_leaks(experiment),
         *(_reading(scored) if any(scores.covered for scores in scored) else []),
         *_methods(experiment),
+        *_adapting(experiment),
         *_rescorings(experiment, [scores.rule for scores in scored]),
         *budget_notes(rows),
         *_differences(rows),
@@ -99,6 +100,23 @@ def _methods(experiment: Experiment) -> Iterator[str]:
             yield f"{listing(row.label for row in members)}: {statement}."
 
 
+def _adapting(experiment: Experiment) -> Iterator[str]:
+    by_metric, searched = defaultdict(list), []
+    for row in experiment.rows:
+        outcomes: Counter[str] = Counter()
+        for run in row.runs:
+            outcomes.update(run.details.get("adaptation", {}))
+            if "selection" in run.details:
+                by_metric[run.details["selection"]["metric"]].append(row.label)
+            searched += [row.label] * ("search" in run.evaluation)
+        if sentence := in_vain(outcomes):
+            yield f"{row.label}: {sentence}"
+    for metric, labels in by_metric.items():
+        yield f"{listing(dict.fromkeys(labels))}: chosen by {metric}, not by accuracy."
+    if searched:
+        yield f"{listing(dict.fromkeys(searched))}: settings searched on validation data."
+
+
 def _rescorings(experiment: Experiment, rules: Sequence[str]) -> Iterator[str]:
     pool_of = {run: row for row in experiment.rows for run in row.runs}
     borrowed, hidden = defaultdict(list), defaultdict(list)
@@ -137,7 +155,12 @@ def _differences(rows: Sequence[Row]) -> Iterator[str]:
         for row in rows
     }
     asked = {key for row in rows for key, _ in row.setup.asked}
-    keys = dict.fromkeys(key for row in rows for key in facets[row] if key not in _SAID_ELSEWHERE)
+    keys = dict.fromkeys(
+        key
+        for row in rows
+        for key in facets[row]
+        if key not in _SAID_ELSEWHERE and not key.startswith("searched ")
+    )
     for key in keys:
         groups = defaultdict(list)
         for row in rows:

@@ -12,6 +12,7 @@ from domainbed_icrm.report.select.setups import Facets, distinct_labels, method_
 from domainbed_icrm.report.tables.budgets import budget_notes
 from domainbed_icrm.report.tables.cells import Cell, Table, cell, filled, marks_of, why_empty
 from domainbed_icrm.report.tables.notes import experiment_notes
+from domainbed_icrm.report.tables.scenarios import by_scenario
 
 #: A fixed split with more test environments shows them in the CSV and the report's heat map.
 MAX_ENVIRONMENT_COLUMNS = 6
@@ -68,7 +69,16 @@ def tables_of(scores: Scores) -> list[Table]:
             tables.append(_table(scores, what, {"IID": ("iid", None, None), **means}))
         else:
             tables += [_iid_and_ood(scores, env) for env in iid_scopes(scores)]
-    return tables + _other_metrics(scores) + _official(scores)
+    return tables + _scenarios(scores) + _other_metrics(scores) + _official(scores)
+
+
+def _scenarios(scores: Scores) -> list[Table]:
+    if not (found := by_scenario(scores)):
+        return []
+    size, columns, lines = found
+    rows = [(row_title(row, label), cells) for label, row, cells in lines]
+    title = _title(scores, f"average accuracy at context {size} by scenario")
+    return [Table(title, ["Algorithm", *columns], rows)]
 
 
 def _other_metrics(scores: Scores) -> list[Table]:

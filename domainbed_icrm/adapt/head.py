@@ -1,0 +1,44 @@
+"""A model's last linear layer, and the features that it reads."""
+
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_icrm.errors import UserError
+
+
+class Read(NamedTuple):
+    head: nn.Linear
+    features: Tensor
+    logits: Tensor
+
+
+def check_head(adapter: str, model: nn.Module) -> None:
+    if not any(isinstance(layer, nn.Linear) for layer in model.modules()):
+        raise UserError(f"{adapter} needs a model that ends in a linear layer, and this has none.")
+
+
+@torch.no_grad()
+def read(adapter: str, model: nn.Module, x: Tensor) -> Read:
+    """The head is the linear layer that runs last, wherever it is kept."""
+    last: list[Any] = []
+
+    def note(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        last[:] = layer, inputs[0], output
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_hook(note))
+        logits = model(x)
+    if (
+        not last
+        or last[2].numel() != logits.numel()
+        or not last[2].reshape(logits.shape).allclose(logits, 0, 0, equal_nan=True)
+    ):
+        raise UserError(
+            f"{adapter} needs the logits to be the output of a linear layer, one for each class."
+        )
+    return Read(last[0], last[1].reshape(len(x), -1), logits)

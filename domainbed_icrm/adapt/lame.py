@@ -1,0 +1,93 @@
+"""LAME (Boudiaf et al. 2022)."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from domainbed_icrm.adapt import head
+from domainbed_icrm.adapt.base import Adapter
+from domainbed_icrm.settings import Hparams, JobSettings, Setting, integer, number
+
+MAX_ROUNDS, TOLERANCE = 100, 1e-8
+#: Of the affinities that are held at once.
+MAX_ENTRIES = 2**22
+
+
+class LAMESettings(JobSettings):
+    lame_neighbours = Setting(5, integer(1))
+    lame_weight = Setting(1.0, number(0))
+
+
+class LAME(Adapter, isolates=True):
+    """Pulls the predictions of rows with similar features together. No weight changes.
+
+    A query is solved together with the batch that was observed last, and with no other query.
+    """
+
+    settings = LAMESettings()
+    grid = (("lame_weight", (0.1, 0.3, 1.0)), ("lame_neighbours", (3, 5)))
+
+    @classmethod
+    def check(cls, model: nn.Module, hparams: Hparams) -> None:
+        head.check_head(cls.__name__, model)
+
+    def reset(self) -> None:
+        if not hasattr(self, "network"):  # It never changes.
+            super().reset()
+        self.context: tuple[Tensor, Tensor] | None = None
+
+    def observe(self, x: Tensor) -> None:
+        self.context = self._read(x)
+
+    def step(self, x: Tensor) -> Tensor:
+        self.context = features, unary = self._read(x)
+        return self._solve(_distances(features, features)[None], unary[None])[0]
+
+    def predict(self, x: Tensor) -> Tensor:
+        if self.context is None:
+            return super().predict(x)
+        (features, unary), (known, known_unary) = self._read(x), self.context
+        among, count = F.pad(_distances(known, known), (0, 1, 0, 1)), len(known)
+        width, found = max(1, MAX_ENTRIES // among.numel()), []
+        for apart, own in zip(
+            _distances(features, known).split(width), unary.split(width), strict=True
+        ):
+            distances = among.repeat(len(own), 1, 1)
+            distances[:, count, :count] = distances[:, :count, count] = apart
+            everyone = torch.cat([known_unary.expand(len(own), -1, -1), own[:, None]], 1)
+            found.append(self._solve(distances, everyone)[:, count])
+        return torch.cat(found)
+
+    def _read(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        _, features, logits = head.read(type(self).__name__, self.network, x)
+        precise = torch.promote_types(logits.dtype, torch.float32)
+        return F.normalize(features.to(precise), dim=1), (
+            logits.to(precise).softmax(1) + 1e-10
+        ).log()
+
+    def _solve(self, distances: Tensor, unary: Tensor) -> Tensor:
+        """Log-probabilities [problems, rows, classes]. Each problem stops at its own round."""
+        nearest = distances.kthvalue(min(self.settings.lame_neighbours, unary.shape[1]), 2).values
+        sigma = nearest.mean(1).clamp_min(1e-12)[:, None, None]  # It is 0 for identical rows.
+        affinity = self.settings.lame_weight * (-((distances / sigma) ** 2) / 2).exp()
+        result, p = torch.empty_like(unary), unary.softmax(2)
+        unsettled, energy = torch.arange(len(p), device=p.device), p.new_zeros(len(p))
+        for done in range(MAX_ROUNDS):
+            with torch.autocast(p.device.type if p.is_cuda else "cpu", enabled=False):
+                exponent = torch.baddbmm(unary, affinity, p)
+            totals = exponent.logsumexp(2, keepdim=True)
+            result[unsettled] = log_p = exponent - totals
+            # The energy, sum p (ln p - exponent), is minus the sum of the totals.
+            before, energy, p = energy, totals.sum((1, 2)), log_p.exp()
+            going = ((energy - before).abs() > TOLERANCE * before.abs()) | (done < 2)
+            if not going.all():
+                unsettled, unary, affinity, p, energy = (
+                    t[going] for t in (unsettled, unary, affinity, p, energy)
+                )
+            if not len(unsettled):
+                break
+        return result
+
+
+def _distances(first: Tensor, second: Tensor) -> Tensor:
+    return torch.cdist(first, second, compute_mode="donot_use_mm_for_euclid_dist")

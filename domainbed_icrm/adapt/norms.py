@@ -1,0 +1,48 @@
+"""A model's normalisation layers, which most test-time methods act on."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.networks.layers import batch_norms
+from domainbed_icrm.settings import Hparams
+
+
+def norms(model: nn.Module) -> dict[str, nn.Module]:
+    """Those with a scale or a shift, by name."""
+    kinds = (_BatchNorm, nn.LayerNorm, nn.GroupNorm)
+    return {n: m for n, m in model.named_modules() if isinstance(m, kinds) and list(m.parameters())}
+
+
+def lacking(adapter: str, layers: str, hparams: Hparams) -> UserError:
+    name = f"backbone {hparams['backbone']!r}" if "backbone" in hparams else "model"
+    return UserError(
+        f"{adapter} adapts {layers} layers, and the {name} has none here. "
+        "Choose one that has, such as convnet, small_convnet or resnet18."
+    )
+
+
+def check_statistics(adapter: str, model: nn.Module) -> None:
+    if any(layer.running_mean is None for layer in batch_norms(model)):
+        raise UserError(f"{adapter} needs BatchNorm layers that track their statistics.")
+
+
+@torch.no_grad()
+def blend_statistics(network: nn.Module, source: nn.Module, x: Tensor, weight: float) -> None:
+    """Move each layer's statistics from `source`'s towards x's, as earlier layers now give it."""
+
+    def blend(trained: Any, layer: Any, inputs: tuple[Tensor]) -> None:
+        seen = inputs[0].to(layer.running_mean.dtype)
+        var, mean = torch.var_mean(seen, [0, *range(2, seen.ndim)], correction=0)
+        torch.lerp(trained.running_mean, mean, weight, out=layer.running_mean)
+        torch.lerp(trained.running_var, var, weight, out=layer.running_var)
+
+    with ExitStack() as hooks:
+        for trained, layer in zip(*map(batch_norms, (source, network)), strict=True):
+            hooks.enter_context(layer.eval().register_forward_pre_hook(partial(blend, trained)))
+        network(x)

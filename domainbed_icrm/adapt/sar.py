@@ -1,0 +1,78 @@
+"""SAR (Niu et al. 2023)."""
+
+import re
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_icrm.adapt import descent, norms
+from domainbed_icrm.adapt.session import session
+from domainbed_icrm.settings import JobSettings, Setting, number
+
+#: The top of a ResNet and of a ViT, which stays as it is; so does a last layer called "norm".
+TOP = re.compile(r"(^|\.)(layer4|blocks\.(9|10|11))\.")
+
+
+class SARSettings(JobSettings):
+    sar_steps, sar_lr = descent.steps(), descent.rate()
+    sar_optimizer = descent.optimizer("momentum")
+    sar_margin = Setting(0.4, number(0))
+    sar_radius = Setting(0.05, number(0))
+    sar_reset_below = Setting(0.2, number(0))
+
+
+class SAR(descent.Descent, isolates=True):
+    """Lowers confident rows' entropy at the worst nearby weights, and resets if it collapses."""
+
+    settings, prefix = SARSettings(), "sar"
+    grid = (("sar_lr", descent.RATES), ("sar_reset_below", (0, 0.2)))
+
+    @classmethod
+    def moving(cls, model: nn.Module) -> list[nn.Parameter]:
+        layers = list(norms.norms(model).items())
+        if layers and layers[-1][0].rpartition(".")[2] == "norm":
+            layers.pop()
+        return descent.scales_and_shifts(layer for name, layer in layers if not TOP.search(name))
+
+    def reset(self) -> None:
+        super().reset()
+        self.usual_loss: float | None = None
+
+    def update(self, x: Tensor) -> Tensor:
+        logits = self.network(x)
+        entropy = descent.entropy(logits)
+        margin = descent.entropy_margin(self.settings.sar_margin, logits)
+        kept, loss = entropy < margin, None
+        if kept.any():
+            slopes = torch.autograd.grad(entropy[kept].mean(), self.weights, materialize_grads=True)
+            length = torch.stack([slope.norm() for slope in slopes]).norm() + 1e-12
+            here = [weight.detach().clone() for weight in self.weights]
+            self._move_to(
+                [
+                    w + self.settings.sar_radius * g / length
+                    for w, g in zip(here, slopes, strict=True)
+                ]
+            )
+            there = descent.entropy(self.network(x))
+            if (kept := kept & (there < margin)).any():
+                loss = there[kept].mean()
+                self.optimizer.zero_grad()
+                loss.backward(inputs=self.weights)
+            self._move_to(here)
+        if loss is None:
+            session().outcomes["idle"] += 1
+            return logits
+        self.optimizer.step()
+        usual = loss.item() if self.usual_loss is None else self.usual_loss
+        self.usual_loss = 0.9 * usual + 0.1 * loss.item()
+        if self.usual_loss < self.settings.sar_reset_below:
+            session().outcomes["reset"] += 1
+            self._move_to(self.trained)
+            self.usual_loss = None
+            self.new_optimizer()
+        return logits
+
+    @torch.no_grad()
+    def _move_to(self, values: list[Tensor] | list[nn.Parameter]) -> None:
+        for weight, value in zip(self.weights, values, strict=True):
+            weight.copy_(value)

@@ -1,0 +1,56 @@
+"""What prediction costs: time, passes of the backbone, and memory."""
+
+import time
+from collections import Counter
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.evaluation.scenario import Scenario
+from domainbed_icrm.records import Cost
+from domainbed_icrm.train.footprint import PeakMemory
+from domainbed_icrm.train.job_data import JobData
+
+#: Test environments are taken until there are so many queries, and none gives more.
+QUERIES = 512
+
+
+def measure_cost(evaluator: Evaluator, data: JobData, size: int, scenario: Scenario | None) -> Cost:
+    """Scores the sample twice: counting slows the first run, which also warms the second up."""
+    splits, rest = [], [split.sample(QUERIES) for split in data.parts("test", "in")]
+    while rest and sum(map(len, splits)) < QUERIES:
+        splits.append(rest.pop(0))
+    own, n_queries = replace(evaluator), sum(map(len, splits))
+    device = next(evaluator.method.parameters()).device
+    passes: Counter[str] = Counter()
+
+    def count(_: nn.Module, inputs: tuple[Tensor], output: object) -> None:
+        if inputs and isinstance(output, Tensor):
+            passes["forward"] += (rows := len(inputs[0]))
+            if output.requires_grad:
+                output.register_hook(lambda _: passes.update(backward=rows))
+
+    with _backbone(evaluator.method).register_forward_hook(count), PeakMemory(device) as memory:
+        own.score_all(splits, [size], scenario, [*rest[:1], *data.spare()])
+    forward, backward = passes["forward"], passes["backward"]
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    started = time.perf_counter()
+    own.score_all(splits, [size], scenario, [*rest[:1], *data.spare()])
+    return {
+        "context": size,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "seconds_per_query": float(f"{(time.perf_counter() - started) / n_queries:.3g}"),
+        "forward_per_query": round(forward / n_queries, 2),
+        "backward_per_query": round(backward / n_queries, 2),
+        "peak_bytes": memory.peak,
+    }
+
+
+def _backbone(method: nn.Module) -> nn.Module:
+    """In a model without one, its last layer with weights."""
+    layers = list(method.modules())
+    named = [layer for layer in layers if "backbone_name" in vars(layer)]
+    return (named or [m for m in reversed(layers) if list(m.parameters(recurse=False))])[0]

@@ -16,7 +16,6 @@ from torch import nn
 
 from domainbed_icrm import notices
 from domainbed_icrm.adapt.adaptation import Adaptation
-from domainbed_icrm.adapt.adapted import Adapted
 from domainbed_icrm.catalogue import hparams as hyperparameters
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.domains import Domains
@@ -40,8 +39,7 @@ from domainbed_icrm.train.memory_store import MemoryStore
 from domainbed_icrm.train.recording import history_line, score_tests, warn_if_in_vain
 from domainbed_icrm.train.trained_model import TrainedModel
 from domainbed_icrm.train.training import Training
-from domainbed_icrm.train.validation import check_searched, grid_of
-from domainbed_icrm.train.validation import search as search_settings
+from domainbed_icrm.train.validation import Grid, check_searched, grid_of, searched
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -121,8 +119,10 @@ def evaluate(
         shape = scored.dataset.input_shape
         method = trained.method if isinstance(trained, TrainedModel) else as_method(trained, shape)
         hparams = trained.hparams if isinstance(trained, TrainedModel) else {}
+        start, grid, notes = None, _grid(search, adaptation), {}
         if adaptation:
-            method, hparams = adaptation.as_method(method), adaptation.hparams
+            method = start = adaptation.as_method(method)
+            hparams = adaptation.hparams
         sizes = JobSettings(hparams).context_sizes if context_sizes is None else context_sizes
         sizes = _plain({"context_sizes": sizes})["context_sizes"]
         hyperparameters.check_value("context_sizes", sizes, CONTEXT_SIZES)
@@ -132,27 +132,9 @@ def evaluate(
         resources = Resources(workers=workers, progress=progress)
         with evaluator_for(method, hparams, scored, seed, resources) as evaluator:
             chosen = None if chosen and is_usual(chosen, scored) else chosen
-            found = None
-            if search is not False:
-                given = {} if search is True else _plain({"search": search})["search"]
-                check_searched(given, [type(adaptation.adapter)] if adaptation else [])
-                assert adaptation
-                adapter, base = type(adaptation.adapter), method.base
-                grid, by = (
-                    grid_of(adapter, given, adaptation.chosen),
-                    JobSettings(hparams).select_by,
-                )
-                found = search_settings(
-                    evaluator,
-                    lambda tried: Adapted(base, adapter, hparams | tried),
-                    grid,
-                    scored,
-                    max(sizes),
-                    chosen,
-                    by,
-                )
-                evaluator = replace(
-                    evaluator, method=Adapted(base, adapter, hparams | found["chosen"])
+            if start and grid:
+                evaluator, notes["search"] = searched(
+                    evaluator, start, grid, scored, max(sizes), chosen
                 )
             functions = {name: entry.load() for name, entry in entries.items()}
             scores = score_tests(evaluator, scored, sizes, chosen, functions)
@@ -171,8 +153,18 @@ def evaluate(
     table = pd.DataFrame(rows, columns=["environment", "scenario", "context", "metric", "value"])
     if metrics is None:  # Such as AUROC, with more than two classes.
         table = table[table.groupby("metric").value.transform("count") > 0].reset_index(drop=True)
-    table.attrs |= {"search": found} if found else {}
+    table.attrs.update(notes)
     return table
+
+
+def _grid(search: object, adaptation: Adaptation | None) -> Grid:
+    if search is False or search is None:
+        return {}
+    if search is not True and not isinstance(search, dict):
+        raise UserError("search must be True, or a dict with a list of values for each setting.")
+    given = {} if search is True else _plain({"search": search})["search"]
+    check_searched(given, [type(adaptation.adapter)] if adaptation else [])
+    return grid_of(type(adaptation.adapter), given, adaptation.chosen) if adaptation else {}
 
 
 def adapt(

@@ -20,6 +20,7 @@ SMALL = {
     "batch_size": 8,
     "support_size": 8,
     "tent_steps": 2,
+    "cotta_views": 2,
 }
 
 

@@ -4,6 +4,7 @@ import ast
 import pickle
 import pkgutil
 import re
+from functools import cache
 
 import pytest
 
@@ -18,6 +19,7 @@ PACKAGE = ROOT / "domainbed_icrm"
 CATALOGUES = {"algorithms.py", "host/domainbed/catalogue.py"}
 
 
+@cache
 def texts_in(path):
     """Bar docstrings."""
     tree = ast.parse(path.read_text())

@@ -167,7 +167,10 @@ def test_a_faulty_search_is_refused(flags, words, tmp_path):
     cli("evaluate", "--input_dir", tmp_path, "--algorithms", "T3A", *flags).refused(words)
 
 
-def test_the_cost_counts_each_pass_of_the_backbone(tmp_path):
+@pytest.mark.parametrize("whose", ["ours", "host"])
+def test_the_cost_counts_each_pass_of_the_backbone_and_no_check(whose, tmp_path, request):
+    if whose == "host":
+        request.getfixturevalue("host")
     write_pictures(tmp_path / "data", domains="abc")
     train_on(tmp_path / "data", tmp_path / "job").ok()
     flags = ("--algorithms", "TENT", "--hparams", '{"tent_steps": 3}')

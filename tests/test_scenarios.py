@@ -87,7 +87,7 @@ def test_the_logits_are_those_of_one_prediction_for_each_block(name, algorithm):
 @each_scenario
 @pytest.mark.parametrize("algorithm", registered("adapter"))
 def test_an_adapter_leaves_the_model_alone_and_no_query_meets_another(name, algorithm):
-    model, splits = trained(algorithm, cotta_views=2).eval(), splits_of([6, 4])
+    model, splits = trained(algorithm).eval(), splits_of([6, 4])
     before, random, scenario = state.capture(model), state.random_state(), parse_scenario(name)
     found = logits_of(model, splits, name)
     assert same(state.capture(model), before)
@@ -246,7 +246,7 @@ def test_the_flag_that_came_before_scenarios_is_one_of_them(tmp_path):
 
 @pytest.mark.slow
 def test_the_batch_scenario_is_the_batch_form_and_tables_say_so(tmp_path):
-    train(tmp_path, "ERM", "RotatedDigits", steps=20).ok()
+    train(tmp_path, "ERM", "RotatedDigits", steps=20, context_sizes=[0, 50]).ok()
     flags = ("evaluate", "--input_dir", tmp_path, "--algorithms", "BN_Adapt", "--context_sizes", 50)
     cli(*flags, "--scenario", "batch").ok()
     assert "BN_Adapt (batch): scored in batches whose queries see each other" in text(tmp_path)

@@ -22,6 +22,7 @@ from tests.helpers import TINY, cli, records, sweep, tiny, train
 from tests.pictures import train_on, write_pictures
 from tests.report.sweeps import means, record, text, write_job
 
+SCORED = ("context_sizes", "context_acc", "selection")
 SPECS = declarations.plugin_specs()
 SETTING = TINY | {"image_size": 16, "context_length": 3, "steps": 3, "checkpoint_freq": 2}
 SETTING |= {"context_sizes": [0, 3], "backbone": "small_convnet"}
@@ -32,6 +33,14 @@ TEXTS = {
     "images": "../other",
     "encoding": "cp1251",
     "context_sizes": [0, 2],
+    "select_by": "nll",
+}
+#: What the keys that begin so need beside them, to have any effect on so small a job.
+BESIDE = {
+    "examples_per_pass": {"freeze_bn": True},
+    "eata_": {"eata_margin": 2, "eata_similarity": 2, "eata_steps": 2},
+    "sar_": {"sar_margin": 2, "sar_reset_below": 0},
+    "cotta_": {"cotta_views": 3, "cotta_momentum": 0.9},
 }
 
 
@@ -60,7 +69,7 @@ def run(tmp_path_factory):
             return None, shown.err
         model, x = icrm.load(folder, "last"), inputs(6, shape=(3, *[chosen["image_size"]] * 2))
         logits = model.predict(x[:3], x[3:], torch.arange(3) % 2)
-        scores = [(r["icrm"]["context_sizes"], r["icrm"]["context_acc"]) for r in records(folder)]
+        scores = [[r["icrm"].get(key) for key in SCORED] for r in records(folder)]
         return [
             logits,
             model.state_dict(),
@@ -81,16 +90,18 @@ def other_values(name, current, rule):
 
 
 def check_takes_effect_or_warns(run, algorithm, name, **context):
-    values = hparams.resolve(algorithm, "ImageDomains", SETTING)
+    beside = next((more for start, more in BESIDE.items() if name.startswith(start)), {})
+    values = hparams.resolve(algorithm, "ImageDomains", SETTING | beside)
     spec = SPECS.get(name, Hparam(None))
     for value in other_values(name, values.get(name, spec.default), spec.rule):
         if name == "images" and value != TEXTS[name]:
             continue
-        seen, warnings = run(algorithm, json.dumps({name: value}), **context)
+        seen, warnings = run(algorithm, json.dumps(beside | {name: value}), **context)
         if seen is not None:  # Else it was refused, which is not silent either.
             warned = f"hyperparameter {name} is not used" in warnings
             warned |= name == "cuda_graph" and "without a CUDA graph" in warnings
-            assert warned == same(seen, run(algorithm, **context)[0]), (algorithm, value, warnings)
+            usual = run(algorithm, json.dumps(beside), **context)[0]
+            assert warned == same(seen, usual), (algorithm, value, warnings)
             return
     pytest.fail(f"No other value of {name} was accepted.")
 

@@ -59,7 +59,7 @@ class EATA(descent.Descent, isolates=True):
         return logits
 
     def _fisher(self) -> list[Tensor]:
-        source, memo, key = session().source, session().memo, (type(self), self.batch_size)
+        source, memo, key = session().source, session().memo, ("fisher", self.batch_size)
         if source is None:
             notices.warn("EATA has no training inputs here, so it runs without its Fisher penalty.")
             return []

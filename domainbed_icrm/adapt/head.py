@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.settings import Hparams
 
 
 class Read(NamedTuple):
@@ -15,9 +17,17 @@ class Read(NamedTuple):
     logits: Tensor
 
 
-def check_head(adapter: str, model: nn.Module) -> None:
-    if not any(isinstance(layer, nn.Linear) for layer in model.modules()):
-        raise UserError(f"{adapter} needs a model that ends in a linear layer, and this has none.")
+class OnFeatures(Adapter):
+    """An adapter that changes no weight, and works on what the head reads."""
+
+    @classmethod
+    def check(cls, model: nn.Module, hparams: Hparams) -> None:
+        if not any(isinstance(layer, nn.Linear) for layer in model.modules()):
+            raise UserError(f"{cls.__name__} needs a model that ends in a linear layer.")
+
+    def reset(self) -> None:
+        if not hasattr(self, "network"):  # One copy will do.
+            super().reset()
 
 
 @torch.no_grad()

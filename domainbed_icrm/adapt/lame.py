@@ -1,12 +1,11 @@
 """LAME (Boudiaf et al. 2022)."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_icrm.adapt import head
-from domainbed_icrm.adapt.base import Adapter
-from domainbed_icrm.settings import Hparams, JobSettings, Setting, integer, number
+from domainbed_icrm.settings import JobSettings, Setting, integer, number
 
 MAX_ROUNDS, TOLERANCE = 100, 1e-8
 #: Of the affinities that are held at once.
@@ -18,7 +17,7 @@ class LAMESettings(JobSettings):
     lame_weight = Setting(1.0, number(0))
 
 
-class LAME(Adapter, isolates=True):
+class LAME(head.OnFeatures, isolates=True):
     """Pulls the predictions of rows with similar features together. No weight changes.
 
     A query is solved together with the batch that was observed last, and with no other query.
@@ -27,13 +26,8 @@ class LAME(Adapter, isolates=True):
     settings = LAMESettings()
     grid = (("lame_weight", (0.1, 0.3, 1.0)), ("lame_neighbours", (3, 5)))
 
-    @classmethod
-    def check(cls, model: nn.Module, hparams: Hparams) -> None:
-        head.check_head(cls.__name__, model)
-
     def reset(self) -> None:
-        if not hasattr(self, "network"):  # It never changes.
-            super().reset()
+        super().reset()
         self.context: tuple[Tensor, Tensor] | None = None
 
     def observe(self, x: Tensor) -> None:

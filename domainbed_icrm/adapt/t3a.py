@@ -1,32 +1,26 @@
 """T3A (Iwasawa and Matsuo 2021)."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_icrm.adapt import head
-from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.adapt.descent import entropy
-from domainbed_icrm.settings import Hparams, JobSettings, Setting, integer, optional
+from domainbed_icrm.settings import JobSettings, Setting, integer, optional
 
 
 class T3ASettings(JobSettings):
     t3a_supports = Setting[int | None](20, optional(integer(1)))
 
 
-class T3A(Adapter, isolates=True):
+class T3A(head.OnFeatures, isolates=True):
     """Replaces the linear head by the mean of each class's most certain features."""
 
     settings = T3ASettings()
     grid = (("t3a_supports", (1, 5, 20, 50, 100, None)),)
 
-    @classmethod
-    def check(cls, model: nn.Module, hparams: Hparams) -> None:
-        head.check_head(cls.__name__, model)
-
     def reset(self) -> None:
-        if not hasattr(self, "network"):  # It never changes.
-            super().reset()
+        super().reset()
         #: The features that were kept, and their logits.
         self.supports: tuple[Tensor, Tensor] | None = None
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from domainbed_icrm import records
@@ -32,7 +32,7 @@ from domainbed_icrm.train.process import keep_freed_memory
 from domainbed_icrm.train.progress_bar import progress_bar
 from domainbed_icrm.train.recording import facts_of, score_job, warn_if_in_vain
 from domainbed_icrm.train.trained_model import TrainedModel
-from domainbed_icrm.train.validation import grid_of, search
+from domainbed_icrm.train.validation import grid_of, searched
 
 
 @dataclass(frozen=True)
@@ -92,33 +92,23 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
             "folder": str(folder.path.resolve()),
             "step": trained["step"],
         }
-        print(
-            f"Wrote {save_logits(request.logits_to, about | dict(evaluation), data, sizes, tests)}"
-        )
+        path = save_logits(request.logits_to, about | dict(evaluation), data, sizes, tests)
+        print(f"Wrote {path}")
 
     with evaluator_for(method, hparams, data, model.args["trial_seed"], resources) as evaluator:
-        if request.search is not None and (adapter := getattr(method, "adapter_class", None)):
-            base = model.method
-            if grid := grid_of(adapter, request.search, request.overrides):
-                evaluation["search"] = found = search(
-                    evaluator,
-                    lambda tried: Adapted(base, adapter, hparams | tried),
-                    grid,
-                    data,
-                    sizes[-1],
-                    scenario,
-                    hparams["select_by"],
-                )
-                hparams = hparams | found["chosen"]
-                evaluator = replace(evaluator, method=Adapted(base, adapter, hparams))
+        adapter = request.search is not None and getattr(method, "adapter_class", None)
+        if adapter and (grid := grid_of(adapter, request.search or {}, request.overrides)):
+            start = Adapted(model.method, adapter, hparams)
+            evaluator, evaluation["search"] = searched(
+                evaluator, start, grid, data, sizes[-1], scenario
+            )
+            hparams = evaluator.method.hparams
         if request.export_to:
             _export(evaluator, data, sizes, request.export_to)
         n_steps = details.get("n_steps", trained["step"] + 1)
         changed = name != model.args["algorithm"] or request.overrides or "search" in evaluation
-        known, keep = (
-            trained if details and not changed else None,
-            save if request.logits_to else None,
-        )
+        known = trained if details and not changed else None
+        keep = save if request.logits_to else None
         record = score_job(evaluator, data, hparams, n_steps, sizes, scenario, known, keep)
         record[records.KEY]["cost"] = measure_cost(evaluator, data, sizes[-1], scenario)
     warn_if_in_vain(name, record[records.KEY].get("adaptation", {}))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm.methods.base import Method
-from domainbed_icrm.methods.snapshot import Snapshot
+from domainbed_icrm.methods.snapshot import UNGUARDED, Snapshot
 from domainbed_icrm.methods.wrapper import Wrapper
 from domainbed_icrm.networks.layers import Shape
 
@@ -59,7 +59,8 @@ class ForeignMethod(Method):
         """One batched call if checks show that it is sound; otherwise a call per row."""
         if len(context) not in self._caught:
             logits, is_random = self._call(x, context)
-            if is_random or (len(x) > 1 and self._rows_meet(x, context, logits)):
+            checked = len(x) > 1 and not UNGUARDED.get()
+            if is_random or (checked and self._rows_meet(x, context, logits)):
                 self._caught.add(len(context))
         if len(context) in self._caught:
             # MTL draws noise even in eval mode; a seed from the row's bytes ties it to the row.

@@ -4,7 +4,9 @@ import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +18,7 @@ from torch.nn import UninitializedBuffer, UninitializedParameter
 #: Their objects hold files, threads and connections, which must not go back in time.
 _REPORTERS = ("wandb", "tensorboard", "mlflow", "tqdm", "loguru", "torch.utils.tensorboard")
 _PLAIN_MODULES = ("types", "argparse")
+UNGUARDED = ContextVar("unguarded", default=False)
 
 
 class Snapshot:
@@ -30,7 +33,7 @@ class Snapshot:
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._generators: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = []
         seen: set[int] = set()
-        queue = [root, *_global_generators()]
+        queue = [] if UNGUARDED.get() else [root, *_global_generators()]
         while queue:
             value = queue.pop()
             if id(value) not in seen and not isinstance(value, int | float | str | None):
@@ -106,6 +109,17 @@ class Snapshot:
             array[...] = values
         for _, put, state in self._generators:
             put(state)
+
+
+@contextmanager
+def unguarded(root: object) -> Iterator[None]:
+    """For timing a method as its own user would run it: it is put back once, and not checked."""
+    snapshot, token = Snapshot(root), UNGUARDED.set(True)
+    try:
+        yield
+    finally:
+        UNGUARDED.reset(token)
+        snapshot.restore()
 
 
 def _changed(container: Any, items: Any) -> bool:

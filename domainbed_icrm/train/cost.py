@@ -3,12 +3,15 @@
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from domainbed_icrm.data.splits import Split
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.scenario import Scenario
+from domainbed_icrm.methods.snapshot import unguarded
 from domainbed_icrm.records import Cost
 from domainbed_icrm.train.footprint import PeakMemory
 from domainbed_icrm.train.job_data import JobData
@@ -19,7 +22,8 @@ QUERIES = 512
 
 def measure_cost(evaluator: Evaluator, data: JobData, size: int, scenario: Scenario | None) -> Cost:
     """Scores the sample twice: counting slows the first run, which also warms the second up."""
-    splits, rest = [], [split.sample(QUERIES) for split in data.parts("test", "in")]
+    splits: list[Split] = []
+    rest = [split.sample(QUERIES) for split in data.parts("test", "in")]
     while rest and sum(map(len, splits)) < QUERIES:
         splits.append(rest.pop(0))
     own, n_queries = replace(evaluator), sum(map(len, splits))
@@ -32,17 +36,17 @@ def measure_cost(evaluator: Evaluator, data: JobData, size: int, scenario: Scena
             if output.requires_grad:
                 output.register_hook(lambda _: passes.update(backward=rows))
 
-    with _backbone(evaluator.method).register_forward_hook(count), PeakMemory(device) as memory:
-        own.score_all(splits, [size], scenario, [*rest[:1], *data.spare()])
-    forward, backward = passes["forward"], passes["backward"]
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    started = time.perf_counter()
-    own.score_all(splits, [size], scenario, [*rest[:1], *data.spare()])
+    score = partial(own.score_all, splits, [size], scenario, [*rest[:1], *data.spare()])
+    with unguarded(evaluator.method):
+        with _backbone(evaluator.method).register_forward_hook(count), PeakMemory(device) as memory:
+            score()
+        forward, backward, started = passes["forward"], passes["backward"], time.perf_counter()
+        score()  # It ends by waiting for the device.
+        seconds = time.perf_counter() - started
     return {
         "context": size,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        "seconds_per_query": float(f"{(time.perf_counter() - started) / n_queries:.3g}"),
+        "seconds_per_query": float(f"{seconds / n_queries:.3g}"),
         "forward_per_query": round(forward / n_queries, 2),
         "backward_per_query": round(backward / n_queries, 2),
         "peak_bytes": memory.peak,

@@ -1,7 +1,7 @@
 """Choosing on validation data: by another metric than accuracy, and among an adapter's settings."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from statistics import fmean
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from domainbed_icrm import records
+from domainbed_icrm.adapt.adapted import Adapted
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.hparams import check_value
 from domainbed_icrm.data.splits import Split
@@ -17,7 +18,6 @@ from domainbed_icrm.errors import DivergedError, UserError, nearest
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.scenario import Scenario
 from domainbed_icrm.evaluation.tally import Score
-from domainbed_icrm.methods.predictor import Predictor
 from domainbed_icrm.records import Search, Selection
 from domainbed_icrm.settings import Hparams, rule_like
 from domainbed_icrm.train.job_data import JobData
@@ -63,16 +63,21 @@ def check_searched(given: Mapping[str, Any], adapters: Sequence[Any]) -> None:
         raise UserError(f"No method that is scored has the setting {name!r}.{nearest(name, known)}")
 
 
-def search(
+def searched(
     evaluator: Evaluator,
-    build: Callable[[Hparams], Predictor],
+    start: Adapted,
     grid: Grid,
     data: JobData,
     size: int,
     scenario: Scenario | None,
-    metric: str,
-) -> Search:
-    """The first best combination, under the scenario of the test. No test example is read."""
+) -> tuple[Evaluator, Search]:
+    """With the first best combination, under the scenario of the test. No test example is read."""
+
+    def trying(settings: Hparams) -> Evaluator:
+        method = Adapted(start.base, start.adapter_class, start.hparams | settings)
+        return replace(evaluator, method=method)
+
+    metric = start.settings.select_by
     if not (splits := data.validation()):
         raise UserError("A search needs validation data, and nothing was held out.")
     spare = [split for split in data.parts("train", "in") if split.env is not splits[0].env][:1]
@@ -80,9 +85,8 @@ def search(
     values: list[float | None] = []
     merits = []
     for settings in combinations:
-        trying = replace(evaluator, method=build(settings))
         try:
-            scores = trying.score_all(
+            scores = trying(settings).score_all(
                 splits, [size], scenario, spare, keep_logits=metric != "accuracy"
             )
         except DivergedError:
@@ -92,4 +96,5 @@ def search(
         found = None if metric == "accuracy" else pooled(metric, splits, scores)
         values.append(found["value"] if found else fmean(s.accuracy[0] for s in scores))
         merits.append(records.merit(found) if found else values[-1] or 0.0)
-    return {"grid": grid, "chosen": combinations[int(np.argmax(merits))], "scores": values}
+    chosen = combinations[int(np.argmax(merits))]
+    return trying(chosen), {"grid": grid, "chosen": chosen, "scores": values}

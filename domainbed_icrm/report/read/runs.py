@@ -255,6 +255,6 @@ class CheckpointReader:
         for name, n_rows in (
             (("calibration", 3), ("along_stream", 2)) if self.curves and details else ()
         ):
-            if name in details:
+            if details and name in details:
                 setattr(found, name, np.array(details[name], np.float32).reshape(n_rows, -1))
         return found

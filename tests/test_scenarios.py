@@ -14,7 +14,7 @@ from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage, parse_scenario
 from domainbed_icrm.methods import state
 from tests.builders import SHAPE, inputs, labels, same, split_of, trained
-from tests.helpers import cli, train
+from tests.helpers import cli, records, train
 from tests.plugins import registered
 from tests.report.sweeps import means, text
 
@@ -283,3 +283,32 @@ def test_an_adapter_on_erm_is_the_algorithm_of_its_name(name):
     settings = {k: algorithm.hparams[k] for k in type(algorithm).settings.specs()}
     adapted = icrm.adapt(trained("ERM").network, name, **settings)
     assert_close(adapted.predict(x, context=context), algorithm.predict(x, context))
+
+
+def test_a_further_scenario_scores_only_the_test_data_and_records_the_same(tmp_path, monkeypatch):
+    train(tmp_path, "ERM", steps=20).ok()
+    flags, roles, start = (
+        ("evaluate", "--input_dir", tmp_path, "--algorithms", "T3A"),
+        set(),
+        Evaluator.start,
+    )
+    monkeypatch.setattr(
+        Evaluator,
+        "start",
+        lambda e, splits, *a, **k: (
+            roles.update(s.env.role for s in splits) or start(e, splits, *a, **k)
+        ),
+    )
+    found = []
+    for more in (
+        ["--scenario", "mixed"],
+        [],
+        ["--scenario", "mixed"],
+        ["--scenario", "mixed", "--hparams", '{"t3a_supports": 1}'],
+    ):
+        roles.clear()
+        cli(*flags, *more).ok()
+        record = records(tmp_path, "evaluations.jsonl")[-1]
+        found.append((roles == {"test"}, {k: v for k, v in record.items() if k.endswith("_acc")}))
+    assert [reused for reused, _ in found] == [False, False, True, False]
+    assert found[0][1] == found[2][1] != found[3][1]

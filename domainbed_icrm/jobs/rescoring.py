@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -108,6 +108,8 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
         n_steps = details.get("n_steps", trained["step"] + 1)
         changed = name != model.args["algorithm"] or request.overrides or "search" in evaluation
         known = trained if details and not changed else None
+        if scenario and not known:
+            known = _scored_as_usual(folder, name, trained["step"], hparams)
         keep = save if request.logits_to else None
         record = score_job(evaluator, data, hparams, n_steps, sizes, scenario, known, keep)
         record[records.KEY]["cost"] = measure_cost(evaluator, data, sizes[-1], scenario)
@@ -163,6 +165,21 @@ def _export(evaluator: Evaluator, data: JobData, sizes: list[int], folder: Path)
         target = folder / f"context_{size}"
         for path in data.dataset.export_predictions(target, evaluator.trial_seed, predictions):
             print(f"Wrote {path}")
+
+
+def _scored_as_usual(folder: JobFolder, name: str, step: int, hparams: Hparams) -> Record | None:
+    """No scenario affects the validation and training accuracies, so these serve for any."""
+    wanted = (name, step, for_checkout(hparams), "same", False)
+    for line in reversed(
+        folder.evaluations.read_bytes().splitlines() if folder.evaluations.exists() else []
+    ):
+        with suppress(ValueError, LookupError, TypeError):
+            record = json.loads(line)
+            how = record[records.KEY]["evaluation"]
+            found = (record["args"]["algorithm"], record["step"], record["hparams"])
+            if (*found, how["context_from"], "scenario" in how) == wanted:
+                return record
+    return None
 
 
 def _store(folder: JobFolder, record: Record) -> None:

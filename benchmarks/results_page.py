@@ -24,6 +24,8 @@ TRIALS = 3
 EXPERIMENT = re.compile(
     r"^```console\n([^`]*)```\n(?:(?!```|\|).*\n)*(\| Method \|.*\n(?:\|.*\n)+)", re.M
 )
+#: A row of the CSV that becomes a column of its method's row.
+IN_SCENARIO = re.compile(r"(.*) \((\w+)(?::[^)]*)?\)")
 #: The column of each of the CSV's metrics. The last three exist at one context only.
 HEADINGS = {
     "avg": "Average at {context}",
@@ -58,6 +60,10 @@ def measured(collected: str) -> Measured:
         if line["metric"] not in HEADINGS:
             continue
         method, heading = line["algorithm"], HEADINGS[line["metric"]].format_map(line)
+        if line["metric"] == "avg" and (named := IN_SCENARIO.fullmatch(method)):
+            method, heading = named[1], f"`{named[2]}` at {line['context']}"
+        elif IN_SCENARIO.fullmatch(method):
+            continue
         if int(line["n_trials"]) != TRIALS:
             sys.exit(f"{method} has {line['n_trials']} trials; the page promises {TRIALS}.")
         if heading in cells.setdefault(method, {}):

@@ -25,7 +25,7 @@ from domainbed_icrm.jobs.saved_logits import save_logits
 from domainbed_icrm.methods.predictor import Predictor
 from domainbed_icrm.records import Evaluation, Record
 from domainbed_icrm.settings import Hparams, JobSettings
-from domainbed_icrm.train.cost import measure_cost
+from domainbed_icrm.train.cost import cost_of
 from domainbed_icrm.train.devices import Resources, autocast, choose_device
 from domainbed_icrm.train.job_data import JobData, reload_data
 from domainbed_icrm.train.process import keep_freed_memory
@@ -112,7 +112,7 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
             known = _scored_as_usual(folder, name, trained["step"], hparams)
         keep = save if request.logits_to else None
         record = score_job(evaluator, data, hparams, n_steps, sizes, scenario, known, keep)
-        record[records.KEY]["cost"] = measure_cost(evaluator, data, sizes[-1], scenario)
+        record[records.KEY] |= cost_of(evaluator, data, sizes[-1], scenario)
     warn_if_in_vain(name, record[records.KEY].get("adaptation", {}))
     record[records.KEY] |= {"evaluation": evaluation, **facts_of(data)}
     if details:  # The row belongs with the jobs that it was trained beside.

@@ -8,11 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from domainbed_icrm import notices
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.scenario import Scenario
 from domainbed_icrm.methods.snapshot import unguarded
-from domainbed_icrm.records import Cost
+from domainbed_icrm.records import Cost, Record
 from domainbed_icrm.train.footprint import PeakMemory
 from domainbed_icrm.train.job_data import JobData
 
@@ -20,13 +21,22 @@ from domainbed_icrm.train.job_data import JobData
 QUERIES = 512
 
 
-def measure_cost(evaluator: Evaluator, data: JobData, size: int, scenario: Scenario | None) -> Cost:
+def cost_of(evaluator: Evaluator, data: JobData, size: int, scenario: Scenario | None) -> Record:
+    """The part of a record's details. A method that cannot be watched loses only that."""
+    try:
+        return {"cost": _measure(evaluator, data, size, scenario)}
+    except Exception as error:
+        notices.warn(f"The cost of prediction could not be measured, so it is left out: {error!r}")
+        return {}
+
+
+def _measure(evaluator: Evaluator, data: JobData, size: int, scenario: Scenario | None) -> Cost:
     """Scores the sample twice: counting slows the first run, which also warms the second up."""
     splits: list[Split] = []
     rest = [split.sample(QUERIES) for split in data.parts("test", "in")]
     while rest and sum(map(len, splits)) < QUERIES:
         splits.append(rest.pop(0))
-    own, n_queries = replace(evaluator), sum(map(len, splits))
+    own, n_queries = replace(evaluator, heartbeat=lambda: None), sum(map(len, splits))
     device = next(evaluator.method.parameters()).device
     passes: Counter[str] = Counter()
 

@@ -112,7 +112,7 @@ def _blank(value: Any) -> Any:
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and value.layout is torch.strided:
         yield value
     elif isinstance(value, list | tuple):
         for item in value:

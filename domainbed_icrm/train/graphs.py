@@ -77,8 +77,8 @@ def why_not(method: Method, device: torch.device) -> str | None:
 
 
 class GraphedStep:
-    def __init__(self, method: Method, device: torch.device) -> None:
-        self.method, self.device, self.refused = method, device, False
+    def __init__(self, method: Method) -> None:
+        self.method, self.device, self.refused = method, next(method.parameters()).device, False
         self._captured: object = None
         self._replay: Callable[[], Tensor] | None = None
 

@@ -14,7 +14,7 @@ from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator, form_of
 from domainbed_icrm.records import Record
-from domainbed_icrm.train.cost import measure_cost
+from domainbed_icrm.train.cost import cost_of
 from domainbed_icrm.train.progress_bar import progress_bar
 from domainbed_icrm.train.recording import facts_of, score_job, summary, warn_if_in_vain
 from domainbed_icrm.train.training import Training
@@ -170,9 +170,7 @@ class Loop:
             scores = score_job(self.evaluator, training.data, training.hparams, training.n_steps)
             if step == training.n_steps - 1 and "test" in training.data.roles:
                 size = max(training.settings.context_sizes)
-                scores[records.KEY]["cost"] = measure_cost(
-                    self.evaluator, training.data, size, None
-                )
+                scores[records.KEY] |= cost_of(self.evaluator, training.data, size, None)
                 warn_if_in_vain(training.args.algorithm, scores[records.KEY].get("adaptation", {}))
         scores[records.KEY] |= {
             "budget": training.budget,

@@ -58,7 +58,7 @@ class Trainer:
             reason = graphs.why_not(self.algorithm, self.device)
         if reason:
             graphs.say_why_not(reason)
-        return None if reason else graphs.GraphedStep(self.algorithm, self.device)
+        return None if reason else graphs.GraphedStep(self.algorithm)
 
     def update(self, batches: list[Batch], unlabeled: Unlabeled) -> Mapping[str, Any] | None:
         with self.group.pooling_gradients(self.algorithm):

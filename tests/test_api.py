@@ -46,6 +46,7 @@ def model(data):
     return icrm.fit("ICRM", data, **QUICK | {"steps": 30, "checkpoint_freq": 10})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ICRM", "VREx_MAP"])
 def test_fit_and_train_give_the_same_weights_with_or_without_a_folder(name, tmp_path):
     flags = ("--seed", 5, "--trial_seed", 2, "--hparams_seed", 1)
@@ -98,6 +99,7 @@ def test_evaluate_gives_the_logged_accuracies_in_percent(model, data):
     assert (best.step, best["test@4"]) == (model.record["step"], pytest.approx(accuracy[4].mean()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ALGORITHMS, *WRAPPED])
 def test_a_saved_model_predicts_the_same(name, tmp_path):
     x, y, domain = sites(3, 8, (1, 16, 16))
@@ -277,7 +279,7 @@ def test_bad_arrays_are_refused_by_the_name_of_their_argument(changes, words):
             lambda m, d: icrm.evaluate(m, Domains.from_arrays(X, Y + 1, DOMAIN)),
             "data has the classes 2",
         ),
-        (lambda m, d: icrm.adapt(m, "TENT"), "BatchNorm"),
+        (lambda m, d: icrm.adapt(m, "BN_Adapt"), "BatchNorm"),
         (lambda m, d: icrm.adapt(m, "TENT", tent_step=1), "'tent_steps'"),
         (lambda m, d: icrm.load("nowhere"), "There is no nowhere"),
         (lambda m, d: icrm.results(".", selection="best"), "selection must be"),
@@ -378,6 +380,7 @@ def test_numpy_torch_lists_and_frames_are_the_same_data():
             )
 
 
+@pytest.mark.slow
 def test_an_adaptation_and_a_plain_module_are_scored_as_the_commands_score(tmp_path):
     write_pictures(tmp_path / "data", domains="abc")
     train(tmp_path / "job", "ERM", "ImageDomains", "--data_dir", tmp_path / "data", steps=9).ok()

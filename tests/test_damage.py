@@ -71,6 +71,7 @@ def test_a_tiny_test_domain_lacks_only_the_oracles_number(tmp_path):
     assert "too small to hold out" in text(tmp_path / "job")
 
 
+@pytest.mark.slow
 def test_a_lost_done_file_is_restored(tmp_path, in_process):
     train(tmp_path / "job").ok()
     sweep(tmp_path / "sweep").ok()
@@ -137,6 +138,7 @@ def test_a_method_that_takes_nan_for_missing_is_only_warned(fork, tmp_path):
     assert "holds NaN" in train(tmp_path / "job", "ERM", "Debug2").ok().err
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_gives_a_clear_error(tmp_path, in_process):
     as_user = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
     if os.geteuid():
@@ -161,6 +163,7 @@ def test_a_read_only_folder_gives_a_clear_error(tmp_path, in_process):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["local", "parallel"])
 def test_a_sweep_that_sigterm_ends_says_so_in_its_status(tmp_path, launcher):
     flags = [*sweep_flags(tmp_path, 10**6), "--algorithms", "ERM", "--command_launcher", launcher]

@@ -53,6 +53,7 @@ def test_a_checkpoint_on_the_real_writers_takes_under_30000_operations(real_data
     assert 1000 < seen.counts.total() < 30_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_step_reads_nothing_back(name, without_values):
     training = training_on(META, name, irm_penalty_anneal_iters=1, vrex_penalty_anneal_iters=1)

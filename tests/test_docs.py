@@ -27,6 +27,7 @@ def commands(page, language):
                 yield [*([SCRIPTS[word]] if word in SCRIPTS else []), *words[position + 1 :]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh")], ids=lambda page: page.name)
 def test_self_contained_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -97,6 +98,7 @@ def test_the_sweeps_plan_the_jobs_that_the_manual_counts(host, tmp_path, monkeyp
     assert {"1260", "6480", "120"} <= counts
 
 
+@pytest.mark.slow
 def test_the_demo_prints_a_table_and_commands_and_ends_by_naming_its_report(tmp_path):
     shown = cli("demo", "--steps", 1, "--output_dir", tmp_path).ok().out
     assert all(text in shown for text in ("ICRM", "ERM", "python -m domainbed.scripts.sweep"))

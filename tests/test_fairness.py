@@ -27,6 +27,7 @@ def budget(folder):
     return records(folder)[-1]["icrm"]["budget"]
 
 
+@pytest.mark.slow
 def test_a_copy_of_erm_says_what_it_consumed_and_one_line_makes_it_equal(fork, tmp_path):
     fork({"algorithms.py": ALGORITHMS + COPIES})
     out = tmp_path / "out"
@@ -43,6 +44,7 @@ def test_a_copy_of_erm_says_what_it_consumed_and_one_line_makes_it_equal(fork, t
         assert said in " ".join((result.out + result.err).split())
 
 
+@pytest.mark.slow
 def test_one_hyperparameter_equalises_a_sweep(fork, tmp_path, in_process):
     fork({"algorithms.py": ALGORITHMS + COPIES})
     names = ("--algorithms", "ERM", "Copy", "ICRM", "ERM_MAP")

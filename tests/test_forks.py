@@ -64,6 +64,7 @@ print(list(getattr(datasets, "DATASETS", [])), load("command_launchers").REGISTR
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_forks_own_code_sees_the_same_with_the_plugin_on_and_off(fork, kind):
     root = fork(KINDS[kind])
@@ -73,6 +74,7 @@ def test_a_forks_own_code_sees_the_same_with_the_plugin_on_and_off(fork, kind):
     assert "Linear" in on.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_our_train_works_in_any_fork(fork, kind, tmp_path):
     fork(KINDS[kind])
@@ -81,6 +83,7 @@ def test_our_train_works_in_any_fork(fork, kind, tmp_path):
         assert icrm.load(tmp_path / name).algorithm.featurizer.n_outputs == 64
 
 
+@pytest.mark.slow
 def test_a_forks_own_script_can_still_ask_for_a_plugin(fork):
     root = fork()
     (root / "mine.py").write_text(
@@ -121,6 +124,7 @@ def test_a_name_that_the_fork_keeps_elsewhere_is_left_to_its_scripts(fork):
     assert host_module("hparams_registry").default_hparams("TENT", "Debug2")["lr"] == 0.5
 
 
+@pytest.mark.slow
 def test_namesakes_train_side_by_side_and_are_told_apart(fork, tmp_path):
     own = "class ICRM(ERM): pass\nclass VREx_MAP(ERM): pass"
     fork({"algorithms.py": ALGORITHMS + own, "datasets.py": DATASETS + "class NICO(Debug2): pass"})
@@ -139,6 +143,7 @@ def test_namesakes_train_side_by_side_and_are_told_apart(fork, tmp_path):
     assert "ours is icrm:NICO" in cli("doctor").ok().out
 
 
+@pytest.mark.slow
 def test_a_model_loads_as_what_it_was_trained_as(fork, tmp_path, monkeypatch):
     train(tmp_path / "ours").ok()
     with monkeypatch.context() as inside:
@@ -151,6 +156,7 @@ def test_a_model_loads_as_what_it_was_trained_as(fork, tmp_path, monkeypatch):
         icrm.load(tmp_path / "theirs")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dataset", "chosen", "width"),
     [
@@ -198,6 +204,7 @@ def test_the_two_views_of_hyperparameters_lose_nothing(theirs, contested):
     assert for_checkout(ours) == for_checkout(view) == view
 
 
+@pytest.mark.slow
 def test_a_forks_method_is_scored_with_context_on_request(fork, tmp_path):
     root = fork({"algorithms.py": ALGORITHMS + READS_CONTEXT})
     train(tmp_path / "job", "Heir", context_sizes=[0, 100]).ok()
@@ -212,6 +219,7 @@ def test_a_forks_method_is_scored_with_context_on_request(fork, tmp_path):
     assert records(root / "train_output")[0]["icrm"]["uses_context"]
 
 
+@pytest.mark.slow
 def test_older_contracts_and_namesakes_of_repaired_methods_run(fork, tmp_path):
     older = ALGORITHMS.replace(", unlabeled=None", "") + "class ARM(ERM): pass\nTRM = ARM"
     fork({"algorithms.py": older})
@@ -232,6 +240,7 @@ def test_a_forks_flag_never_routes_and_is_explained_when_something_else_does(for
     assert "--val_envs, --wandb, which a plugin's job refuses" in cli("doctor").ok().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [(forks.OTHER_CONTRACT, "update takes (self, x, y"), (forks.MOVED, "no such module")],

@@ -153,6 +153,7 @@ def test_short_minibatches_take_ordinary_steps_between_the_replays(device, capsy
     assert "short minibatch" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ICRM", "VREx"])
 def test_resume_is_exact(name, device, tmp_path, monkeypatch):
     def job(folder):

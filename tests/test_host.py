@@ -35,6 +35,7 @@ def any_host(request, checkout, tmp_path, monkeypatch):
     forget_host()
 
 
+@pytest.mark.slow
 def test_routed_runs_keep_the_hosts_jobs_splits_and_draws(any_host, tmp_path):
     host_module("datasets")
     sweep, misc = host_module("scripts.sweep"), host_module("lib.misc")
@@ -65,6 +66,7 @@ def test_routed_runs_keep_the_hosts_jobs_splits_and_draws(any_host, tmp_path):
         assert all(f"env{i}_{part}_acc" in record for i in range(3) for part in ("in", "out"))
 
 
+@pytest.mark.slow
 def test_host_only_commands_give_what_they_give_without_the_plugin(checkout, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(OFFLINE)
     results = []
@@ -88,6 +90,7 @@ def test_host_only_commands_give_what_they_give_without_the_plugin(checkout, tmp
     assert "Not launched" in results[0][1]
 
 
+@pytest.mark.slow
 def test_the_main_job_through_the_hosts_commands(checkout, tmp_path):
     env = {"PYTHONPATH": str(checkout)}
     flags = ["--algorithms", "ICRM", "ERM", "--datasets", "RotatedDigits", "--data_dir", "data"]
@@ -98,6 +101,7 @@ def test_the_main_job_through_the_hosts_commands(checkout, tmp_path):
     assert all(name in python(*collect, cwd=tmp_path, env=env).ok().out for name in ("ICRM", "ERM"))
 
 
+@pytest.mark.slow
 def test_a_job_that_the_host_finished_is_reused_and_can_be_evaluated(host, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(OFFLINE)
     flags = ["--datasets", "Debug28", "--algorithms", "ERM", "--n_trials", 1, "--n_hparams", 1]
@@ -115,6 +119,7 @@ def test_a_job_that_the_host_finished_is_reused_and_can_be_evaluated(host, tmp_p
     assert all(ours[key] == pytest.approx(theirs[key]) for key in theirs if key.endswith("_acc"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["TRM", "RDM", "GroupDRO", "ARM", "MTL"])
 def test_awkward_algorithms_run_in_routed_jobs(host, name, tmp_path):
     train(tmp_path, name, "Debug28", iters=1, backbone="small_convnet").ok()
@@ -125,6 +130,7 @@ def test_a_step_that_changes_no_weight_is_pointed_out(host, tmp_path):
     assert "changed no weight" in train(tmp_path, "MLDG", "Debug28").ok().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ICRM", "ERM"])
 def test_pacs_with_a_pretrained_resnet18(host, real_data, name, tmp_path):
     backbone = "resnet18.a1_in1k"
@@ -144,6 +150,7 @@ def test_pacs_with_a_pretrained_resnet18(host, real_data, name, tmp_path):
     assert model.predict(model.preprocess(image)).shape == (1, 7)
 
 
+@pytest.mark.slow
 def test_the_hosts_own_tests_are_the_same_tests_with_the_plugin_on(checkout, tmp_path):
     """They draw their cases from its lists, and most need a GPU, so they are only listed."""
     code = f"""{OFFLINE}

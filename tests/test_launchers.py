@@ -39,6 +39,7 @@ def under_local(tmp_path_factory):
     return outcomes(folder)
 
 
+@pytest.mark.slow
 def test_two_parallel_launches_on_one_folder_run_each_job_once(under_local, tmp_path):
     folder = tmp_path / AWKWARD
     flags = [*map(str, sweep_flags(folder, STEPS)), "--command_launcher", "parallel"]
@@ -50,6 +51,7 @@ def test_two_parallel_launches_on_one_folder_run_each_job_once(under_local, tmp_
     assert os.listdir(tmp_path) == [AWKWARD]
 
 
+@pytest.mark.slow
 def test_ray_finishes_the_sweep_when_a_node_is_killed(under_local, tmp_path):
     pytest.importorskip("ray")
     folder = tmp_path / AWKWARD
@@ -142,6 +144,7 @@ def domainbed_algorithms():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ERM", "SmoothICRM", "Doubled"])
 def test_two_gloo_processes_match_one(name, tmp_path, monkeypatch):
     write_plugin(tmp_path, "doubled", OWN_UPDATE)

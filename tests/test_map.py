@@ -163,11 +163,13 @@ def test_with_still_adapters_map_follows_its_base(name):
     check_base(name, EARLY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOST_BASES)
 def test_with_still_adapters_map_follows_the_hosts_base(host, name):
     check_base(name, EARLY_HOST | ({"backbone": "mlp"} if name == "IGA" else {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ICRM", "IRM", "CDANN", "IB_IRM", "ARM"])
 def test_the_finite_difference_matches_the_exact_term(host, name):
     terms = []

@@ -80,6 +80,7 @@ class Centring(nn.Flatten):
         return x - x.mean(0) if torch.rand(()) < 0.5 else x
 
 
+@pytest.mark.slow
 def test_inexact_accumulation_is_refused_with_its_reason(tmp_path):
     job = tmp_path / "job"
     train(job, "ERM", "RotatedDigits", examples_per_pass=4).refused("BatchNorm", "freeze_bn")
@@ -101,6 +102,7 @@ def test_running_out_of_memory_names_the_setting(where, words, tmp_path, monkeyp
     train(tmp_path, "icrm:ERM", "RotatedDigits").refused("ran out of memory", "2.00 GiB", *words)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch lacks some shapes' rules")
 @pytest.mark.parametrize(
     ("name", "more"),

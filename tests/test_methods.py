@@ -48,6 +48,7 @@ def test_accumulating_over_sequences_gives_the_same_gradient():
     close(*([p.grad for p in model.parameters() if p.requires_grad] for model in models))
 
 
+@pytest.mark.slow
 def test_compile_traces_the_training_pass_and_changes_no_gradient(monkeypatch):
     graphs = []
 
@@ -190,6 +191,7 @@ def test_a_stream_gives_the_logits_of_one_causal_pass(positions):
     close(torch.cat([stream.predict(x[:3]), stream.predict(x[3:])]), causal)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.sampled_from(["ICRM", "ARM_Plus", "BN_Adapt"]), st.integers(1, 6), st.data())
 def test_an_endless_stream_keeps_a_bounded_window(name, window, data):

@@ -83,6 +83,7 @@ def test_saved_logits_give_the_records_metrics_row_by_row(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_any_metric_can_choose_the_checkpoint_for_the_job_and_the_tables(tmp_path):
     flags = ("--checkpoint_freq", 3)
     for metric in ("accuracy", "ece"):
@@ -110,6 +111,7 @@ def test_a_metric_that_cannot_choose_is_refused(tmp_path):
     train(tmp_path / "b", "ERM", "RotatedDigits", select_by="auroc").refused("undefined")
 
 
+@pytest.mark.slow
 def test_a_search_reads_only_validation_data_and_the_record_holds_it(tmp_path, monkeypatch):
     train(tmp_path, "ERM", steps=30, context_sizes=[0, 20]).ok()
     model, asked, score_all = icrm.load(tmp_path), [], Evaluator.score_all
@@ -167,6 +169,7 @@ def test_a_faulty_search_is_refused(flags, words, tmp_path):
     cli("evaluate", "--input_dir", tmp_path, "--algorithms", "T3A", *flags).refused(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whose", ["ours", "host"])
 def test_the_cost_counts_each_pass_of_the_backbone_and_no_check(whose, tmp_path, request):
     if whose == "host":

@@ -91,6 +91,7 @@ def test_weights_that_cannot_be_had_are_an_error(tmp_path, monkeypatch):
         build("ERM", COLOUR, backbone="resnet34")
 
 
+@pytest.mark.slow
 def test_the_backbone_reaches_the_hosts_algorithms_and_the_record(host, tmp_path):
     train(tmp_path, "CORAL", "Debug28", backbone="resnet10t", weights="none", steps=1).ok()
     assert records(tmp_path)[0]["icrm"]["backbone"] == "resnet10t"
@@ -99,6 +100,7 @@ def test_the_backbone_reaches_the_hosts_algorithms_and_the_record(host, tmp_path
     assert type(model.algorithm.featurizer.layers[0]).__module__ == "timm.models.resnet"
 
 
+@pytest.mark.slow
 def test_a_frozen_backbone_sees_each_image_once_and_the_model_still_takes_images(tmp_path):
     seen = []
 

@@ -13,6 +13,7 @@ def entries(*names, target="collections:Counter"):
     return ENTRIES.format(", ".join(f"AlgorithmEntry({name!r}, {target!r})" for name in names))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [
@@ -36,6 +37,7 @@ def test_a_broken_plugin_costs_one_warning_and_its_own_entries(tmp_path, code):
     assert ran.err in ("", listed.err)  # It may have had no need to ask the plugin.
 
 
+@pytest.mark.slow
 def test_the_checkout_wins_then_another_package_and_a_clash_waits_to_be_used(tmp_path):
     write_fork(tmp_path)
     write_plugin(tmp_path, "first", entries("ICRM", "ERM", "Twin"))

@@ -60,6 +60,7 @@ HOSTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ALGORITHMS, *WRAPPED])
 def test_train_save_load_and_reproduce_the_logged_accuracy(name, tmp_path):
     train(
@@ -96,6 +97,7 @@ def test_every_algorithm_resumes_exactly(name, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*HOSTS, "TRM_MAP", "GroupDRO_MAP", "CDANN_MAP"])
 def test_the_hosts_algorithms_resume_exactly_and_keep_queries_apart(host, name, tmp_path):
     phases = ("irm", "vrex", "ib", "rdm")

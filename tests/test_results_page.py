@@ -16,6 +16,7 @@ def collected(*lines):
     return "\n".join([",".join(CSV_COLUMNS), *rows])
 
 
+@pytest.mark.slow
 def test_a_stale_table_fails_the_check_and_is_filled_from_the_commands(tmp_path):
     worst = []
     for trial in range(3):

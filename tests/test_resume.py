@@ -72,6 +72,7 @@ def assert_same_job(first, second):
     assert sorted(os.listdir(first)) == sorted(os.listdir(second))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ICRM_Mix", "VREx_MAP"])
 def test_twenty_kills_change_nothing(name, tmp_path):
     calm, killed, chance = tmp_path / "calm", tmp_path / "killed", random.Random(0)
@@ -94,6 +95,7 @@ def test_twenty_kills_change_nothing(name, tmp_path):
     assert cli("collect", "--input_dir", killed) == cli("collect", "--input_dir", calm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_stops_and_a_running_job_is_not_run_twice(number, tmp_path):
     stopped = JobFolder(tmp_path / "stopped")
@@ -111,6 +113,7 @@ def test_a_signal_saves_and_stops_and_a_running_job_is_not_run_twice(number, tmp
     assert_same_job(tmp_path / "calm", stopped.path)
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_is_a_clear_error_and_spares_the_last_checkpoint(tmp_path):
     full = JobFolder(tmp_path / "full")
     start(full.path, die_in_write=5).join()

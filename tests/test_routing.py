@@ -94,6 +94,7 @@ def test_an_unrouted_script_sees_no_plugin(stand_in, script):
     assert (shown.out, shown.err) == ("the host ran with ['Plain'] False\n", "")
 
 
+@pytest.mark.slow
 def test_the_bare_sweep_plans_asks_and_can_be_turned_off(stand_in):
     command = ("-m", "domainbed.scripts.sweep", "launch", "--algorithms", "ICRM")
     shown = python(*command, cwd=stand_in, stdin="n\n").ok().out
@@ -102,6 +103,7 @@ def test_the_bare_sweep_plans_asks_and_can_be_turned_off(stand_in):
     assert "the host ran" in python(*command, cwd=stand_in, env={"DOMAINBED_ICRM": "0"}).ok().out
 
 
+@pytest.mark.slow
 def test_imports_show_the_plugins_beside_the_hosts_own(stand_in):
     code = """
 from domainbed import algorithms, command_launchers, datasets, hparams_registry
@@ -127,6 +129,7 @@ def test_a_script_started_by_its_path_says_that_it_is_not_routed(stand_in):
     python(script, "--algorithm", "ICRM", cwd=stand_in, env=env).refused("python -m domainbed")
 
 
+@pytest.mark.slow
 def test_without_a_host_the_scripts_run_but_there_is_no_fake_package(tmp_path):
     flags = ("--algorithm", "ICRM", "--dataset", "GaussianShift", "--hparams", tiny(), "--steps", 1)
     shown = python("-m", "domainbed.scripts.train", *flags, cwd=tmp_path).ok()

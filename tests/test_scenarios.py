@@ -60,6 +60,7 @@ def test_each_example_is_scored_once_by_draws_that_ignore_the_inputs(name, lengt
         assert scenario.queries_meet or not set(block.queries) & set(block.context)
 
 
+@pytest.mark.slow
 @each_scenario
 @pytest.mark.parametrize("algorithm", ["ICRM", "ARM_CML", "BN_Adapt"])
 def test_the_logits_are_those_of_one_prediction_for_each_block(name, algorithm):
@@ -84,6 +85,7 @@ def test_the_logits_are_those_of_one_prediction_for_each_block(name, algorithm):
             assert_close(found[column, block.queries], plain, atol=2e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 @each_scenario
 @pytest.mark.parametrize("algorithm", registered("adapter"))
 def test_an_adapter_leaves_the_model_alone_and_no_query_meets_another(name, algorithm):

@@ -91,6 +91,7 @@ class Scaled(ICRM):
         return self.settings.scale * super().loss(batch) + self.shift
 
 
+@pytest.mark.slow
 def test_a_subclass_adds_typed_settings_and_weights(tmp_path):
     with offering(algorithms=[AlgorithmEntry("Scaled", Scaled, extends="ICRM")]):
         model = build("Scaled")
@@ -188,6 +189,7 @@ def test_an_adapter_is_also_an_algorithm_and_cannot_let_queries_meet(adapters):
     assert_close(logits[0], erm.predict(x))
 
 
+@pytest.mark.slow
 def test_an_adapter_applies_to_the_checkpoint_of_any_algorithm(adapters, tmp_path):
     for name in ("ERM", "ICRM", "VREx_MAP"):
         train(tmp_path / name, name, steps=20).ok()
@@ -209,6 +211,7 @@ def test_an_adapter_applies_to_the_checkpoint_of_any_algorithm(adapters, tmp_pat
     cli(*evaluate[:-1], "ERM", "--on", "ICRM").refused("--algorithms names none")
 
 
+@pytest.mark.slow
 def test_a_scenario_and_a_metric_from_outside_reach_the_tables(monkeypatch, tmp_path):
     with example("one_class", monkeypatch):
         train(tmp_path, steps=150, batch_size=32).ok()

@@ -21,6 +21,7 @@ def curve(record):
     return dict(zip(details["context_sizes"], map(fmean, columns), strict=True))
 
 
+@pytest.mark.slow
 def test_icrm_reaches_the_bayes_accuracy_through_context_alone(tmp_path):
     flags = ("--dataset", "GaussianShift", "--algorithm", "ICRM", "--output_dir", tmp_path)
     cli("train", *flags, "--hparams", '{"preset": "quick"}').ok()
@@ -149,6 +150,7 @@ def test_a_newer_format_is_refused(tmp_path):
         icrm.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_evaluate_adds_sizes_that_agree_with_the_logged_ones(tmp_path):
     train(tmp_path).ok()
     logged = curve(icrm.load(tmp_path).record)
@@ -156,10 +158,11 @@ def test_evaluate_adds_sizes_that_agree_with_the_logged_ones(tmp_path):
         cli("evaluate", "--input_dir", tmp_path, "--context_sizes", 0, 2, 4, 50).ok()
     (again,) = records(tmp_path, "evaluations.jsonl")
     assert logged.items() < curve(again).items()
-    cli("evaluate", "--input_dir", tmp_path, "--algorithms", "TENT").refused("BatchNorm")
+    cli("evaluate", "--input_dir", tmp_path, "--algorithms", "BN_Adapt").refused("BatchNorm")
     cli("evaluate", "--input_dir", tmp_path, "--hparams", '{"lr": 1}').refused("cannot change")
 
 
+@pytest.mark.slow
 def test_evaluate_adapts_finished_erm_jobs_and_collect_shows_the_rows(tmp_path):
     train(tmp_path / "job", "ERM", "RotatedDigits", steps=1).ok()
     names = ["TENT", "BN_Adapt", "Bayesian_BN_Adapt"]

@@ -22,7 +22,7 @@ from tests.helpers import TINY, cli, records, sweep, tiny, train
 from tests.pictures import train_on, write_pictures
 from tests.report.sweeps import means, record, text, write_job
 
-SCORED = ("context_sizes", "context_acc", "selection")
+SCORED = ("context_sizes", "context_acc", "selection", "metrics")
 SPECS = declarations.plugin_specs()
 SETTING = TINY | {"image_size": 16, "context_length": 3, "steps": 3, "checkpoint_freq": 2}
 SETTING |= {"context_sizes": [0, 3], "backbone": "small_convnet"}
@@ -34,13 +34,16 @@ TEXTS = {
     "encoding": "cp1251",
     "context_sizes": [0, 2],
     "select_by": "nll",
+    "eata_fisher_weight": 1e6,
+    "sar_margin": 0.01,
+    "sar_reset_below": 32,
 }
 #: What the keys that begin so need beside them, to have any effect on so small a job.
 BESIDE = {
     "examples_per_pass": {"freeze_bn": True},
     "eata_": {"eata_margin": 2, "eata_similarity": 2, "eata_steps": 2},
-    "sar_": {"sar_margin": 2, "sar_reset_below": 0},
-    "cotta_": {"cotta_views": 3, "cotta_momentum": 0.9},
+    "sar_": {"sar_margin": 2, "sar_reset_below": 0, "sar_steps": 2},
+    "cotta_": {"cotta_views": 3, "cotta_momentum": 0.9, "cotta_steps": 2},
 }
 
 
@@ -69,7 +72,7 @@ def run(tmp_path_factory):
             return None, shown.err
         model, x = icrm.load(folder, "last"), inputs(6, shape=(3, *[chosen["image_size"]] * 2))
         logits = model.predict(x[:3], x[3:], torch.arange(3) % 2)
-        scores = [[r["icrm"].get(key) for key in SCORED] for r in records(folder)]
+        scores = [[str(r["icrm"].get(key)) for key in SCORED] for r in records(folder)]
         return [
             logits,
             model.state_dict(),
@@ -106,6 +109,7 @@ def check_takes_effect_or_warns(run, algorithm, name, **context):
     pytest.fail(f"No other value of {name} was accepted.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(SPECS))
 def test_every_hyperparameter_takes_effect_or_draws_a_warning(run, name):
     algorithms = [*registry.names("algorithm"), "ERM_MAP"]
@@ -114,6 +118,7 @@ def test_every_hyperparameter_takes_effect_or_draws_a_warning(run, name):
         check_takes_effect_or_warns(run, algorithm, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ERM", "DANN"])
 def test_so_does_each_of_the_hosts(host, run, algorithm):
     for name in host_names(algorithm):
@@ -159,6 +164,7 @@ def test_a_flag_that_overrides_a_hyperparameter_is_named(tmp_path):
     assert "--checkpoint_freq overrides it" in shown.ok().err
 
 
+@pytest.mark.slow
 def test_evaluate_hands_a_wrapper_its_bases_settings_and_warns_of_others(tmp_path):
     write_pictures(tmp_path / "data")
     train_on(tmp_path / "data", tmp_path / "job", "TENT_MAP").ok()

@@ -42,6 +42,8 @@ class Adapted(Method):
 
     @contextmanager
     def guarded(self) -> Iterator[Callable[[], None]]:
+        self._adapter = None  # Its copy may be of earlier weights.
+        vars(self).pop("_checked", None)
         with self.base.guarded() as undo:  # The adapter works on a copy.
             yield undo
 

@@ -65,6 +65,7 @@ def features(x):
     return [*x.mean((2, 3)).T, x.std((1, 2, 3)), x.std(1).mean((1, 2)), sharpness, lopsided]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(25, 25), (90, 120), (20, 70), (200, 60)])
 def test_the_distribution_is_torchvisions(size):
     image, count = picture(*size), 1000

@@ -129,6 +129,7 @@ def test_accents_match_however_the_disk_stores_them(tmp_path):
     assert reds(open_dataset("ImageDomains", manifest)[1]) == [0, 0, 0, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_spawned_workers_load_the_same_and_name_a_bad_image(tmp_path):
     layouts.domains(tmp_path)
     Image.radial_gradient("L").save(tmp_path / "art/cat/0.png")

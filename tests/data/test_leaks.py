@@ -94,6 +94,7 @@ def test_one_file_under_two_names_is_refused_with_both_lines(tmp_path, spelling)
     prepare(write_list(tmp_path / "list.csv", [*rows, again])).refused("line 22", "line 2 ")
 
 
+@pytest.mark.slow
 def test_a_tied_order_gives_no_label_away(tmp_path):
     rows = [(*row, "2024-03-01") for row in write_pictures(tmp_path, 200)]
     tied = write_list(tmp_path / "tied.csv", rows, "order")

@@ -122,6 +122,7 @@ def test_the_real_nico_split(tmp_path, real_data):
     assert reds(dataset[3]) == dataset[3].labels.tolist()
 
 
+@pytest.mark.slow
 def test_the_real_celeba_split(tmp_path, real_data):
     names = set()
     for file in (real_data / "ood_bench/celeba/blond_split").iterdir():

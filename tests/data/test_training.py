@@ -30,6 +30,7 @@ def prepared(name, real_data, folder):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["CIFAR10C", "TinyImageNetC", "ImageDomains"])
 def test_real_samples_train_and_collect(tmp_path, real_data, name):
     flags = ("--data_dir", prepared(name, real_data, tmp_path / "data"), "--workers", 0)

@@ -25,6 +25,7 @@ def cut_jpegs(tmp_path):
     return tmp_path / "PACS"
 
 
+@pytest.mark.slow
 def test_truncated_images_are_read_with_one_note(cut_jpegs, tmp_path, monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
     shown = [cli("prepare", "ImageDomains", "--data_dir", cut_jpegs, "--read_all")]
@@ -36,6 +37,7 @@ def test_truncated_images_are_read_with_one_note(cut_jpegs, tmp_path, monkeypatc
     assert not ImageFile.LOAD_TRUNCATED_IMAGES
 
 
+@pytest.mark.slow
 def test_the_hosts_datasets_read_truncated_images_in_workers_too(host, cut_jpegs, tmp_path):
     for workers in (0, 1):
         flags = ("--data_dir", tmp_path, "--workers", workers)
@@ -45,6 +47,7 @@ def test_the_hosts_datasets_read_truncated_images_in_workers_too(host, cut_jpegs
     assert outcome(tmp_path / "0") == outcome(tmp_path / "1")
 
 
+@pytest.mark.slow
 def test_the_hosts_fmow_reads_mixed_time_stamps(host, tmp_path):
     wilds_layouts.fmow(tmp_path, countries=("FRA", "KEN", "CHN", "USA", "AUS", "ATA"))
     flags = ("--data_dir", tmp_path)

@@ -15,6 +15,7 @@ TOLERANCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PINNED)
 def test_pinned_values_are_reproduced(name, tmp_path):
     kind, found, expected = name.split()[0], CASES[name](tmp_path), PINNED[name]

@@ -27,6 +27,7 @@ def scores(folder):
     return load_results(folder, curves=True).scores[0]
 
 
+@pytest.mark.slow
 def test_the_table_marks_exactly_where_adapting_is_worse(folder, scores):
     size, columns, lines = by_scenario(scores)
     assert (size, columns) == (7, ["as trained", "online", "other"])

@@ -25,6 +25,7 @@ def collected(folder):
     return list(csv.reader(shown.out.splitlines()))[1:], shown.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [("out",), ("in", "out")])
 def test_val_envs_choose_the_checkpoint_and_the_draw(tmp_path, parts):
     write_job(tmp_path / "a", [(0.9, 0.5, 0.3), (0.6, 0.7, 0.75)], parts, val_envs=[1])

@@ -45,6 +45,7 @@ def report(tmp_path_factory):
     return sweep / "report"
 
 
+@pytest.mark.slow
 def test_the_page_needs_no_other_file_and_names_stay_text(report):
     page = Page((report / "index.html").read_text())
     assert NAME in page.texts
@@ -70,6 +71,7 @@ document.body.textContent = JSON.stringify([
 ])"></iframe>"""
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not BROWSER, reason="Chromium is not installed")
 def test_chromium_shows_the_page(report, tmp_path):
     shutil.copy(report / "index.html", tmp_path)

@@ -53,12 +53,31 @@ def step_seconds(fused: bool = True, **hparams: object) -> float:
     return median_seconds(lambda: training.step(0), 30)
 
 
+def natural_against_iid(name: str) -> float:
+    """In time, on one environment of 1,000 examples, as at a job's later checkpoints."""
+    hparams = icrm.default_hparams(name, "FEMNIST", preset="quick")
+    model = icrm.get_algorithm_class(name)((1, 28, 28), 62, 1, hparams)
+    rows = np.random.default_rng(0).random((1000, 1, 28, 28), np.float32)
+
+    def seconds(ordered: bool) -> float:
+        split, evaluator = (
+            Split.whole(ArrayEnvironment("e", "test", rows, np.zeros(1000))),
+            Evaluator(model),
+        )
+        split.env.ordered = ordered
+        return median_seconds(lambda: evaluator.score(split, SIZES), 1 if ordered else 5)
+
+    return seconds(True) / seconds(False)
+
+
 def main() -> None:
     base, *larger = (in_new_process("options.py", *n) for n in ((1, 400), (1, 4000), (10, 400)))
     print(f"Evaluation of 400 queries: {base['seconds']:.2f} s, {base['megabytes']:.0f} MB")
     for what, result in zip(("queries", "environments"), larger, strict=True):
         time_ratio, memory_ratio = (result[key] / base[key] for key in ("seconds", "megabytes"))
         print(f"  10x the {what}: {time_ratio:.1f}x the time, {memory_ratio:.2f}x the memory")
+    for name in ("ICRM", "ARM_CML", "BN_Adapt"):
+        print(f"natural against iid, quick {name}: {natural_against_iid(name):.1f}x the time")
     plain = step_seconds()
     print(f"Fused Adam, quick step: {step_seconds(fused=False) / plain:.2f}x")
     print(f"freeze_backbone, quick step: {plain / step_seconds(freeze_backbone=True):.2f}x")

@@ -64,9 +64,13 @@ def show(label: str, parts: dict[str, float]) -> dict[str, float]:
     return parts
 
 
+def _word(setting: tuple[str, Any]) -> str:
+    return setting[0] if setting[1] is True else str(setting[1])
+
+
 def on_a_gpu(earlier: Measure, today: Measure, data: Path, photos: Path) -> list[bool]:
     def job(side: Measure, **hparams: Any) -> dict[str, float]:
-        label = f"{'earlier' if side is earlier else 'today'} {' '.join(map(str, hparams.items()))}"
+        label = " ".join(["earlier" if side is earlier else "today", *map(_word, hparams.items())])
         return show(label, side("job", data, "ICRM", json.dumps(hparams), 100))
 
     before, quick_before = job(earlier), job(earlier, preset="quick")

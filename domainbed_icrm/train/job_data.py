@@ -1,5 +1,6 @@
 """A job's dataset, with each environment's role and splits."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -81,8 +82,12 @@ class JobData:
         """Where a lone test environment finds another's examples."""
         return (self.parts("val", "in") or self.parts("train", "in"))[:1]
 
+    def scored_splits(self) -> Iterator[tuple[int, Split]]:
+        return iter(self._scored)
+
     @cached_property
-    def scored_splits(self) -> list[tuple[int, Split]]:
+    def _scored(self) -> list[tuple[int, Split]]:
+        """The same objects at every checkpoint, by which the evaluator knows its plans."""
         train, scored = self.indices("train"), []
         sampled = train[:: -(-len(train) // SAMPLED_ENVIRONMENTS)]
         for i, parts in enumerate(self.splits):

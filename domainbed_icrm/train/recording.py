@@ -39,7 +39,7 @@ def score_job(
     record: Record = {k: v for k, v in (known or {}).items() if k.endswith("_acc")}
     tested = data.parts("test", "in")
     covered = set(tested) if largest in sizes and scenario is None else set()
-    rest = [(i, s) for i, s in data.scored_splits if f"env{i}_{s.part}_acc" not in record]
+    rest = [(i, s) for i, s in data.scored_splits() if f"env{i}_{s.part}_acc" not in record]
     rest = [(i, split) for i, split in rest if split not in covered]
     # The device has all of the work before it is waited for.
     test_scores = evaluator.start(

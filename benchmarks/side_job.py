@@ -54,9 +54,9 @@ def pictures(
     keep_freed_memory()
     args = JobArgs(data_dir, "ImageDomains", "ERM", hparams=hparams)
     training = Training(args, torch.device(device), None, int(workers))
-    size, shape = training.hparams["batch_size"], training.source.dataset.input_shape
+    size, shape = training.hparams["batch_size"], training.data.dataset.input_shape
     x = torch.rand(size, *shape, device=device)
-    fixed = [(x, x.new_zeros(size, dtype=torch.int64))] * len(training.source.indices("train"))
+    fixed = [(x, x.new_zeros(size, dtype=torch.int64))] * len(training.data.indices("train"))
 
     def seconds(work: Any) -> float:
         def run() -> None:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from domainbed_icrm.catalogue import own_data
 from domainbed_icrm.catalogue.presets import (
     Defaults,
     colored_mnist_shift,
     domainbed_pictures,
     handwriting,
-    image_domains,
     paper_pictures,
     rare_groups,
     vectors,
@@ -121,6 +121,20 @@ _CATALOGUE = [
         n_train_envs=33,
     ),
     _dataset(
+        "Amazon",
+        "host.wilds.datasets",
+        "WILDS product reviews; an environment is a reviewer",
+        own_data.texts(max_tokens=512, train_holdout=False),
+        n_train_envs=1252,
+    ),
+    _dataset(
+        "CivilComments",
+        "host.wilds.datasets",
+        "WILDS online comments; an environment is an identity that they mention",
+        own_data.texts(max_tokens=300, train_holdout=False),
+        n_train_envs=9,
+    ),
+    _dataset(
         "ColoredCOCO",
         "sources.coco_backgrounds",
         "COCO objects on colours that give the class away in training",
@@ -151,8 +165,31 @@ _CATALOGUE = [
     _dataset(
         "ImageDomains",
         "sources.image_domains",
-        "your own domain/class/image folders, or a CSV manifest",
-        image_domains,
+        "your own images: folders, list files or a CSV manifest",
+        own_data.images,
+        fixed_split=None,
+    ),
+    _dataset(
+        "TableDomains",
+        "sources.row_domains",
+        "your own CSV or Parquet table",
+        own_data.tables,
+        fixed_split=None,
+        small_images=True,
+    ),
+    _dataset(
+        "ArrayDomains",
+        "sources.row_domains",
+        "your own .npz of signals, features or images",
+        own_data.arrays,
+        fixed_split=None,
+        small_images=True,
+    ),
+    _dataset(
+        "TextDomains",
+        "sources.row_domains",
+        "your own texts, in a CSV or Parquet table",
+        own_data.text_files,
         fixed_split=None,
     ),
 ]

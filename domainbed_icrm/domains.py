@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -15,16 +15,19 @@ import numpy as np
 from domainbed_icrm import notices, records
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.catalogue import hparams as hyperparameters
-from domainbed_icrm.catalogue import presets, registry
-from domainbed_icrm.data.arrays import dataset_of, roles_by_name
+from domainbed_icrm.catalogue import own_data, presets, registry
+from domainbed_icrm.data.arrays import groups_of, inputs_of, roles_by_name
 from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
+from domainbed_icrm.data.rows import ArrayRows, Groups, TableRows, TextRows
 from domainbed_icrm.data.splits import Split
+from domainbed_icrm.data.texts import Tokens, as_texts
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.errors import UserError, listing, nearest
 from domainbed_icrm.methods.state import leaving_no_trace
 from domainbed_icrm.records import GIVEN_IN_PYTHON, Role
 from domainbed_icrm.settings import Hparams
+from domainbed_icrm.train.encoded_data import for_backbone
 from domainbed_icrm.train.job_args import JobArgs
 from domainbed_icrm.train.job_data import JobData, divide, load_dataset
 from domainbed_icrm.train.trained_model import TrainedModel
@@ -59,17 +62,32 @@ class Domains:
         `split` holds train, val or test for each row. Without it, `test` and `val` name domains,
         and the rest train. With `order`, such as a time, an example's context is what came before.
         """
-        dataset = dataset_of(x, y, domain, split, order, test, val)
-        has_val = any(env.role == "val" for env in dataset.datasets)
-        entry = DatasetEntry(
-            GIVEN_IN_PYTHON,
-            lambda *_: dataset,
-            fixed_split=True,
-            needs_data_dir=False,
-            small_images=True,
-            defaults=presets.arrays(dataset.input_shape, train_holdout=not has_val),
-        )
-        return Domains(entry, dataset)
+        inputs = inputs_of(x)
+        groups = groups_of(len(inputs), y, domain, split, order, test, val)
+        dataset = ArrayRows(groups, inputs)
+        return _given(groups, lambda *_: dataset, presets.arrays(dataset.input_shape))
+
+    @staticmethod
+    def from_texts(
+        texts: Any,
+        y: Any,
+        domain: Any,
+        split: Any = None,
+        order: Any = None,
+        *,
+        test: Any = None,
+        val: Any = None,
+    ) -> Domains:
+        """As `from_arrays`, for a list of texts. The backbone is a Hugging Face encoder."""
+        raw = as_texts(texts, "texts")
+        if not raw:
+            raise UserError("texts is empty.")
+        groups = groups_of(len(raw), y, domain, split, order, test, val)
+
+        def build(root: str | None, test_envs: Sequence[int], hparams: Hparams) -> TextRows:
+            return TextRows(groups, raw, Tokens.of(hparams, getattr(texts, "name", None)))
+
+        return _given(groups, build, own_data.texts())
 
     @staticmethod
     def from_frame(
@@ -80,10 +98,14 @@ class Domains:
         order: Any = None,
         *,
         features: Sequence[Any] | None = None,
+        categorical: Sequence[Any] = (),
         test: Any = None,
         val: Any = None,
     ) -> Domains:
-        """From a DataFrame and the names of its columns. `features` defaults to all the others."""
+        """From a DataFrame and the names of its columns. `features` defaults to all the others.
+
+        Columns of texts, and those in `categorical`, are categories. Values may be missing.
+        """
         import pandas as pd
 
         if not isinstance(frame, pd.DataFrame):
@@ -97,7 +119,9 @@ class Domains:
         if features is None:
             features = [name for name in frame.columns if name not in named.values()]
         features = [features] if isinstance(features, str) else list(features)
-        for argument, name in [*named.items(), *(("features", name) for name in features)]:
+        categorical = [categorical] if isinstance(categorical, str) else list(categorical)
+        listed = [*(("features", n) for n in features), *(("categorical", n) for n in categorical)]
+        for argument, name in [*named.items(), *listed]:
             if not pd.api.types.is_hashable(name) or name not in frame.columns:
                 hint = nearest(str(name), map(str, frame.columns))
                 raise UserError(
@@ -105,21 +129,15 @@ class Domains:
                 )
         if label in features:
             raise UserError(f"features holds the label {label!r}, which would give it away.")
-        if odd := [name for name in features if not pd.api.types.is_numeric_dtype(frame[name])]:
-            raise UserError(
-                f"The columns {listing(map(repr, odd))} of frame are not numbers. "
-                "Encode them, or list the others in features."
-            )
-        if gaps := [name for name in features if frame[name].isna().any()]:
-            raise UserError(
-                f"The columns {listing(map(repr, gaps))} of frame hold NaN. Fill them in."
-            )
-        columns = [
+        if frame.empty or not features:
+            raise UserError("frame needs rows, and at least one column of features.")
+        y, domain, split, order = (
             frame[named[k]] if k in named else None for k in ("label", "domain", "split", "order")
-        ]
-        data = Domains.from_arrays(frame[features].to_numpy(float), *columns, test=test, val=val)
-        data.sample.feature_names = [str(name) for name in features]
-        return data
+        )
+        groups = groups_of(len(frame), y, domain, split, order, test, val)
+        table = frame[features].rename(columns=lambda name: str(name).strip()).copy()
+        dataset = TableRows(groups, table, [str(name).strip() for name in categorical], "frame")
+        return _given(groups, lambda *_: dataset, presets.vectors)
 
     @staticmethod
     def from_folder(
@@ -220,11 +238,13 @@ class Domains:
         if trained and same_name and not self.sample.fixed_split and not self.test_envs:
             args = replace(args, test_envs=stored.test_envs)
         own = hyperparameters.values(BASELINE, self.entry)
-        whereabouts = {name: own[name] for name in ("images", "encoding") if name in own}
+        whereabouts = {name: own[name] for name in own_data.OF_A_FILE if name in own}
         hparams = own | (trained.hparams if trained else {}) | whereabouts | (self.options or {})
-        data = divide(load_dataset(args, hparams), args, hparams)
+        dataset = load_dataset(args, hparams)
         if trained:
-            _check_fit(data.dataset, trained)
+            dataset = for_backbone(dataset, hparams, trained.readers)
+            _check_fit(dataset, trained)
+        data = divide(dataset, args, hparams)
         details = ((trained and trained.record) or {}).get(records.KEY, {})
         if details.get("fingerprint") == data.fingerprint:
             self.check_has_tests()
@@ -246,6 +266,19 @@ class Domains:
             self.data_dir, self.entry.name, algorithm, hparams=text, test_envs=self.test_envs
         )
         return replace(args, given_data=given, **seeds)  # type: ignore[arg-type]
+
+
+def _given(groups: Groups, build: Callable[..., Any], defaults: presets.Defaults) -> Domains:
+    has_val = any(role == "val" for _, role, _ in groups.members)
+    entry = DatasetEntry(
+        GIVEN_IN_PYTHON,
+        build,
+        fixed_split=True,
+        needs_data_dir=False,
+        small_images=True,
+        defaults=lambda preset: defaults(preset) | presets.fixed(train_holdout=not has_val),
+    )
+    return Domains(entry, build(None, [], hyperparameters.values(BASELINE, entry)))
 
 
 def _with_roles(entry: DatasetEntry, roles: list[Role]) -> DatasetEntry:
@@ -272,10 +305,9 @@ def _check_fit(dataset: EnvironmentDataset, model: TrainedModel) -> None:
             f"data has inputs of shape {tuple(dataset.input_shape)}, "
             f"but the model takes {model.input_shape}."
         )
-    if dataset.feature_names and model.feature_names not in (None, dataset.feature_names):
+    if list(map(type, dataset.readers)) != list(map(type, model.readers)):
         raise UserError(
-            f"data has the features {listing(dataset.feature_names)}, but the model takes "
-            f"{listing(model.feature_names or [])}. Pass features=model.feature_names."
+            "data is not of the kind that the model was trained on: a table, arrays or texts."
         )
 
 

@@ -22,9 +22,10 @@ IN_VAIN = 0.9
 
 Record = dict[str, Any]
 Role = Literal["train", "val", "test"]
+ROLES: tuple[Role, ...] = ("train", "val", "test")
 ROLE_SPELLINGS: dict[str, Role] = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "crossval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 

@@ -363,16 +363,17 @@ def test_numpy_torch_lists_and_frames_are_the_same_data():
         Domains.from_frame(frame, label="y", domain="site", split="split"),
         Domains.from_frame(frame.astype({"site": "category", "y": "Int64"}), "y", "site", "split"),
     ]
-    assert len({data.sample.fingerprint for data in forms}) == 1
+    prints = [data.sample.fingerprint for data in forms]
+    assert (len(set(prints[:3])), len(set(prints[3:]))) == (1, 1)
     model = icrm.fit("ERM", forms[3], **QUICK)
     assert torch.equal(model.predict(frame[frame.columns[::-1]]), model.predict(X))
-    with pytest.raises(UserError, match=r"features=model\.feature_names"):
-        icrm.evaluate(model, Domains.from_frame(frame, "y", "site", "split", features=["b", "a"]))
+    reordered = Domains.from_frame(frame, "y", "site", "split", features=["b", "a"])
+    assert icrm.evaluate(model, reordered).equals(icrm.evaluate(model, forms[3]))
     for changes, words in (
         ({"label": "Y"}, "label must name a column.*'y'"),
-        ({"split": None}, "columns 'split' of frame are not numbers"),
+        ({"categorical": "c"}, "categorical must name a column"),
         ({"features": ["a", "y"]}, "features holds the label"),
-        ({"frame": frame.assign(b=np.nan)}, "'b' of frame hold NaN"),
+        ({"frame": frame.assign(b=np.inf)}, "row 29: the column 'b' holds 'inf'"),
     ):
         with pytest.raises(UserError, match=words):
             Domains.from_frame(

@@ -110,7 +110,7 @@ class Adaptation:
         if self._method is None:
             has_words = any(isinstance(layer, nn.Embedding) for layer in self.model.modules())
             return as_inputs(x, name, self.model, has_words)
-        found = as_inputs(x, name, self.model, self._method.takes_integers)
+        found = self.model.inputs(x, name)  # type: ignore[operator]
         self._method.check_inputs(found, name)
         return found
 

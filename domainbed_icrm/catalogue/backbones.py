@@ -1,6 +1,7 @@
-"""The catalogue of backbones. Any other value of `backbone` names a timm model."""
+"""The catalogue of backbones. Any other `backbone` is a model of timm or Hugging Face."""
 
 from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.encoders import encoder_of
 from domainbed_icrm.catalogue.registry import PREFIX
 from domainbed_icrm.entries import BackboneEntry
 from domainbed_icrm.errors import UserError
@@ -20,6 +21,8 @@ FROM_SCRATCH = [
     BackboneEntry(
         "half_size_mlp", f"{_SMALL}:half_size_mlp", "two layers of 128, half-size images"
     ),
+    BackboneEntry("conv1d", f"{_SMALL}:conv1d", "three convolutions over time, for signals"),
+    BackboneEntry("by_shape", f"{_SMALL}:by_shape", "mlp, conv1d or a ConvNet, as the inputs need"),
     BackboneEntry("resnet8", f"{_SMALL}:resnet8", "MAP's network for the COCO sets"),
 ]
 
@@ -48,7 +51,7 @@ def is_from_scratch(backbone: str) -> bool:
 
 
 def is_pretrained(hparams: Hparams) -> bool:
-    """A name that no plugin has is timm's."""
+    """A name that no plugin has is timm's or Hugging Face's."""
     entry = registry.plugin_entry("backbone", hparams["backbone"])
     return getattr(entry, "pretrained", entry is None) and hparams["weights"] != "none"
 
@@ -56,6 +59,8 @@ def is_pretrained(hparams: Hparams) -> bool:
 @hookimpl
 def domainbed_unused_hparams(hparams: Hparams) -> dict[str, str]:
     name = hparams["backbone"]
+    if encoder_of(hparams):
+        return dict.fromkeys(("image_size", "standardize"), f"{name} has its own preprocessing")
     return {"weights": f"{name} always starts untrained"} if is_from_scratch(name) else {}
 
 
@@ -64,5 +69,5 @@ def domainbed_check_hparams(hparams: Hparams) -> None:
     if hparams["feature_dropout"] and not is_from_scratch(hparams["backbone"]):
         raise UserError(
             f"The backbone {hparams['backbone']} has no feature_dropout: set it to 0. "
-            "The ResNets and timm's models take resnet_dropout."
+            "Pretrained backbones take resnet_dropout."
         )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.backbones import is_from_scratch
-from domainbed_icrm.settings import TEXT, Hparam, integer, number, optional
+from domainbed_icrm.settings import Hparam, integer, number
 
 Defaults = Callable[[str], dict[str, Hparam]]
 
@@ -115,16 +115,14 @@ def domainbed_pictures(image_size: int, **values: object) -> Defaults:
     )
 
 
-def image_domains(preset: str) -> dict[str, Hparam]:
-    defaults = domainbed_pictures(image_size=224, backbone="resnet50")(preset)
-    return defaults | {
-        "images": Hparam(None, rule=optional(TEXT)),
-        "encoding": Hparam(None, rule=optional(TEXT)),
-    }
+def signals(preset: str) -> dict[str, Hparam]:
+    if preset == "quick":
+        return quick_training(1000, "conv1d")
+    return vectors(preset) | fixed(backbone="conv1d")
 
 
-def arrays(input_shape: tuple[int, ...], train_holdout: bool) -> Defaults:
-    """For data that is given in Python: as for digits if it is images, and else as for vectors."""
-    is_image = len(input_shape) == 3 and min(input_shape[1:]) >= 16
-    usual = handwriting(envs_per_step=10, quick_steps=1000) if is_image else vectors
-    return lambda preset: usual(preset) | fixed(train_holdout=train_holdout)
+def arrays(input_shape: tuple[int, ...]) -> Defaults:
+    """For data that is given in Python: by whether it is images, signals or vectors."""
+    if len(input_shape) == 3 and min(input_shape[1:]) >= 16:
+        return handwriting(envs_per_step=10, quick_steps=1000)
+    return signals if len(input_shape) == 2 else vectors

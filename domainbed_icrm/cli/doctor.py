@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import get_args
+from typing import Any, get_args
 
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.declarations import plugin_specs
@@ -22,6 +22,7 @@ EXTRAS = {
     "ray": "ray",
     "slurm": "submitit",
     "tensorboard": "tensorboard",
+    "parquet": "pyarrow",
     "coco": "pycocotools",
     "corruptions": "imagecorruptions",
 }
@@ -38,6 +39,7 @@ def run(args: argparse.Namespace) -> int:
 
     fault, device, clashes = _hook_fault(), choose_device(), _clashes()
     model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    stalled = _device_fault(device)
     plugins = {name.partition(":")[0] for name, _ in registry.plugins().list_name_plugin()}
     failed = [f"{owner} failed to load: {cause}" for owner, cause in registry.broken.items()]
     lines = {
@@ -48,14 +50,31 @@ def run(args: argparse.Namespace) -> int:
         "names": [*clashes, *_given_way()] or ["no clash"],
         "device": [
             f"{device}{model}, torch {torch.__version__}, {torch.get_num_threads()} threads, "
-            f"{'with' if has_fast_bf16(device) else 'without'} fast bf16"
+            f"{'with' if has_fast_bf16(device) else 'without'} fast bf16",
+            f"it cannot compute: {stalled}" if stalled else "a small training step ran on it",
         ],
         "extras": [", ".join(e for e, module in EXTRAS.items() if find_spec(module)) or "none"],
         "cache": [str(cache_root())],
     }
     for label, texts in lines.items():
         print(f"{label + ':':9}" + f"\n{'':9}".join(texts))
-    return int(bool(fault or clashes or failed))
+    return int(bool(fault or clashes or failed or stalled))
+
+
+def _device_fault(device: Any) -> str | None:
+    """torch also reports a card for which it has no kernels, or no working cuDNN."""
+    import torch
+    from torch.nn import functional as F
+
+    try:
+        x = torch.ones(1, 1, 3, 3, device=device)
+        weight = torch.ones(2, 1, 2, 2, device=device, requires_grad=True)
+        maps = F.conv2d(x, weight).flatten()
+        (maps[None] @ maps[:, None]).sum().backward()
+        found = weight.grad.unique().tolist() if weight.grad is not None else None
+    except RuntimeError as error:
+        return " ".join(str(error).split())[:300]
+    return None if found == [32] else f"a gradient of 32 came out as {found}"
 
 
 def _host() -> Iterator[str]:

@@ -1,15 +1,17 @@
 """`prepare`: download or build a dataset, then check it."""
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from domainbed_icrm import notices, records
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.catalogue import hparams, registry
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import UserError, listing
 
 MAX_NAMED_FAILURES = 20
+MAX_NAMES = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +84,8 @@ def _read_examples(dataset: Any, every: bool) -> list[list[int]]:
         keys.append([])
         for index in range(len(env)) if every else sorted({0, len(env) - 1}):
             try:
-                keys[-1].append(hash(np.asarray(env[index][0]).tobytes()))
+                x = env.texts[index] if hasattr(env, "texts") else env[index][0]
+                keys[-1].append(hash(np.asarray(x).tobytes()))
             except UserError as error:
                 failures.append(str(error))
     if failures:
@@ -101,7 +104,9 @@ def _warn_of_leaks(source: Any, pixel_keys: list[list[int]] | None) -> None:
     dataset = adopt(source, from_host=False)
     envs, roles = dataset.datasets, [env.role for env in dataset.datasets]
     keys = [np.array(part) for part in pixel_keys] if pixel_keys else content_keys(envs)
-    if keys is None:
+    if not dataset.examples_differ:
+        print("Equal rows are usual in this data, so environments were not compared.")
+    elif keys is None:
         print("Environments were not compared for shared examples; --read_all does that.")
     elif (overlap := leaks.find_overlap(keys, roles))["examples"]:
         sentence = records.overlap_sentence(overlap, dataset.ENVIRONMENTS, roles, leaks.MAX_PAIRS)
@@ -131,6 +136,8 @@ def _warn_of_leaks(source: Any, pixel_keys: list[list[int]] | None) -> None:
 
 def _describe(name: str, dataset: Any) -> None:
     """A plugin's dataset may have no more than DomainBed's attributes."""
+    from domainbed_icrm.data.base import EnvironmentDataset
+
     names = dataset.ENVIRONMENTS or range(len(dataset))
     roles = [getattr(dataset[i], "role", None) or "any" for i in range(len(dataset))]
     sizes = [len(dataset[i]) for i in range(len(dataset))]
@@ -138,9 +145,29 @@ def _describe(name: str, dataset: Any) -> None:
     for index, (env, role, size) in enumerate(zip(names, roles, sizes, strict=True)):
         print(f"{index:5}  {role:5}  {size:9,}  {env}")
     variant = getattr(dataset, "variant", None)
-    print(f"\n{name}{f' (variant: {variant})' if variant else ''}: {dataset.num_classes} classes")
+    counts = f"{len(set(names)):,} domains, {dataset.num_classes:,} classes"
+    print(f"\n{name}{f' (variant: {variant})' if variant else ''}: {counts}")
+    if isinstance(dataset, EnvironmentDataset):
+        print(*_understood(dataset), sep="\n")
     for role in dict.fromkeys(roles):
         own = [size for size, its_role in zip(sizes, roles, strict=True) if its_role == role]
         print(f"{role}: {len(own):,} environments, {sum(own):,} examples")
     if fingerprint := getattr(dataset, "fingerprint", None):
         print(f"fingerprint: {fingerprint}")
+
+
+def _understood(dataset: Any) -> Iterator[str]:
+    def shown(names: Any) -> str:
+        return listing((n if n.isprintable() else repr(n) for n in map(str, names)), MAX_NAMES)
+
+    if dataset.layout:
+        yield f"read as: {dataset.layout}"
+    yield f"classes: {shown(dataset.class_names)}"
+    columns = next((reader.columns for reader in dataset.readers if hasattr(reader, "columns")), {})
+    for kind, key in (("numbers", "mean"), ("categories", "categories")):
+        if own := [name for name, about in columns.items() if key in about]:
+            yield f"columns of {kind}: {shown(own)}"
+    yield f"input shape: {tuple(dataset.input_shape)}"
+    sizes = {r: sum(len(env.official.get(r, ())) for env in dataset) for r in records.ROLES}
+    if listed := [f"{size:,} {role}" for role, size in sizes.items() if size]:
+        yield f"splits within the domains: {', '.join(listed)}"

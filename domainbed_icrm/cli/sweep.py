@@ -63,6 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--ray_address", help="default: RAY_ADDRESS, or a new local cluster")
     parser.add_argument("--slurm_options", help="""JSON, such as '{"partition": "gpu"}'""")
+    parser.add_argument(
+        "--slurm_array_size",
+        type=whole_number(1),
+        default=LaunchOptions.slurm_array_size,
+        help="the most jobs in one array; keep it below your cluster's MaxArraySize",
+    )
     add_resource_flags(parser)
 
 
@@ -180,6 +186,7 @@ def _launch_options(args: argparse.Namespace) -> LaunchOptions:
         args.gpus_per_job,
         args.ray_address,
         hparams.parse(args.slurm_options, "--slurm_options"),
+        args.slurm_array_size,
     )
 
 

@@ -1,4 +1,4 @@
-"""A dataset from a user's arrays, with an error that names the argument at fault."""
+"""A user's arrays, checked, with an error that names the argument at fault."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,44 +8,31 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from domainbed_icrm.data.base import MAX_CLASSES, MAX_DOMAINS, EnvironmentDataset, fingerprint
-from domainbed_icrm.data.environment import ArrayEnvironment
+from domainbed_icrm.data.base import MAX_CLASSES, MAX_DOMAINS
+from domainbed_icrm.data.rows import Groups
 from domainbed_icrm.errors import UserError, listing, nearest
-from domainbed_icrm.records import ROLE_SPELLINGS, Role
-
-ROLES: tuple[Role, ...] = ("train", "val", "test")
+from domainbed_icrm.records import ROLE_SPELLINGS, ROLES, Role
 
 
-def dataset_of(
-    x: Any, y: Any, domain: Any, split: Any, order: Any, test: Any, val: Any
-) -> EnvironmentDataset:
+def groups_of(
+    length: int, y: Any, domain: Any, split: Any, order: Any, test: Any, val: Any
+) -> Groups:
     """An environment for each role and domain. With no `split`, `test` and `val` name domains."""
-    inputs = _inputs(x)
-    labels, classes = _coded(_column(y, "y", len(inputs)), "y", MAX_CLASSES)
-    places, domains = _coded(_column(domain, "domain", len(inputs)), "domain", MAX_DOMAINS)
+    labels = _coded(_column(y, "y", length), "y", MAX_CLASSES)
+    places, domains = _coded(_column(domain, "domain", length), "domain", MAX_DOMAINS)
     if split is None:
         by_domain = roles_by_name(domains, test, val)
         roles = np.array([ROLES.index(role) for role in by_domain])[places]
     elif test is not None or val is not None:
         raise UserError("split gives each row its role, so leave out test and val.")
     else:
-        roles = _roles(_column(split, "split", len(inputs)))
-    ranks = (
-        np.arange(len(inputs)) if order is None else _ranks(_column(order, "order", len(inputs)))
-    )
-    groups = roles * len(domains) + places
-    ranks = ranks[np.argsort(groups[ranks], kind="stable")]
-    environments = []
-    for rows in np.split(ranks, np.flatnonzero(np.diff(groups[ranks])) + 1):
-        name, role = domains[places[rows[0]]], ROLES[roles[rows[0]]]
-        environments.append(ArrayEnvironment(name, role, inputs[rows], labels[rows]))
-        environments[-1].ordered = order is not None
-    parts = [part for env in environments for part in (env.name, env.role, env.rows, env.labels)]
-    digest = fingerprint(inputs.shape, classes, order is not None, *parts)
-    return EnvironmentDataset(environments, inputs.shape[1:], classes, digest)
+        roles = _roles(_column(split, "split", length))
+    ranks = None if order is None else _ranks(_column(order, "order", length))
+    return Groups.of(labels, (places, domains), roles, ranks)
 
 
-def roles_by_name(domains: Sequence[str], test: Any, val: Any) -> list[Role]:
+def roles_by_name(domains: Sequence[str], test: Any, val: Any, suffix: str = "") -> list[Role]:
+    """`suffix` completes the two arguments' names in an error."""
     roles: dict[str, Role] = {}
     role: Role
     for role, given in (("test", test), ("val", val)):
@@ -53,9 +40,11 @@ def roles_by_name(domains: Sequence[str], test: Any, val: Any) -> list[Role]:
         for name in map(as_name, given if several else [] if given is None else [given]):
             if name not in domains:
                 hint = nearest(name, domains) or f" There are {listing(domains)}."
-                raise UserError(f"{role} names the domain {name!r}, which the data lacks.{hint}")
+                raise UserError(
+                    f"{role}{suffix} names the domain {name!r}, which the data lacks.{hint}"
+                )
             if roles.setdefault(name, role) != role:
-                raise UserError(f"test and val both name the domain {name!r}.")
+                raise UserError(f"test{suffix} and val{suffix} both name the domain {name!r}.")
     return [roles.get(name, "train") for name in domains]
 
 
@@ -65,7 +54,7 @@ def as_name(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _inputs(x: Any) -> np.ndarray:
+def inputs_of(x: Any) -> np.ndarray:
     try:
         if isinstance(x, list | tuple) and x and isinstance(x[0], Tensor):
             x = torch.stack(list(x))
@@ -142,8 +131,6 @@ def _roles(split: pd.Series) -> np.ndarray:
 
 
 def _ranks(order: pd.Series) -> np.ndarray:
-    """Rows are often sorted by class, so a tie must not follow them."""
     if pd.api.types.infer_dtype(order.astype(object)) in ("string", "mixed", "mixed-integer"):
         raise UserError("order must hold numbers or times, not texts; see pandas.to_datetime.")
-    shuffled = np.random.RandomState(0).permutation(len(order))
-    return shuffled[np.argsort(pd.factorize(order, sort=True)[0][shuffled], kind="stable")]
+    return pd.factorize(order, sort=True)[0]

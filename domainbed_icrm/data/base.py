@@ -9,6 +9,7 @@ import numpy as np
 
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.preprocessing import Preprocessing
+from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError
 
 #: Of a user's own data.
@@ -29,6 +30,12 @@ class EnvironmentDataset:
     ENVIRONMENTS: Sequence[str] = ()
     #: Of a table's columns, in the order of the inputs.
     feature_names: list[str] | None = None
+    #: What turned its raw data into its inputs, in order.
+    readers: Sequence[Reader] = ()
+    #: How a user's files were understood.
+    layout = ""
+    #: False if equal examples are usual, as in a table of a few categories.
+    examples_differ = True
     #: False if the fingerprint says nothing of what the examples hold.
     covers_content = True
     #: True if the environments show the same examples, so all must hold out the same ones.
@@ -57,6 +64,14 @@ class EnvironmentDataset:
     @property
     def fixed_split(self) -> bool:
         return self.datasets[0].role is not None
+
+    def read_as(self, readers: Sequence[Reader]) -> "EnvironmentDataset":
+        """With the readers that a trained model has, in place of those fitted on this data."""
+        return self
+
+    def only_exported(self) -> "EnvironmentDataset | None":
+        """Further environments that a submission needs. Their indices follow this dataset's."""
+        return None
 
     def official_metrics(self, predictions: Mapping[int, np.ndarray]) -> dict[str, float]:
         """The benchmark's own scores, from the predicted classes of each test environment."""

@@ -1,7 +1,7 @@
 """An environment: labelled examples that load by index."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,6 +46,8 @@ class Environment(ABC):
     in_memory = True
     #: True if the examples are in natural order: context is then what came before.
     ordered = False
+    #: The indices of each split, where the data comes with splits inside a domain.
+    official: Mapping[Role, np.ndarray] = {}
 
     def __init__(self, name: str, role: Role | None, labels: np.ndarray) -> None:
         self.name = name
@@ -74,6 +76,14 @@ class Environment(ABC):
     def files(self) -> list[str] | None:
         """Each example's file, if it has one."""
         return None
+
+    def original(self) -> "Environment":
+        """The one whose examples these are, before a backbone's reading of them."""
+        return self
+
+    def work_on(self, device: torch.device | None, workers: int) -> None:
+        """Tells one that computes its inputs what it may use."""
+        return
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -6,8 +6,8 @@ import posixpath
 import stat
 import sys
 import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from domainbed_icrm.data.layout import found_near
 from domainbed_icrm.data.pictures import FileEnvironment, Pipeline
 from domainbed_icrm.data.scan import Scan, stamp
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.records import Role
+from domainbed_icrm.records import ROLES, Role
 from domainbed_icrm.version import __version__
 
 #: (role, name) -> (path, label) of each example
@@ -31,6 +31,9 @@ class Listing:
     environments: Members
     classes: Sequence[str]
     ordered: bool = False
+    #: path -> the official splits of its environment that hold it
+    splits: Mapping[str, Collection[Role]] = field(default_factory=dict)
+    layout: str = ""
 
 
 class FileDataset(EnvironmentDataset):
@@ -60,7 +63,11 @@ class FileDataset(EnvironmentDataset):
             labels, paths = (index[part][start : start + count] for part in ("labels", "paths"))
             environments.append(FileEnvironment(name, role, labels, pipeline, root, paths))
             environments[-1].ordered = about["ordered"]
+            if "splits" in index:
+                held = zip(ROLES, index["splits"][start : start + count].T, strict=True)
+                environments[-1].official = {r: np.flatnonzero(own) for r, own in held if own.any()}
             start += count
+        self.layout = about.get("layout", "")
         for note in about["notes"]:
             print(f"note: {type(self).__name__}: {note}", file=sys.stderr)
         for warning in about["warnings"]:
@@ -81,11 +88,15 @@ def _index(scan: Scan, build: Callable[[Scan], Listing]) -> Arrays:
     }
     # Folder names stay out, so that the data may move.
     names = unicodedata.normalize("NFC", "/".join(map(posixpath.basename, paths)))
-    digest = fingerprint(about, labels, _sizes(scan, paths), names)
-    text = json.dumps(
-        about | {"digest": digest, "notes": scan.all_notes(), "warnings": scan.warnings}
-    )
-    return {
+    splits = {}
+    if listing.splits:
+        splits["splits"] = np.array(
+            [[r in listing.splits.get(p, ()) for r in ROLES] for p in paths]
+        )
+    digest = fingerprint(about, labels, _sizes(scan, paths), names, *splits.values())
+    told = {"notes": scan.all_notes(), "warnings": scan.warnings, "layout": listing.layout}
+    text = json.dumps(about | {"digest": digest} | told)
+    return splits | {
         "about": np.frombuffer(text.encode(), np.uint8),
         "paths": np.array([os.fsencode(path) for path in paths], "S"),
         "labels": labels,

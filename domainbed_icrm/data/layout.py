@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import unicodedata
 from pathlib import Path
 
 from domainbed_icrm.errors import UserError
@@ -52,3 +53,12 @@ def missing_data(dataset: str, data_dir: Path, expected: str | Path) -> UserErro
         f"{dataset}: expected {path}, found {found_near(path)}. "
         f"Run: {prepare_command(dataset, data_dir)}"
     )
+
+
+def composed(text: str) -> str:
+    """One spelling for accented letters, which macOS stores in another."""
+    return unicodedata.normalize("NFC", text)
+
+
+def tidy(name: str) -> str:
+    return composed(" ".join(name.split()))

@@ -1,10 +1,11 @@
 """Environments of colour pictures, held in image files or in a memory-mapped array."""
 
+import copy
 import os
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import PIL
 import torch
 from PIL import Image, ImageFile
 from torch import Tensor
+from typing_extensions import Self
 
 from domainbed_icrm import notices
 from domainbed_icrm.data import augmentation
@@ -145,6 +147,11 @@ class PictureEnvironment(ItemEnvironment):
     def picture(self, index: int) -> Image.Image:
         """The RGB picture at its own size."""
 
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        env = copy.copy(self)
+        env.pipeline, env._caches = replace(self.pipeline, preprocessing=preprocessing), {}
+        return env
+
     def file(self, index: int) -> str | None:
         """Where `picture` reads it from, if that is a file of its own."""
         return None
@@ -236,9 +243,18 @@ class MappedEnvironment(PictureEnvironment, plain=True):
     ) -> None:
         super().__init__(name, role, labels, pipeline)
         self.rows = rows
-        # With nothing to do picture by picture, workers would only add copying.
-        self.has_input_size = rows.shape[1:3] == pipeline.input_shape[1:]
-        self.in_memory = self.has_input_size and not pipeline.augmentation
+        self._settle()
+
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        env = super().with_preprocessing(preprocessing)
+        env._settle()
+        return env
+
+    def _settle(self) -> None:
+        """With nothing to do picture by picture, workers would only add copying."""
+        same_size = self.rows.shape[1:3] == self.pipeline.input_shape[1:]
+        self.has_input_size = same_size and self.pipeline.preprocessing.zoom == 1
+        self.in_memory = self.has_input_size and not self.pipeline.augmentation
 
     def picture(self, index: int) -> Image.Image:
         return Image.fromarray(self.rows.read(index))

@@ -26,6 +26,9 @@ class Preprocessing:
     invert: bool = False
     #: Cut out the central square first, instead of stretching the picture.
     crop: bool = False
+    #: Above 1, it is resized to so many times `size`, and the middle is kept.
+    zoom: float = 1.0
+    resample: int = int(Image.Resampling.BILINEAR)
 
     def __call__(self, image: Image.Image) -> Tensor:
         """One picture of any mode and size -> [channels, size, size]."""
@@ -34,12 +37,21 @@ class Preprocessing:
     def pixels(self, image: Image.Image) -> np.ndarray:
         """uint8 [size, size, channels]"""
         image = eight_bit(image, "RGB" if self.channels == 3 else "L")
+        if (self.zoom, self.resample) != (1, Image.Resampling.BILINEAR):
+            return np.atleast_3d(np.array(self._as_hugging_face(image)))
         if self.crop:
             side = min(image.size)
             left, top = (round((length - side) / 2) for length in image.size)
             image = image.crop((left, top, left + side, top + side))
         image = image.resize((self.size, self.size), Image.Resampling.BILINEAR)
         return np.atleast_3d(np.array(image))
+
+    def _as_hugging_face(self, image: Image.Image) -> Image.Image:
+        side = round(self.size * self.zoom)
+        lengths = [side * own // min(image.size) if self.crop else side for own in image.size]
+        left, top = ((length - self.size) // 2 for length in lengths)
+        image = image.resize((lengths[0], lengths[1]), self.resample)
+        return image.crop((left, top, left + self.size, top + self.size))
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """uint8 [..., channels, height, width] -> float32 of the same shape."""
@@ -61,7 +73,8 @@ class Preprocessing:
 
 def eight_bit(image: Image.Image, mode: str) -> Image.Image:
     """`image.convert(mode)`, except that Pillow would clip deeper pixels to white."""
-    if image.mode.startswith("I;16"):
+    # Pillow opens a deep PGM with 32 bits, scaled to 16.
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise UserError("32-bit pixels have no fixed range; save the image with 8 or 16 bits")

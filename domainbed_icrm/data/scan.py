@@ -27,12 +27,20 @@ def stamp(path: str | Path) -> tuple[int, int]:
     return (status.st_mtime_ns, status.st_size)
 
 
+class LayoutError(UserError):
+    """The images are not where this layout has them."""
+
+
 class Scan:
     """Paths are text, relative to `root`, with forward slashes."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.stamps: dict[str, tuple[int, int]] = {}
+        self.start_again()
+
+    def start_again(self) -> None:
+        """For another reading of the same folder."""
         #: What the user should know about the data, though it can be used.
         self.notes: list[str] = []
         #: What is probably a mistake.
@@ -89,8 +97,8 @@ class Scan:
         skipped = [f"Left out, as they are not images: {some(sorted(self._not_images))}."]
         return self.notes + (skipped if self._not_images else [])
 
-    def _misplaced(self, folder: str, found: str) -> UserError:
-        return UserError(
+    def _misplaced(self, folder: str, found: str) -> LayoutError:
+        return LayoutError(
             f"Expected {self.root / folder}/<class>/<image>, found {found}. "
             "Check that --data_dir is at the right level, or move it."
         )

@@ -38,3 +38,17 @@ class Split:
         if self.env.ordered:
             return replace(self, indices=self.indices[:limit])
         return self if len(self) <= limit else self.divide(limit, 0, self.part)[0]
+
+
+def official_parts(env: Environment, trains: bool) -> tuple[Split, Split | None]:
+    """What is trained on or scored, and what is held out, by the splits that came with it.
+
+    As in Dassl: a training domain validates on its `val` split, or else on its `test` split, and
+    any other domain is scored on its `test` split, or else whole.
+    """
+    whole, own = np.arange(len(env)), env.official
+    if not trains:
+        return Split(env, "in", own.get("test", whole)), None
+    kept = own.get("train", np.setdiff1d(whole, own.get("val", [])))
+    held = np.setdiff1d(own.get("val", own.get("test", whole[:0])), kept)
+    return Split(env, "in", kept), Split(env, "out", held) if len(held) else None

@@ -53,6 +53,8 @@ def _labels(dataset: Any) -> np.ndarray:
         return _labels(dataset.dataset)[np.asarray(dataset.indices)]
     if hasattr(dataset, "targets") and getattr(dataset, "target_transform", True) is None:
         return np.asarray(dataset.targets)
+    if type(dataset).__name__ == "CustomImageFolder" and hasattr(dataset, "class_index"):
+        return np.full(len(dataset), dataset.class_index)  # The host's, for Spawrious.
     if type(dataset).__name__ == "WILDSEnvironment":
         return np.asarray(dataset.dataset.y_array[dataset.indices])
     with torch.random.fork_rng(devices=[]):

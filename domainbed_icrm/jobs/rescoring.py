@@ -12,6 +12,7 @@ from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.hparam_owners import for_checkout
 from domainbed_icrm.catalogue.hparams import with_defaults
 from domainbed_icrm.data.loading import Loader
+from domainbed_icrm.data.splits import Split
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator, form_of
 from domainbed_icrm.evaluation.scenario import Scenario
@@ -27,6 +28,7 @@ from domainbed_icrm.records import Evaluation, Record
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.train.cost import cost_of
 from domainbed_icrm.train.devices import Resources, autocast, choose_device
+from domainbed_icrm.train.encoded_data import for_backbone
 from domainbed_icrm.train.job_data import JobData, reload_data
 from domainbed_icrm.train.process import keep_freed_memory
 from domainbed_icrm.train.progress_bar import progress_bar
@@ -67,7 +69,7 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
         hparams = method.hparams
     # A default may have changed since, but the weights were chosen by this.
     hparams["select_by"] = details.get("selection", {}).get("metric", "accuracy")
-    data = reload_data(model.args, hparams, request.data_dir)
+    data = reload_data(model.args, hparams, request.data_dir, model.readers)
     refuse_other_data(folder, trained, data, "Point --data_dir at the same data.")
     device = choose_device(resources.device)
     if device.type == "cpu":
@@ -104,7 +106,7 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
             )
             hparams = evaluator.method.hparams
         if request.export_to:
-            _export(evaluator, data, sizes, request.export_to)
+            _export(evaluator, data, model, sizes, request.export_to)
         n_steps = details.get("n_steps", trained["step"] + 1)
         changed = name != model.args["algorithm"] or request.overrides or "search" in evaluation
         known = trained if details and not changed else None
@@ -139,6 +141,8 @@ def evaluator_for(
 ) -> Iterator[Evaluator]:
     device = next(method.parameters()).device
     loader = Loader(data.environments, resources.workers_for(device), device)
+    for env in data.environments:
+        env.work_on(device, resources.workers_for(device))
     precision = JobSettings(hparams).precision
     bar = progress_bar("Scoring", None, show=resources.progress, unit=" passes")
     with loader, autocast(precision, device), bar:
@@ -157,9 +161,16 @@ def is_usual(scenario: Scenario, data: JobData) -> bool:
     )
 
 
-def _export(evaluator: Evaluator, data: JobData, sizes: list[int], folder: Path) -> None:
-    scored = [*data.indices("val"), *data.indices("test")]
-    scores = {i: evaluator.score(data.splits[i]["in"], sizes) for i in scored}
+def _export(
+    evaluator: Evaluator, data: JobData, model: TrainedModel, sizes: list[int], folder: Path
+) -> None:
+    splits = {i: data.splits[i]["in"] for i in [*data.indices("val"), *data.indices("test")]}
+    if more := data.dataset.only_exported():
+        environments = for_backbone(more, model.hparams, model.readers).datasets
+        for index, env in enumerate(environments, len(data.dataset)):
+            env.work_on(evaluator.loader.device, 0)
+            splits[index] = Split.whole(env)
+    scores = {i: evaluator.score(split, sizes) for i, split in splits.items()}
     for column, size in enumerate(sizes):
         predictions = {i: score.predictions[column] for i, score in scores.items()}
         target = folder / f"context_{size}"

@@ -10,8 +10,8 @@ from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.blockwise import Blockwise
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.predictor import BatchFormSettings
-from domainbed_icrm.networks.layers import Backbone, Shape, image_channels
-from domainbed_icrm.networks.small import same_size_convolutions
+from domainbed_icrm.networks.layers import Backbone, Shape
+from domainbed_icrm.networks.small import context_layers
 from domainbed_icrm.settings import MAX_CONTEXT, Hparams, Setting, integer, optional
 
 Network = Callable[[Tensor], Tensor]
@@ -25,7 +25,7 @@ class ARMSettings(BatchFormSettings):
 
 
 class ARM_CML(ERM, stateless=True):
-    """Classifies an image stacked with the mean of the context network's maps over its support."""
+    """Classifies an input stacked with the mean of the context network's maps over its support."""
 
     settings = ARMSettings()
     uses_context = True
@@ -33,11 +33,12 @@ class ARM_CML(ERM, stateless=True):
     def __init__(
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
-        channels = image_channels(input_shape, "ARM_CML")
-        extra = ARMSettings(hparams).context_channels or (3 if channels == 3 else 1)
+        channels, is_image = input_shape[0], len(input_shape) == 3
+        usual = (3 if channels == 3 else 1) if is_image else min(channels, 16)
+        extra = ARMSettings(hparams).context_channels or usual
         super().__init__((channels + extra, *input_shape[1:]), num_classes, num_domains, hparams)
         self.input_shape = tuple(input_shape)
-        layers = same_size_convolutions(channels, self.settings.context_width, extra)
+        layers = context_layers(self.input_shape, self.settings.context_width, extra)
         self.context_net = Backbone(nn.Sequential(*layers), extra, {})
 
     def logits(self, batch: Batch) -> Tensor:

@@ -10,6 +10,7 @@ from typing_extensions import Self
 
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.backbones import is_pretrained
+from domainbed_icrm.catalogue.encoders import is_frozen_encoder
 from domainbed_icrm.catalogue.presets import fixed, table6
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.entries import AlgorithmEntry
@@ -84,7 +85,7 @@ class ICRMNetwork(nn.Module):
         settings = ICRMSettings(hparams)
         n_positions = settings.context_length + 1
         self.head = GPT2Head(self.featurizer.n_outputs, num_classes, n_positions, hparams)
-        self.frozen = settings.freeze_backbone
+        self.frozen = settings.freeze_backbone and not is_frozen_encoder(hparams)
         if self.frozen:
             self.featurizer.requires_grad_(False).eval()
         self.input_ndim = 1 + len(input_shape)

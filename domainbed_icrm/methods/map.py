@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.declarations import declared
+from domainbed_icrm.catalogue.encoders import is_frozen_encoder
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
@@ -42,9 +43,8 @@ class MAPSettings(map_layers.LayerSettings, JobSettings):
         name = algorithm.name
         if self.precision == "bf16":
             raise UserError(f"{name} takes a finite difference, which needs precision fp32.")
-        if self.hparams.get("freeze_backbone") and "freeze_backbone" in declared(
-            name, "", self.preset
-        ):
+        frozen = self.hparams.get("freeze_backbone") and not is_frozen_encoder(self.hparams)
+        if frozen and "freeze_backbone" in declared(name, "", self.preset):
             raise UserError(f"{name} adapts the backbone, so it cannot have freeze_backbone.")
 
     def unused(self) -> dict[str, str]:

@@ -1,5 +1,8 @@
 """Prediction for inputs that arrive one by one."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,6 +17,9 @@ class Stream:
     A full window drops its oldest `stride` inputs. With stride 1 the context is always the last
     `window` inputs; a larger stride lets ICRM reuse its keys and values for that many more.
     """
+
+    #: From raw data, and its name in an error, to inputs.
+    read: Callable[[Any, str], Tensor] | None = None
 
     def __init__(self, method: Predictor, window: int | None, stride: int) -> None:
         self.method = method
@@ -36,15 +42,19 @@ class Stream:
         return len(self._encoded)
 
     @torch.no_grad()
-    def predict(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+    def predict(self, x: Any, labels: Tensor | None = None) -> Tensor:
         """Logits for one input, or for a batch taken in order; x then joins the context.
 
         For a method that uses `labels`, each joins the context after its input is scored.
         """
+        x = self.read(x, "x") if self.read else x
         x = as_inputs(x, "x", self.method, self.method.takes_integers)
         labels = None if labels is None else torch.as_tensor(labels)
         if tuple(x.shape) == self.method.input_shape:
-            return self.predict(x[None], None if labels is None else labels.view(1))[0]
+            return self._in_turn(x[None], None if labels is None else labels.view(1))[0]
+        return self._in_turn(x, labels)
+
+    def _in_turn(self, x: Tensor, labels: Tensor | None) -> Tensor:
         self.method.check_inputs(x, "x")
         self.method.check_labels(labels, len(x))
         logits, device = [], next(self.method.parameters()).device

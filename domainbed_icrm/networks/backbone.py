@@ -1,9 +1,12 @@
 """Building the network that turns an input into a feature vector."""
 
+from functools import partial
 from typing import Any
 
 from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.encoders import encoder_of
 from domainbed_icrm.catalogue.hparam_owners import for_plugins
+from domainbed_icrm.networks.encoders import encoder_backbone
 from domainbed_icrm.networks.in_passes import InPasses
 from domainbed_icrm.networks.layers import Backbone, Shape, batch_norms, image_channels
 from domainbed_icrm.settings import Hparams
@@ -17,6 +20,8 @@ def build_backbone(input_shape: Shape, hparams: Hparams) -> Any:
     name = hparams.get("backbone", "host")
     if entry := registry.plugin_entry("backbone", name):
         build = entry.load()
+    elif encoder := encoder_of(hparams):
+        build = partial(encoder_backbone, encoder)
     else:
         from domainbed_icrm.networks.pretrained import timm_backbone as build
     return in_passes(named(build(tuple(input_shape), hparams), name), input_shape, hparams)

@@ -30,7 +30,7 @@ class Backbone(nn.Module):
                 f"The inputs are {x.dtype}, and the backbone reads them as unscaled numbers."
             )
             x = x.float()
-        if self.convolves:
+        if self.convolves and x.ndim == 4:
             x = x.to(memory_format=torch.channels_last)
         return self.layers(x)
 

@@ -60,6 +60,49 @@ def mlp(input_shape: Shape, hparams: Hparams) -> Backbone:
     return _from_scratch(_two_layers(math.prod(input_shape), 64), 64, hparams)
 
 
+def _over_time(n_in: int, n_out: int, stride: int = 1) -> list[nn.Module]:
+    """As an image of one row, for which MAP and the BatchNorm methods have their layers."""
+    return [
+        nn.Conv2d(n_in, n_out, (1, 5), (1, stride), (0, 2)),
+        nn.BatchNorm2d(n_out),
+        nn.ReLU(True),
+    ]
+
+
+def conv1d(input_shape: Shape, hparams: Hparams) -> Backbone:
+    """For signals [channels, length], or [length]."""
+    if len(input_shape) > 2:
+        raise UserError(
+            f"conv1d needs signals [channels, length], but this dataset's inputs have shape "
+            f"{tuple(input_shape)}."
+        )
+    channels = math.prod(input_shape[:-1])
+    layers = [nn.Flatten(), nn.Unflatten(1, (channels, 1, input_shape[-1]))]
+    layers += [*_over_time(channels, 32, 2), *_over_time(32, 64, 2), *_over_time(64, 64, 2)]
+    return _from_scratch([*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 64, hparams)
+
+
+def by_shape(input_shape: Shape, hparams: Hparams) -> Backbone:
+    if len(input_shape) == 3 and min(input_shape[1:]) >= 16:
+        return (small_convnet if hparams.get("preset") == "quick" else convnet)(
+            input_shape, hparams
+        )
+    return (conv1d if len(input_shape) == 2 else mlp)(input_shape, hparams)
+
+
+def context_layers(input_shape: Shape, width: int, extra: int) -> list[nn.Module]:
+    """ARM's context network, which gives `extra` channels of an image or signal, or entries."""
+    channels, *size = input_shape
+    if len(size) > 1:
+        return same_size_convolutions(
+            image_channels(input_shape, "A context network"), width, extra
+        )
+    if not size:
+        return [*_two_layers(channels, max(width, 64)), nn.Linear(max(width, 64), extra)]
+    layers = [nn.Unflatten(2, (1, -1)), *_over_time(channels, width), *_over_time(width, width)]
+    return [*layers, _over_time(width, extra)[0], nn.Flatten(2)]
+
+
 class EveryOtherPixel(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x[..., ::2, ::2]

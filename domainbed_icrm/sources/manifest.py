@@ -2,42 +2,26 @@
 
 import os
 import posixpath
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from decimal import Decimal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from dateutil.parser import isoparse
 
-from domainbed_icrm.data.layout import some
+from domainbed_icrm.data.layout import composed, tidy
 from domainbed_icrm.data.scan import MAX_FILES
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.records import ROLE_SPELLINGS, Role
-from domainbed_icrm.sources.tables import read_text, rows
+from domainbed_icrm.records import Role
+from domainbed_icrm.sources.headings import COMMON, Wanted, find_header, roles_of
+from domainbed_icrm.sources.names import NO_VALUE
+from domainbed_icrm.sources.order import order_keys
+from domainbed_icrm.sources.tables import read_text
 
-#: column -> the headings that mean it, the preferred one first
-HEADINGS = {
-    "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
-    "label": ("label", "class"),
-    "domain": ("domain", "environment", "env"),
-    "split": ("split",),
-    "order": ("order",),
-}
-REQUIRED = ("path", "label", "domain")
-#: What spreadsheets, databases and pandas write for a missing value.
-NO_VALUE = re.compile(r"|#?n/a|nan|null|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
-DELIMITERS = ",;\t|"
-MAX_TITLE_ROWS = 50
-
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,3})?", re.ASCII)
-_LIKE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+PATHS = ("path", "filepath", "imagepath", "filename", "file", "image", "imgfilename", "imgpath")
+HEADINGS = {"path": PATHS, **COMMON}
 
 
 class Row(NamedTuple):
@@ -57,50 +41,62 @@ class Manifest:
     n_tied: int
     #: The line of each of `rows`.
     lines: list[int]
+    #: meaning -> heading
+    columns: dict[str, str] = field(default_factory=dict)
 
 
-def read_manifest(path: Path, encoding: str | None = None) -> Manifest:
-    text = read_text(path, encoding)
-    header, columns, body = _find_header(path, text)
+def read_manifest(
+    path: Path, encoding: str | None = None, options: Mapping[str, Any] | None = None
+) -> Manifest:
+    header = find_header(path, read_text(path, encoding), Wanted(HEADINGS, options or {}))
     found: list[Row] = []
-    orders: list[tuple[int, str]] = []
+    orders: list[str] = []
+    splits: list[str] = []
     lines: dict[str, int] = {}
     real_folder = cache(os.path.realpath)
-    for line, cells in body:
-        if cells == header:  # Files that were joined repeat it.
+    for line, cells in header.body:
+        if cells == header.cells:  # Files that were joined repeat it.
             continue
         where = f"{path}, line {line}"
-        values = _values(where, cells, len(header), columns)
-        row = _row(where, values)
-        first = lines.setdefault(_real_file(path.parent, row.path, real_folder), line)
+        values = _values(where, cells, len(header.cells), header.columns)
+        row = Row(as_path(values["path"]), tidy(values["label"]), tidy(values["domain"]))
+        first = lines.setdefault(real_file(path.parent, row.path, real_folder), line)
         if first != line:
             raise UserError(f"{where}: {row.path} is on line {first} too. List it once.")
         if len(found) == MAX_FILES:
             raise UserError(f"{path} lists over {MAX_FILES:,} images, which is the limit.")
         found.append(row)
-        if "order" in values:
-            orders.append((line, values["order"]))
+        orders += [values["order"]] if "order" in values else []
+        splits += [values["split"]] if "split" in values else []
     if not found:
         raise UserError(f"{path} has a header but lists no images.")
+    in_file = list(lines.values())
+    if splits:
+        distinct = list(dict.fromkeys(splits))
+        roles = roles_of(path, distinct, lambda value: f"line {in_file[splits.index(value)]}")
+        found = [row._replace(role=roles[split]) for row, split in zip(found, splits, strict=True)]
     ranks, n_tied = sorted(range(len(found)), key=lambda i: composed(found[i].path)), 0
     if orders:
         # Files and their names are often sorted by class, so a tie must follow neither.
-        keys = _order_keys(path, orders)
+        keys = order_keys(orders, lambda i: f"{path}, line {in_file[i]}")
         ranks = sorted(np.random.RandomState(0).permutation(ranks).tolist(), key=keys.__getitem__)
         moments = Counter((r.role, r.domain, key) for r, key in zip(found, keys, strict=True))
         n_tied = sum(count for count in moments.values() if count > 1)
-    in_file = list(lines.values())
-    unused = [name for i, name in enumerate(header) if name and i not in columns.values()]
     return Manifest(
         [found[rank] for rank in ranks],
         bool(orders),
-        unused,
+        [name for i, name in enumerate(header.cells) if name and i not in header.columns.values()],
         n_tied,
         [in_file[rank] for rank in ranks],
+        {meaning: header.cells[i] for meaning, i in header.columns.items()},
     )
 
 
-def _real_file(root: Path, listed: str, real_folder: Callable[[str], str]) -> str:
+def as_path(listed: str) -> str:
+    return posixpath.normpath(listed.replace("\\", "/"))
+
+
+def real_file(root: Path, listed: str, real_folder: Callable[[str], str]) -> str:
     """One name for a file, however it is spelt or linked to."""
     folder, name = posixpath.split(posixpath.join(root, listed))
     try:
@@ -108,39 +104,6 @@ def _real_file(root: Path, listed: str, real_folder: Callable[[str], str]) -> st
         return composed(os.path.realpath(file) if os.path.islink(file) else file)  # noqa: PTH114
     except ValueError:  # No file can have this name, which a later check says.
         return listed
-
-
-def composed(text: str) -> str:
-    """One spelling for accented letters, which macOS stores in another."""
-    return unicodedata.normalize("NFC", text)
-
-
-def _find_header(
-    path: Path, text: str
-) -> tuple[list[str], dict[str, int], Iterator[tuple[int, list[str]]]]:
-    closest: tuple[dict[str, int], list[str]] = ({}, [])
-    for delimiter in sorted(DELIMITERS, key=text[:10_000].count, reverse=True):
-        body = rows(path, text, delimiter)
-        for _, cells in islice(body, MAX_TITLE_ROWS + 1):
-            headings = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
-            columns = {
-                column: headings.index(name)
-                for column, names in HEADINGS.items()
-                for name in reversed(names)
-                if name in headings
-            }
-            if all(column in columns for column in REQUIRED):
-                if twice := [c for c, i in columns.items() if headings.count(headings[i]) > 1]:
-                    raise UserError(f"{path} has two {twice[0]} columns. Remove or rename one.")
-                return cells, columns, body
-            if len(columns) > len(closest[0]) or not closest[1]:
-                closest = (columns, cells)
-    missing = [column for column in REQUIRED if column not in closest[0]]
-    seen = some([repr(cell[:40]) for cell in closest[1]], 8) or "an empty file"
-    raise UserError(
-        f"{path}: expected a header row with the columns path, label and domain, found {seen}. "
-        f"Add or rename: {', '.join(missing)}."
-    )
 
 
 def _values(where: str, cells: list[str], width: int, columns: dict[str, int]) -> dict[str, str]:
@@ -158,40 +121,3 @@ def _values(where: str, cells: list[str], width: int, columns: dict[str, int]) -
         if "\n" in value or "\r" in value:
             raise UserError(f"{where}: the {column} runs over several lines. Is a quote left open?")
     return values
-
-
-def _row(where: str, values: dict[str, str]) -> Row:
-    role = None
-    if "split" in values and not (role := ROLE_SPELLINGS.get(values["split"].casefold())):
-        raise UserError(f"{where}: the split must be train, val or test, not {values['split']!r}.")
-    label, domain = (composed(" ".join(values[key].split())) for key in ("label", "domain"))
-    return Row(posixpath.normpath(values["path"].replace("\\", "/")), label, domain, role)
-
-
-def _order_keys(path: Path, orders: list[tuple[int, str]]) -> list[Any]:
-    """Numbers, or ISO dates and times; never a mixture, nor a spelling with two readings."""
-    keys: list[Any] = []
-    kinds = set()
-    for line, text in orders:
-        where = f"{path}, line {line}: the order {text!r}"
-        if _NUMBER.fullmatch(text):
-            keys.append(Decimal(text.replace(",", ".")))
-            kinds.add("numbers")
-        else:
-            try:
-                keys.append(isoparse(re.sub(r" (?=[-+Z])", "", text.replace("/", "-"))))
-            except ValueError:
-                raise UserError(
-                    f"{where} is neither a plain number nor a date such as 2024-01-31 13:45:00."
-                ) from None
-            kinds.add("times with a zone" if keys[-1].tzinfo else "times without a zone")
-        if len(kinds) > 1:
-            raise UserError(f"{where} makes a mixture of {' and '.join(sorted(kinds))}. Use one.")
-    marked = [(line, text) for line, text in orders if "." in text or "," in text]
-    if 0 < len(marked) < len(orders) and all(_LIKE_THOUSANDS.fullmatch(t) for _, t in marked):
-        line, text = marked[0]
-        raise UserError(
-            f"{path}, line {line}: the order {text!r} may be a fraction or thousands. "
-            "Leave out thousands separators, or give every number its decimals."
-        )
-    return keys

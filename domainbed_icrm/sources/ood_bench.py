@@ -24,11 +24,13 @@ CELEBA_SPLITS, CELEBA_IMAGES = "celeba/blond_split", "celeba/img_align_celeba"
 CELEBA_ROLES: dict[str, Role] = {"tr_env1": "train", "tr_env2": "train", "te_env": "test"}
 N_ATTRIBUTES, BLOND_HAIR = 40, 9
 
-_OOD_BENCH = "https://github.com/m-Just/OoD-Bench"
+_OOD_BENCH = (
+    "https://github.com/m-Just/OoD-Bench/archive/2140093fee982b19f122de2f198ec5831442daad.zip"
+)
 _CELEBA = (
     Archive(
         "OoD-Bench.zip",
-        f"{_OOD_BENCH}/archive/2140093fee982b19f122de2f198ec5831442daad.zip",
+        _OOD_BENCH,
         (CELEBA_SPLITS,),
         ("tr_env1*.csv", "tr_env2*.csv", "te_env*.csv"),
     ),
@@ -43,10 +45,10 @@ _CELEBA = (
 _NICO = (
     Archive(
         "mixed_split_corrected.zip",
-        None,
+        _OOD_BENCH,
         (NICO_SPLITS,),
         ("env_train1.csv", "env_test.csv"),
-        origin=f"OoD-Bench ({_OOD_BENCH})",
+        aliases=("OoD-Bench.zip",),
     ),
     *(
         Archive(

@@ -1,7 +1,9 @@
 """Reading CSV files as people and spreadsheets save them."""
 
 import csv
+import gzip
 import io
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,11 +17,13 @@ _USUAL = ["utf-8", "cp1252", "utf-16le", "utf-16be"]
 def read_text(path: Path, encoding: str | None = None) -> str:
     """Unless `encoding` says otherwise: UTF-8, UTF-16, or the Western code page of Windows."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit for a table.")
-        raw = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        check_size(path, path.stat().st_size)
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot read {path}: {cause}.") from error
+    check_size(path, len(raw))
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a spreadsheet or an archive, not text. Save it as CSV.")
     try:
@@ -29,6 +33,11 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     if "\0" in text:
         raise UserError(f"{path} is not text in a known encoding. {OTHER_ENCODING}")
     return text.removeprefix("\ufeff").removesuffix("\x1a")
+
+
+def check_size(path: Path, n_bytes: int) -> None:
+    if n_bytes > MAX_BYTES:
+        raise UserError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit for a table.")
 
 
 def _in_a_usual_encoding(raw: bytes) -> str:

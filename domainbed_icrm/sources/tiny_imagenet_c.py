@@ -26,6 +26,7 @@ _TRAIN = Archive(
     f"{DRIVE}13hd39InVa5WqPUpuoJtl9kSSwyDFyFNc",
     (TRAIN_FOLDER,),
     ("train/gaussian_noise/1", "val/speckle_noise/1"),
+    aliases=("tinyimagenet-c.zip",),
 )
 _TEST = Archive(
     "Tiny-ImageNet-C.tar",

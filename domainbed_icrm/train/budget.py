@@ -41,7 +41,8 @@ def measure(algorithm: Any, splits: Sequence[Split], examples: float, hparams: H
         "steps": hparams["steps"],
         "backbone": name,
         "frozen_bn": not any(layer.training for layer in layers) if layers else None,
-        "frozen_backbone": not any(p.requires_grad for p in network.parameters()),
+        "frozen_backbone": hasattr(network, "over_frozen_encoder")
+        or not any(p.requires_grad for p in network.parameters()),
         "augmentation": _is_augmented(splits[0]),
     }
 

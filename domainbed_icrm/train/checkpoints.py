@@ -16,6 +16,7 @@ from domainbed_icrm.catalogue import registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import atomic_write
 from domainbed_icrm.records import Record
+from domainbed_icrm.train import stored_readers
 from domainbed_icrm.train.job_data import JobData, has_integer_inputs
 from domainbed_icrm.train.unpickling import load_plain
 
@@ -104,6 +105,7 @@ def model_file(algorithm: nn.Module, data: JobData, record: Record) -> dict[str,
             "built_in": registry.is_built_in("algorithm", entry.base or entry.name),
             "class_names": [str(name) for name in dataset.class_names],
             "feature_names": dataset.feature_names,
+            "readers": stored_readers.described(dataset.readers),
             "preprocessing": asdict(dataset.preprocessing) if dataset.preprocessing else None,
         },
     }

@@ -129,7 +129,7 @@ def footprint(entry: AlgorithmEntry, shape: Shape, n_train: int, hparams: Hparam
             algorithm = kind(shape, N_CLASSES, n_train, hparams).to(META)
         method, whole = as_method(algorithm, shape), False
         vars(method)["fused_adam"] = False
-        x = torch.zeros(n_minibatches, int(settings.batch_size), *shape, device=META)
+        x = _blank_inputs(method, n_minibatches, int(settings.batch_size))
         y = x.new_zeros(x.shape[:2], dtype=torch.int64)
         with suppress(RuntimeError, ValueError, TypeError, IndexError, AssertionError):
             algorithm.update(list(zip(x, y, strict=True)))
@@ -144,12 +144,18 @@ def footprint(entry: AlgorithmEntry, shape: Shape, n_train: int, hparams: Hparam
 
 
 def _evaluate(method: Method, size: int) -> None:
-    x = torch.zeros(default_width(method.input_shape, META), *method.input_shape, device=META)
+    x = _blank_inputs(method, default_width(method.input_shape, META))
     if not method.stateless:
         predict_of(getattr(method, "algorithm", method))(x)
         return
     labels = x.new_zeros(size, dtype=torch.int64)
     method.predict(x, x.new_zeros(size, *method.input_shape), labels)
+
+
+def _blank_inputs(method: Method, *counts: int) -> Tensor:
+    method.takes_integers = any(getattr(part, "takes_tokens", False) for part in method.modules())
+    kind = torch.int64 if method.takes_integers else None
+    return torch.zeros(*counts, *method.input_shape, dtype=kind, device=META)
 
 
 def _without_download(shape: Shape, hparams: Hparams) -> Hparams:

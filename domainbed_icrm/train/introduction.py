@@ -52,10 +52,12 @@ def warn(training: Training, in_sweep: bool = False) -> None:
 
 
 def _warn_of_leaks(data: JobData) -> None:
-    if data.overlap is None:
+    if not data.dataset.examples_differ:
+        print("note: equal rows are usual in this data, so its splits were not compared.")
+    elif data.overlap is None:
         print("note: this dataset does not show its files, so its splits were not compared.")
     elif data.overlap["examples"]:
         sentence = records.overlap_sentence(data.overlap, data.dataset.ENVIRONMENTS, data.roles)
-        notices.warn(f"{sentence} {leaks.overlap_example(data.overlap, data.environments)}")
+        notices.warn(f"{sentence} {leaks.overlap_example(data.overlap, data.originals)}")
     if data.unseen_classes:
         notices.warn(leaks.unseen_warning(data.unseen_classes))

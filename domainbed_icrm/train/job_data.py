@@ -1,6 +1,6 @@
 """A job's dataset, with each environment's role and splits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,13 +14,15 @@ from domainbed_icrm.data import leaks
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.contents import content_digest, content_keys
 from domainbed_icrm.data.environment import Environment
-from domainbed_icrm.data.splits import Split
+from domainbed_icrm.data.readers import Reader
+from domainbed_icrm.data.splits import Split, official_parts
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.state import leaving_no_trace, seed_everything
 from domainbed_icrm.records import GIVEN_IN_PYTHON, Overlap, Role
 from domainbed_icrm.seeding import seed_hash
 from domainbed_icrm.settings import Hparams
+from domainbed_icrm.train.encoded_data import for_backbone
 from domainbed_icrm.train.job_args import JobArgs
 
 #: Training accuracy is only watched, never reported, so it is taken on a fixed sample.
@@ -40,16 +42,20 @@ class JobData:
         return self.dataset.datasets
 
     @property
+    def originals(self) -> list[Environment]:
+        return [env.original() for env in self.environments]
+
+    @property
     def fingerprint(self) -> str:
         return self.dataset.fingerprint
 
     @cached_property
     def content(self) -> str | None:
-        return None if self.dataset.covers_content else content_digest(self.environments)
+        return None if self.dataset.covers_content else content_digest(self.originals)
 
     @cached_property
     def overlap(self) -> Overlap | None:
-        keys = content_keys(self.environments)
+        keys = content_keys(self.originals) if self.dataset.examples_differ else None
         return None if keys is None else leaks.find_overlap(keys, self.roles)
 
     @cached_property
@@ -121,8 +127,9 @@ def load_dataset(args: JobArgs, hparams: Hparams) -> EnvironmentDataset:
     return adopt(source, entry.from_host)
 
 
-def load_data(args: JobArgs, hparams: Hparams) -> JobData:
-    data = divide(load_dataset(args, hparams), args, hparams)
+def load_data(args: JobArgs, hparams: Hparams, readers: Sequence[Reader] | None = None) -> JobData:
+    """`readers` are a trained model's. Without them, the training environments fit new ones."""
+    data = divide(for_backbone(load_dataset(args, hparams), hparams, readers), args, hparams)
     # Tables need a test environment, but a model that is fitted in Python does not.
     for role in ("train",) if args.given_data else ("train", "test"):
         if role not in data.roles:
@@ -143,8 +150,15 @@ def divide(dataset: EnvironmentDataset, args: JobArgs, hparams: Hparams) -> JobD
     for i, env in enumerate(dataset.datasets):
         seed = seed_hash(args.trial_seed, 0 if dataset.SHARED_EXAMPLES else i)
         held, kept = [], Split.whole(env)
-        if env.role is None or (env.role == "train" and hparams.get("train_holdout", True)):
-            out, kept = kept.divide(int(len(env) * args.holdout_fraction), seed, "out")
+        out = None
+        if env.official:
+            kept, out = official_parts(env, roles[i] == "train")
+            if env.role is None and roles[i] == "test":  # Scored whole, under both of the keys.
+                out = replace(kept, part="out")
+        if out is not None:
+            held.append(out)
+        elif env.role is None or (env.role == "train" and hparams.get("train_holdout", True)):
+            out, kept = kept.divide(int(len(kept) * args.holdout_fraction), seed, "out")
             held.append(out)
         if roles[i] == "test" and (env.role is None or args.uda_holdout_fraction):
             uda, kept = kept.divide(int(len(kept) * args.uda_holdout_fraction), seed, "uda")
@@ -153,7 +167,12 @@ def divide(dataset: EnvironmentDataset, args: JobArgs, hparams: Hparams) -> JobD
     return JobData(dataset, roles, splits)
 
 
-def reload_data(args: dict[str, Any], hparams: Hparams, data_dir: str | None = None) -> JobData:
+def reload_data(
+    args: dict[str, Any],
+    hparams: Hparams,
+    data_dir: str | None = None,
+    readers: Sequence[Reader] | None = None,
+) -> JobData:
     """The data of a job that has run, optionally from another folder."""
     if args.get("val_envs"):
         raise UserError("The job has a fork's --val_envs, whose splits only the fork can make.")
@@ -161,7 +180,7 @@ def reload_data(args: dict[str, Any], hparams: Hparams, data_dir: str | None = N
         raise UserError("The job's data was given in Python. Score it there, with `evaluate`.")
     job = JobArgs.from_mapping(args)
     with leaving_no_trace():
-        return load_data(replace(job, data_dir=data_dir or job.data_dir), hparams)
+        return load_data(replace(job, data_dir=data_dir or job.data_dir), hparams, readers)
 
 
 def has_integer_inputs(dataset: EnvironmentDataset) -> bool:

@@ -19,7 +19,7 @@ from domainbed_icrm.catalogue.hparam_owners import HOSTS, contested, for_plugins
 from domainbed_icrm.catalogue.hparams import with_defaults
 from domainbed_icrm.data.pictures import open_image
 from domainbed_icrm.data.preprocessing import Preprocessing
-from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.inputs import as_inputs, blame_inputs
 from domainbed_icrm.methods.scoring import as_method
 from domainbed_icrm.methods.state import leaving_no_trace, load_weights
@@ -27,7 +27,7 @@ from domainbed_icrm.methods.stream import Stream
 from domainbed_icrm.methods.wrapper import Wrapper
 from domainbed_icrm.records import Record
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.train import model_file
+from domainbed_icrm.train import model_file, stored_readers
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -55,6 +55,8 @@ class TrainedModel(nn.Module):
         self.class_names: list[str] = extra.get("class_names", [str(i) for i in range(n_classes)])
         #: For a model of a table: the columns that it reads, in order.
         self.feature_names: list[str] | None = extra.get("feature_names")
+        #: What turns raw data into inputs, as it was fitted in training.
+        self.readers = stored_readers.restored(extra.get("readers"))
         self.preprocessing = None
         if steps := extra.get("preprocessing"):
             self.preprocessing = Preprocessing(
@@ -115,36 +117,46 @@ class TrainedModel(nn.Module):
 
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
         """For inputs that arrive one by one: each has the up to `window` before it as context."""
-        return self.method.stream(window, stride)
+        stream = self.method.stream(window, stride)
+        stream.read = self._one_or_many if self.readers else None
+        return stream
 
     def attention(self, query: Any, context: Any) -> Tensor:
         """One input's weights [layers, heads, len(context) + 1] on its context, then on itself."""
-        x = self.inputs(query, "query").reshape(1, *self.input_shape)
+        x = self._one_or_many(query, "query").reshape(1, *self.input_shape)
         return torch.stack(self._attend(x, context)[1])[:, :, 0]
 
     def embed(self, x: Any, context: Any = None) -> Tensor:
         """The GPT-2's last hidden states [n, n_embd]."""
-        x = self.inputs(x, "x")
-        return self._attend(x, x[:0] if context is None else context)[0]
+        return self._attend(self.inputs(x, "x"), context)[0]
 
     def export(self) -> nn.Module:
         """A copy of the bare algorithm; a wrapper's layers are folded into its weights."""
         wrapped = isinstance(self.algorithm, Wrapper)
         return self.algorithm.export() if wrapped else copy.deepcopy(self.algorithm)
 
+    def without_readers(self) -> TrainedModel:
+        """The same model, for inputs that a job's dataset has read already."""
+        model = copy.copy(self)
+        if self.readers:
+            model.readers, model.preprocessing = [], None
+        return model
+
+    def _one_or_many(self, x: Any, name: str) -> Tensor:
+        if not (self.readers and self.readers[0].is_one(x)):
+            return self.inputs(x, name)
+        return self.inputs(x[None] if isinstance(x, Tensor | np.ndarray) else [x], name)[0]
+
     def inputs(self, x: Any, name: str) -> Tensor:
-        """As the method takes them."""
-        if self.feature_names and hasattr(x, "columns"):
-            columns = {str(column): column for column in x.columns}
-            if missing := [feature for feature in self.feature_names if feature not in columns]:
-                raise UserError(f"{name} lacks the columns {listing(missing)}.")
-            x = x[[columns[feature] for feature in self.feature_names]]
+        """Raw data, as the method takes it."""
+        for reader in self.readers:
+            x = reader(x, name).to(next(self.parameters()).device)
         found = as_inputs(x, name, self, self.method.takes_integers)
         return found[:, None] if found.ndim == 1 and self.input_shape == (1,) else found
 
     @torch.no_grad()
     def _attend(self, x: Tensor, context: Any) -> tuple[Tensor, list[Tensor]]:
-        context = self.inputs(context, "context")
+        context = x[:0] if context is None or not len(context) else self.inputs(context, "context")
         self.method.check_inputs(x, "x")
         self.method.check_inputs(context, "context")
         self.method.check_context_size(len(context))

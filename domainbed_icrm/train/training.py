@@ -61,6 +61,8 @@ class Training:
 
         #: As loaded; `data` may come to hold cached features instead.
         self.source = self.data = data or load_data(args, hparams)
+        for env in self.data.environments:
+            env.work_on(device, workers)
         dataset, n_train = self.data.dataset, len(self.data.parts("train", "in"))
         self.args = replace(args, test_envs=self.data.indices("test"))
         if not dataset.fixed_split and args.test_envs:

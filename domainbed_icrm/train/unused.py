@@ -11,6 +11,7 @@ from domainbed_icrm.catalogue import declarations, registry
 from domainbed_icrm.catalogue import hparams as hyperparameters
 from domainbed_icrm.catalogue.hparam_owners import HOSTS
 from domainbed_icrm.catalogue.hparams import defaults_and_a_draw
+from domainbed_icrm.catalogue.own_data import OF_A_FILE
 from domainbed_icrm.records import Budget
 from domainbed_icrm.settings import PRESETS, Hparams
 from domainbed_icrm.train.job_args import JobArgs
@@ -18,7 +19,8 @@ from domainbed_icrm.train.origin import foreign, method_code, quoted
 from domainbed_icrm.train.reachable import Statement
 
 #: Every job declares these, but only some backbones and datasets read them.
-_IF_READ = {"weights", "feature_dropout", "train_holdout", "encoding"}
+_IF_READ = {"weights", "feature_dropout", "train_holdout", "freeze_backbone"}
+_IF_READ |= {*OF_A_FILE, "max_tokens"}
 _READ_BY_THE_LOOP = {"batch_size", "class_balanced"}
 
 

@@ -110,14 +110,13 @@ def test_it_retries_and_resumes(server, tmp_path):
 FAILURES = {
     "server error": (500, {}, "500", 3),
     "not found": (404, {}, "404", 1),
-    "always cut": (("cut", GOOD), {}, "Cannot download", 3),
+    "always cut": (("cut", GOOD[:2]), {}, "Cannot download", 4),
     "web page": (b"\n<!DOCTYPE html><title>Quota exceeded</title>", {}, "web page", 1),
     "empty": (b"", {}, "not an archive", 1),
     "cut in a file": (GOOD[:5000], {}, "cut short", 1),
     "cut between files": (GOOD[: GOOD.index(b"wrapper/set/b")], {}, "cut short", 1),
     "cut gzip": (gzip.compress(GOOD)[:-6], {}, "cut short", 1),
     "cut zip": (zipped(FILES)[:-30], {}, "cut short", 1),
-    "checksum": (GOOD, {"checksum": "md5:00"}, "expected the md5 00, found", 1),
     "other content": (tar({"x/y.txt": b"y"}), {}, "with a.txt, found an archive with x", 1),
     "large download": (GOOD, {"limit": 1000}, "limit of 1,000 bytes", 1),
     "large tar": (gzip.compress(GOOD), {"limit": 5000}, "expands past the limit of 5,000", 1),
@@ -135,6 +134,26 @@ def test_a_failure_gives_one_error_and_keeps_nothing(server, tmp_path, case):
     with pytest.raises(UserError, match=words):
         install([replace(server.archive, **changes)], tmp_path / "data")
     assert (snapshot(tmp_path), len(server.requests)) == ({}, attempts)
+
+
+def test_a_download_goes_on_while_it_gains(server, tmp_path):
+    server.replies = [("cut", GOOD)] * 8 + [GOOD]
+    install([server.archive], tmp_path)
+    assert (snapshot(tmp_path), len(server.requests)) == (INSTALLED, 9)
+
+
+def test_a_download_with_another_checksum_is_kept_but_not_installed(server, tmp_path):
+    with pytest.raises(UserError, match=r"expected the md5 00, found.*kept as"):
+        install([replace(server.archive, checksum="md5:00")], tmp_path)
+    kept = f"set.tar.bad-checksum-{hashlib.md5(GOOD).hexdigest()[:8]}"
+    assert snapshot(tmp_path) == {Path(kept): GOOD}
+
+
+@pytest.mark.parametrize(
+    "page", ["file/d/1a-B_c/view?usp=sharing", "open?id=1a-B_c", "uc?export=download&id=1a-B_c"]
+)
+def test_a_page_of_drive_stands_for_its_file(page):
+    assert download.direct(f"https://drive.google.com/{page}") == f"{download.DRIVE}1a-B_c"
 
 
 def test_absolute_names_and_too_many_files_are_refused(server, tmp_path, monkeypatch):
@@ -191,6 +210,8 @@ def test_given_archives_are_told_apart_by_their_content(server, tmp_path):
 def test_mnist_files_are_checked_and_unpacked(server, tmp_path):
     server.replies = [body := gzip.compress(b"digits")]
     cli("prepare", "ColoredMNISTShift", "--data_dir", tmp_path).refused("expected the md5")
+    [kept] = tmp_path.glob("*bad-checksum*")
+    kept.unlink()
     first = ColoredMNISTShift.RECIPE.archives[0]
     install([replace(first, checksum=f"md5:{hashlib.md5(body).hexdigest()}")], tmp_path)
     assert snapshot(tmp_path) == {Path("MNIST/raw/train-images-idx3-ubyte"): b"digits"}
@@ -202,5 +223,5 @@ def test_bad_requests_name_the_remedy(server, tmp_path):
     cli("prepare", "FEMNIST", "--data_dir", tmp_path).refused("404", "--mirror", "--generate")
     cli("prepare", "FEMNIST", "--data_dir", tmp_path, "--archive", tmp_path / "no").refused("read")
     cli("prepare", "FEMNIST", "--data_dir", put(tmp_path / "file", "")).refused("Cannot write")
-    cli("prepare", "NICO", "--data_dir", tmp_path).refused("no address", "OoD-Bench")
+    cli("prepare", "NICO", "--data_dir", tmp_path).refused("NICO", "--archive")
     cli("prepare", "ImageNetR", "--data_dir", tmp_path, "--generate").refused("cannot be generated")

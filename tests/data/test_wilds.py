@@ -76,6 +76,47 @@ def test_predictions_export_in_the_order_of_wilds_subsets(tmp_path, wilds):
         assert np.loadtxt(path).tolist() == theirs.get_subset(split).y_array.tolist()
 
 
+@pytest.mark.parametrize(
+    ("name", "tested", "expected"),
+    [
+        ("Amazon", ["user_3-0", "user_3-1"], {"acc_avg": 0.9, "10th_percentile_acc": 0.82}),
+        (
+            "CivilComments",
+            ["identity_male", "identity_female", "identity_none"],
+            {"acc_avg": 23 / 24, "acc_wg": 0.75},
+        ),
+    ],
+)
+def test_texts_keep_wilds_splits_and_scores(tmp_path, name, tested, expected):
+    dataset = written(name, tmp_path)
+    predictions = {i: env.labels.copy() for i, env in enumerate(dataset) if env.role == "test"}
+    assert [dataset[i].name for i in predictions] == tested
+    for env in dataset:
+        is_good = env.labels > 1 if name == "Amazon" else env.labels == 0
+        assert ["good" in text for text in env.texts] == is_good.tolist()
+    predictions[min(predictions)][0] ^= 1
+    assert dataset.official_metrics(predictions) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["IWildCam", "Amazon"])
+def test_the_in_distribution_splits_are_exported_too(tmp_path, wilds, name):
+    dataset = written(name, tmp_path)
+    environments = enumerate([*dataset, *dataset.only_exported()])
+    predictions = {i: env.labels for i, env in environments if env.role != "train"}
+    found = {
+        p.name.split(":")[1]: np.loadtxt(p).tolist()
+        for p in dataset.export_predictions(tmp_path, 0, predictions)
+    }
+    theirs = wilds.get_dataset(name.lower(), root_dir=tmp_path)
+    labels = {
+        f"{s}_seed": theirs.get_subset(s).y_array.tolist()
+        for s in theirs.split_dict
+        if s != "train"
+    }
+    assert found == {split: own for split, own in labels.items() if own}
+    assert "id_val_seed" in found
+
+
 def test_prepare_installs_a_wilds_archive_and_names_a_bad_table(tmp_path):
     source = wilds_layouts.camelyon17(tmp_path / "source") / "camelyon17_v1.0"
     shutil.make_archive(tmp_path / "camelyon17_v1.0", "gztar", source)

@@ -63,3 +63,35 @@ def rxrx1(root):
         put(folder / "images" / experiment / "Plate1" / f"B{i:02}_s{site}.png", (i % 3, i % 4, i))
     write_csv(folder / "metadata.csv", rows)
     return root
+
+
+def amazon(root):
+    """Two reviewers in each split. A review's word follows its stars."""
+    folder = _folder(root, "amazon", "2.1")
+    lines = ['"reviewerID","asin","overall","reviewText","category","reviewYear"']
+    splits = [["split"]]
+    for i in range(60):
+        split, stars = i % 6 - 1, 1 + i // 12
+        user = f"{split if split in (1, 3) else 0}-{i // 6 % 2}"
+        lines.append(
+            f'"{user}","p{i}",{stars},"a {"good" if stars > 2 else "bad"}, {i}","Toys",2010'
+        )
+        splits.append([split])
+    put(folder / "reviews.csv", "\n".join(lines))
+    put(folder / "splits/user.csv", "")
+    write_csv(folder / "splits/user.csv", splits)
+    return root
+
+
+def civilcomments(root):
+    folder = _folder(root, "civilcomments", "1.0")
+    marks = ["male", "female", "LGBTQ", "christian", "muslim", "other_religions", "black", "white"]
+    marks += ["identity_any", "severe_toxicity", "obscene", "threat", "insult", "identity_attack"]
+    rows = [["", "comment_text", "split", "toxicity", *marks, "sexual_explicit"]]
+    for i in range(72):
+        toxic, kind = i // 3 % 2, i // 6 % 3
+        mentions = [[0] * 8, [1] * 8, [0, 1, *[0] * 6]][kind]
+        text = f"a {('good', 'bad')[toxic]} {i}"
+        rows.append([i, text, ("train", "val", "test")[i % 3], 0.6 * toxic, *mentions, *[0] * 7])
+    write_csv(folder / "all_data_with_identities.csv", rows)
+    return root

@@ -1,19 +1,22 @@
-"""Lets `wilds` 2.0.0 run with pandas 3 and without `torch_scatter`.
+"""Lets `wilds` 2.0.0 run with pandas 3 and transformers 5, and without `torch_scatter`.
 
-Each repair lasts for one call, so other users of wilds in the process see it unchanged.
+Outside WILDS's own scripts each repair lasts for one call, so other users of wilds in the process
+see it unchanged.
 """
 
 import importlib
+import importlib.util
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from types import SimpleNamespace
+from functools import partial, wraps
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import pandas
 import torch
 from PIL import Image
 from torch import Tensor
@@ -30,14 +33,18 @@ def import_wilds(module: str) -> Any:
 
 def open_dataset(wilds_class: type, root: str) -> Any:
     """`wilds_class(root_dir=root)`."""
+    with _opening(wilds_class):
+        return wilds_class(root_dir=root)
 
-    class WritableSplits(wilds_class):
-        def __setattr__(self, name: str, value: Any) -> None:
-            # RxRx1 writes into an array that pandas 3 hands out read-only.
-            super().__setattr__(name, np.array(value) if name == "_split_array" else value)
 
-    with any_pandas():
-        return WritableSplits(root_dir=root)
+@contextmanager
+def _opening(wilds_class: type) -> Iterator[None]:
+    def set_writable(self: object, name: str, value: Any) -> None:
+        # RxRx1 writes into an array that pandas 3 hands out read-only.
+        object.__setattr__(self, name, np.array(value) if name == "_split_array" else value)
+
+    with any_pandas(), patch.object(wilds_class, "__setattr__", set_writable):
+        yield
 
 
 @contextmanager
@@ -46,6 +53,8 @@ def any_pandas() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        if int(pandas.__version__.split(".")[0]) >= 3:  # CivilComments writes numbers among texts.
+            stack.enter_context(pandas.option_context("future.infer_string", False))
         module = sys.modules.get("wilds.datasets.fmow_dataset")
         pd = getattr(module, "pd", None)
         if pd and not pd.__version__.startswith("1."):  # pandas 1 allows that unasked.
@@ -65,3 +74,37 @@ def _group_means(values: Tensor, groups: Tensor, n_groups: int) -> tuple[Tensor,
     counts = torch.bincount(groups, minlength=n_groups).float()
     sums = values.new_zeros(n_groups).index_add_(0, groups, values)
     return sums / counts.clamp(min=1), counts
+
+
+def with_any_pandas(module: ModuleType, run: Callable[[], None]) -> None:
+    run()
+    [kind] = [
+        v
+        for v in vars(module).values()
+        if getattr(v, "__module__", "") == module.__name__ and isinstance(v, type)
+    ]
+    original = vars(kind)["__init__"]
+
+    @wraps(original)
+    def build(*args: Any, **named: Any) -> None:
+        with _opening(kind):
+            original(*args, **named)
+
+    setattr(kind, "__init__", build)  # noqa: B010
+
+
+def with_group_means(module: ModuleType, run: Callable[[], None]) -> None:
+    run()
+    if importlib.util.find_spec("torch_scatter") is None:
+        vars(module)["avg_over_groups"] = _group_means
+
+
+def with_adamw(module: ModuleType, run: Callable[[], None]) -> None:
+    """Where transformers no longer has one, torch's serves, with the defaults that it had."""
+    import transformers
+
+    if hasattr(transformers, "AdamW"):
+        return run()
+    adamw = partial(torch.optim.AdamW, eps=1e-6, weight_decay=0.0)
+    with patch.object(sys.modules["transformers"], "AdamW", adamw, create=True):
+        return run()

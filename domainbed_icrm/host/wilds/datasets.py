@@ -1,4 +1,4 @@
-"""WILDS' image classification datasets as environments, under their official splits."""
+"""WILDS' classification datasets as environments, under their official splits."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -8,25 +8,28 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from domainbed_icrm.data.base import data_folder
+from domainbed_icrm.data.base import EnvironmentDataset, data_folder
 from domainbed_icrm.data.file_dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.layout import missing_data
 from domainbed_icrm.data.pictures import Pipeline
+from domainbed_icrm.data.rows import Groups, TextRows
 from domainbed_icrm.data.scan import Scan
+from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import write_error, write_text
 from domainbed_icrm.host.wilds.compat import import_wilds, open_dataset, without_torch_scatter
-from domainbed_icrm.records import Role
+from domainbed_icrm.records import ROLES
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.prepare.archives import GB, Archive
 from domainbed_icrm.sources.prepare.recipe import Recipe
 
-#: wilds names its out-of-distribution splits as we name roles.
-ROLES: tuple[Role, ...] = ("train", "val", "test")
+#: (wilds' split, environment) -> wilds' indices. Its other splits are named as our roles are.
+Rows = dict[tuple[Any, str], np.ndarray]
+IN_DISTRIBUTION = ("id_val", "id_test")
 
 
-class WildsEnvironments(FileDataset):
-    """wilds decides the splits and computes the scores; the index spares a job the rest of it."""
+class FromWilds(EnvironmentDataset):
+    """wilds decides the splits and computes the scores."""
 
     CHECKPOINT_FREQ = 500
     #: wilds' name of the dataset, its class, and the version that it reads.
@@ -38,12 +41,11 @@ class WildsEnvironments(FileDataset):
     METRICS: ClassVar[tuple[str, ...]] = ("acc_avg", "acc_wg")
     TABLES: ClassVar[tuple[str, ...]] = ("metadata.csv",)
 
-    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
+    def _locate(self, root: str | None) -> None:
         self.data_dir = data_folder(root, type(self).__name__).absolute()
         for file in self._required_files():
             if not (self.data_dir / self._folder() / file).is_file():
                 raise missing_data(type(self).__name__, self.data_dir, f"{self._folder()}/{file}")
-        super().__init__(self.data_dir / self._folder(), self._list, Pipeline.of(hparams))
 
     @classmethod
     def recipe(cls) -> Recipe:
@@ -70,15 +72,14 @@ class WildsEnvironments(FileDataset):
         except OSError as error:
             raise write_error(folder, error) from error
         paths = []
-        for role in ROLES[1:]:
-            _, predicted = self._in_wilds_order(role, predictions)
-            paths.append(folder / f"{self.NAME}_split:{role}_seed:{trial_seed}_epoch:best_pred.csv")
+        places = [*self._rows, *self._more_rows]
+        for split in dict.fromkeys(places[index][0] for index in sorted(predictions)):
+            _, predicted = self._in_wilds_order(split, predictions)
+            paths.append(
+                folder / f"{self.NAME}_split:{split}_seed:{trial_seed}_epoch:best_pred.csv"
+            )
             write_text(paths[-1], "".join(f"{label}\n" for label in predicted))
         return paths
-
-    def _image_paths(self) -> Sequence[str]:
-        """Of each of wilds' examples, relative to the dataset's folder."""
-        return list(self._wilds._input_array)
 
     def _class_names(self) -> Sequence[str]:
         return [str(label) for label in range(self._wilds.n_classes)]
@@ -106,48 +107,108 @@ class WildsEnvironments(FileDataset):
                 f": {error!r}. Restore the published files."
             ) from error
 
-    @cached_property
-    def _rows(self) -> dict[tuple[Role | None, str], np.ndarray]:
-        """For each environment, in order, wilds' indices of its examples."""
+    def _domains(self) -> tuple[np.ndarray, Sequence[str] | None]:
+        """Of each of wilds' examples; and their names, if they have any."""
         wilds = self._wilds
         domains = wilds.metadata_array[:, wilds.metadata_fields.index(self.DOMAIN)].numpy()
-        names = (wilds.metadata_map or {}).get(self.DOMAIN)
-        rows: dict[tuple[Role | None, str], np.ndarray] = {}
-        for role in ROLES:
-            in_split = np.asarray(wilds.split_array) == wilds.split_dict[role]
-            if not in_split.any():
-                raise UserError(
-                    f"{self.data_dir / self._folder() / self.TABLES[0]} has no example in the "
-                    f"official {role} split. Restore the published file."
-                )
-            for domain in np.unique(domains[in_split]).tolist():
-                name = f"{self.DOMAIN}_{names[domain] if names else domain}"
-                rows[role, name] = np.flatnonzero(in_split & (domains == domain))
+        return domains, (wilds.metadata_map or {}).get(self.DOMAIN)
+
+    def _rows_of(self, splits: Sequence[str]) -> Rows:
+        wilds, (domains, names) = self._wilds, self._domains()
+        rows: Rows = {}
+        for split in splits:
+            own = np.flatnonzero(np.asarray(wilds.split_array) == wilds.split_dict.get(split))
+            for domain in np.unique(domains[own]).tolist():
+                name = f"{self.DOMAIN}_{domain if names is None else names[domain]}"
+                rows[split, name] = own[domains[own] == domain]
         return rows
 
-    def _list(self, scan: Scan) -> Listing:
+    @cached_property
+    def _rows(self) -> Rows:
+        """Of each environment, in order."""
+        rows = self._rows_of(ROLES)
+        for role in set(ROLES) - {split for split, _ in rows}:
+            raise UserError(
+                f"{self.data_dir / self._folder() / self.TABLES[0]} has no example in the "
+                f"official {role} split. Restore the published file."
+            )
+        return rows
+
+    @cached_property
+    def _more_rows(self) -> Rows:
+        """Of `only_exported`."""
+        return self._rows_of(IN_DISTRIBUTION)
+
+    def _in_wilds_order(
+        self, split: str, predictions: Mapping[int, np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """wilds' indices of a whole split, ascending, and the class predicted for each."""
+        rows, predicted = [], []
+        for index, (key, own) in enumerate((self._rows | self._more_rows).items()):
+            if key[0] == split:
+                rows.append(own)
+                predicted.append(np.asarray(predictions[index], np.int64))
+                if predicted[-1].shape != own.shape:
+                    raise ValueError(f"{key[1]} needs one prediction for each of its examples.")
+        order = np.argsort(np.concatenate(rows))
+        return np.concatenate(rows)[order], np.concatenate(predicted)[order]
+
+
+def _as_roles(rows: Rows) -> Rows:
+    """An in-distribution split is scored as test environments are."""
+    return {
+        (split, name) if split in ROLES else ("test", f"{split}/{name}"): own
+        for (split, name), own in rows.items()
+    }
+
+
+class WildsEnvironments(FromWilds, FileDataset):
+    """Of images. The index spares a job the reading of wilds' tables until it scores."""
+
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
+        self._locate(root)
+        self._pipeline = Pipeline.of(hparams)
+        folder = self.data_dir / self._folder()
+        FileDataset.__init__(
+            self, folder, lambda scan: self._list(scan, self._rows), self._pipeline
+        )
+
+    def only_exported(self) -> EnvironmentDataset | None:
+        if not (rows := _as_roles(self._more_rows)):
+            return None
+        folder = self.data_dir / self._folder()
+        return FileDataset(folder, lambda scan: self._list(scan, rows), self._pipeline, key="id")
+
+    def _image_paths(self) -> Sequence[str]:
+        """Of each of wilds' examples, relative to the dataset's folder."""
+        return list(self._wilds._input_array)
+
+    def _list(self, scan: Scan, rows: Rows) -> Listing:
         for table in self.TABLES:
             scan.watch(table)
         paths, labels = self._image_paths(), self._wilds.y_array.tolist()
         members: Members = {
-            key: [(paths[row], labels[row]) for row in rows.tolist()]
-            for key, rows in self._rows.items()
+            key: [(paths[row], labels[row]) for row in own.tolist()] for key, own in rows.items()
         }
         return Listing(members, self._class_names())
 
-    def _in_wilds_order(
-        self, role: Role, predictions: Mapping[int, np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """wilds' indices of a whole split, ascending, and the class predicted for each."""
-        rows, predicted = [], []
-        for index, env in enumerate(self.datasets):
-            if env.role == role:
-                rows.append(self._rows[role, env.name])
-                predicted.append(np.asarray(predictions[index], np.int64))
-                if predicted[-1].shape != rows[-1].shape:
-                    raise ValueError(f"{env.name} needs one prediction for each of its examples.")
-        order = np.argsort(np.concatenate(rows))
-        return np.concatenate(rows)[order], np.concatenate(predicted)[order]
+
+class WildsTexts(FromWilds, TextRows):
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
+        self._locate(root)
+        self._tokens = Tokens.of(hparams)
+        texts = map(self._wilds.get_input, range(len(self._wilds)))
+        # pandas reads a comment such as "NA" as missing.
+        raw = [text if isinstance(text, str) else "" for text in texts]
+        TextRows.__init__(self, self._groups(self._rows), raw, self._tokens)
+
+    def only_exported(self) -> EnvironmentDataset | None:
+        rows = _as_roles(self._more_rows)
+        return TextRows(self._groups(rows), self.raw, self._tokens) if rows else None
+
+    def _groups(self, rows: Rows) -> Groups:
+        members = [(name, role, own) for (role, name), own in rows.items()]
+        return Groups(self._wilds.y_array.numpy(), list(self._class_names()), members)
 
 
 class Camelyon17(WildsEnvironments):
@@ -180,3 +241,27 @@ class FMoW(WildsEnvironments):
 
 class RxRx1(WildsEnvironments):
     NAME, CLASS, VERSION, DOMAIN = "rxrx1", "RxRx1Dataset", "1.0", "experiment"
+
+
+class Amazon(WildsTexts):
+    NAME, CLASS, VERSION, DOMAIN = "amazon", "AmazonDataset", "2.1", "user"
+    METRICS = ("10th_percentile_acc", "acc_avg")
+    TABLES = ("reviews.csv", "splits/user.csv")
+
+    def _class_names(self) -> Sequence[str]:
+        return [str(stars) for stars in range(1, 6)]
+
+
+class CivilComments(WildsTexts):
+    NAME, CLASS, VERSION, DOMAIN = "civilcomments", "CivilCommentsDataset", "1.0", "identity"
+    METRICS = ("acc_wg", "acc_avg")
+    TABLES = ("all_data_with_identities.csv",)
+
+    def _class_names(self) -> Sequence[str]:
+        return ("non-toxic", "toxic")
+
+    def _domains(self) -> tuple[np.ndarray, Sequence[str] | None]:
+        """wilds' groups overlap, and hold the label. Here a comment has its first identity only."""
+        names = self._wilds._identity_vars
+        mentions = self._wilds.metadata_array[:, : len(names)].numpy()
+        return np.where(mentions.any(1), mentions.argmax(1), len(names)), [*names, "none"]

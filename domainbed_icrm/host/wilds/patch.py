@@ -2,10 +2,12 @@
 
 import functools
 import sys
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.host.wilds import runner_hook
 
 
 def add_datasets(wilds: ModuleType) -> None:
@@ -13,6 +15,7 @@ def add_datasets(wilds: ModuleType) -> None:
     if not {"supported_datasets", "get_dataset"} <= vars(wilds).keys():  # Another `wilds`.
         return
     own_names, own_get_dataset = list(wilds.supported_datasets), wilds.get_dataset
+    in_runner = runner_hook.attach()
 
     @functools.wraps(own_get_dataset)
     def get_dataset(
@@ -25,7 +28,8 @@ def add_datasets(wilds: ModuleType) -> None:
             raise UserError(f"{name} has no unlabeled data. Leave out unlabeled=True.")
         from domainbed_icrm.host.wilds.view import WildsView
 
-        return WildsView(name, version, **options)
+        with runner_hook.as_a_command() if in_runner else nullcontext():
+            return WildsView(name, version, **options)
 
     def on_first_use(attribute: str) -> list[str]:
         if attribute != "supported_datasets":
@@ -36,9 +40,16 @@ def add_datasets(wilds: ModuleType) -> None:
             added = []
         return vars(wilds).setdefault(attribute, own_names + added)
 
+    vars(get_dataset)["own_names"] = own_names
     del vars(wilds)["supported_datasets"]
     vars(wilds).update(get_dataset=get_dataset, __getattr__=on_first_use)
     vars(sys.modules["wilds.get_dataset"]).update(get_dataset=get_dataset)
+
+
+def added_dataset(name: str) -> str | None:
+    """The catalogue's name for one that `wilds` has only from a plugin."""
+    own = getattr(sys.modules["wilds"].get_dataset, "own_names", None)
+    return None if own is None else _plugin_names(own).get(name)
 
 
 def _plugin_names(own_names: list[str]) -> dict[str, str]:

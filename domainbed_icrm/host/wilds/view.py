@@ -14,15 +14,19 @@ from domainbed_icrm.catalogue import hparams as hyperparameters
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.pictures import PictureEnvironment
-from domainbed_icrm.data.splits import Split
+from domainbed_icrm.data.splits import official_parts
+from domainbed_icrm.data.texts import TextEnvironment
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.wilds.compat import import_wilds, without_torch_scatter
 from domainbed_icrm.sources.prepare.recipe import Request, prepare, recipe_of
+from domainbed_icrm.train.encoded_data import for_backbone
 
 WILDSDataset: Any = import_wilds("datasets.wilds_dataset").WILDSDataset
 
 VERSION = "1.0"
+#: As the data has them; with grey pictures in RGB; or preprocessed, as our own jobs get them.
+INPUTS = ("raw", "rgb", "tensors")
 #: wilds needs a validation split. Where there is none, this share of the training data makes one.
 HOLDOUT_FRACTION = 0.2
 
@@ -37,17 +41,25 @@ class WildsView(WILDSDataset):
         root_dir: str | Path = "data",
         download: bool = False,
         split_scheme: str = "official",
-        test_envs: Sequence[int] = (),
+        test_envs: Sequence[int] | int = (),
         hparams: Mapping[str, Any] | None = None,
+        inputs: str = "raw",
+        **options: Any,
     ) -> None:
+        """Other keywords are hyperparameters too."""
+        if inputs not in INPUTS:
+            raise UserError(f"inputs must be one of {', '.join(INPUTS)}, not {inputs!r}.")
+        self.inputs, test_envs = inputs, [test_envs] if isinstance(test_envs, int) else test_envs
         if str(version or VERSION) != VERSION or split_scheme != "official":
             raise UserError(f"{name} has only version {VERSION} and the split scheme 'official'.")
         entry, root = registry.dataset(name), Path(root_dir).expanduser()
         dataset_class = entry.load()
         if download:
             prepare(name, recipe_of(dataset_class), Request(root))
-        values = hyperparameters.resolve(BASELINE, name, hparams)
+        values = hyperparameters.resolve(BASELINE, name, {**(hparams or {}), **options})
         self.source = adopt(dataset_class(str(root), list(test_envs), values), from_host=False)
+        if inputs == "tensors":
+            self.source = for_backbone(self.source, values)
         sizes = [len(env) for env in self.source.datasets]
         self._starts = np.cumsum([0, *sizes])
 
@@ -71,18 +83,26 @@ class WildsView(WILDSDataset):
         )
         super().__init__(root_dir, download, split_scheme)
 
-    def get_input(self, idx: int) -> Image.Image | Tensor:
-        """A picture, as wilds' transforms expect; a tensor where the data is not one."""
+    def get_input(self, idx: int) -> Image.Image | Tensor | str:
+        """A picture or a text, as wilds' transforms expect; a tensor where the data is neither."""
         idx = range(len(self))[int(idx)]
         number = int(np.searchsorted(self._starts, idx, side="right")) - 1
         env, index = self.source[number], idx - int(self._starts[number])
+        if self.inputs == "tensors":
+            trains = self._split_array[idx] == self.split_dict["train"]
+            return env.load(
+                np.array([index]), torch.randint(2**31, (1,)).numpy() if trains else None
+            )[0]
+        if isinstance(env, TextEnvironment):
+            return env.texts[index]
         if isinstance(env, PictureEnvironment):
             return env.picture(index)
         x = env[index][0]
         preprocessing = self.source.preprocessing
         if preprocessing and preprocessing.channels == 1:
             grey = x[0] * preprocessing.std[0] + preprocessing.mean[0]
-            return Image.fromarray(grey.mul(255).round().byte().numpy())
+            picture = Image.fromarray(grey.mul(255).round().byte().numpy())
+            return picture.convert("RGB") if self.inputs == "rgb" else picture
         return x
 
     def eval(
@@ -120,8 +140,11 @@ def _splits(dataset: EnvironmentDataset, test_envs: Sequence[int]) -> np.ndarray
     ]
     parts = []
     for number, (env, role) in enumerate(zip(dataset.datasets, roles, strict=True)):
-        parts.append(np.full(len(env), codes[role]))
-        if role == "train" and "val" not in roles:
-            held_out, _ = Split.whole(env).divide(int(len(env) * HOLDOUT_FRACTION), number, "out")
+        kept, held_out = official_parts(env, role == "train")
+        if role == "train" and "val" not in roles and held_out is None:
+            held_out, _ = kept.divide(int(len(kept) * HOLDOUT_FRACTION), number, "out")
+        parts.append(np.full(len(env), -1))
+        parts[-1][kept.indices] = codes[role]
+        if held_out is not None and "val" not in roles:
             parts[-1][held_out.indices] = codes["val"]
     return np.concatenate(parts)

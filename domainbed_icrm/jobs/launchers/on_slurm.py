@@ -11,13 +11,12 @@ from tqdm import tqdm
 from domainbed_icrm.errors import UserError, import_extra
 from domainbed_icrm.jobs.launchers.options import DEFAULTS, LaunchOptions
 from domainbed_icrm.jobs.launchers.remote import RemoteCommand
+from domainbed_icrm.jobs.launchers.slurm_queue import Submitted, in_queue, job_of
 
-#: Slurm's default MaxArraySize is 1001. A longer sweep goes as one array after another.
-ARRAY_SIZE = 1000
 DEFAULT_MINUTES = 24 * 60
 #: How often a job that reaches its time limit goes back into the queue.
 TIME_LIMIT_REQUEUES = 20
-POLL_SECONDS = 2
+POLL_SECONDS, QUEUE_POLL_SECONDS = 2, 30
 #: Longer than Slurm's usual wait between SIGTERM and SIGKILL.
 LINGER_SECONDS = 120
 
@@ -56,7 +55,6 @@ def launch(commands: Sequence[str], options: LaunchOptions = DEFAULTS) -> None:
     parameters = {
         "job_name": "domainbed",
         "time": DEFAULT_MINUTES,
-        "array_parallelism": options.max_parallel,
         "cpus_per_task": options.threads_per_job,
         "gpus_per_node": options.gpus_per_job or None,
     }
@@ -65,22 +63,54 @@ def launch(commands: Sequence[str], options: LaunchOptions = DEFAULTS) -> None:
         executor.update_parameters(**given | options.slurm_options)
     except (ValueError, TypeError, NameError) as error:
         raise UserError(f"--slurm_options: {error}") from error
+    submitted = Submitted(logs)
+    queued = submitted.still_queued()
+    new = [command for command in commands if job_of(command) not in queued]
+    if len(new) < len(commands):
+        print(f"{len(commands) - len(new)} jobs are still in the queue, and are left there.")
     try:
-        run_arrays(executor, commands, options.threads_per_job)
+        run_arrays(executor, new, options.threads_per_job, options, submitted)
     except submitit.core.utils.FailedJobError as error:
-        raise UserError(f"Slurm refused the jobs: {error}") from error
+        raise UserError(
+            f"Slurm refused the jobs: {error} Any that it took go on. If an array was too large, "
+            "lower --slurm_array_size."
+        ) from error
+    earlier = {queued[job] for job in map(job_of, commands) if job in queued}
+    while earlier and earlier & in_queue():
+        time.sleep(QUEUE_POLL_SECONDS)
 
 
-def run_arrays(executor: Any, commands: Sequence[str], threads: int | None) -> None:
-    """Submit and wait. If the wait is interrupted, the submitted jobs go on."""
-    tasks = [SlurmTask(RemoteCommand(command), threads) for command in commands]
-    with tqdm(total=len(tasks), unit="job", disable=None) as bar:
-        for start in range(0, len(tasks), ARRAY_SIZE):
-            with executor.batch():
-                jobs = [executor.submit(task) for task in tasks[start : start + ARRAY_SIZE]]
-            bar.write(f"Submitted {len(jobs)} jobs as {jobs[0].job_id.partition('_')[0]}.")
-            while jobs:
-                time.sleep(POLL_SECONDS)
-                unfinished = [job for job in jobs if not job.done()]
-                bar.update(len(jobs) - len(unfinished))
-                jobs = unfinished
+def run_arrays(
+    executor: Any,
+    commands: Sequence[str],
+    threads: int | None,
+    options: LaunchOptions = DEFAULTS,
+    submitted: Submitted | None = None,
+) -> None:
+    """Submit every array, then wait. If the wait is interrupted, the jobs go on."""
+    size = options.slurm_array_size
+    arrays = [commands[start : start + size] for start in range(0, len(commands), size)]
+    limit = options.slurm_options.get("array_parallelism", options.max_parallel)
+    jobs: list[Any] = []
+    ids: list[str] = []
+    for number, array in enumerate(arrays):
+        if limit:  # Slurm limits each array by itself, so they share it, or take turns.
+            lanes = min(limit, len(arrays))
+            executor.update_parameters(
+                array_parallelism=(limit + lanes - 1 - number % lanes) // lanes
+            )
+            if number >= lanes:
+                executor.update_parameters(dependency=f"afterany:{ids[number - lanes]}")
+        with executor.batch():
+            own = [executor.submit(SlurmTask(RemoteCommand(c), threads)) for c in array]
+        if submitted:
+            submitted.add({job_of(c): job.job_id for c, job in zip(array, own, strict=True)})
+        jobs += own
+        ids.append(own[0].job_id.partition("_")[0])
+        print(f"Submitted {len(own)} jobs as {ids[-1]}.", flush=True)
+    with tqdm(total=len(jobs), unit="job", disable=None) as bar:
+        while jobs:
+            time.sleep(POLL_SECONDS)
+            unfinished = [job for job in jobs if not job.done()]
+            bar.update(len(jobs) - len(unfinished))
+            jobs = unfinished

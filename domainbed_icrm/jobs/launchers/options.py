@@ -17,6 +17,8 @@ class LaunchOptions:
     ray_address: str | None = None
     #: Keyword arguments of submitit's `SlurmExecutor.update_parameters`.
     slurm_options: dict[str, Any] = field(default_factory=dict)
+    #: Slurm's default MaxArraySize is 1001.
+    slurm_array_size: int = 1000
 
 
 DEFAULTS = LaunchOptions()

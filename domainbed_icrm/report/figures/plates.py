@@ -141,14 +141,19 @@ def _open(
     run, checkpoint, _ = next(iter(row.choices.values()))
     which = "last" if checkpoint is run.checkpoints[-1] and run.state is State.DONE else "selected"
     model = load_model(run.folder, which, "auto")
-    data = reload_data(model.args, model.hparams, data_dir=data_dir)
+    data = reload_data(model.args, model.hparams, data_dir, model.readers)
     if run.data and data.fingerprint != run.data.fingerprint:
         raise UserError(
             f"The data has the fingerprint {data.fingerprint}, but the job was trained on "
             f"{run.data.fingerprint}. Give --data_dir the job's data."
         )
     tests = [data.environments[env] for env in run.test_envs]
-    return model, tests, data.environments, f"the {which} checkpoint of {run.folder.name}"
+    return (
+        model.without_readers(),
+        tests,
+        data.environments,
+        f"the {which} checkpoint of {run.folder.name}",
+    )
 
 
 def _attention(model: TrainedModel, env: Environment, row: RowScores, source: str) -> Plate:

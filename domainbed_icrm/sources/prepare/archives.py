@@ -35,6 +35,13 @@ class Archive:
     #: For the download, and again for what it unpacks to.
     limit: int = 50 * GB
     origin: str = ""
+    #: Other names under which it circulates.
+    aliases: tuple[str, ...] = ()
+
+    def copy_in(self, folder: Path) -> Path | None:
+        packed = (f"{Path(place).name}{suffix}" for place in self.places for suffix in SUFFIXES)
+        paths = (folder / name for name in (self.filename, *packed, *self.aliases))
+        return next(filter(Path.is_file, paths), None)
 
     def is_at(self, path: Path) -> bool:
         return holds_all(path, self.holds) if self.holds else path.is_file()
@@ -77,16 +84,19 @@ def install(
                 _install_one(location, [archive], data_dir, staging / str(number))
             except UserError as error:
                 raise UserError(
-                    f"{error} Nothing of it was kept. If you have another copy of "
-                    f"{archive.filename}, give it with --archive or --mirror.{other_way}"
+                    f"{error} Nothing was installed. If you have another copy, put it at "
+                    f"{data_dir / archive.filename}, unpack it as {data_dir / archive.places[0]}, "
+                    f"or give it with --archive or --mirror.{other_way}"
                 ) from error
 
 
 def _location(archive: Archive, data_dir: Path, mirror: str | None) -> str:
-    names = [f"{Path(place).name}{suffix}" for place in archive.places for suffix in SUFFIXES]
-    for name in (archive.filename, *names):
-        if (data_dir / name).is_file():
-            return str(data_dir / name)
+    folders = [
+        data_dir,
+        *([Path(mirror).expanduser()] if mirror and not is_address(mirror) else []),
+    ]
+    if placed := next(filter(None, map(archive.copy_in, folders)), None):
+        return str(placed)
     if mirror:
         return f"{mirror.rstrip('/')}/{archive.filename}"
     if archive.address:
@@ -104,7 +114,7 @@ def _install_one(location: str, candidates: list[Archive], data_dir: Path, work:
     limit = max(archive.limit for archive in candidates)
     file = _fetch(location, work / "download", limit)
     if len(candidates) == 1:
-        _verify(file, candidates[0], location)
+        _verify(file, candidates[0], location, data_dir)
     unpacked = work / "unpacked"
     if len(candidates) == 1 and not candidates[0].holds:
         gunzip(file, unpacked, limit, location)
@@ -118,7 +128,7 @@ def _install_one(location: str, candidates: list[Archive], data_dir: Path, work:
         raise UserError(f"{location}: expected an archive with {expected}, found {inside}.")
     for archive, folder in found.items():
         if len(candidates) > 1:
-            _verify(file, archive, location)
+            _verify(file, archive, location, data_dir)
         if folder.exists() and not archive.is_in(data_dir):
             publish(folder, data_dir / archive.places[0])
     (work / "download").unlink(missing_ok=True)
@@ -138,7 +148,7 @@ def _fetch(location: str, scratch: Path, limit: int) -> Path:
     return file
 
 
-def _verify(file: Path, archive: Archive, location: str) -> None:
+def _verify(file: Path, archive: Archive, location: str, data_dir: Path) -> None:
     if not archive.checksum:
         return
     algorithm, _, expected = archive.checksum.partition(":")
@@ -146,11 +156,14 @@ def _verify(file: Path, archive: Archive, location: str) -> None:
     with file.open("rb") as opened:
         while chunk := opened.read(2**20):
             found.update(chunk)
-    if found.hexdigest() != expected:
-        raise UserError(
-            f"{location}: expected the {algorithm} {expected}, found {found.hexdigest()}. "
-            f"To use it all the same, unpack it yourself as {archive.places[0]}."
-        )
+    if found.hexdigest() == expected:
+        return
+    if is_address(location):  # It may have taken hours.
+        file = file.replace(data_dir / f"{archive.filename}.bad-checksum-{found.hexdigest()[:8]}")
+    raise UserError(
+        f"{location}: expected the {algorithm} {expected}, found {found.hexdigest()}. "
+        f"It is kept as {file}; to use it all the same, unpack it yourself."
+    )
 
 
 def _find(archive: Archive, unpacked: Path) -> Path | None:

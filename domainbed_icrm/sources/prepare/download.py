@@ -1,18 +1,28 @@
 """Fetching one file over HTTP or from Google Drive."""
 
 import inspect
+import re
 import sys
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.version import __version__
 
 DRIVE = "https://drive.google.com/uc?id="
-#: Seconds before the second and each later attempt.
+#: What Drive's Share button and its address bar give.
+_DRIVE_PAGE = re.compile(r"https://drive\.google\.com/(?:file/(?:u/\d+/)?d/|.*?[?&]id=)([\w-]+)")
+#: Seconds after each attempt in a row that gained nothing.
 PAUSES = (1, 5, 20)
 TIMEOUT = 60
 #: Of the client errors, only these may pass.
 PASSING_STATUSES = (408, 429)
+
+
+def direct(address: str) -> str:
+    """The file behind a page of Google Drive; any other address as it is."""
+    page = _DRIVE_PAGE.match(address)
+    return DRIVE + page[1] if page else address
 
 
 def is_address(location: str) -> bool:
@@ -26,6 +36,8 @@ class _Sink:
         self.file, self.address, self.limit = file, address, limit
         self.resumable = False
         self.announced = 0
+        #: The most bytes that it has held, and how many attempts in a row have not added to them.
+        self.furthest = self.n_in_vain = 0
 
     def write(self, chunk: bytes) -> int:
         self._check_size(len(chunk))
@@ -40,7 +52,13 @@ class _Sink:
 
     def request_headers(self) -> dict[str, str]:
         rest = {"Range": f"bytes={self.file.tell()}-"} if self.resumable else {}
-        return {"Accept-Encoding": "identity", **rest}
+        # Zenodo refuses the libraries' own user agents.
+        agent = f"domainbed-icrm/{__version__}"
+        return {"Accept-Encoding": "identity", "User-Agent": agent, **rest}
+
+    def count_failure(self) -> None:
+        self.n_in_vain = 0 if self.file.tell() > self.furthest else self.n_in_vain + 1
+        self.furthest = max(self.furthest, self.file.tell())
 
     def on_response(self, response: Any, **_: object) -> None:
         headers = response.headers
@@ -63,19 +81,21 @@ def download(address: str, path: Path, limit: int) -> None:
     import tenacity
     from requests import RequestException
 
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(
-            lambda e: isinstance(e, RequestException) and _may_pass(e)
-        ),
-        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
-        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
-        before_sleep=lambda _: print("The download failed; trying again.", file=sys.stderr),
-        reraise=True,
-    )
     print(f"Downloading {address}", file=sys.stderr)
     with path.open("wb") as file:
+        sink = _Sink(file, direct(address), limit)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(
+                lambda e: isinstance(e, RequestException) and _may_pass(e)
+            ),
+            after=lambda _: sink.count_failure(),
+            stop=lambda _: sink.n_in_vain > len(PAUSES),
+            wait=lambda _: (0, *PAUSES, 0)[sink.n_in_vain],
+            before_sleep=lambda _: print("The download failed; trying again.", file=sys.stderr),
+            reraise=True,
+        )
         try:
-            retrying(_attempt, _Sink(file, address, limit))
+            retrying(_attempt, sink)
         except RequestException as error:
             cause = " ".join(str(error).split())[:300]
             raise UserError(f"Cannot download {address}: {cause}.") from error

@@ -1,0 +1,131 @@
+"""Which column of a user's table means what."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from domainbed_icrm.data.layout import some
+from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.records import ROLE_SPELLINGS, Role
+from domainbed_icrm.sources.tables import rows
+
+#: meaning -> its usual headings, the preferred one first
+COMMON = {
+    "label": ("label", "class", "labels", "y"),
+    "domain": ("domain", "environment", "env", "domains", "place"),
+    "split": ("split",),
+    "order": ("order",),
+}
+OPTIONAL = ("split", "order")
+DELIMITERS = ",;\t|"
+MAX_TITLE_ROWS = 50
+#: As in Waterbirds and CelebA.
+NUMBERED_SPLITS: dict[str, Role] = {"0": "train", "1": "val", "2": "test"}
+
+
+def option_of(meaning: str) -> str:
+    return f"{meaning if meaning in COMMON else 'input'}_column"
+
+
+def folded(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.casefold()) or heading
+
+
+@dataclass(frozen=True)
+class Wanted:
+    usual: Mapping[str, Sequence[str]]
+    #: The hyperparameters, which may name a column, or say with `false` that there is none.
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def named(self, meaning: str) -> str | bool | None:
+        return self.options.get(option_of(meaning))
+
+    @property
+    def required(self) -> list[str]:
+        return [m for m in self.usual if m not in OPTIONAL or self.named(m)]
+
+    def among(self, headings: Sequence[str]) -> dict[str, int]:
+        """meaning -> position. A column that is named for one meaning has no other."""
+        plain, found = list(map(folded, headings)), {}
+        for meaning in self.usual:
+            if isinstance(name := self.named(meaning), str) and folded(name) in plain:
+                found[meaning] = (
+                    headings.index(name) if name in headings else plain.index(folded(name))
+                )
+        for meaning, names in self.usual.items():
+            free = [n for n in names if n in plain and plain.index(n) not in found.values()]
+            if self.named(meaning) is None and free:
+                found[meaning] = plain.index(free[0])
+        return found
+
+    def locate(self, source: Path, headings: Sequence[str]) -> dict[str, int]:
+        found = self.among(headings)
+        if missing := [meaning for meaning in self.required if meaning not in found]:
+            raise self._lacking(source, headings, missing)
+        for meaning, position in found.items():
+            same = [h for h in headings if folded(h) == folded(headings[position])]
+            if len(same) > 1 and same.count(self.named(meaning)) != 1:  # type: ignore[arg-type]
+                raise UserError(f"{source} has two {meaning} columns. Remove or rename one.")
+            if others := [m for m, at in found.items() if at == position and m != meaning]:
+                raise UserError(f"{option_of(meaning)} and {option_of(others[0])} name one column.")
+        return found
+
+    def _lacking(self, source: Path, headings: Sequence[str], missing: list[str]) -> UserError:
+        seen = some([repr(heading[:40]) for heading in headings], 12) or "an empty file"
+        if isinstance(name := self.named(missing[0]), str):
+            return UserError(
+                f"{option_of(missing[0])} names {name!r}, but {source} has {seen}."
+                f"{nearest(name, headings)}"
+            )
+        *most, last = self.required
+        example = ", ".join(f'"{option_of(meaning)}": "NAME"' for meaning in missing)
+        return UserError(
+            f"{source}: expected the columns {', '.join(most)} and {last}, found {seen}. "
+            f"Add or rename: {', '.join(missing)}. Or give the hyperparameters {{{example}}}."
+        )
+
+
+@dataclass(frozen=True)
+class Header:
+    cells: list[str]
+    columns: dict[str, int]
+    delimiter: str
+    #: The line number and cells of each later row.
+    body: Iterator[tuple[int, list[str]]]
+
+
+def find_header(path: Path, text: str, wanted: Wanted) -> Header:
+    closest: tuple[tuple[int, int], list[str]] = ((0, 0), [])
+    for delimiter in sorted(DELIMITERS, key=text[:10_000].count, reverse=True):
+        body = rows(path, text, delimiter)
+        for _, cells in islice(body, MAX_TITLE_ROWS + 1):
+            found = wanted.among(cells)
+            if all(meaning in found for meaning in wanted.required):
+                return Header(cells, wanted.locate(path, cells), delimiter, body)
+            if (likeness := (len(found), len(cells) > 1)) > closest[0] or not closest[1]:
+                closest = (likeness, cells)
+    wanted.locate(path, closest[1])
+    raise AssertionError("`locate` refuses a header that lacks a column.")
+
+
+def roles_of(source: Path, values: Sequence[str], place: Callable[[str], str]) -> dict[str, Role]:
+    """The role of each of a split column's distinct values."""
+    numbers = {value: value.removesuffix(".0") for value in values}
+    if set(numbers.values()) == NUMBERED_SPLITS.keys():
+        return {value: NUMBERED_SPLITS[number] for value, number in numbers.items()}
+    remedy = 'Or ignore the column, with "split_column": false.'
+    if set(numbers.values()) == {"0", "1"}:
+        raise UserError(
+            f"{source}: the splits 0 and 1 may be train and val, or train and test. "
+            f"Write them as words. {remedy}"
+        )
+    for value in values:
+        if value.casefold() not in ROLE_SPELLINGS:
+            raise UserError(
+                f"{source}, {place(value)}: the split must be train, val or test, not "
+                f"{value!r}. {remedy}"
+            )
+    return {value: ROLE_SPELLINGS[value.casefold()] for value in values}

@@ -1,0 +1,201 @@
+"""A dataset as a Hugging Face encoder reads it: with its own preprocessing, or as its features."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from domainbed_icrm.catalogue.encoders import encoder_of, from_hub, is_frozen_encoder
+from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
+from domainbed_icrm.data.cache import Arrays, cached_arrays
+from domainbed_icrm.data.contents import in_chunks
+from domainbed_icrm.data.environment import Converting, Environment, Table
+from domainbed_icrm.data.loading import Loader
+from domainbed_icrm.data.pictures import PictureEnvironment
+from domainbed_icrm.data.preprocessing import Preprocessing
+from domainbed_icrm.data.readers import Reader, Resized
+from domainbed_icrm.data.scan import stamp
+from domainbed_icrm.data.splits import Split
+from domainbed_icrm.data.texts import TextEnvironment
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.settings import Hparams
+from domainbed_icrm.train.stored_readers import Frozen
+
+EXAMPLES_AT_ONCE = 256
+
+
+def for_backbone(
+    dataset: EnvironmentDataset, hparams: Hparams, stored: Sequence[Reader] | None = None
+) -> EnvironmentDataset:
+    """`stored` are a trained model's readers, which then serve in place of new ones."""
+    dataset = dataset if stored is None else dataset.read_as(stored)
+    kept = {type(reader): reader for reader in stored or ()}
+    if not (name := encoder_of(hparams)):
+        return dataset
+    first = dataset.datasets[0]
+    if all(isinstance(env, PictureEnvironment) and env.plain for env in dataset.datasets):
+        dataset = _with_preprocessing(dataset, own_preprocessing(name))
+    elif not isinstance(first, TextEnvironment):
+        resized = kept.get(Resized) or _resized(dataset, name)
+        assert isinstance(resized, Resized)
+        environments = [ResizedEnvironment(env, resized) for env in dataset.datasets]
+        dataset = _over(dataset, environments, resized, (3, resized.size, resized.size))
+    if not is_frozen_encoder(hparams):
+        return dataset
+    if any(
+        getattr(getattr(env, "pipeline", None), "augmentation", None) for env in dataset.datasets
+    ):
+        raise UserError("freeze_backbone caches features: set data_augmentation to false.")
+    frozen = kept.get(Frozen) or Frozen(dataset.input_shape, name, hparams["weights"])
+    assert isinstance(frozen, Frozen)
+    features = Features(dataset, frozen.to_store())
+    frozen_environments = [FrozenEnvironment(features, i) for i in range(len(dataset))]
+    return _over(dataset, frozen_environments, frozen, (frozen.width,))
+
+
+def own_preprocessing(name: str) -> Preprocessing:
+    """What the encoder's image processor does."""
+    processor = from_hub("AutoImageProcessor", name)
+    given, cut = (_lengths(getattr(processor, key, None)) for key in ("size", "crop_size"))
+    if not (side := given.get("shortest_edge") or given.get("height")):
+        raise UserError(f"The image processor of {name} states no size.")
+    size, zoom = side, 1.0
+    if getattr(processor, "do_center_crop", False) and cut:
+        size, zoom = cut["height"], max(1.0, side / cut["height"])
+    elif getattr(processor, "crop_pct", None) and side < 384:  # ConvNeXt's and ResNet's.
+        zoom = int(side / processor.crop_pct) / side
+    normalizes = getattr(processor, "do_normalize", False)
+    mean, std = (processor.image_mean, processor.image_std) if normalizes else (0, 1)
+    mean, std = (tuple(np.broadcast_to(values, 3).tolist()) for values in (mean, std))
+    crop = "shortest_edge" in given
+    return Preprocessing(size, 3, mean, std, False, crop, zoom, int(processor.resample))
+
+
+def _lengths(size: object) -> dict[str, int]:
+    keys = ("shortest_edge", "height")
+    get = size.get if isinstance(size, dict) else partial(getattr, size)
+    return {key: length for key in keys if (length := get(key, None))}
+
+
+def _with_preprocessing(source: EnvironmentDataset, own: Preprocessing) -> EnvironmentDataset:
+    dataset = copy.copy(source)
+    dataset.datasets = [env.with_preprocessing(own) for env in source.datasets]  # type: ignore[attr-defined]
+    dataset.preprocessing, dataset.input_shape = own, (3, own.size, own.size)
+    return dataset
+
+
+def _resized(dataset: EnvironmentDataset, name: str) -> Resized:
+    shape, known = tuple(dataset.input_shape), dataset.preprocessing
+    if len(shape) != 3 or shape[0] > 3:
+        raise UserError(
+            f"The backbone {name} takes texts, or images of up to 3 channels, but this dataset's "
+            f"inputs have shape {shape}."
+        )
+    if known and known.invert:
+        gain, offset = [-std for std in known.std], [1 - mean for mean in known.mean]
+    elif known:
+        gain, offset = list(known.std), list(known.mean)
+    else:
+        env = next((env for env in dataset.datasets if env.role == "train"), dataset[0])
+        sample = env.load(np.arange(min(len(env), EXAMPLES_AT_ONCE)))
+        low, high = float(sample.min()), float(sample.max())
+        if low < -0.01 or high > 255:
+            raise UserError(
+                f"The backbone {name} normalises images itself, so it needs them from 0 to 1 or "
+                f"from 0 to 255, not from {low:.3g} to {high:.3g}."
+            )
+        gain, offset = [1 / 255 if high > 1.01 else 1.0], [0.0]
+    own = own_preprocessing(name)
+    return Resized(shape, gain, offset, own.size, own.mean, own.std)
+
+
+def _over(
+    source: EnvironmentDataset,
+    environments: Sequence[Environment],
+    reader: Reader,
+    shape: tuple[int, ...],
+) -> EnvironmentDataset:
+    dataset = copy.copy(source)
+    dataset.datasets, dataset.input_shape = list(environments), shape
+    dataset.readers = [*source.readers, reader]
+    return dataset
+
+
+class Derived(Environment):
+    def __init__(self, source: Environment) -> None:
+        super().__init__(source.name, source.role, source.labels)
+        self.source, self.ordered, self.official = source, source.ordered, source.official
+
+    def original(self) -> Environment:
+        return self.source.original()
+
+
+class ResizedEnvironment(Derived):
+    def __init__(self, source: Environment, resized: Resized) -> None:
+        super().__init__(source)
+        self.resized, self.in_memory = resized, source.in_memory
+
+    def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        return self.resized(self.source.load(indices, seeds), "The data")
+
+    def stored(self, indices: np.ndarray) -> np.ndarray:
+        return self.source.stored(indices)
+
+
+class Features:
+    """Of a whole dataset, computed at first use and then shared by all jobs through the cache."""
+
+    def __init__(self, dataset: EnvironmentDataset, frozen: Frozen) -> None:
+        self.sources, self.frozen = dataset.datasets, frozen
+        self.steps = (dataset.preprocessing, [reader.to_store() for reader in dataset.readers])
+        self.starts = np.cumsum([0, *map(len, self.sources)])
+        self.device: torch.device | None = None
+        self.workers = 0
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        contents = [_content(env.original()) for env in self.sources]
+        if None in contents:
+            return self._compute()["features"]
+        key = (self.frozen.digest, self.steps, contents)
+        return np.asarray(cached_arrays("features", key, self._compute)["features"])
+
+    def _compute(self) -> Arrays:
+        rows = np.empty((self.starts[-1], self.frozen.width), np.float32)
+        bar = tqdm(desc="Encoding", total=len(rows), delay=5, disable=None, leave=False)
+        with bar, Loader(self.sources, self.workers, self.device) as loader:
+            for env, start in zip(self.sources, self.starts, strict=False):
+                for places, x in loader.passes(Split.whole(env), EXAMPLES_AT_ONCE):
+                    rows[start + places] = self.frozen(x, "The data").cpu()
+                    bar.update(len(x))
+        return {"features": rows}
+
+
+def _content(env: Environment) -> str | None:
+    if files := env.files():
+        return fingerprint(files, list(map(stamp, files)))
+    if env.in_memory:
+        return fingerprint([fingerprint(rows) for _, rows in in_chunks(env)])
+    return None
+
+
+class FrozenEnvironment(Derived):
+    def __init__(self, features: Features, index: int) -> None:
+        super().__init__(features.sources[index])
+        self.features, self.start = features, features.starts[index]
+
+    def work_on(self, device: torch.device | None, workers: int) -> None:
+        self.features.device, self.features.workers = device, workers
+
+    def stored(self, indices: np.ndarray) -> np.ndarray:
+        return self.features.rows[self.start + indices]
+
+    def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        return torch.from_numpy(self.stored(indices))
+
+    def table(self) -> Table:
+        return Table(self.stored, Converting(Tensor.float))

@@ -1,0 +1,85 @@
+"""The readers that a model file holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_icrm.data.base import fingerprint
+from domainbed_icrm.data.readers import OfTensors, Reader, Resized, Scaling
+from domainbed_icrm.data.texts import Tokens
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.methods.state import leaving_no_trace
+from domainbed_icrm.networks.encoders import build_encoder
+
+FORMAT = 1
+EXAMPLES_PER_PASS = 32
+
+
+@dataclass
+class Frozen(OfTensors):
+    """A frozen encoder's features. A model file names the encoder, and has only its digest."""
+
+    encoder: str
+    weights: str
+    digest: str | None = None
+
+    @property
+    def width(self) -> int:
+        return self._built[1]
+
+    def to_store(self) -> "Frozen":
+        self.digest = self._built[2]
+        return self
+
+    def __call__(self, x: Any, name: str) -> Tensor:
+        of_text = len(self.shape) == 1
+        x = x if of_text else self.checked(x, name)
+        network, features = self._built[0].to(x.device), x.new_empty(len(x), self.width).float()
+        # Texts of like length go together, since a pass is as long as its longest.
+        order = (x >= 0).sum(1).argsort(stable=True) if of_text else torch.arange(len(x))
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            for rows in order.split(EXAMPLES_PER_PASS) if len(x) else ():
+                features[rows] = network(x[rows])
+        return features
+
+    @cached_property
+    def _built(self) -> tuple[nn.Module, int, str]:
+        with leaving_no_trace():
+            torch.default_generator.manual_seed(0)  # For "weights": "none".
+            network, width = build_encoder(self.encoder, tuple(self.shape), self.weights, False)
+        # By value alone: transformers renames and reorders layers between its versions.
+        digest = fingerprint(
+            sorted(fingerprint(p.detach().cpu().numpy()) for p in network.parameters())
+        )
+        if self.digest not in (None, digest):
+            raise UserError(
+                f"The frozen encoder {self.encoder} has other weights than this model was trained "
+                "on. Restore those, or train again."
+            )
+        return network, width, digest
+
+
+def described(readers: Sequence[Reader]) -> dict[str, Any] | None:
+    steps = [{"kind": type(reader).__name__} | asdict(reader.to_store()) for reader in readers]
+    return {"format": FORMAT, "steps": steps} if steps else None
+
+
+def restored(stored: Mapping[str, Any] | None) -> list[Reader]:
+    if not stored:
+        return []
+    if stored["format"] > FORMAT:
+        raise UserError(
+            f"This model's preprocessing is from a newer domainbed-icrm (format "
+            f"{stored['format']}). Upgrade it."
+        )
+    from domainbed_icrm.data.columns import Columns  # It takes pandas.
+
+    kinds = {kind.__name__: kind for kind in (Columns, Scaling, Tokens, Resized, Frozen)}
+    return [
+        kinds[step["kind"]](**{key: value for key, value in step.items() if key != "kind"})
+        for step in stored["steps"]
+    ]

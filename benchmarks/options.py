@@ -3,6 +3,7 @@
 python benchmarks/options.py
 """
 
+import itertools
 import json
 import sys
 import time
@@ -50,7 +51,8 @@ def step_seconds(fused: bool = True, **hparams: object) -> float:
     training = Training(JobArgs(None, "RotatedDigits", "ICRM", hparams=chosen), torch.device("cpu"))
     if not fused:
         training.algorithm.optimizer = adam(training.algorithm.network, training.hparams)
-    return median_seconds(lambda: training.step(0), 30)
+    steps = itertools.count()  # A feed loads several steps at once.
+    return median_seconds(lambda: training.step(next(steps)), 100)
 
 
 def natural_against_iid(name: str) -> float:

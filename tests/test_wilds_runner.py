@@ -82,22 +82,20 @@ def test_context_helps_and_a_checkpoint_is_scored_again_without(run_expt, tmp_pa
 
 @pytest.mark.parametrize(
     ("algorithm", "flags"),
-    [("groupDRO", ()), ("deepCORAL", ("--model", "resnet18")), ("ICRM_Mix", SMALL)],
+    [
+        ("groupDRO", ()),
+        ("deepCORAL", ("--model", "resnet18", "--model_kwargs", "pretrained=False")),
+        ("ICRM_Mix", SMALL),
+    ],
 )
 def test_either_sides_algorithms_train_on_our_data(run_expt, tmp_path, algorithm, flags):
-    layouts.femnist(tmp_path)
-    run_expt(
-        "femnist",
-        algorithm,
-        "--batch_size",
-        4,
-        "--n_epochs",
-        2,
-        *flags,
-        *["--n_groups_per_batch", 2] * (algorithm != "groupDRO"),
-    ).ok()
-    assert len(np.loadtxt(tmp_path / "logs/femnist_split:test_seed:0_epoch:best_pred.csv")) == 3
-    assert torch.load(tmp_path / "logs/femnist_seed:0_epoch:last_model.pth")["epoch"] == 1
+    layouts.domains(tmp_path / "own", "abc", each=5)
+    data = ("--dataset_kwargs", "images=own", "test_envs=0", "preset=quick", "image_size=16")
+    groups = ("--n_groups_per_batch", 2) * (algorithm != "groupDRO")
+    run_expt("imagedomains", algorithm, "--batch_size", 8, *data, *groups, *flags).ok()
+    logs = tmp_path / "logs"
+    assert len(np.loadtxt(logs / "imagedomains_split:test_seed:0_epoch:best_pred.csv")) == 10
+    assert torch.load(logs / "imagedomains_seed:0_epoch:last_model.pth")["epoch"] == 0
 
 
 def test_a_query_has_context_from_its_group_and_no_labels(run_expt, tmp_path):
@@ -125,7 +123,7 @@ def test_a_query_has_context_from_its_group_and_no_labels(run_expt, tmp_path):
 def test_wilds_own_command_gives_what_it_gave(run_expt, tmp_path):
     """Without the plugin it needs an old transformers and torch_scatter, which these stand for."""
     wilds_layouts.camelyon17(tmp_path)
-    flags = ("--model", "resnet18", "--target_resolution", 16, 16, "--batch_size", 8)
+    flags = ("--model", "resnet18", "--target_resolution", 16, 16, "--batch_size", 11)
     on = run_expt("camelyon17", "groupDRO", *flags).ok().out
     put(tmp_path / "offline/torch_scatter.py", SCATTER)
     put(

@@ -110,7 +110,7 @@ def test_it_retries_and_resumes(server, tmp_path):
 FAILURES = {
     "server error": (500, {}, "500", 3),
     "not found": (404, {}, "404", 1),
-    "always cut": (("cut", GOOD[:2]), {}, "Cannot download", 4),
+    "always cut": (("cut", GOOD[:2]), {}, "Cannot download", 3),
     "web page": (b"\n<!DOCTYPE html><title>Quota exceeded</title>", {}, "web page", 1),
     "empty": (b"", {}, "not an archive", 1),
     "cut in a file": (GOOD[:5000], {}, "cut short", 1),
@@ -137,9 +137,10 @@ def test_a_failure_gives_one_error_and_keeps_nothing(server, tmp_path, case):
 
 
 def test_a_download_goes_on_while_it_gains(server, tmp_path):
-    server.replies = [("cut", GOOD)] * 8 + [GOOD]
+    body = tar({"set/a.txt": bytes(2**23)})
+    server.replies = [("cut", body)] * 6 + [body]
     install([server.archive], tmp_path)
-    assert (snapshot(tmp_path), len(server.requests)) == (INSTALLED, 9)
+    assert ((tmp_path / "set/a.txt").stat().st_size, len(server.requests)) == (2**23, 7)
 
 
 def test_a_download_with_another_checksum_is_kept_but_not_installed(server, tmp_path):

@@ -53,7 +53,8 @@ def any_pandas() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        if int(pandas.__version__.split(".")[0]) >= 3:  # CivilComments writes numbers among texts.
+        warnings.filterwarnings("ignore", "The 'future.infer_string' option is deprecated")
+        if pandas.__version__.startswith("3."):  # CivilComments writes numbers among texts.
             stack.enter_context(pandas.option_context("future.infer_string", False))
         module = sys.modules.get("wilds.datasets.fmow_dataset")
         pd = getattr(module, "pd", None)

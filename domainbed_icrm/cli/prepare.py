@@ -163,7 +163,9 @@ def _understood(dataset: Any) -> Iterator[str]:
     if dataset.layout:
         yield f"read as: {dataset.layout}"
     yield f"classes: {shown(dataset.class_names)}"
-    columns = next((reader.columns for reader in dataset.readers if hasattr(reader, "columns")), {})
+    columns: Any = next(
+        (reader.columns for reader in dataset.readers if hasattr(reader, "columns")), {}
+    )
     for kind, key in (("numbers", "mean"), ("categories", "categories")):
         if own := [name for name, about in columns.items() if key in about]:
             yield f"columns of {kind}: {shown(own)}"

@@ -28,7 +28,7 @@ class EnvironmentDataset:
     N_WORKERS = 0
     #: Names, where they are known without the data. Instances always have them.
     ENVIRONMENTS: Sequence[str] = ()
-    #: Of a table's columns, in the order of the inputs.
+    #: Of a table's columns.
     feature_names: list[str] | None = None
     #: What turned its raw data into its inputs, in order.
     readers: Sequence[Reader] = ()

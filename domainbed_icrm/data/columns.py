@@ -23,7 +23,7 @@ _WITH_UNITS = re.compile(r"[-+]?[^\w\s]?\s?\d[\d.,'\s]*[^\w\s]?")
 
 @dataclass
 class Columns(Reader):
-    #: heading -> {"mean", "std", "has_gaps"} or {"categories"}, in the order of the inputs
+    #: heading -> {"mean", "std", "has_gaps"} or {"categories"}, in the table's order
     columns: dict[str, dict[str, Any]]
 
     @staticmethod
@@ -57,7 +57,7 @@ class Columns(Reader):
                 f"{MAX_VALUES:,} values. Use fewer rows or columns."
             )
         inputs, start = np.zeros((len(frame), self.width), np.float32), 0
-        for heading, about in self.columns.items():
+        for heading, about in sorted(self.columns.items()):  # Their order changes no result.
             fill = _one_hot if "categories" in about else _standardised
             fill(inputs[:, start : start + _width(about)], frame[heading], about, name)
             start += _width(about)
@@ -83,7 +83,7 @@ class Columns(Reader):
 
 def contents(frame: pd.DataFrame, reader: Columns) -> Iterator[object]:
     """For a fingerprint, which neither the file's format nor the choice of test domains moves."""
-    for name, about in reader.columns.items():
+    for name, about in sorted(reader.columns.items()):
         yield name
         if "categories" in about:
             yield from cells.categories(frame[name])
@@ -128,7 +128,8 @@ def _of_categories(column: pd.Series, rows: np.ndarray, source: str) -> dict[str
     counts = np.bincount(codes[rows], minlength=len(names))
     kept = sorted(c for c in np.argsort(-counts, kind="stable")[:MAX_CATEGORIES] if counts[c] > 1)
     if counts[kept].sum() < len(rows) / 2:
-        first = int(np.argmax(codes == len(names) - 1))
+        misfits = cells.numbers_and_misfits(column)[1]
+        first = int(np.argmax(misfits if misfits.any() else codes == len(names) - 1))
         if not cells.holds_numbers(column) and all(map(_WITH_UNITS.fullmatch, names[-20:])):
             raise UserError(
                 f"{cells.cell(column, first, source)}, a number with signs that cannot be read. "

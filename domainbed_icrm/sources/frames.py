@@ -19,10 +19,13 @@ PARQUET = (".parquet", ".pq")
 MAX_ROWS = 20_000_000
 #: The header is looked for in this many characters.
 HEAD = 2**21
-#: decimal sign -> a number with it, and maybe with the other sign between thousands
+#: decimal sign -> what may stand between thousands, and a number that is written so
+_GAPS = {".": r"[,'\s]", ",": r"[.'\s]"}
 _NUMBERS = {
-    sign: re.compile(rf"[-+]?(\d+|[1-9]\d{{0,2}}(\{other}\d{{3}})+)(\{sign}\d+)?([eE][-+]?\d+)?")
-    for sign, other in (".,", ",.")
+    sign: re.compile(
+        rf"[-+]?(?=[.,]?\d)(\d+|[1-9]\d{{0,2}}({gap}\d{{3}})+)?([{sign}]\d+)?([eE][-+]?\d+)?"
+    )
+    for sign, gap in _GAPS.items()
 }
 
 #: The frame, and meaning -> position of its column.
@@ -64,6 +67,9 @@ def _csv(path: Path, wanted: Wanted, hparams: Hparams) -> Located:
         return pd.DataFrame(), header.columns
     start = sum(map(len, islice(io.StringIO(text[:HEAD], newline=""), first_line - 1)))
     body, width = io.BytesIO(text[start:].encode()), len(header.cells)
+    # Where a comma may be the decimal sign, pandas must not take 1.200 for a fraction.
+    comma = r'"[-+\d.]+,\d+"' if header.delimiter == "," else r"\d,\d"
+    as_text = header.delimiter == ";" or dict.get(hparams, "decimal") or re.search(comma, text)
     del text
     try:
         with warnings.catch_warnings():
@@ -73,8 +79,7 @@ def _csv(path: Path, wanted: Wanted, hparams: Hparams) -> Located:
                 sep=header.delimiter,
                 names=range(width + 1),  # One more catches a row that is too long.
                 index_col=False,
-                dtype=dict.fromkeys(header.columns.values(), object),
-                decimal=dict.get(hparams, "decimal") or ".",
+                dtype=object if as_text else dict.fromkeys(header.columns.values(), object),
                 keep_default_na=False,
                 na_values=[""],
                 skipinitialspace=True,
@@ -100,31 +105,36 @@ def _csv(path: Path, wanted: Wanted, hparams: Hparams) -> Located:
     return frame, header.columns
 
 
-def with_decimal_commas(
-    frame: pd.DataFrame, categorical: Collection[str], hparams: Hparams, source: str
+def with_numbers(
+    frame: pd.DataFrame, categorical: Collection[str], decimal: str | None, source: str
 ) -> pd.DataFrame:
-    """Columns such as 0,5 or 1,234.5 as numbers. 1,234 alone has two readings."""
-    decimal, changed = hparams["decimal"], {}
+    """Columns such as 0,5 or 1,234.5 as numbers. 1,234 is read as the file's other numbers are."""
+    filled, fitting = {}, {}
     for name, column in frame.items():
-        if name in categorical or pd.api.types.is_numeric_dtype(column):
-            continue
-        values, misfits = cells.numbers_and_misfits(column)
-        filled = column[misfits | pd.notna(values)].astype(str).str.strip()
-        distinct = filled.unique()
-        signs = [
-            sign
-            for sign in (decimal or ".,")
-            if (misfits.any() or decimal == ",") and all(map(_NUMBERS[sign].fullmatch, distinct))
-        ]
-        if len(signs) > 1:
+        if name not in categorical and not pd.api.types.is_numeric_dtype(column):
+            values, misfits = cells.numbers_and_misfits(column)
+            filled[name] = column[misfits | pd.notna(values)].astype(str).str.strip()
+            distinct = filled[name].unique()
+            if not all(text.lstrip("-").isdecimal() for text in distinct):
+                tried = decimal or ".,"
+                fitting[name] = [s for s in tried if all(map(_NUMBERS[s].fullmatch, distinct))]
+            if decimal == "," and not fitting.get(name, True) and cells.holds_numbers(column):
+                odd = next(text for text in distinct if not _NUMBERS[","].fullmatch(text))
+                raise UserError(f"{source}: {odd!r} in {name!r} is no number with a decimal comma.")
+    seen = {signs[0] for signs in fitting.values() if len(signs) == 1}
+    changed = {}
+    for name, signs in fitting.items():
+        marked = filled[name].str.contains("[.,]")
+        if len(signs) > 1 and len(seen) != 1 and marked.any():
+            position = frame.index.get_loc(marked.idxmax())
             raise UserError(
-                f"{cells.cell(column, int(misfits.argmax()), source)}, which may be a fraction or "
+                f"{cells.cell(frame[name], position, source)}, which may be a fraction or "
                 'thousands. Name the decimal sign, as in "decimal": ",".'
             )
-        for sign in signs:
+        if signs:
+            sign = min(seen) if len(signs) > 1 and len(seen) == 1 else signs[0]
             plain = {
-                text: text.replace(".,".replace(sign, ""), "").replace(sign, ".")
-                for text in distinct
+                t: re.sub(_GAPS[sign], "", t).replace(sign, ".") for t in filled[name].unique()
             }
-            changed[name] = filled.map(plain).astype(float).reindex(frame.index)
+            changed[name] = filled[name].map(plain).astype(float).reindex(frame.index)
     return pd.DataFrame({name: changed.get(name, column) for name, column in frame.items()})

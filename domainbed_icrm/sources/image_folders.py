@@ -57,7 +57,8 @@ def deeper_folders(scan: Scan) -> Found:
         return _found(scan, "<split>/<domain>/<class>/<image>", rows)
     if not all(map(_role, inner_names - {ALL_SPLITS})):
         raise wrong_layout(scan.root)
-    rows, splits = [], {}
+    rows = []
+    splits: dict[str, set[Role]] = {}
     for top, inner in levels.items():
         for name in inner:
             if role := _role(name):

@@ -20,7 +20,7 @@ from domainbed_icrm.data.rows import ArrayRows, Groups, TableRows, TextRows
 from domainbed_icrm.data.texts import Tokens, as_texts
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.sources.frames import PARQUET, read_frame, with_decimal_commas
+from domainbed_icrm.sources.frames import PARQUET, read_frame, with_numbers
 from domainbed_icrm.sources.headings import COMMON, Wanted, folded
 from domainbed_icrm.sources.row_groups import groups_in
 
@@ -38,7 +38,7 @@ class TableDomains(TableRows):
         others = frame.iloc[:, [i for i in range(frame.shape[1]) if i not in found.values()]]
         features = _features(path, others, hparams)
         categorical = _named(path, features, hparams, "categorical_columns")
-        features = with_decimal_commas(features, categorical, hparams, str(path))
+        features = with_numbers(features, categorical, hparams["decimal"], str(path))
         super().__init__(groups, features, categorical, str(path), test_envs)
 
 

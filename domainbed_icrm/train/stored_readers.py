@@ -64,7 +64,8 @@ class Frozen(OfTensors):
 
 
 def described(readers: Sequence[Reader]) -> dict[str, Any] | None:
-    steps = [{"kind": type(reader).__name__} | asdict(reader.to_store()) for reader in readers]
+    stored: list[Any] = [reader.to_store() for reader in readers]
+    steps = [{"kind": type(reader).__name__} | asdict(reader) for reader in stored]
     return {"format": FORMAT, "steps": steps} if steps else None
 
 

@@ -26,8 +26,8 @@ south,well,2.5,,false
 #: With north for training. dose has the mean 2.5 there, and the deviation sqrt(2/3).
 STEP = 1.5**0.5
 INPUTS = [
-    [[-STEP, 0, 0, 1, 1], [0, 1, 1, 0, -1], [STEP, 0, 0, 1, -1], [0, 0, 1, 0, 1]],
-    [[100 * STEP, 0, 0, 0, 1], [0, 0, 0, 0, -1]],
+    [[0, 1, -STEP, 0, 1], [1, 0, 0, 1, -1], [0, 1, STEP, 0, -1], [1, 0, 0, 0, 1]],
+    [[0, 0, 100 * STEP, 0, 1], [0, 0, 0, 0, -1]],
 ]
 
 
@@ -52,6 +52,7 @@ SAVED = {
     "title.csv": lambda: "Trial 7\n\n" + CLEAN + ",,,,\n\n",
     "joined.csv": lambda: CLEAN.replace("south", CLEAN.split()[0] + "\nsouth", 1),
     "index.csv": lambda: frame_of().to_csv(),
+    "reversed.csv": lambda: frame_of().iloc[:, ::-1].to_csv(index=False),
     "last comma.csv": lambda: CLEAN.replace("\n", ",\n"),
     "old Mac.csv": lambda: CLEAN.replace("\n", "\r"),
 }
@@ -108,6 +109,9 @@ def with_doses(*doses):
     [
         (["1,000.5", "999.5", 1, 1], {}, 1000),
         (["1.000,5", "999,5", 1, 1], {}, 1000),
+        (["1 200", "2\N{NO-BREAK SPACE}800", 1, 1], {}, 2000),
+        (["1.200", "2.800", "0,5", 1], {}, 2000),
+        (["1.200", "2.800", "0.5", 1], {}, 2),
         (["1,000", "3,000", 1, 1], {"decimal": "."}, 2000),
         (["1,000", "3,000", 1, 1], {"decimal": ","}, 2),
         (["1.000", "3.000", 1, 1], {"decimal": ","}, 2000),
@@ -139,6 +143,8 @@ def test_numbers_as_people_write_them(tmp_path, doses, options, mean):
         (CLEAN, {"feature_columns": ["label"]}, "none of the features"),
         (CLEAN, {"categorical_columns": "color"}, "Did you mean 'colour'"),
         (with_doses("1,000", "2,000", 3, 4), {}, "fraction or thousands"),
+        (with_doses("1.200", "2.000", 3, 4), {}, "row 2.*fraction or thousands"),
+        (with_doses("1.5", 2, 3, 4), {"decimal": ","}, "no number with a decimal comma"),
         (with_doses("1%", "2%", "3%", "4%"), {}, "Leave out units"),
         ("domain,label,x\n" + "".join(f"{i % 2},{i}.5,1\n" for i in range(30)), {}, "measurements"),
     ],

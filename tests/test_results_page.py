@@ -64,6 +64,13 @@ def test_results_that_do_not_fit_the_table_are_refused(lines, cause):
         results_page.filled(TABLE, results_page.measured(collected(*lines)))
 
 
+def test_a_scenarios_rows_become_columns_of_their_method():
+    table = "| Method | Average at 4 | `mixed` at 4 |\n| --- | --- | --- |\n| ERM | | |\n"
+    lines = [("ERM", "avg", 50, 3), ("ERM (mixed:share=0.5)", "avg", 40, 3)]
+    cells = results_page.measured(collected(*lines, ("ERM (mixed:share=0.5)", "worst", 30, 3)))
+    assert results_page.filled(table, cells).endswith("| ERM | 50.0 ± 0.2 | 40.0 ± 0.2 |\n")
+
+
 @given(st.floats(0, 100))
 def test_filling_changes_only_the_measured_cell_and_only_once(mean):
     cells = results_page.measured(collected(("ERM", "worst", mean, 3)))

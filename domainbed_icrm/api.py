@@ -78,8 +78,8 @@ def fit(
             folder = Path(output_dir).expanduser()
             train_in_folder(replace(args, output_dir=str(folder)), resources)
             return load(folder, checkpoint, str(place))
-        if hparams.get("tensorboard"):
-            raise UserError("tensorboard writes into a job's folder: give output_dir.")
+        for tracker in filter(hparams.get, ("tensorboard", "wandb")):
+            raise UserError(f"{tracker} writes into a job's folder: give output_dir.")
         training = Training(args, place, Group(alone=True), resources.workers_for(place))
         introduction.warn(training)
         store = MemoryStore()

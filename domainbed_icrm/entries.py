@@ -139,6 +139,11 @@ class FeedEntry(Entry):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TransformEntry(Entry):
+    """A function of a minibatch's inputs and a `Shift`, for `env_augmentation`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainerEntry(Entry):
     """A `Trainer`, which an algorithm's entry chooses with `trainer`."""
 

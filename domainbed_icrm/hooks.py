@@ -22,6 +22,7 @@ from domainbed_icrm.entries import (
     MetricEntry,
     ScenarioEntry,
     TrainerEntry,
+    TransformEntry,
     WrapperEntry,
 )
 from domainbed_icrm.settings import Hparam, Hparams, Rule
@@ -41,6 +42,7 @@ __all__ = [
     "Rule",
     "ScenarioEntry",
     "TrainerEntry",
+    "TransformEntry",
     "WrapperEntry",
     "hookimpl",
 ]
@@ -88,6 +90,12 @@ def domainbed_backbones() -> Iterable[BackboneEntry]:
 @hookspec
 def domainbed_feeds() -> Iterable[FeedEntry]:
     """Add ways to draw training batches."""
+    raise NotImplementedError
+
+
+@hookspec
+def domainbed_transforms() -> Iterable[TransformEntry]:
+    """Add values of `env_transforms`."""
     raise NotImplementedError
 
 

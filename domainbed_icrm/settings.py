@@ -55,6 +55,8 @@ BOOLEAN = Rule("true or false", lambda value: value in (True, False))
 TEXT = Rule("a text", lambda value: isinstance(value, str) and bool(value))
 POSITIVE = Rule("a number above 0", lambda value: number(0).accepts(value) and value > 0)
 BELOW_ONE = Rule("a number from 0 to below 1", lambda value: number(0).accepts(value) and value < 1)
+SHARE = Rule("a number from 0 to 1", lambda value: number(0).accepts(value) and value <= 1)
+STRENGTH = Rule("a number from 0 to 10", lambda value: number(0).accepts(value) and value <= 10)
 CONTEXT_SIZES = Rule(
     f"a list of 1 to {MAX_CONTEXT_SIZES} different whole numbers from 0 to {MAX_CONTEXT}",
     lambda sizes: (
@@ -206,9 +208,15 @@ class JobSettings(DomainBedSettings):
     checkpoint_freq = Setting[int | None](None, optional(integer(1)))
     train_holdout = Setting(True, BOOLEAN)
     select_by = Setting("accuracy", TEXT)
+    env_augmentation = Setting(0.0, STRENGTH)
+    env_transforms = Setting("auto", TEXT)
+    context_variety = Setting(0.0, SHARE)
+    keep_optimizer = Setting[bool | None](None, optional(BOOLEAN))
 
     def unused(self) -> dict[str, str]:
-        unused = {}
+        unused = {} if self.env_augmentation else {"env_transforms": "env_augmentation is 0"}
+        if self.lr_schedule != "constant":
+            unused["keep_optimizer"] = "only a job with a constant lr_schedule can be continued"
         for start in [name for name in self.hparams if name.endswith("penalty_anneal_iters")]:
             if self.steps and (step := self.hparams[start]) >= self.steps:
                 weight = start.replace("penalty_anneal_iters", "lambda")

@@ -100,6 +100,9 @@ def _with_base(algorithm: str) -> list[str]:
 def check(algorithm: str, dataset: str, hparams: Hparams) -> None:
     """Raise `UserError` if the values do not fit together."""
     registry.metric(JobSettings(hparams).select_by)
+    if (transforms := JobSettings(hparams).env_transforms) != "auto":
+        for name in transforms.split("+"):
+            registry.find("transform", name.strip())
     for entries in map(registry.lineage, _with_base(algorithm)):
         for entry, settings in _settings_of(entries):
             settings(hparams).check(entry)

@@ -29,6 +29,7 @@ Kind = Literal[
     "backbone",
     "scenario",
     "metric",
+    "transform",
     "feed",
     "trainer",
     "launcher",

@@ -1,6 +1,6 @@
-"""The catalogue of feeds and trainers."""
+"""The catalogue of feeds, trainers and transforms."""
 
-from domainbed_icrm.entries import FeedEntry, TrainerEntry
+from domainbed_icrm.entries import FeedEntry, TrainerEntry, TransformEntry
 from domainbed_icrm.hooks import hookimpl
 
 _FEEDS, _TRAINERS = "domainbed_icrm.data.feed", "domainbed_icrm.train.trainers"
@@ -22,3 +22,19 @@ def domainbed_trainers() -> list[TrainerEntry]:
         TrainerEntry("update", f"{_TRAINERS}:Trainer", "calls the algorithm's own update"),
         TrainerEntry("bilevel", f"{_TRAINERS}:BilevelTrainer", "the same, with a second batch"),
     ]
+
+
+@hookimpl
+def domainbed_transforms() -> list[TransformEntry]:
+    summaries = {
+        "affine": "images: turned, sheared, scaled and moved",
+        "warp": "images: bent by a smooth field",
+        "gamma": "intensities raised to a power",
+        "stroke": "images: bright parts grown or shrunk",
+        "rotation": "signals: every three channels turned as one sensor",
+        "stretch": "signals: faster or slower",
+        "gain": "each channel or feature scaled",
+        "offset": "each channel or feature moved",
+    }
+    module = "domainbed_icrm.data.transforms"
+    return [TransformEntry(name, f"{module}:{name}", text) for name, text in summaries.items()]

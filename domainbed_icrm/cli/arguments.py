@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from domainbed_icrm.train.job_args import TASKS, JobArgs
 
@@ -47,4 +48,13 @@ def add_resource_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--eval_batch_size", type=whole_number(1), help="affects memory and speed, not results"
+    )
+
+
+def add_continue_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--continue_from",
+        type=Path,
+        metavar="DIR",
+        help="start where the same job, or sweep, ended with fewer --steps",
     )

@@ -7,17 +7,21 @@ from pathlib import Path
 
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import write_text
+from domainbed_icrm.report.select.choice_of_rows import arrange
 from domainbed_icrm.report.select.results import Results, load_results
 from domainbed_icrm.report.select.selection import RULES
 from domainbed_icrm.report.tables import formats
+from domainbed_icrm.report.tables.excerpts import excerpt
+from domainbed_icrm.report.tables.sections import Section, sections, validation_sections
 
 #: format -> its writer, and the copy that DomainBed leaves in the folder
 FORMATS = {
     "text": (formats.as_text, "results.txt"),
     "markdown": (formats.as_markdown, None),
-    "csv": (formats.as_csv, None),
     "latex": (formats.as_latex, "results.tex"),
 }
+#: The flags that shape tables, of which a CSV has none.
+OF_TABLES = ("bold", "table", "columns", "validation")
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +44,15 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="pool a method's jobs even if their code or DomainBed commit differs",
     )
+    parser.add_argument("--rows", nargs="+", default=[], help="show only these, in this order")
+    parser.add_argument(
+        "--rename",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("ROW", "NAME"),
+        help="may be repeated",
+    )
 
 
 def read_results(args: argparse.Namespace, curves: bool = False) -> Results:
@@ -47,13 +60,28 @@ def read_results(args: argparse.Namespace, curves: bool = False) -> Results:
         args.input_dir, args.selection, None, args.pool_code, args.metrics, curves
     )
     tell("warning", results.warnings)
+    if args.rows or args.rename:
+        arrange(results, args.rows, args.rename)
     return results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
-    parser.add_argument("--format", choices=list(FORMATS), help="default: text")
+    parser.add_argument("--format", choices=[*FORMATS, "csv", "tabular"], help="default: text")
     parser.add_argument("--latex", action="store_true", help="the same as --format latex")
+    parser.add_argument(
+        "--table", nargs="+", default=[], metavar="WORD", help="only tables with these in the title"
+    )
+    parser.add_argument("--columns", nargs="+", default=[], help="only these, by their headings")
+    parser.add_argument(
+        "--bold", action="store_true", help="mark the best, and those that cannot be told from it"
+    )
+    parser.add_argument(
+        "--validation", action="store_true", help="show validation scores, and no test figure"
+    )
+    parser.add_argument(
+        "--paired", nargs=2, metavar=("A", "B"), help="only the interval of row A minus row B"
+    )
     parser.add_argument("--auto_lr", action="store_true", help=argparse.SUPPRESS)
 
 
@@ -65,18 +93,55 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.latex and args.format not in (None, "latex"):
         raise UserError(f"--latex and --format {args.format} disagree. Give one of them.")
-    write, copy = FORMATS["latex" if args.latex else args.format or "text"]
+    kind = "latex" if args.latex else args.format or "text"
+    shaping = [f"--{flag}" for flag in OF_TABLES if getattr(args, flag)]
+    if args.paired and (shaping or kind != "text"):
+        raise UserError(f"--paired prints a sentence, so leave out {[*shaping, '--format'][0]}.")
+    if shaping and kind == "csv":
+        raise UserError(f"{shaping[0]} shapes tables, and the CSV is one list of all figures.")
     results = read_results(args)
-    output = write(results)
-    if copy:
-        try:
-            write_text(args.input_dir / copy, output)
-        except (UserError, OSError):
-            tell("warning", [f"Cannot write {args.input_dir / copy}; the tables are only printed."])
-    sys.stdout.write(output)
-    if args.format == "csv":
+    if args.paired:
+        from domainbed_icrm.report.tables.gains import paired  # Loads scipy.
+
+        print(*map(formats.printable, paired(results, *args.paired)), sep="\n")
+    elif kind == "csv":
+        sys.stdout.write(formats.as_csv(results))
         tell("note", formats.csv_remarks(results))
+    elif kind == "tabular":
+        _print_one(_shaped(results, args))
+    else:
+        write, copy = FORMATS[kind]
+        output = write(results, _shaped(results, args))
+        if copy and not (shaping or args.rows or args.rename):  # The copy is of the whole.
+            _leave_a_copy(args.input_dir / copy, output)
+        sys.stdout.write(output)
     return 0
+
+
+def _shaped(results: Results, args: argparse.Namespace) -> list[Section]:
+    shown = validation_sections(results) if args.validation else sections(results)
+    if args.table or args.columns or args.validation:
+        shown = excerpt(shown, args.table, args.columns)
+    if args.bold:
+        from domainbed_icrm.report.tables.bold import embolden  # Loads scipy.
+
+        for table in (table for section in shown for table in section.tables):
+            embolden(table)
+    return shown
+
+
+def _print_one(shown: list[Section]) -> None:
+    table, *others = (table for section in shown for table in section.tables)
+    sys.stdout.write(formats.as_tabular(table))
+    more = [f"This is the first of {len(others) + 1} tables; --table chooses another."]
+    tell("note", [*table.footnotes(), *shown[0].notes, *more * bool(others)])
+
+
+def _leave_a_copy(path: Path, output: str) -> None:
+    try:
+        write_text(path, output)
+    except (UserError, OSError):
+        tell("warning", [f"Cannot write {path}; the tables are only printed."])
 
 
 def tell(kind: str, messages: Sequence[str]) -> None:

@@ -22,6 +22,7 @@ EXTRAS = {
     "ray": "ray",
     "slurm": "submitit",
     "tensorboard": "tensorboard",
+    "wandb": "wandb",
     "parquet": "pyarrow",
     "coco": "pycocotools",
     "corruptions": "imagecorruptions",

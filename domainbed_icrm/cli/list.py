@@ -38,7 +38,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _patterns(kind: Kind) -> list[tuple[str, str]]:
     if kind == "backbone":
-        return [("<timm name>", "any timm model, such as resnet18.a1_in1k")]
+        return [
+            ("<timm name>", "any timm model, such as resnet18.a1_in1k"),
+            ("<owner>/<model>", "a Hugging Face encoder, such as facebook/dinov2-small"),
+        ]
     if kind != "algorithm":
         return []
     refused = [n for n in registry.host_entries(kind) if registry.algorithm(n).not_wrappable]

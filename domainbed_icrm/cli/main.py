@@ -62,7 +62,13 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         raise UserError(f"Unknown command {name!r}.{nearest(name, COMMANDS)} See --help.")
     parser = parser_of(name)
-    args, unknown = parser.parse_known_args(expand_abbreviations(name, rest))
+    rest = expand_abbreviations(name, rest)
+    args, unknown = parser.parse_known_args(rest)
+    if getattr(args, "config", None):  # The command line has the last word.
+        from domainbed_icrm.cli.config_file import flags_in
+
+        file = [*flags_in(args.config, parser), f"--config={args.config}"]
+        args, unknown = parser.parse_known_args([*file, *rest])
     if unknown:
         from domainbed_icrm.host.domainbed.fork_flags import fork_flags_among, refusal
 

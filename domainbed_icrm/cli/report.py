@@ -12,6 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data_dir", help="the data for attention and the probe (default: each job's own)"
     )
+    parser.add_argument(
+        "--column", action="store_true", help="draw the figures at the width of a paper's column"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -19,6 +22,8 @@ def run(args: argparse.Namespace) -> int:
     from domainbed_icrm.report.page import write_report  # Loads matplotlib.
 
     folder = args.output_dir or args.input_dir / "report"
-    page = write_report(results, folder, args.data_dir, lambda note: tell("note", [note]))
+    page = write_report(
+        results, folder, args.data_dir, lambda note: tell("note", [note]), args.column
+    )
     print(f"Report: {page}")
     return 0

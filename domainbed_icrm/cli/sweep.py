@@ -14,6 +14,7 @@ from domainbed_icrm.algorithms import BASELINE, FLAGSHIP
 from domainbed_icrm.catalogue import hparams, registry
 from domainbed_icrm.catalogue.registry import Kind
 from domainbed_icrm.cli.arguments import (
+    add_continue_flag,
     add_experiment_flags,
     add_resource_flags,
     gpu_count,
@@ -23,7 +24,9 @@ from domainbed_icrm.entries import LauncherEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import write_error
 from domainbed_icrm.jobs import sweep_plan, sweep_status
+from domainbed_icrm.jobs.continuing import earlier_jobs
 from domainbed_icrm.jobs.folder import JobBusyError, State
+from domainbed_icrm.jobs.grid import points_of
 from domainbed_icrm.jobs.launchers.options import LaunchOptions
 from domainbed_icrm.jobs.memory import memory_by_job
 from domainbed_icrm.jobs.rehearsal import rehearse
@@ -41,8 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--algorithms", nargs="+", help=f"default: DomainBed's, or {BASELINE} and {FLAGSHIP}"
     )
     add_experiment_flags(parser)
+    parser.add_argument("--grid", help="""JSON, such as '{"lr": [0.001, 0.01]}': a row for each""")
+    parser.add_argument("--config", type=Path, help="a TOML file whose keys are these flags")
+    add_continue_flag(parser)
     parser.add_argument("--n_hparams_from", type=whole_number(0), default=0)
-    parser.add_argument("--n_hparams", type=whole_number(1), help="default: 20")
+    parser.add_argument("--n_hparams", type=whole_number(1), help="default: 20; with --grid, 1")
     parser.add_argument("--n_trials", type=whole_number(1), default=3)
     parser.add_argument("--output_dir", type=Path, default=Path("sweep_output"))
     parser.add_argument("--seed", type=int, default=0, help="unused, as in DomainBed")
@@ -104,6 +110,10 @@ def run(args: argparse.Namespace) -> int:
     chosen = [job for job, state in zip(jobs, states, strict=True) if state in wanted]
     if deleting:
         chosen = [job for job in chosen if job.folder.path.is_dir()]
+    own_flags: list[list[str]] = [[] for _ in chosen]
+    if args.continue_from and not deleting:
+        earlier = earlier_jobs([job.args for job in chosen], args.continue_from)
+        own_flags = [[f"--continue_from={folder.path}"] for folder in earlier]
     verb = "delete" if deleting else "launch"
     print(f"{'Would' if args.dry_run else 'About to'} {verb} {len(chosen)} jobs.")
     if args.dry_run or (chosen and not args.skip_confirmation and not _confirmed()):
@@ -122,7 +132,7 @@ def run(args: argparse.Namespace) -> int:
                 job.folder.path.mkdir(exist_ok=True)
             except OSError as error:
                 raise write_error(job.folder.path, error) from error
-        _launch(launcher, chosen, options, args)
+        _launch(launcher, chosen, own_flags, options, args)
     if not launcher.waits:
         print(f"Handed {len(chosen)} jobs to the launcher {launcher.name}.")
         return 0
@@ -133,6 +143,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _plan(args: argparse.Namespace) -> Sweep:
     text, n_hparams = args.hparams, args.n_hparams or 20
+    if args.grid:  # Random draws would hide what the grid changes.
+        n_hparams = args.n_hparams or args.n_hparams_from + 1
     datasets, algorithms = args.datasets, args.algorithms
     if args.data_dir is None and datasets is None:
         chosen = hparams.parse(text)
@@ -158,6 +170,7 @@ def _plan(args: argparse.Namespace) -> Sweep:
         task=args.task,
         holdout_fraction=args.holdout_fraction,
         single_test_envs=args.single_test_envs,
+        points=points_of(args.grid, hparams.parse(text)),
     )
 
 
@@ -202,7 +215,11 @@ def _confirmed() -> bool:
 
 
 def _launch(
-    launcher: LauncherEntry, jobs: Sequence[Job], options: LaunchOptions, args: argparse.Namespace
+    launcher: LauncherEntry,
+    jobs: Sequence[Job],
+    own_flags: Sequence[list[str]],
+    options: LaunchOptions,
+    args: argparse.Namespace,
 ) -> None:
     passed_on = {
         "device": None if args.device == "auto" else args.device,
@@ -211,7 +228,10 @@ def _launch(
         "threads": args.threads_per_job,
     }
     extra = [f"--{name}={value}" for name, value in passed_on.items() if value is not None]
-    commands = [job.command(extra, max(1, int(args.gpus_per_job or 1))) for job in jobs]
+    commands = [
+        job.command(extra + own, max(1, int(args.gpus_per_job or 1)))
+        for job, own in zip(jobs, own_flags, strict=True)
+    ]
     launch = launcher.load()
     sys.stdout.flush()
     if "options" in inspect.signature(launch).parameters:

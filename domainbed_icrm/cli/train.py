@@ -4,7 +4,13 @@ import argparse
 import sys
 
 from domainbed_icrm.catalogue import hparams
-from domainbed_icrm.cli.arguments import add_experiment_flags, add_resource_flags, whole_number
+from domainbed_icrm.cli.arguments import (
+    add_continue_flag,
+    add_experiment_flags,
+    add_resource_flags,
+    whole_number,
+)
+from domainbed_icrm.jobs.continuing import begin_from
 from domainbed_icrm.jobs.folder import BUSY, JobBusyError
 from domainbed_icrm.train.job_args import JobArgs
 from domainbed_icrm.train.process import share_compiled_code, starting_up
@@ -24,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--skip_model_save", action="store_true")
     parser.add_argument("--save_model_every_checkpoint", action="store_true")
     add_resource_flags(parser)
+    add_continue_flag(parser)
     parser.add_argument("--threads", type=whole_number(1, 4096), help="CPU threads for torch")
     parser.add_argument(
         "--in_sweep", action="store_true", help="record bad input as a failure in the job's folder"
@@ -40,6 +47,8 @@ def run(args: argparse.Namespace) -> int:
 
     resources = Resources(args.device, args.threads, args.workers, args.eval_batch_size)
     try:
+        if args.continue_from:
+            begin_from(args.continue_from, job)
         return run_job(job, resources, args.in_sweep)
     except JobBusyError as error:
         print(f"error: {error}", file=sys.stderr)

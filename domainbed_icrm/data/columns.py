@@ -43,6 +43,12 @@ class Columns(Reader):
     def width(self) -> int:
         return sum(map(_width, self.columns.values()))
 
+    @property
+    def measured(self) -> list[bool]:
+        """Which inputs are numbers, not marks of a category or a gap."""
+        in_order = (about for _, about in sorted(self.columns.items()))
+        return ["mean" in about and not i for about in in_order for i in range(_width(about))]
+
     def is_one(self, x: Any) -> bool:
         one_dict = isinstance(x, Mapping) and not any(map(np.ndim, x.values()))
         return one_dict or isinstance(x, pd.Series) or (np.ndim(x) == 1 and not _are_dicts(x))

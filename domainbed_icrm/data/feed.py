@@ -12,6 +12,7 @@ from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.sampling import Draw, class_weights
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.data.transfer import to_device
+from domainbed_icrm.data.variety import varied
 
 #: A step leaves the processor's caches cold, which doubles the cost of loading a small batch.
 #: So in-memory data is loaded for several steps in a row, up to these limits.
@@ -23,6 +24,8 @@ class Feed:
     """A minibatch from each sampled environment. A subclass overrides `rows` or `minibatches`."""
 
     pooled: ClassVar[bool] = False
+    #: False if a minibatch must not hold an example twice.
+    repeats: ClassVar[bool] = True
 
     splits: Sequence[Split]
     seed: int
@@ -37,6 +40,11 @@ class Feed:
     device: torch.device | None = None
     #: Picks this process's part of a step's draws.
     deal: Callable[[list[Draw]], list[Draw]] = list
+    #: `context_variety`, and the length of the sequences that it varies; 0 is a whole minibatch.
+    variety: float = 0.0
+    sequence_length: int = 0
+    #: `env_augmentation`: from inputs, and a seed for each, to new inputs.
+    transform: Callable[[torch.Tensor, np.ndarray], torch.Tensor] | None = None
 
     def __post_init__(self) -> None:
         self.envs_per_step = min(self.envs_per_step or len(self.splits), len(self.splits))
@@ -50,7 +58,14 @@ class Feed:
         self._loaded: dict[int, Batch] = {}
 
     def draw(self, step: int) -> list[Draw]:
-        return self.minibatches(np.random.default_rng([self.seed, step, self.stream]))
+        rng = np.random.default_rng([self.seed, step, self.stream])
+        draws = self.minibatches(rng)
+        if not (self.variety or self.transform):
+            return draws
+        return [
+            varied(d, self.splits, self.variety, self.sequence_length or len(d), self.repeats, rng)
+            for d in draws
+        ]
 
     def minibatches(self, rng: np.random.Generator) -> list[Draw]:
         """One for each sampled environment, in the order of `splits`."""
@@ -109,6 +124,10 @@ class Feed:
         def result() -> Batch:
             inputs = pending(), torch.from_numpy(self._labels[places])
             x, y = (to_device(tensor, self.device) for tensor in inputs)
+            if self.transform:
+                x = self.transform(
+                    x, np.concatenate([d.shifts for d in own if d.shifts is not None])
+                )
             return Batch(x, y, sizes, self.pooled, sum(sizes) / sum(map(len, whole)))
 
         return result
@@ -116,6 +135,8 @@ class Feed:
 
 class DistinctFeed(Feed):
     """For context that carries labels, where a repeat would give its answer away."""
+
+    repeats = False
 
     def rows(self, split: int, rng: np.random.Generator) -> np.ndarray:
         return self.distinct_rows(split, rng)

@@ -16,12 +16,15 @@ class Draw:
     splits: np.ndarray
     rows: np.ndarray
     seeds: np.ndarray
+    #: Examples with equal ones belong to one new environment. The feed fills it in.
+    shifts: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, mask: np.ndarray) -> "Draw":
-        return Draw(self.splits[mask], self.rows[mask], self.seeds[mask])
+        shifts = None if self.shifts is None else self.shifts[mask]
+        return Draw(self.splits[mask], self.rows[mask], self.seeds[mask], shifts)
 
 
 def class_weights(split: Split) -> np.ndarray:

@@ -61,6 +61,11 @@ class JobFolder:
         return self.path / "resume.pt"
 
     @property
+    def end_point(self) -> Path:
+        """The last resume point, from which a longer job can start."""
+        return self.path / "end.pt"
+
+    @property
     def out_log(self) -> Path:
         return self.path / "out.txt"
 

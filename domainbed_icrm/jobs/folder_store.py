@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ from domainbed_icrm.train import checkpoints
 from domainbed_icrm.train.loop import Progress
 from domainbed_icrm.train.recording import summary
 from domainbed_icrm.train.training import Training
+
+#: A larger resume point is kept only on request: a sweep has thousands.
+SMALL_BYTES = 2**26
 
 Files = dict[Path, dict[str, Any]]
 
@@ -97,7 +101,13 @@ class FolderStore:
             contents = checkpoints.model_file(training.algorithm, training.source, progress.record)
             checkpoints.save(self.folder.last_model, checkpoints.on_cpu(contents))
         write_text(self.folder.done, "done")
-        self.folder.resume_point.unlink(missing_ok=True)
+        point, keep = self.folder.resume_point, training.settings.keep_optimizer
+        with suppress(FileNotFoundError):  # Another launch may have tidied up.
+            if keep is None:
+                keep = not training.args.skip_model_save and point.stat().st_size <= SMALL_BYTES
+            if keep and training.settings.lr_schedule == "constant":
+                point.replace(self.folder.end_point)
+        point.unlink(missing_ok=True)
 
     def _resume_point(self) -> dict[str, Any]:
         path = self.folder.resume_point

@@ -25,7 +25,7 @@ def memory_by_job(jobs: Sequence[Job]) -> list[Footprint | None]:
     alike = defaultdict(list)
     for number, job in enumerate(jobs):
         args = job.train_args
-        alike[args["dataset"], args["algorithm"], len(args["test_envs"])].append(number)
+        alike[job.kind, len(args["test_envs"])].append(number)
     found: dict[int, Footprint] = {}
     for numbers in tqdm(alike.values(), "Estimating memory", delay=2, disable=None, leave=False):
         with suppress(Exception), starting_up():  # A fault is for the job to report.

@@ -16,8 +16,6 @@ from domainbed_icrm.train.process import starting_up
 if TYPE_CHECKING:
     from domainbed_icrm.train.training import Training
 
-Pair = tuple[str, str]
-
 
 def rehearse(to_run: Sequence[Job], done: Sequence[Job], must_build: bool) -> None:
     """With `must_build`, bad data or missing weights are an error: the jobs will run here."""
@@ -27,58 +25,66 @@ def rehearse(to_run: Sequence[Job], done: Sequence[Job], must_build: bool) -> No
 
     finished = defaultdict(list)
     for job in done:
-        finished[_pair(job)].append(job.folder)
-    needed = {_pair(job) for job in to_run} if must_build else set()
+        finished[job.kind].append(job.folder)
+    needed: set[tuple[str, ...]] = {job.kind for job in to_run} if must_build else set()
     # A finished job comes last, so that it is the one to be built and compared.
     examples = list(one_of_each([*to_run, *done]))
-    built = [job for job in examples if _pair(job) in needed or _pair(job) in finished]
+    built = [job for job in examples if job.kind in needed or job.kind in finished]
     budgets: dict[tuple[object, ...], dict[str, Budget]] = defaultdict(dict)
     reasons = {}
     for job, training, own_data in _built(built, needed):
-        dataset, algorithm = _pair(job)
+        dataset, algorithm, text = job.kind
         # Another draw or test environment has another batch, whatever the algorithm.
-        alike = (dataset, job.args.hparams_seed, job.args.trial_seed, *(job.args.test_envs or ()))
-        budgets[alike][algorithm], reasons[_pair(job)] = training.budget, training.unused
-        for folder in finished[_pair(job)]:
+        alike = (
+            dataset,
+            text,
+            job.args.hparams_seed,
+            job.args.trial_seed,
+            *(job.args.test_envs or ()),
+        )
+        budgets[alike][algorithm], reasons[job.kind] = training.budget, training.unused
+        for folder in finished[job.kind]:
             record, same_seed = folder.last_record(), own_data and folder == job.folder
             refuse_other_data(
                 folder, record, training.source, "Choose another --output_dir.", same_seed
             )
-        if finished[_pair(job)]:
+        if finished[job.kind]:
             warn_of_other_code(job.folder, job.folder.last_record(), training.origin)
     for (where, *_), by_algorithm in budgets.items():
         for difference in budget_differences(by_algorithm):
             notices.note(f"On {where}, the algorithms differ {difference}")
-    each = [reasons[_pair(job)] if _pair(job) in reasons else _undeclared(job) for job in examples]
+    each = [reasons[job.kind] if job.kind in reasons else _undeclared(job) for job in examples]
     for name, reason in each[0].items() if each else ():
         if all(name in others for others in each):
             notices.warn(unused.sentence(name, reason, "any job of this sweep"))
 
 
-def _pair(job: Job) -> Pair:
-    return job.train_args["dataset"], job.train_args["algorithm"]
-
-
-def _built(jobs: Sequence[Job], needed: set[Pair]) -> Iterator[tuple[Job, "Training", bool]]:
+def _built(
+    jobs: Sequence[Job], needed: set[tuple[str, ...]]
+) -> Iterator[tuple[Job, "Training", bool]]:
     """Each job that builds, and whether its dataset was loaded for it rather than reused."""
     import torch
 
     from domainbed_icrm.train.training import Training
 
-    loaded, data = "", None
-    for job in sorted(jobs, key=lambda job: _pair(job)[0]):
-        own_data = _pair(job)[0] != loaded
+    loaded, data = ("", ""), None
+    for job in sorted(jobs, key=_data_of):
+        own_data = _data_of(job) != loaded
         try:
             with starting_up():
                 training = Training(job.args, torch.device("cpu"), data=None if own_data else data)
         except UserError:
-            if _pair(job) in needed:
+            if job.kind in needed:
                 raise
         except Exception:  # A crash belongs in that job's log, and the other jobs can run.
             continue
         else:
-            loaded, data = _pair(job)[0], training.source
+            loaded, data = _data_of(job), training.source
             yield job, training, own_data
+
+
+def _data_of(job: Job) -> tuple[str, str]:
+    return job.kind[0], job.kind[2]
 
 
 def _undeclared(job: Job) -> dict[str, str]:

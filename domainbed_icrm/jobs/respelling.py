@@ -24,21 +24,25 @@ def in_their_earlier_folders(jobs: Sequence[Job], output_dir: Path) -> list[Job]
     known = {*sweep_plan.planned(output_dir), *(path.name for path in subfolders(output_dir))}
     new = {job.folder.path.name for job in jobs if not job.folder.has_started()}
     strangers = known - {job.folder.path.name for job in jobs} if new else set()
-    by_dataset = {job.train_args["dataset"]: job for job in jobs}
+    asked = {(job.kind[0], job.kind[2]): job for job in jobs}
+    datasets = {dataset for dataset, _ in asked}
     spellings: dict[tuple[Any, ...], list[JobFolder]] = {}
     for folder in (JobFolder(output_dir / name) for name in sorted(strangers)):
-        if (stored := folder.stored_args()).get("dataset") in by_dataset:
+        if (stored := folder.stored_args()).get("dataset") in datasets:
             key = (stored["dataset"], *map(stored.get, SPELT))
             spellings.setdefault(key, []).append(folder)
-    same = [
-        key for key, folders in spellings.items() if _means_the_same(by_dataset[key[0]], folders)
-    ]
+    same = {
+        kind: [
+            k[1:] for k, own in spellings.items() if k[0] == kind[0] and _means_the_same(job, own)
+        ]
+        for kind, job in asked.items()
+    }
 
     def placed(job: Job) -> Job:
         names = [
             folder_name(_respelt(job.train_args, *spelling))
-            for dataset, *spelling in same
-            if dataset == job.train_args["dataset"] and job.folder.path.name in new
+            for spelling in same[job.kind[0], job.kind[2]]
+            if job.folder.path.name in new
         ]
         folders = [JobFolder(output_dir / name) for name in names if name in strangers]
         if not folders:

@@ -16,6 +16,11 @@ def refuse_other_arguments(folder: JobFolder, args: JobArgs) -> None:
     differing = args.differences(stored)
     if args.dataset_entry.fixed_split:
         differing = [name for name in differing if name != "test_envs"]
+    if differing == ["steps"]:
+        raise UserError(
+            f"{folder.path} holds a job with another steps. Choose another --output_dir; with "
+            "--continue_from, a longer job starts where a finished one ended."
+        )
     if differing:
         raise UserError(
             f"{folder.path} holds a job with another {' and '.join(differing)}. "

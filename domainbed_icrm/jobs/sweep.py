@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from typing import Any
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.jobs.grid import texts_by_algorithm
 from domainbed_icrm.seeding import seed_hash
+from domainbed_icrm.settings import Hparams
 from domainbed_icrm.train.job_args import JobArgs
 
 MAX_JOBS = 200_000
@@ -30,6 +33,11 @@ class Job:
     def args(self) -> JobArgs:
         test_envs = self.train_args["test_envs"] or None
         return JobArgs.from_mapping(self.train_args | {"test_envs": test_envs})
+
+    @property
+    def kind(self) -> tuple[str, str, str]:
+        args = self.train_args
+        return args["dataset"], args["algorithm"], args.get("hparams", "")
 
     def command(self, extra: Sequence[str] = (), processes: int = 1) -> str:
         words = [sys.executable]
@@ -69,27 +77,41 @@ class Sweep:
     task: str
     holdout_fraction: float
     single_test_envs: bool
+    #: Of `--grid`: values on top of `hparams`.
+    points: Sequence[Hparams] = ()
 
     def jobs(self) -> list[Job]:
         """In the host's order."""
-        test_sets = {dataset: self._test_sets(dataset) for dataset in self.datasets}
-        per_set = len(self.algorithms) * len(self.draws) * self.n_trials
-        if (count := per_set * sum(map(len, test_sets.values()))) > MAX_JOBS:
+        test_sets = cache(self._test_sets)
+        cells = [
+            (dataset, algorithm, text, test_sets(dataset, text))
+            for dataset in self.datasets
+            for algorithm, texts in texts_by_algorithm(
+                self.hparams, self.points, self.algorithms, dataset
+            ).items()
+            for text in texts
+        ]
+        if (count := len(self.draws) * self.n_trials * sum(len(c[3]) for c in cells)) > MAX_JOBS:
             raise UserError(
                 f"This sweep has {count:,} jobs; the limit is {MAX_JOBS:,}. "
                 "Name fewer algorithms or datasets, or add --single_test_envs."
             )
         return [
-            self._job(dataset, algorithm, test_envs, draw, trial)
+            self._job(dataset, algorithm, text, test_envs, draw, trial)
             for trial in range(self.n_trials)
-            for dataset in self.datasets
-            for algorithm in self.algorithms
-            for test_envs in test_sets[dataset]
+            for dataset, algorithm, text, tested in cells
+            for test_envs in tested
             for draw in self.draws
         ]
 
     def _job(
-        self, dataset: str, algorithm: str, test_envs: list[int], draw: int, trial: int
+        self,
+        dataset: str,
+        algorithm: str,
+        text: str | None,
+        test_envs: list[int],
+        draw: int,
+        trial: int,
     ) -> Job:
         train_args = {
             "dataset": dataset,
@@ -102,11 +124,11 @@ class Sweep:
             "trial_seed": trial,
             "seed": seed_hash(dataset, algorithm, test_envs, draw, trial),
         }
-        optional = {"steps": self.steps, "hparams": self.hparams}
+        optional = {"steps": self.steps, "hparams": text}
         train_args |= {name: value for name, value in optional.items() if value is not None}
         return Job(train_args, JobFolder(self.output_dir / folder_name(train_args)))
 
-    def _test_sets(self, dataset: str) -> list[list[int]]:
+    def _test_sets(self, dataset: str, text: str | None) -> list[list[int]]:
         """A fixed split has one, which is empty: the dataset names its own."""
         entry = registry.dataset(dataset)
         if entry.fixed_split:
@@ -115,7 +137,7 @@ class Sweep:
         if entry.fixed_split is None or not names:
             from domainbed_icrm.train.job_data import load_dataset
 
-            args = JobArgs(self.data_dir, dataset, self.algorithms[0], hparams=self.hparams)
+            args = JobArgs(self.data_dir, dataset, self.algorithms[0], hparams=text)
             loaded = load_dataset(args, args.resolve_hparams())
             if loaded.fixed_split:
                 return [[]]
@@ -134,5 +156,5 @@ def folder_name(train_args: dict[str, Any]) -> str:
 
 
 def one_of_each(jobs: Sequence[Job]) -> Iterator[Job]:
-    """One job for each pair of dataset and algorithm."""
-    return iter({(j.train_args["dataset"], j.train_args["algorithm"]): j for j in jobs}.values())
+    """One job for each dataset, algorithm and point of the grid."""
+    return iter({job.kind: job for job in jobs}.values())

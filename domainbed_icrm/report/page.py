@@ -64,7 +64,11 @@ class _Gallery:
 
 
 def write_report(
-    results: Results, folder: Path, data_dir: str | None, tell: Callable[[str], None]
+    results: Results,
+    folder: Path,
+    data_dir: str | None,
+    tell: Callable[[str], None],
+    column: bool = False,
 ) -> Path:
     """Returns the page. Figures and gains follow each experiment's first rule."""
     try:
@@ -75,7 +79,7 @@ def write_report(
     parts: list[dict[str, Any]] = [{"section": section} for section in sections(results)]
     for part, experiment in zip(parts, results.experiments, strict=False):
         scored = results.of(experiment)
-        with look():
+        with look(column):
             plates = chain(record_plates(scored[0]), model_plates(scored[0], data_dir))
             part["figures"] = [gallery.add(plate, experiment.label) for plate in plates]
         part["rule"] = RULES[scored[0].rule]
@@ -102,7 +106,7 @@ def write_report(
 
 def _origins(scores: Scores) -> list[tuple[Any, ...]]:
     return [
-        (row.label, *chosen_jobs(scores, row), rerun_commands(scores, row))
+        (row.row.shown(), *chosen_jobs(scores, row), rerun_commands(scores, row))
         for row in scores.rows
         if row.choices
     ]

@@ -43,7 +43,7 @@ def measure(algorithm: Any, splits: Sequence[Split], examples: float, hparams: H
         "frozen_bn": not any(layer.training for layer in layers) if layers else None,
         "frozen_backbone": hasattr(network, "over_frozen_encoder")
         or not any(p.requires_grad for p in network.parameters()),
-        "augmentation": _is_augmented(splits[0]),
+        "augmentation": _is_augmented(splits[0]) or bool(hparams.get("env_augmentation")),
     }
 
 

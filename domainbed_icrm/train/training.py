@@ -15,6 +15,7 @@ from domainbed_icrm.data.contents import first_non_finite
 from domainbed_icrm.data.environment import NON_FINITE, non_finite
 from domainbed_icrm.data.feed import Feed
 from domainbed_icrm.data.loading import Loader
+from domainbed_icrm.data.new_environments import NewEnvironments
 from domainbed_icrm.data.sampling import shard
 from domainbed_icrm.errors import UserError, out_of_memory_means
 from domainbed_icrm.methods.base import Method
@@ -178,7 +179,7 @@ class Training:
         common: dict[str, Any] = {"seed": self.args.seed, "batch_size": int(settings.batch_size)}
         common |= {"envs_per_step": settings.envs_per_step, "n_steps": self.n_steps}
         common |= {"loader": self.loader, "device": self.device}
-        labelled = {"class_balanced": settings.class_balanced}
+        labelled: dict[str, Any] = {"class_balanced": settings.class_balanced}
         feed_class, splits = (
             registry.find("feed", self.entry.sampling).load(),
             self.data.parts("train", "in"),
@@ -187,6 +188,15 @@ class Training:
             feed_class(splits, stream=n, **common, **labelled)
             for n in range(self.trainer.n_batches)
         ]
+        transform = None
+        if strength := settings.env_augmentation:
+            with leaving_no_trace():
+                transform = NewEnvironments(
+                    settings.env_transforms, strength, self.data.dataset, splits, self.device
+                )
+        for feed in feeds:
+            feed.transform, feed.variety = transform, settings.context_variety
+            feed.sequence_length = self.method.sequence_length * (self.method.sequence_length > 1)
         if group.size > 1:
             unit = self.method.sequence_length
             feeds[0].deal = partial(shard, unit=unit, rank=group.rank, n_ranks=group.size)

@@ -1,14 +1,21 @@
 """Figures that compare ways of adapting: along a stream, by calibration, and by cost."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from domainbed_icrm.report.figures.drawing import add_legend, legend_name, name, style
+from domainbed_icrm.report.figures.drawing import (
+    COLUMN_WIDTH,
+    add_legend,
+    in_a_column,
+    legend_name,
+    name,
+    panels,
+    style,
+    tiles,
+)
 from domainbed_icrm.report.select.scores import RowScores, Scores, estimate
 from domainbed_icrm.report.tables.scenarios import scenario_of
 
@@ -28,15 +35,6 @@ def _summed(row: RowScores, field: str) -> np.ndarray | None:
     return np.sum(tables, 0) if whole else None
 
 
-def _styles(scores: Scores, rows: Sequence[RowScores]) -> dict[tuple[Any, ...], dict[str, Any]]:
-    """A method looks the same in each scenario."""
-    return {_method(row): style(scores, row) for row in reversed([*usual_rows(scores), *rows])}
-
-
-def _method(row: RowScores) -> tuple[Any, ...]:
-    return row.row.setup.method._replace(scenario=None), row.row.setup.asked
-
-
 def along_the_stream(scores: Scores) -> Figure | None:
     rows = [
         (row, sums) for row in scores.rows if (sums := _summed(row, "along_stream")) is not None
@@ -44,17 +42,16 @@ def along_the_stream(scores: Scores) -> Figure | None:
     if not rows:
         return None
     scenarios = list(dict.fromkeys(scenario_of(row) for row, _ in rows))
-    styles, legend = _styles(scores, [row for row, _ in rows]), {}
-    figure = Figure(figsize=(4.4 * len(scenarios), 3.6))
-    panels = figure.subplots(1, len(scenarios), squeeze=False, sharey=True)[0]
+    legend = {}
+    figure, every = panels(len(scenarios), 4.4 * len(scenarios), 3.6, sharey=True)
     for row, (counts, right) in rows:
         (parts,) = counts.nonzero()
-        axes, its_style = panels[scenarios.index(scenario_of(row))], styles[_method(row)]
+        axes, its_style = every[scenarios.index(scenario_of(row))], style(scores, row)
         axes.plot(
             100 * (parts + 0.5) / len(counts), 100 * right[parts] / counts[parts], **its_style
         )
         legend[legend_name(row).replace(f" ({scenario_of(row)})", "")] = its_style
-    for axes, scenario in zip(panels, scenarios, strict=True):
+    for axes, scenario in zip(every, scenarios, strict=True):
         axes.set(title=name(scenario), xlabel="Share of the stream (%)", ylabel="Accuracy (%)")
         axes.grid()
     add_legend(figure, list(legend.items()))
@@ -67,10 +64,11 @@ def reliability(scores: Scores) -> Figure | None:
     ]
     if not (rows := rows[:MAX_DIAGRAMS]):
         return None
-    across = math.ceil(len(rows) / (down := math.ceil(len(rows) / 4)))
-    figure = Figure(figsize=(0.5 + 2.1 * across, 0.3 + 2.3 * down))
-    panels = figure.subplots(down, across, squeeze=False, sharex=True, sharey=True).ravel()
-    for axes, (row, (counts, confidence, right)) in zip(panels, rows, strict=False):
+    down, across = tiles(len(rows))
+    size = (0.5 + 2.1 * across, 0.3 + 2.3 * down)
+    figure = Figure(figsize=(COLUMN_WIDTH, 0.4 + 2.9 * down / across) if in_a_column() else size)
+    every = figure.subplots(down, across, squeeze=False, sharex=True, sharey=True).ravel()
+    for axes, (row, (counts, confidence, right)) in zip(every, rows, strict=False):
         shares, shown = counts / counts.sum(), counts >= MIN_BIN_SHARE * counts.sum()
         axes.bar(
             100 * (np.arange(len(counts)) + 0.5) / len(counts),
@@ -83,9 +81,9 @@ def reliability(scores: Scores) -> Figure | None:
             *(100 * sums[shown] / counts[shown] for sums in (confidence, right)),
             **style(scores, row),
         )
-        axes.text(4, 92, f"ECE {100 * np.abs(confidence - right).sum() / counts.sum():.1f}")
+        axes.text(4, 88, f"ECE {100 * np.abs(confidence - right).sum() / counts.sum():.1f}")
         axes.set(title=name(legend_name(row), 24), xlim=(0, 100), ylim=(0, 102))
-    for axes in panels[len(rows) :]:
+    for axes in every[len(rows) :]:
         axes.set_axis_off()
     figure.supxlabel("Confidence (%)", fontsize="medium")
     figure.supylabel("Accuracy (%)", fontsize="medium")
@@ -108,10 +106,8 @@ def accuracy_against_cost(scores: Scores) -> Figure | None:
         "Backbone passes per query": lambda c: c["forward_per_query"] + c["backward_per_query"],
         "Peak memory (MB)": lambda cost: cost["peak_bytes"] / 2**20,
     }
-    figure = Figure(figsize=(8.4, 3.2))
-    for axes, (title, read) in zip(
-        figure.subplots(1, 3, sharey=True), readers.items(), strict=True
-    ):
+    figure, three = panels(3, 8.4, 3.2, sharey=True)
+    for axes, (title, read) in zip(three, readers.items(), strict=True):
         for row in rows:
             mean, error, _ = estimate(row.get("avg").values())
             cost = max(float(np.median([read(cost) for cost in costs_of(row)])), 1e-6)
@@ -123,6 +119,6 @@ def accuracy_against_cost(scores: Scores) -> Figure | None:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
         axes.grid()
-    figure.axes[0].set_ylabel("Average accuracy (%)")
+    figure.supylabel("Average accuracy (%)", fontsize="medium")
     add_legend(figure, [(legend_name(row), style(scores, row) | {"linestyle": ""}) for row in rows])
     return figure

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.report.figures.drawing import COLOURS, look, name
+from domainbed_icrm.report.figures.drawing import COLOURS, COLUMN_WIDTH, in_a_column, look, name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,26 +41,30 @@ def draw_attention(
     weights = every[layer].mean(axis=0) if head is None else every[layer, head]
     inputs = np.concatenate([x.detach().float().cpu().numpy() for x in (context, query[None])])
     pictures = _pictures(inputs, model)
-    order = np.argsort(-weights[:-1], kind="stable")[:MAX_SHOWN]
+    narrow = in_a_column()
+    across, most = (4, 12) if narrow else (_ACROSS, MAX_SHOWN)
+    order = np.argsort(-weights[:-1], kind="stable")[:most]
     predicted = model.class_names[int(model.predict(query[None], context=context).argmax())]
     shades = weights / (weights[:-1].max() or 1)
-    down = math.ceil(len(order) / _ACROSS)
-    with look():
-        figure = Figure(figsize=(9, 0.6 + 0.95 * max(down, 2)))
-        grid = figure.add_gridspec(down, _ACROSS + 1, width_ratios=[2.2] + [1] * _ACROSS)
+    down = math.ceil(len(order) / across)
+    with look(narrow):
+        size = (COLUMN_WIDTH, 0.6 + 0.65 * down) if narrow else (9, 0.6 + 0.95 * max(down, 2))
+        figure = Figure(figsize=size)
+        grid = figure.add_gridspec(down, across + 1, width_ratios=[2.2] + [1] * across)
         axes = figure.add_subplot(grid[:, 0])
         _show(axes, pictures[-1], f"{weights[-1]:.1%} on itself", COLOURS[0])
-        axes.set_title(name(f"Query, predicted: {predicted}", 22))
+        axes.set_title(name(f"Query, predicted: {predicted}", 14 if narrow else 22))
         for place, index in enumerate(order):
-            axes = figure.add_subplot(grid[place // _ACROSS, 1 + place % _ACROSS])
+            axes = figure.add_subplot(grid[place // across, 1 + place % across])
             frame = mpl.colormaps["YlOrRd"](float(shades[index]))
             _show(axes, pictures[index], f"{weights[index]:.1%}", frame)
         heads = "mean over heads" if head is None else f"head {head % every.shape[1]}"
         shown = f"the heaviest {len(order)} of " * (len(order) < len(context))
-        figure.suptitle(
+        title = (
             f"Attention on {shown}{len(context)} context examples "
             f"(layer {layer % len(every)}, {heads}); even weights would be {1 / len(weights):.1%}"
         )
+        figure.suptitle(name(title, 50 if narrow else 200), fontsize="medium" if narrow else None)
     return figure
 
 

@@ -14,6 +14,7 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs.folder import State
 from domainbed_icrm.report.figures import arena, plots
 from domainbed_icrm.report.figures.attention import draw_attention
+from domainbed_icrm.report.figures.drawing import style
 from domainbed_icrm.report.figures.probe import Probe, draw_probes, probe
 from domainbed_icrm.report.select.scores import RowScores, Scores
 from domainbed_icrm.report.select.setups import Method
@@ -48,7 +49,8 @@ def record_plates(scores: Scores) -> Iterator[Plate]:
     if figure := plots.heat_map(scores):
         caption = (
             "Numbers are accuracies, averaged over trials; colour is the change from the first "
-            "column. The hardest environments come first. Methods that ignore context are left "
+            "column, on a scale that compresses large ones. "
+            "The hardest environments come first. Methods that ignore context are left "
             f"out, as is anything past {plots.MAX_HEAT_ENVIRONMENTS} environments or "
             f"{plots.MAX_HEAT_ROWS} methods."
         )
@@ -94,6 +96,7 @@ def record_plates(scores: Scores) -> Iterator[Plate]:
 def model_plates(scores: Scores, data_dir: str | None) -> Iterator[Plate]:
     """Attention and the probe, from the best row of each method that has them."""
     probes: dict[str, Probe] = {}
+    styles = {row.row.shown(): style(scores, row) for row in scores.rows}
     for algorithm in filter(
         _attends, dict.fromkeys(r.row.setup.method.algorithm for r in scores.rows)
     ):
@@ -110,7 +113,9 @@ def model_plates(scores: Scores, data_dir: str | None) -> Iterator[Plate]:
             continue
         yield _attention(model, tests[0], row, source)
         try:
-            probes[row.label] = probe(model, tests if len(tests) > 1 else everything, row.largest)
+            probes[row.row.shown()] = probe(
+                model, tests if len(tests) > 1 else everything, row.largest
+            )
             kind = "test environments" if len(tests) > 1 else "environments, of every role,"
         except UserError as error:
             yield Plate("probe", f"Linear probe: {row.label}", None, str(error))
@@ -121,7 +126,9 @@ def model_plates(scores: Scores, data_dir: str | None) -> Iterator[Plate]:
             f"of each method's first trial. It is scored on {first.n_scored} embeddings whose "
             "queries and contexts share no example with those that it was fitted on."
         )
-        yield Plate("probe", "Linear probe for the environment", draw_probes(probes), caption)
+        yield Plate(
+            "probe", "Linear probe for the environment", draw_probes(probes, styles), caption
+        )
 
 
 def _attends(algorithm: str) -> bool:

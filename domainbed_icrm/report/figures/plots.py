@@ -3,15 +3,26 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.report.figures.arena import usual_rows
-from domainbed_icrm.report.figures.drawing import add_legend, legend_name, name, style
+from domainbed_icrm.report.figures.drawing import (
+    COLUMN_WIDTH,
+    add_legend,
+    in_a_column,
+    legend_name,
+    name,
+    panels,
+    style,
+    tiles,
+)
 from domainbed_icrm.report.read.runs import Checkpoint, Run
 from domainbed_icrm.report.select.scores import ByTrial, RowScores, Scores, estimate
 from domainbed_icrm.report.tables.cells import marks_of
@@ -37,9 +48,8 @@ def context_curves(scores: Scores) -> Figure | None:
     titles = {"avg": "Average", "worst": "Worst environment"}
     if len(scores.covered) == 1:
         titles = {"avg": name(f"Test environment {scores.names(scores.covered)[0]}")}
-    figure = Figure(figsize=(3.7 * len(titles), 3.4 + 0.08 * min(len(rows), 20)))
-    panels = figure.subplots(1, len(titles), squeeze=False)[0]
-    for axes, (metric, title) in zip(panels, titles.items(), strict=True):
+    figure, both = panels(len(titles), 3.7 * len(titles), 3.4 + 0.08 * min(len(rows), 20))
+    for axes, (metric, title) in zip(both, titles.items(), strict=True):
         for row in rows:
             sizes, its_style = _sizes(row), style(scores, row)
             mean, error, _ = np.array([estimate(row.get(metric, s).values()) for s in sizes]).T
@@ -70,33 +80,45 @@ def heat_map(scores: Scores) -> Figure | None:
     hardest = hardest[:MAX_HEAT_ENVIRONMENTS]
     grids = [grid[hardest] for grid in grids]
     names = [name(n, 24) for n in scores.names(scores.covered[i] for i in hardest)]
-    # One scale, set by the bulk of the cells: a method that collapses would wash out the rest.
     changes = [grid - grid[:, :1] for grid in grids]
-    reach = max(1.0, float(np.percentile(np.abs(np.concatenate([c.ravel() for c in changes])), 90)))
-    across = math.ceil(len(rows) / (down := math.ceil(len(rows) / 4)))
-    line = 0.17 * max(label.count("\n") + 1 for label in names)
-    figure = Figure(figsize=(2.2 + 2.2 * across, down * (1.1 + line * max(len(names), 8))))
-    panels = figure.subplots(down, across, squeeze=False, sharey=True).ravel()
-    for axes, row, grid, change in zip(panels, rows, grids, changes, strict=False):
-        image = axes.imshow(change, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto")
+    scale = _scale(np.concatenate([change.ravel() for change in changes]))
+    down, across = tiles(len(rows))
+    line = (0.125 if in_a_column() else 0.17) * max(label.count("\n") + 1 for label in names)
+    width = COLUMN_WIDTH if in_a_column() else 2.2 + 2.2 * across
+    figure = Figure(figsize=(width, down * (1.1 + line * max(len(names), 8))))
+    every = figure.subplots(down, across, squeeze=False, sharey=True).ravel()
+    room = 5 if in_a_column() and across > 1 else FEW_SIZES
+    for axes, row, grid, change in zip(every, rows, grids, changes, strict=False):
+        image = axes.imshow(change, cmap="RdBu", norm=scale, aspect="auto")
         sizes = _sizes(row)
-        ticks = range(0, len(sizes), math.ceil(len(sizes) / FEW_SIZES))
-        axes.set_xticks(ticks, [str(sizes[i]) for i in ticks])
-        axes.set(title=name(legend_name(row), 26), xlabel="Context size")
+        ticks = range(0, len(sizes), math.ceil(len(sizes) / room))
+        axes.set_xticks(ticks, [str(sizes[i]) for i in ticks], fontsize="small")
+        axes.set(title=name(legend_name(row), 18 if room == 5 else 26), xlabel="Context size")
         for (y, x), accuracy in np.ndenumerate(grid):
-            if len(sizes) <= FEW_SIZES:
-                colour = "white" if abs(change[y, x]) > 0.6 * reach else "black"
+            if len(sizes) <= room:
+                colour = "white" if abs(float(scale(change[y, x])) - 0.5) > 0.3 else "black"
                 text = axes.text(x, y, f"{accuracy:.0f}", ha="center", va="center", color=colour)
                 text.set(fontsize=7, in_layout=False)
-    panels[0].set_yticks(range(len(names)), names, fontsize=7)
-    for axes in panels[::across]:
+    every[0].set_yticks(range(len(names)), names, fontsize=7)
+    for axes in every[::across]:
         axes.tick_params(axis="y", labelsize=7)
-        axes.set_ylabel("Test environment")
-    for axes in panels[len(rows) :]:
+        axes.set_ylabel("" if in_a_column() else "Test environment")
+    for axes in every[len(rows) :]:
         axes.set_axis_off()
-    bar = figure.colorbar(image, ax=panels[:across], extend="both", shrink=0.8, aspect=30)
+    beside, side = (every[-across:], "bottom") if in_a_column() else (every[:across], "right")
+    steps = [step for step in (1, 2, 5, 10, 20, 50) if scale.linthresh / 2 <= step <= scale.vmax]
+    ticks_at = [0, *(sign * step for step in steps[:: 1 + (len(steps) > 3)] for sign in (1, -1))]
+    bar = figure.colorbar(image, ax=beside, location=side, shrink=0.8, aspect=30, pad=0.02)
+    bar.set_ticks(ticks_at, labels=[f"{tick:g}" for tick in ticks_at])
+    bar.minorticks_off()
     bar.set_label("Change (points)")
     return figure
+
+
+def _scale(changes: np.ndarray) -> Any:
+    """Even over the bulk of the cells and logarithmic beyond, so that none is off the scale."""
+    bulk, largest = (max(1.0, float(np.nanpercentile(np.abs(changes), q))) for q in (75, 100))
+    return SymLogNorm(bulk, linscale=0.6, vmin=-largest, vmax=largest)
 
 
 def training_curves(scores: Scores) -> Figure | None:
@@ -112,10 +134,8 @@ def training_curves(scores: Scores) -> Figure | None:
     }
     if not chosen:
         return None
-    figure = Figure(figsize=(8.4, 3.2))
-    for axes, (title, read) in zip(
-        figure.subplots(1, 3, sharex=True), readers.items(), strict=True
-    ):
+    figure, three = panels(3, 8.4, 3.2, sharex=True)
+    for axes, (title, read) in zip(three, readers.items(), strict=True):
         shown: list[float] = []
         for row, runs in chosen:
             steps, values = _mean_curve(runs, read)
@@ -168,8 +188,7 @@ def iid_against_ood(scores: Scores, env: int | None) -> Figure | None:
     rows = [row for row in scores.rows if row.get("hm", env=env)]
     if not rows:
         return None
-    figure = Figure(figsize=(5.0, 4.4))
-    axes = figure.subplots()
+    figure, [axes] = panels(1, 5.0, 4.4)
     entries = []
     for curve in adapter_curves(rows):
         first = curve[0][1]
@@ -197,7 +216,7 @@ def iid_against_ood(scores: Scores, env: int | None) -> Figure | None:
 
 
 def _curve_name(row: RowScores) -> str:
-    method, _, facets = row.label.removesuffix("]").partition(" [")
+    method, _, facets = row.row.shown().removesuffix("]").partition(" [")
     rest = [facet for facet in facets.split(", ") if facet and not facet.startswith("map_lr=")]
     return name(method + f" [{', '.join(rest)}]" * bool(rest) + ", by adapter rate")
 

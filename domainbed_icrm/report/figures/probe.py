@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.report.figures.drawing import COLOURS, add_legend, name
+from domainbed_icrm.report.figures.drawing import add_legend, name, panels
 
 if TYPE_CHECKING:
     from domainbed_icrm.data.environment import Environment
@@ -79,16 +79,12 @@ def _embed(
     return np.concatenate(blocks, axis=1)[:, :EMBEDDINGS]
 
 
-def draw_probes(probes: Mapping[str, Probe]) -> Figure:
+def draw_probes(probes: Mapping[str, Probe], styles: Mapping[str, dict[str, Any]]) -> Figure:
     """One line for each model, all probed on the same environments."""
-    figure = Figure(figsize=(4.6, 3.2))
-    axes = figure.subplots()
+    figure, [axes] = panels(1, 4.6, 3.2)
     entries = []
-    for position, (label, found) in enumerate(probes.items()):
-        line: dict[str, Any] = {
-            "color": COLOURS[position % len(COLOURS)],
-            "marker": "os"[position % 2],
-        }
+    for label, found in probes.items():
+        line = styles[label]
         axes.plot(list(found.accuracy), [100 * a for a in found.accuracy.values()], **line)
         entries.append((name(label), line))
     chance: dict[str, Any] = {"color": "0.4", "linestyle": ":"}

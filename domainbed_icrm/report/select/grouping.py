@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from domainbed_icrm.algorithms import BASELINE
@@ -29,6 +29,14 @@ class Row:
     label: str
     setup: Setup
     runs: list[Run]
+    #: A label, or its start up to a bracket -> what to show in its place
+    renames: Mapping[str, str] = field(default_factory=dict)
+
+    def shown(self, label: str | None = None) -> str:
+        label = label or self.label
+        fits = [old for old in self.renames if f"{label} (".startswith((f"{old} (", f"{old} ["))]
+        old = max(fits, key=len, default="")
+        return self.renames.get(old, "") + label[len(old) :]
 
     def has(self, detail: str) -> bool:
         return any(r.details.get(detail) for run in self.runs for r in [run, *run.more_sizes])

@@ -61,6 +61,11 @@ class RowScores:
     def label(self) -> str:
         return self.row.label
 
+    @property
+    def competes(self) -> bool:
+        """False if it reads labels, so that its numbers are no rival to the others'."""
+        return not self.row.has("uses_labels")
+
     def get(self, metric: str, size: int | None = None, env: int | None = None) -> ByTrial:
         return self.values.get(Key(metric, self.largest if size is None else size, env), {})
 

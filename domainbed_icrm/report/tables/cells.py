@@ -1,8 +1,8 @@
 """A table of estimates, with a mark on each doubtful cell and a reason for each empty one."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from domainbed_icrm.errors import listing
 from domainbed_icrm.jobs.folder import State
@@ -25,6 +25,9 @@ class Cell:
     n_trials: int | None = None
     marks: str = ""
     why_empty: str = ""
+    #: trial -> the values that its mean is over. Empty for a cell that does not compete.
+    samples: Mapping[int, Sequence[float]] = field(default_factory=dict, compare=False)
+    bold: bool = False
 
 
 @dataclass
@@ -34,6 +37,10 @@ class Table:
     columns: list[str]
     rows: list[tuple[str, list[Cell]]]
     decimals: int = 1
+    #: None if a column's cells are not of one metric.
+    higher_is_better: bool | None = True
+    #: What a bold cell means, if there are any.
+    bold_means: str = ""
 
     @property
     def n_trials(self) -> int:
@@ -55,6 +62,7 @@ class Table:
     def footnotes(self) -> list[str]:
         marks = "".join(cell.marks for _, cells in self.rows for cell in cells)
         notes = [f"{mark} {meaning}." for mark, meaning in MARKS.items() if mark in marks]
+        notes += [self.bold_means] * bool(self.bold_means)
         empty: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for label, cells in self.rows:
             for column, cell in zip(self.columns[1:], cells, strict=True):
@@ -74,7 +82,8 @@ def marks_of(troubled: Sequence[Run]) -> str:
 
 
 def filled(values: ByTrial, marks: str) -> Cell:
-    return Cell(*estimate(values.values()), marks=marks)
+    samples = {trial: [value] for trial, value in values.items()}
+    return Cell(*estimate(values.values()), marks=marks, samples=samples)
 
 
 def cell(
@@ -82,7 +91,11 @@ def cell(
 ) -> Cell:
     marks = marks_of(row.troubled(env))
     if values := row.get(metric, size, env):
-        return filled(values, marks)
+        found = filled(values, marks)
+        if metric.partition("_")[0] == "avg":
+            parts = [row.get(metric.replace("avg", "env", 1), size, e) for e in scores.covered]
+            found = replace(found, samples={t: [part[t] for part in parts] for t in values})
+        return found if row.competes else replace(found, samples={})
     return Cell(marks=marks, why_empty=why_empty(scores, row, metric, env))
 
 

@@ -4,13 +4,15 @@ import csv
 import io
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from domainbed_icrm.report.select.results import Results
 from domainbed_icrm.report.select.scores import estimate
 from domainbed_icrm.report.tables.cells import Table
-from domainbed_icrm.report.tables.sections import sections
+from domainbed_icrm.report.tables.sections import Section, sections
+
+Spell = Callable[[str], str]
 
 CSV_COLUMNS = [
     "dataset",
@@ -45,7 +47,18 @@ def _aligned(rows: list[list[str]], separator: str) -> list[str]:
     return [separator.join(map(str.ljust, row, widths)) for row in rows]
 
 
-def as_text(results: Results) -> str:
+def _grid(table: Table, plus_minus: str, plain: Spell, bold: Spell) -> list[list[str]]:
+    body = [
+        [
+            plain(label),
+            *(bold(plain(t)) if c.bold else plain(t) for t, c in zip(texts, cells, strict=True)),
+        ]
+        for (label, *texts), (_, cells) in zip(table.text(plus_minus), table.rows, strict=True)
+    ]
+    return [list(map(plain, table.columns)), *body]
+
+
+def as_text(results: Results, shown: Sequence[Section] | None = None) -> str:
     def wrapped(note: str, indent: str = "") -> str:
         return textwrap.fill(
             printable(note),
@@ -57,9 +70,9 @@ def as_text(results: Results) -> str:
         )
 
     lines = [f"Total records: {results.n_records}"]
-    for section in sections(results):
+    for section in shown or sections(results):
         for table in section.tables:
-            rows = [list(map(printable, row)) for row in [table.columns, *table.text("+/-")]]
+            rows = _grid(table, "+/-", printable, "[{}]".format)
             lines += ["", f"-------- {printable(table.title)}"]
             lines += [line.rstrip() for line in _aligned(rows, "    ")]
             lines += map(wrapped, table.footnotes())
@@ -74,12 +87,12 @@ def _markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
 
-def as_markdown(results: Results) -> str:
+def as_markdown(results: Results, shown: Sequence[Section] | None = None) -> str:
     blocks = []
-    for section in sections(results):
+    for section in shown or sections(results):
         blocks.append(f"## {_markdown(section.title)}")
         for table in section.tables:
-            head, *body = ([*map(_markdown, row)] for row in [table.columns, *table.text("±")])
+            head, *body = _grid(table, "±", _markdown, "**{}**".format)
             grid = _aligned([head, ["---"] * len(head), *body], " | ")
             blocks += [f"### {_markdown(table.title)}", "\n".join(f"| {line} |" for line in grid)]
             blocks += map(_markdown, table.footnotes())
@@ -97,24 +110,32 @@ def latex_text(text: str) -> str:
     return "".join(map(escape, printable(text)))
 
 
-def _latex_table(table: Table) -> list[str]:
-    head = [f"\\textbf{{{latex_text(column)}}}" for column in table.columns]
-    body = [list(map(latex_text, row)) for row in table.text("±")]
+def _tabular(table: Table) -> list[str]:
+    head, *body = _grid(table, "±", latex_text, r"\textbf{{{}}}".format)
+    head = [f"\\textbf{{{column}}}" for column in head]
     head_line, *body_lines = (f"{line} \\\\" for line in _aligned([head, *body], " & "))
+    return [
+        f"\\begin{{tabular}}{{l{'c' * (len(head) - 1)}}}",
+        *(r"\toprule", head_line, r"\midrule", *body_lines, r"\bottomrule"),
+        r"\end{tabular}",
+    ]
+
+
+def _latex_table(table: Table) -> list[str]:
+    *inside, end = _tabular(table)
     return [
         "",
         f"\\subsection*{{{latex_text(table.title)}}}",
         r"\begin{center}",
         r"\adjustbox{max width=\textwidth, max totalheight=0.85\textheight}{%",
-        f"\\begin{{tabular}}{{l{'c' * (len(head) - 1)}}}",
-        *(r"\toprule", head_line, r"\midrule", *body_lines, r"\bottomrule"),
-        r"\end{tabular}}",
+        *inside,
+        end + "}",
         r"\end{center}",
         *(f"\\noindent {latex_text(note)}\\par" for note in table.footnotes()),
     ]
 
 
-def as_latex(results: Results) -> str:
+def as_latex(results: Results, shown: Sequence[Section] | None = None) -> str:
     lines = [
         r"\documentclass{article}",
         r"\usepackage[T1]{fontenc}",
@@ -124,13 +145,19 @@ def as_latex(results: Results) -> str:
         r"\raggedright",
         f"% Total records: {results.n_records}",
     ]
-    for section in sections(results):
+    for section in shown or sections(results):
         lines += ["", f"\\section*{{{latex_text(section.title)}}}"]
         lines += [line for table in section.tables for line in _latex_table(table)]
         if section.notes:
             items = [f"\\item {latex_text(note)}" for note in section.notes]
             lines += ["", r"\begin{itemize}", *items, r"\end{itemize}"]
     return "\n".join([*lines, r"\end{document}"]) + "\n"
+
+
+def as_tabular(table: Table) -> str:
+    """For `\\input` in a paper. It needs the package booktabs alone."""
+    comments = [f"% {printable(text)}" for text in (table.title, *table.footnotes())]
+    return "\n".join([*comments, *_tabular(table)]) + "\n"
 
 
 def spreadsheet_text(name: str) -> str:
@@ -154,7 +181,7 @@ def tidy_rows(results: Results) -> Iterator[list[Any]]:
             keys.sort(key=lambda k: (order.index(k.metric), k.env is not None, k.env, k.size))
             for key in keys:
                 env = overall if key.env is None else scores.names([key.env])[0]
-                names = [scores.experiment.label, row.label, scores.rule, env, key.metric]
+                names = [scores.experiment.label, row.row.shown(), scores.rule, env, key.metric]
                 mean, stderr, n_trials = estimate(row.values[key].values())
                 yield [*names, key.size, round(mean, 10), round(stderr, 10), n_trials]
 

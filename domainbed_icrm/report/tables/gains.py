@@ -1,5 +1,6 @@
 """Whether a difference between two rows is more than the spread of trials and environments."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,6 +8,9 @@ import numpy as np
 from scipy import stats
 
 from domainbed_icrm.algorithms import BASELINE
+from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.report.select.choice_of_rows import named_by, no_such_row
+from domainbed_icrm.report.select.results import Results
 from domainbed_icrm.report.select.scores import RowScores, Scores
 from domainbed_icrm.report.select.setups import Method
 from domainbed_icrm.report.tables.cells import marks_of
@@ -84,18 +88,26 @@ def gains(scores: Scores) -> Iterator[Gain]:
         if row.row.setup.method != _PLAIN_BASELINE:
             alike = [erm for erm in baselines if erm.row.setup.asked == row.row.setup.asked]
             for erm in alike or baselines:
-                yield _gain(scores, row, erm, erm.largest, erm.label)
+                yield _gain(scores, row, erm, erm.largest, row_title(erm))
         if row.row.has("uses_context") and row.largest:
             yield _gain(scores, row, row, 0, "itself at context 0")
 
 
-def _gain(scores: Scores, row: RowScores, base: RowScores, base_size: int, over: str) -> Gain:
-    trials = sorted(row.get("avg").keys() & base.get("avg", base_size).keys())
+def _gain(
+    scores: Scores,
+    row: RowScores,
+    base: RowScores,
+    base_size: int,
+    over: str,
+    size: int | None = None,
+) -> Gain:
+    size = row.largest if size is None else size
+    trials = sorted(row.get("avg", size).keys() & base.get("avg", base_size).keys())
 
     def matrix(of: RowScores, size: int) -> np.ndarray:
         return np.array([[of.get("env", size, env)[t] for env in scores.covered] for t in trials])
 
-    differences = 100 * (matrix(row, row.largest) - matrix(base, base_size))
+    differences = 100 * (matrix(row, size) - matrix(base, base_size))
     return Gain(
         row_title(row),
         over,
@@ -105,3 +117,38 @@ def _gain(scores: Scores, row: RowScores, base: RowScores, base_size: int, over:
         len(scores.covered),
         marks_of(row.troubled() + base.troubled()),
     )
+
+
+def paired(results: Results, first: str, second: str) -> Iterator[str]:
+    """A sentence for each table that has both rows. `NAME@25` is a row at that context size."""
+    rows = [row for experiment in results.experiments for row in experiment.rows]
+    wanted = [re.fullmatch(r"(.*?)(?:@(\d+))?", text, re.S) for text in (first, second)]
+    names, sizes = zip(*(match.groups() for match in wanted if match), strict=True)
+    for name in names:
+        if not named_by(name, rows):
+            raise no_such_row(name, rows)
+    n_found = 0
+    for scores in results.scores:
+        fitting = [named_by(name, [row.row for row in scores.rows]) for name in names]
+        for name, own in zip(names, fitting, strict=True):
+            if len(own) > 1:
+                raise UserError(f"{name!r} may be {listing(row.label for row in own)}. Name one.")
+        if not all(fitting):
+            continue
+        row, base = (next(r for r in scores.rows if r.row is own[0]) for own in fitting)
+        size, base_size = (
+            int(s) if s else r.largest for s, r in zip(sizes, (row, base), strict=True)
+        )
+        gain = _gain(scores, row, base, base_size, row_title(base), size)
+        figures = "" if gain.mean is None else f"{gain.mean:+.2f}{gain.marks} points"
+        if gain.interval:
+            figures += f", {LEVEL:.0%} interval {gain.interval[0]:+.2f} to {gain.interval[1]:+.2f}"
+        if figures:
+            figures += f" ({gain.n_trials} trials, {gain.n_envs} test environments). "
+        n_found += 1
+        yield (
+            f"{scores.experiment.label}, selection {scores.rule}: {gain.label} at context {size} "
+            f"minus {gain.over} at context {base_size}: {figures}{gain.verdict}"
+        )
+    if not n_found:
+        raise UserError(f"No table has both {names[0]!r} and {names[1]!r}.")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from domainbed_icrm.report.select.results import Results
@@ -41,6 +41,30 @@ def sections(results: Results) -> list[Section]:
         averaged = dict.fromkeys(s.experiment for group in by_rule.values() for s in group)
         notes = [f"{e.label}: {note}" for e in averaged for note in budget_notes(e.rows)]
         found.append(Section("Averages", [_averages(group) for group in by_rule.values()], notes))
+    return found
+
+
+def validation_sections(results: Results) -> list[Section]:
+    """What each rule chose by, and no figure of a test environment."""
+    found = []
+    for scores in results.scores:
+        if scores.rule == "oracle":
+            continue
+        rows = []
+        for row in [row for row in scores.rows if not any(run.trained for run in row.row.runs)]:
+            by_trial: dict[int, list[float]] = defaultdict(list)
+            for (trial, _), choice in row.choices.items():
+                by_trial[trial] += [] if choice.score is None else [choice.score]
+            means = {trial: fmean(own) for trial, own in by_trial.items() if own}
+            marks = marks_of(row.troubled())
+            empty = Cell(marks=marks, why_empty="it has no record with validation data")
+            rows.append((row_title(row), [filled(means, marks) if means else empty]))
+        title = _title(scores, "what chose the checkpoint")
+        found.append(
+            Section(
+                scores.experiment.label, [Table(title, ["Algorithm", "Validation"], rows, 2)], []
+            )
+        )
     return found
 
 
@@ -92,6 +116,7 @@ def _other_metrics(scores: Scores) -> list[Table]:
             columns = {title: (key, size, None) for title, size in sizes.items()}
             tables.append(_table(scores, f"{word} {metric.name}{over}{by_size}", columns))
             tables[-1].decimals = 1 if metric.percent else 3
+            tables[-1].higher_is_better = metric.higher_is_better
     return tables
 
 
@@ -102,7 +127,7 @@ def iid_scopes(scores: Scores) -> Sequence[int | None]:
 
 
 def row_title(row: RowScores, label: str | None = None) -> str:
-    return (label or row.label) + " (uses labels)" * row.row.has("uses_labels")
+    return row.row.shown(label) + " (uses labels)" * row.row.has("uses_labels")
 
 
 def _title(scores: Scores, what: str) -> str:
@@ -131,7 +156,9 @@ def _with_mean(cells: list[Cell], needs: str) -> list[Cell]:
     if len(means) < len(cells):
         return [*cells, Cell(why_empty=f"the average needs every {needs}")]
     marks = "".join(dict.fromkeys("".join(c.marks for c in cells)))
-    return [*cells, Cell(sum(means) / len(means), marks=marks)]
+    trials = set.intersection(*(set(c.samples) for c in cells))
+    samples = {trial: [fmean(c.samples[trial]) for c in cells] for trial in trials}
+    return [*cells, Cell(sum(means) / len(means), marks=marks, samples=samples)]
 
 
 def _by_environment(scores: Scores) -> Table:
@@ -163,7 +190,9 @@ def _official(scores: Scores) -> list[Table]:
             rows.append((f"{name}: {row_title(row)}", cells))
     what = "official metrics" + " by context size" * scores.experiment.uses_context
     columns = ["Value" if size is None else str(size) for size in sizes]
-    return [Table(_title(scores, what), ["Metric: algorithm", *columns], rows)]
+    return [
+        Table(_title(scores, what), ["Metric: algorithm", *columns], rows, higher_is_better=None)
+    ]
 
 
 def _averages(group: Sequence[Scores]) -> Table:
@@ -197,4 +226,5 @@ def _dataset_average(scores: Scores, row: RowScores | None) -> Cell:
     if not by_trial:
         return Cell(marks=marks, why_empty=why_empty(scores, row, "env", None))
     partial = any(len(values) < len(scores.experiment.test_envs) for values in by_trial.values())
-    return filled({t: fmean(values) for t, values in by_trial.items()}, marks + "~" * partial)
+    means = filled({t: fmean(values) for t, values in by_trial.items()}, marks + "~" * partial)
+    return means if row.competes else replace(means, samples={})

@@ -51,8 +51,8 @@ def record_plates(scores: Scores) -> Iterator[Plate]:
             "Numbers are accuracies, averaged over trials; colour is the change from the first "
             "column, on a scale that compresses large ones. "
             "The hardest environments come first. Methods that ignore context are left "
-            f"out, as is anything past {plots.MAX_HEAT_ENVIRONMENTS} environments or "
-            f"{plots.MAX_HEAT_ROWS} methods."
+            f"out, as is anything past {plots.heat_limits()[0]} environments or "
+            f"{plots.heat_limits()[1]} methods."
         )
         yield Plate("heatmap", "Environments by context size", figure, caption)
     if figure := plots.training_curves(scores):

@@ -66,10 +66,14 @@ def context_curves(scores: Scores) -> Figure | None:
     return figure
 
 
+def heat_limits() -> tuple[int, int]:
+    """The most environments and methods. A column must fit its page."""
+    return (20, 4) if in_a_column() else (MAX_HEAT_ENVIRONMENTS, MAX_HEAT_ROWS)
+
+
 def heat_map(scores: Scores) -> Figure | None:
-    rows = [r for r in usual_rows(scores) if _sizes(r) and r.row.has("uses_context")][
-        :MAX_HEAT_ROWS
-    ]
+    most_environments, most_rows = heat_limits()
+    rows = [r for r in usual_rows(scores) if _sizes(r) and r.row.has("uses_context")][:most_rows]
     if not rows or len(scores.covered) < 2:
         return None
     grids = [
@@ -77,7 +81,7 @@ def heat_map(scores: Scores) -> Figure | None:
         for row in rows
     ]
     hardest = np.argsort(np.mean([grid[:, 0] for grid in grids], axis=0), kind="stable")
-    hardest = hardest[:MAX_HEAT_ENVIRONMENTS]
+    hardest = hardest[:most_environments]
     grids = [grid[hardest] for grid in grids]
     names = [name(n, 24) for n in scores.names(scores.covered[i] for i in hardest)]
     changes = [grid - grid[:, :1] for grid in grids]

@@ -11,6 +11,8 @@ from domainbed_icrm.host.domainbed.flags import SCRIPTS, expand_abbreviations
 from tests.helpers import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: A sweep of these reads the file even to plan.
+OWN_FILES = ("ArrayDomains", "TextDomains")
 by_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -93,7 +95,7 @@ def test_the_sweeps_plan_the_jobs_that_the_manual_counts(host, tmp_path, monkeyp
     counts = set()
     for page in PAGES:
         for command in commands(page, "console"):
-            if command[:2] == ["sweep", "launch"] and "Blobs" not in command:
+            if command[:2] == ["sweep", "launch"] and not {"Blobs", *OWN_FILES} & set(command):
                 counts |= set(re.findall(r"launch (\d+) jobs", cli(*command, "--dry_run").ok().out))
     assert {"1260", "6480", "120"} <= counts
 

@@ -33,7 +33,7 @@ def test_fast_convolutions_equal_the_plain_one(height, width, size, n_out):
 
 @pytest.mark.parametrize("name", [entry.name for entry in backbones.FROM_SCRATCH])
 def test_small_backbones_give_their_stated_width(name):
-    for shape in ((1, 28, 28), COLOUR):
+    for shape in [(6, 64), (9,)] if name == "conv1d" else [(1, 28, 28), COLOUR]:
         backbone = build_backbone(shape, {"backbone": name})
         assert backbone(inputs(2, shape=shape)).shape == (2, backbone.n_outputs)
 

@@ -23,7 +23,8 @@ from tests.pictures import train_on, write_pictures
 from tests.report.sweeps import means, record, text, write_job
 
 SCORED = ("context_sizes", "context_acc", "selection", "metrics")
-SPECS = declarations.plugin_specs()
+#: `wandb` starts a service, so it is tested in a process of its own.
+SPECS = {k: spec for k, spec in declarations.plugin_specs().items() if k != "wandb"}
 SETTING = TINY | {"image_size": 16, "context_length": 3, "steps": 3, "checkpoint_freq": 2}
 SETTING |= {"context_sizes": [0, 3], "backbone": "small_convnet"}
 #: Values for the keys whose rule does not suggest one.
@@ -32,8 +33,13 @@ TEXTS = {
     "weights": "none",
     "images": "../other",
     "encoding": "cp1251",
+    "decimal": ",",
+    "file": "other.csv",
+    **{f"{meaning}_column": "other" for meaning in ("input", "label", "domain", "split", "order")},
+    "env_transforms": "warp",
     "context_sizes": [0, 2],
     "select_by": "nll",
+    "keep_optimizer": False,
     "eata_fisher_weight": 1e6,
     "sar_margin": 0.01,
     "sar_reset_below": 32,
@@ -41,6 +47,8 @@ TEXTS = {
 #: What the keys that begin so need beside them, to have any effect on so small a job.
 BESIDE = {
     "examples_per_pass": {"freeze_bn": True},
+    "env_transforms": {"env_augmentation": 1},
+    "keep_optimizer": {"lr_schedule": "constant"},
     "eata_": {"eata_margin": 2, "eata_similarity": 2, "eata_steps": 2},
     "sar_": {"sar_margin": 2, "sar_reset_below": 0, "sar_steps": 2},
     "cotta_": {"cotta_views": 3, "cotta_momentum": 0.9, "cotta_steps": 2},

@@ -18,7 +18,13 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources import names
 from domainbed_icrm.sources.headings import Wanted, find_header
-from domainbed_icrm.sources.image_folders import Found, deeper_folders, plain_folders, wrong_layout
+from domainbed_icrm.sources.image_folders import (
+    PLAIN,
+    Found,
+    deeper_folders,
+    plain_folders,
+    wrong_layout,
+)
 from domainbed_icrm.sources.image_lists import LIST_FOLDERS, is_list, lists_in, read_lists
 from domainbed_icrm.sources.manifest import HEADINGS, read_manifest
 from domainbed_icrm.sources.tables import read_text
@@ -45,7 +51,7 @@ class ImageDomains(FileDataset):
             Pipeline.of(hparams),
             key=(name, options),
         )
-        used = [] if name else ["layout"]
+        used = [] if name or self.layout == PLAIN else ["layout"]
         used += [] if self.layout.endswith("<image>") else ["encoding"]
         for key in [*used, *(COLUMNS if self.layout.startswith(_TABLE) else ())]:
             hparams.get(key)

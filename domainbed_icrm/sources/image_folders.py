@@ -10,6 +10,7 @@ from domainbed_icrm.sources.manifest import Row
 
 #: Office-31's level between a domain and its classes, and VLCS's copy of all its splits.
 WRAPPER, ALL_SPLITS = "images", "full"
+PLAIN = "<domain>/<class>/<image>"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def wrong_layout(source: Path) -> LayoutError:
 
 def plain_folders(scan: Scan) -> Found:
     rows = [row for folder in scan.entries("")[0] for row in _rows(scan, folder, folder)]
-    return _found(scan, "<domain>/<class>/<image>", rows)
+    return _found(scan, PLAIN, rows)
 
 
 def deeper_folders(scan: Scan) -> Found:

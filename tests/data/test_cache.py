@@ -45,8 +45,8 @@ def test_a_cache_that_cannot_be_written_names_the_remedy(cache):
 
 
 def test_files_are_listed_once_until_a_folder_changes(tmp_path, monkeypatch):
-    listed, real = [], image_domains._list_folders
-    monkeypatch.setattr(image_domains, "_list_folders", lambda s: listed.append(1) or real(s))
+    listed, real = [], image_domains.plain_folders
+    monkeypatch.setattr(image_domains, "plain_folders", lambda s: listed.append(1) or real(s))
     settle(layouts.domains(tmp_path))
     first, second = (open_dataset("ImageDomains", tmp_path) for _ in range(2))
     assert (len(listed), first.fingerprint) == (1, second.fingerprint)

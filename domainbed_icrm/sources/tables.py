@@ -47,7 +47,7 @@ def _in_a_usual_encoding(raw: bytes) -> str:
     guessed = found.original_encoding not in _USUAL or found.contains_replacement_characters
     if raw and guessed:
         raise ValueError("it is not text in a known encoding")  # A guess could rename the classes.
-    return str(found.unicode_markup)
+    return found.unicode_markup or ""
 
 
 def rows(path: Path, text: str, delimiter: str = ",") -> Iterator[tuple[int, list[str]]]:

@@ -251,6 +251,12 @@ class Amazon(WildsTexts):
     def _class_names(self) -> Sequence[str]:
         return [str(stars) for stars in range(1, 6)]
 
+    def _domains(self) -> tuple[np.ndarray, Sequence[str] | None]:
+        """By name: wilds numbers the reviewers in an order that changes with NumPy's version."""
+        numbers, names = super()._domains()
+        in_order, places = np.unique(np.array(names, str), return_inverse=True)
+        return places[numbers], in_order.tolist()
+
 
 class CivilComments(WildsTexts):
     NAME, CLASS, VERSION, DOMAIN = "civilcomments", "CivilCommentsDataset", "1.0", "identity"

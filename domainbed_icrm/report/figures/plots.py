@@ -122,7 +122,7 @@ def heat_map(scores: Scores) -> Figure | None:
 def _scale(changes: np.ndarray) -> Any:
     """Even over the bulk of the cells and logarithmic beyond, so that none is off the scale."""
     bulk, largest = (max(1.0, float(np.nanpercentile(np.abs(changes), q))) for q in (75, 100))
-    return SymLogNorm(bulk, linscale=0.6, vmin=-largest, vmax=largest)
+    return SymLogNorm(min(bulk, 0.9 * largest), linscale=0.6, vmin=-largest, vmax=largest)
 
 
 def training_curves(scores: Scores) -> Figure | None:

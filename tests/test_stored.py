@@ -1,8 +1,11 @@
 """What earlier releases stored still opens. Add a folder for each new format; change none."""
 
+import json
 import shutil
 
+import pandas as pd
 import pytest
+import torch
 
 import domainbed_icrm as icrm
 from domainbed_icrm.eval_context import Evaluator
@@ -47,3 +50,11 @@ def test_a_saved_model_file_scores_what_it_logged(path):
     logged = [a for by_size in model.record["icrm"]["context_acc"].values() for a in by_size]
     assert sorted(scores.value / 100) == pytest.approx(sorted(logged), abs=0.002)
     assert len(model.history) == 2
+
+
+def test_a_stored_model_of_a_table_reads_raw_rows_as_it_did():
+    folder = ROOT / "tests" / "stored" / "readers_v1"
+    stored = json.loads((folder / "table.json").read_text())
+    rows = pd.DataFrame(stored["rows"])
+    logits = icrm.load(folder / "table.safetensors").predict(rows, context=rows)
+    torch.testing.assert_close(logits, torch.tensor(stored["logits"]))

@@ -110,7 +110,7 @@ def test_it_retries_and_resumes(server, tmp_path):
 FAILURES = {
     "server error": (500, {}, "500", 3),
     "not found": (404, {}, "404", 1),
-    "always cut": (("cut", GOOD[:2]), {}, "Cannot download", 3),
+    "always cut": (("cut", GOOD[:1]), {}, "Cannot download", 3),
     "web page": (b"\n<!DOCTYPE html><title>Quota exceeded</title>", {}, "web page", 1),
     "empty": (b"", {}, "not an archive", 1),
     "cut in a file": (GOOD[:5000], {}, "cut short", 1),

@@ -89,8 +89,8 @@ def download(address: str, path: Path, limit: int) -> None:
                 lambda e: isinstance(e, RequestException) and _may_pass(e)
             ),
             after=lambda _: sink.count_failure(),
-            stop=lambda _: sink.n_in_vain > len(PAUSES),
-            wait=lambda _: (0, *PAUSES, 0)[sink.n_in_vain],
+            stop=lambda retry_state: sink.n_in_vain > len(PAUSES),
+            wait=lambda retry_state: (0, *PAUSES, 0)[sink.n_in_vain],
             before_sleep=lambda _: print("The download failed; trying again.", file=sys.stderr),
             reraise=True,
         )

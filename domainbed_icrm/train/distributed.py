@@ -1,6 +1,7 @@
 """One job on several processes, as `torchrun` starts them. A lone process is a group of one."""
 
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -27,6 +28,9 @@ class Group:
         self.share = 1.0
         self._in_step = False
         self._device = torch.device("cpu")
+        #: Kept past the group's end. torch 2.2 holds the GIL while it waits for Gloo's threads, and
+        #: one that had the last reference to a tensor would wait for the GIL for ever.
+        self._latest: deque[Tensor] = deque(maxlen=8)
 
     @contextmanager
     def joined(self, device: torch.device) -> Iterator[None]:
@@ -44,6 +48,7 @@ class Group:
         if self.size == 1:
             return value
         summed = torch.as_tensor(value, dtype=torch.float32, device=self._device).clone()
+        self._latest.append(summed)
         dist.all_reduce(summed)
         return summed
 

@@ -1,9 +1,12 @@
 """Data that DomainBed reads, a routed job reads too."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageFile
+from torch.utils.data import ConcatDataset
 
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.torch_dataset import TorchEnvironment
@@ -62,3 +65,13 @@ def test_a_dataset_that_cannot_be_pickled_is_loaded_without_workers():
     env = TorchEnvironment("a", Local([(torch.full((1,), 3.0), 0)]))
     with Loader([env], workers=2) as loader:
         assert loader.request(env, np.array([0]))().tolist() == [[3.0]]
+
+
+def test_spawrious_labels_are_listed_without_decoding_an_image(host, tmp_path):
+    folder_class = importlib.import_module("domainbed.datasets").CustomImageFolder
+    for label, count in ((0, 2), (3, 1)):
+        (tmp_path / str(label)).mkdir()
+        for number in range(count):
+            (tmp_path / f"{label}/{number}.png").write_bytes(b"no image")
+    parts = [folder_class(str(tmp_path / str(label)), label) for label in (0, 3)]
+    assert TorchEnvironment("e", ConcatDataset(parts)).labels.tolist() == [0, 0, 3]

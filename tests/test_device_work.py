@@ -90,6 +90,7 @@ class Traffic(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", [*BLOCKWISE, "ERM", "ERM_Plus"])
+@pytest.mark.slow
 def test_a_checkpoint_waits_once_and_sends_only_indices(name, without_values, monkeypatch):
     training = training_on(META, name)
     evaluator = Evaluator(training.method, 0, training.loader)
@@ -117,6 +118,7 @@ def test_data_on_the_device_gives_the_same_batches(name, dataset, monkeypatch):
 
 @pytest.mark.parametrize("scenario", ["iid", "natural", "other"])
 @pytest.mark.parametrize("name", BLOCKWISE)
+@pytest.mark.slow
 def test_packed_blocks_give_the_logits_of_one_block_at_a_time(name, scenario, monkeypatch):
     model, sizes = trained(name).eval(), [0, 3, 7]
     splits = [split_of(inputs(n, n) + n / 9, labels(n, n), str(n)) for n in (1, 5, 28, 33)]

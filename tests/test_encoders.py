@@ -17,6 +17,7 @@ from tests import encoders as tiny_models
 from tests.data import layouts
 from tests.helpers import TINY, cli, records, sweep, tiny, train
 
+pytestmark = pytest.mark.slow
 TEXTS, LABELS, SOURCES = tiny_models.reviews()
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 13, 3), dtype=np.uint8))
 
@@ -67,7 +68,6 @@ def test_a_model_of_texts_learns_and_is_saved(bert, tmp_path, name, frozen):
         loaded.predict(["a", None])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize("name", ["ARM_CML", "VREx_MAP", "TENT", "Fish", "DANN", "IGA", "Mixup"])
 def test_every_kind_of_algorithm_takes_an_encoder(host, bert, vit, tmp_path, name, frozen):
@@ -92,7 +92,6 @@ def test_pictures_are_prepared_as_the_encoder_prepares_them(vit, size):
     same_as_its_processor(vit, PHOTO.resize(size), 0.05)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "width"),
     [("facebook/dinov2-small", 384), ("microsoft/resnet-50", 2048)],
@@ -122,7 +121,6 @@ def test_tensors_of_images_are_resized_for_the_encoder(vit):
         icrm.fit("ERM", Domains.from_arrays(grey - 200, [0, 1] * 12, [0] * 24), backbone=vit)
 
 
-@pytest.mark.slow
 def test_a_sweep_encodes_each_text_once(tmp_path, reviews, in_process, monkeypatch):
     backbone, seen, encode = tiny_models.bert(tmp_path / "own", seed=1), [], Frozen.__call__
     monkeypatch.setattr(Frozen, "__call__", lambda s, x, n: seen.append(len(x)) or encode(s, x, n))

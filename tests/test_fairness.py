@@ -60,6 +60,7 @@ def test_one_hyperparameter_equalises_a_sweep(fork, tmp_path, in_process):
     train(tmp_path / "both", examples_per_step=64).refused("only one")
 
 
+@pytest.mark.slow
 def test_a_half_finished_sweep_does_not_compare_one_draws_batch_with_anothers(
     fork, tmp_path, in_process
 ):
@@ -71,6 +72,7 @@ def test_a_half_finished_sweep_does_not_compare_one_draws_batch_with_anothers(
     assert "examples per step" not in sweep(tmp_path / "out", *flags, *more).ok().err
 
 
+@pytest.mark.slow
 def test_the_budget_is_measured_rather_than_copied(fork, tmp_path):
     fork({"algorithms.py": ALGORITHMS + COPIES})
     write_pictures(tmp_path / "data")
@@ -98,6 +100,7 @@ def test_older_records_imply_a_budget_and_a_quarter_is_the_line(tmp_path, batch_
     assert ("examples per step" in text(tmp_path)) == (batch_size == 41)
 
 
+@pytest.mark.slow
 def test_a_study_of_context_length_names_the_batch_or_holds_it_fixed(tmp_path):
     for length in (100, 5, 10):
         for study, more in (("free", {}), ("fixed", {"examples_per_step": 808})):

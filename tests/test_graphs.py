@@ -48,6 +48,7 @@ def run(device, name, **hparams):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.slow
 def test_replays_take_the_ordinary_steps(name, device, capsys):
     ordinary = run(device, name, feature_dropout=0.2)[0]
     replayed, graphed, in_python = run(device, name, feature_dropout=0.2, cuda_graph=True)

@@ -25,6 +25,7 @@ def stopped_at(step, job):
             job()
 
 
+@pytest.mark.slow
 def test_a_job_that_moved_and_is_respelt_gives_the_calm_table(tmp_path):
     def job(folder, indent=None):
         flags = ("--checkpoint_freq", 2, "--hparams", json.dumps(json.loads(tiny()), indent=indent))
@@ -61,6 +62,7 @@ def test_other_data_under_the_same_path_is_not_done(tmp_path, in_process):
     sweep(tmp_path / "sweep", *flags).refused(then, now)
 
 
+@pytest.mark.slow
 def test_a_sweep_finds_its_jobs_after_a_move_but_not_for_other_data(tmp_path, in_process):
     def launch(data, *more):
         flags = ("--datasets", "ImageDomains", "--data_dir", data, "--algorithms", "ERM", *more)

@@ -128,6 +128,7 @@ def test_a_write_that_fails_is_a_clear_error_and_spares_the_last_checkpoint(tmp_
     assert_same_job(tmp_path / "calm", full.path)
 
 
+@pytest.mark.slow
 def test_a_job_does_not_resume_on_other_data(tmp_path):
     start(tmp_path, die_in_write=5).join()
     saved = checkpoints.load(Path(tmp_path, "resume.pt"))

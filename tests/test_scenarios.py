@@ -287,6 +287,7 @@ def test_an_adapter_on_erm_is_the_algorithm_of_its_name(name):
     assert_close(adapted.predict(x, context=context), algorithm.predict(x, context))
 
 
+@pytest.mark.slow
 def test_a_further_scenario_scores_only_the_test_data_and_records_the_same(tmp_path, monkeypatch):
     train(tmp_path, "ERM", steps=20).ok()
     flags, roles, start = (

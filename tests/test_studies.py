@@ -10,6 +10,7 @@ from tests.data.layouts import put
 from tests.helpers import TINY, cli, python, sweep, tiny, train
 
 
+@pytest.mark.slow
 def test_a_longer_job_continues_a_finished_one_exactly(tmp_path):
     options = {"lr_schedule": "constant", "env_augmentation": 1, "context_variety": 0.5}
 
@@ -43,6 +44,7 @@ def test_a_longer_job_continues_a_finished_one_exactly(tmp_path):
     assert not (tmp_path / "x").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_continues_another(tmp_path, in_process):
     flags = ("--hparams", tiny(lr_schedule="constant"))
     sweep(tmp_path / "short", *flags).ok()
@@ -53,6 +55,7 @@ def test_a_sweep_continues_another(tmp_path, in_process):
     sweep(tmp_path / "more", *longer, "--n_trials", 2).refused("no finished job")
 
 
+@pytest.mark.slow
 def test_a_grid_gives_a_row_for_each_point_that_a_method_reads(tmp_path, in_process):
     grid = [{"lr": [0.01, 0.1], "n_head": [1, 2]}, {"lr": [0.1], "weight_decay": [0.5]}]
     sweep(tmp_path, "--grid", json.dumps(grid)).ok()

@@ -231,6 +231,7 @@ print([model.class_names[c] for c in predicted] == list(frame.outcome[:50]))
     assert python("-c", code, cwd=tmp_path).ok().out == "True\n"
 
 
+@pytest.mark.slow
 def test_new_data_is_read_as_in_training():
     frame = patients()
     model = icrm.fit("ICRM", Domains.from_frame(frame, "outcome", "site", test=3), steps=60, **TINY)
@@ -287,6 +288,7 @@ def test_arrays_are_standardised_by_channel_on_the_training_domains(tmp_path):
 
 @pytest.mark.parametrize("name", ["ICRM", "ARM_CML", "VREx_MAP", "TENT"])
 @pytest.mark.parametrize("vectors", [False, True])
+@pytest.mark.slow
 def test_signals_and_features_train_and_predict_from_raw_values(tmp_path, name, vectors):
     raw = np.load(signals(tmp_path / "s.npz"))["x"]
     raw = raw[:, 1] if vectors else raw

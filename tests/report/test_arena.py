@@ -9,6 +9,8 @@ from domainbed_icrm.report.tables.scenarios import by_scenario
 from tests.helpers import cli, records, train
 from tests.report.sweeps import means, text
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -27,7 +29,6 @@ def scores(folder):
     return load_results(folder, curves=True).scores[0]
 
 
-@pytest.mark.slow
 def test_the_table_marks_exactly_where_adapting_is_worse(folder, scores):
     size, columns, lines = by_scenario(scores)
     assert (size, columns) == (7, ["as trained", "online", "other"])
@@ -68,7 +69,6 @@ def test_the_cost_figure_has_a_point_for_each_method(folder, scores):
     assert points[0][0] == points[1][0] == 1 < points[2][0]
 
 
-@pytest.mark.slow
 def test_the_report_has_them(folder):
     cli("report", "--input_dir", folder).ok()
     for kind in ("stream", "reliability", "cost"):

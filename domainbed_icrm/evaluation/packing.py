@@ -14,8 +14,8 @@ from domainbed_icrm.methods.blockwise import Blockwise
 
 #: Of a round's encodings, and of its tables.
 MAX_ENCODED_BYTES, MAX_INDICES = 2**28, 2**22
-#: The share of a pass's work that may be padding.
-MAX_PADDING = 0.1
+#: The share of a pass's work that may be padding. On a GPU, one more pass costs more than that.
+MAX_PADDING, MAX_PADDING_ON_A_GPU = 0.1, 0.4
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,10 @@ def _longest(block: Block) -> int:
     return max(prefix for _, prefix in block.columns)
 
 
-def _packed(blocks: list[Block], method: Blockwise, room: int) -> list[list[Block]]:
+def _packed(
+    blocks: list[Block], method: Blockwise, room: int, device: torch.device
+) -> list[list[Block]]:
+    allowed = MAX_PADDING if device.type == "cpu" else MAX_PADDING_ON_A_GPU
     alike = defaultdict(list)
     for block in blocks:
         alike[tuple(map(tuple, block.columns))].append(block)
@@ -78,7 +81,7 @@ def _packed(blocks: list[Block], method: Blockwise, room: int) -> list[list[Bloc
             width, count = len((current or [block])[0].queries), len(current) + 1
             padding += width - len(block.queries)
             per_query = len(columns) * method.query_cost  # In time; sizes take turns in memory.
-            wasteful = padding * per_query > MAX_PADDING * count * (width * per_query + context)
+            wasteful = padding * per_query > allowed * count * (width * per_query + context)
             if current and (wasteful or count * (width * method.query_cost + context) > room):
                 passes.append(current)
                 current, padding = [], 0
@@ -134,7 +137,7 @@ def _round(
         places = [rows.searchsorted(queries), rows.searchsorted(context)]
         planned.append((members, [*places, stage.labels[context], *more]))
 
-    for members in _packed(blocks, method, room):
+    for members in _packed(blocks, method, room, device):
         queries = np.empty((len(members), len(members[0].queries)), np.int64)
         for padded, block in zip(queries, members, strict=True):
             padded[:] = block.queries[0]

@@ -17,6 +17,7 @@ from domainbed_icrm.data.feed import Feed
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.new_environments import NewEnvironments
 from domainbed_icrm.data.sampling import shard
+from domainbed_icrm.data.splits import Split
 from domainbed_icrm.errors import UserError, out_of_memory_means
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.methods.scoring import as_method
@@ -179,28 +180,28 @@ class Training:
         common: dict[str, Any] = {"seed": self.args.seed, "batch_size": int(settings.batch_size)}
         common |= {"envs_per_step": settings.envs_per_step, "n_steps": self.n_steps}
         common |= {"loader": self.loader, "device": self.device}
-        labelled: dict[str, Any] = {"class_balanced": settings.class_balanced}
-        feed_class, splits = (
-            registry.find("feed", self.entry.sampling).load(),
-            self.data.parts("train", "in"),
-        )
+        splits, length = self.data.parts("train", "in"), self.method.sequence_length
+        labelled: dict[str, Any] = {
+            "class_balanced": settings.class_balanced,
+            "variety": settings.context_variety,
+            "sequence_length": length if length > 1 else 0,
+            "transform": self._new_environments(splits),
+        }
+        feed_class = registry.find("feed", self.entry.sampling).load()
         feeds = [
             feed_class(splits, stream=n, **common, **labelled)
             for n in range(self.trainer.n_batches)
         ]
-        transform = None
-        if strength := settings.env_augmentation:
-            with leaving_no_trace():
-                transform = NewEnvironments(
-                    settings.env_transforms, strength, self.data.dataset, splits, self.device
-                )
-        for feed in feeds:
-            feed.transform, feed.variety = transform, settings.context_variety
-            feed.sequence_length = self.method.sequence_length * (self.method.sequence_length > 1)
         if group.size > 1:
-            unit = self.method.sequence_length
-            feeds[0].deal = partial(shard, unit=unit, rank=group.rank, n_ranks=group.size)
+            feeds[0].deal = partial(shard, unit=length, rank=group.rank, n_ranks=group.size)
             feeds[0].deal(feeds[0].draw(0))  # Too small a step is refused before any is taken.
         if self.args.task == "domain_adaptation":
             feeds.append(Feed(self.data.parts("test", "uda"), stream=len(feeds), **common))
         return feeds
+
+    def _new_environments(self, splits: list[Split]) -> NewEnvironments | None:
+        if not (strength := self.settings.env_augmentation):
+            return None
+        names = self.settings.env_transforms
+        with leaving_no_trace():
+            return NewEnvironments(names, strength, self.data.dataset, splits, self.device)

@@ -118,6 +118,7 @@ def test_a_file_plans_what_its_flags_do_and_the_command_line_wins(tmp_path, monk
         ("n_trails = 2", "'n_trials'"),
         ("dry_run = 1", "true or false"),
         ("steps = ", "line 1"),
+        ("# steps = 3", "is empty"),
     ):
         cli("sweep", "launch", "--config", put(path, text + "\n")).refused("study.toml", words)
 

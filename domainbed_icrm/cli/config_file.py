@@ -21,6 +21,8 @@ def flags_in(path: Path, parser: argparse.ArgumentParser) -> list[str]:
     except (OSError, ValueError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"Cannot read {path} as TOML in UTF-8: {cause}.") from error
+    if not settings:
+        raise UserError(f"{path} is empty: it sets no flag.")
     actions = {a.dest: a for a in parser._actions if a.option_strings}
     del actions["help"], actions["config"]
     words = []

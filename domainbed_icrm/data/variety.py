@@ -14,12 +14,16 @@ ALPHA, FOREIGN = 0.1, 0.5
 def varied(
     draw: Draw,
     splits: Sequence[Split],
+    weights: Sequence[np.ndarray | None],
     share: float,
     length: int,
     repeats: bool,
     rng: np.random.Generator,
 ) -> Draw:
-    """With `shifts` for each sequence of `length`, and `share` of the sequences drawn anew."""
+    """With `shifts` for each sequence of `length`, and `share` of the sequences drawn anew.
+
+    `weights` are how likely each split's examples are in a plain draw.
+    """
     numbers, rows, shifts = draw.splits.copy(), draw.rows.copy(), np.empty(len(draw), np.int64)
     for places in np.split(np.arange(len(draw)), range(length, len(draw), length)):
         shifts[places], foreign_shift = rng.integers(2**31, size=2)
@@ -27,7 +31,7 @@ def varied(
         if kind >= share or (numbers[places] != own).any():  # Pooled ones are mixed already.
             continue
         if kind < share / 2 or len(splits) == 1:
-            rows[places] = _label_shifted(splits[own], len(places), repeats, rng)
+            rows[places] = _label_shifted(splits[own], weights[own], len(places), repeats, rng)
             continue
         places = places[rng.random(len(places)) < FOREIGN]
         others = (own + rng.integers(1, len(splits), len(places))) % len(splits)
@@ -39,7 +43,12 @@ def varied(
     return Draw(numbers, rows, draw.seeds, shifts)
 
 
-def _label_shifted(split: Split, count: int, repeats: bool, rng: np.random.Generator) -> np.ndarray:
-    classes, codes = np.unique(split.labels, return_inverse=True)
-    weights = (rng.dirichlet(np.full(len(classes), ALPHA))[codes] + 1e-12) * class_weights(split)
-    return rng.choice(len(split), count, repeats or count > len(split), weights / weights.sum())
+def _label_shifted(
+    split: Split, weights: np.ndarray | None, count: int, repeats: bool, rng: np.random.Generator
+) -> np.ndarray:
+    """On average a class is as common as in a plain draw, or a model would learn a false prior."""
+    codes = np.unique(split.labels, return_inverse=True)[1]
+    usual = np.bincount(codes, weights)
+    shares = rng.dirichlet(ALPHA * len(usual) * usual / usual.sum())
+    chances = (shares[codes] + 1e-12) * class_weights(split)
+    return rng.choice(len(split), count, repeats or count > len(split), chances / chances.sum())

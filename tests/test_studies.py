@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import domainbed_icrm as icrm
+from domainbed_icrm.jobs.grid import texts_by_algorithm
 from tests.data.layouts import put
 from tests.helpers import TINY, cli, python, sweep, tiny, train
 
@@ -103,6 +104,15 @@ preset = "quick"
 [grid]
 lr = [1e-3, 1e-2]
 """
+
+
+def test_a_point_that_spells_out_the_defaults_is_not_run_beside_the_empty_one():
+    text, points = '{"preset": "tuned"}', [{"context_variety": 0}, {"lr": 5e-3}, {}]
+    found = texts_by_algorithm(text, points, ["ICRM", "ERM"], "FEMNIST")
+    # The rate is the default too, but stating it keeps a random search from drawing it.
+    assert [list(json.loads(t)) for t in found["ERM"]] == [["lr", "preset"], ["preset"]]
+    assert len(found["ICRM"]) == 3
+    assert len(texts_by_algorithm(text, points[:2], ["ERM"], "FEMNIST")["ERM"]) == 2
 
 
 def test_a_file_plans_what_its_flags_do_and_the_command_line_wins(tmp_path, monkeypatch):

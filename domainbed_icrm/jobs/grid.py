@@ -36,7 +36,10 @@ def points_of(text: str | None, chosen: Hparams) -> list[Hparams]:
 def texts_by_algorithm(
     text: str | None, points: Sequence[Hparams], algorithms: Sequence[str], dataset: str
 ) -> Mapping[str, list[str | None]]:
-    """Each algorithm's `--hparams`. It is not run again for a key that only the others have."""
+    """Each algorithm's `--hparams`. It is not run again for a key that only the others have.
+
+    Nor is it for a point that only spells out its defaults, if the empty point is there too.
+    """
     if not any(points):
         return dict.fromkeys(algorithms, [text])  # noqa: RUF024
     chosen = hparams.parse(text)
@@ -51,4 +54,13 @@ def texts_by_algorithm(
         kept = {key: value for key, value in point.items() if key not in foreign}
         return json.dumps(chosen | kept, sort_keys=True) if kept else text
 
-    return {name: list(dict.fromkeys(spelt(p, name) for p in points)) for name in algorithms}
+    def distinct(algorithm: str) -> list[str | None]:
+        texts = list(dict.fromkeys(spelt(point, algorithm) for point in points))
+        if text not in texts:
+            return texts
+        found = {
+            t: hparams.defaults_and_a_draw(algorithm, dataset, hparams.parse(t)) for t in texts
+        }
+        return [t for t in texts if t == text or found[t] != found[text]]
+
+    return {name: distinct(name) for name in algorithms}

@@ -25,7 +25,7 @@ EXPERIMENT = re.compile(
     r"^```console\n([^`]*)```\n(?:(?!```|\|).*\n)*(\| Method \|.*\n(?:\|.*\n)+)", re.M
 )
 #: A row of the CSV that becomes a column of its method's row.
-IN_SCENARIO = re.compile(r"(.*) \((\w+)(?::[^)]*)?\)")
+IN_SCENARIO = re.compile(r"(.*) \((\w+)(?::[^)]*)?\)( \[.*\])?")
 #: The column of each of the CSV's metrics. The last three exist at one context only.
 HEADINGS = {
     "avg": "Average at {context}",
@@ -56,12 +56,14 @@ def run(commands: str, work_dir: Path) -> str:
 def measured(collected: str) -> Measured:
     """The cells that the CSV of `collect` can fill."""
     cells: dict[str, dict[str, str]] = {}
-    for line in csv.DictReader(io.StringIO(collected)):
-        if line["metric"] not in HEADINGS:
+    lines = list(csv.DictReader(io.StringIO(collected)))
+    overall = {line["metric"] for line in lines if not line["test_env"]}
+    for line in lines:
+        if line["metric"] not in HEADINGS or (line["test_env"] and line["metric"] in overall):
             continue
         method, heading = line["algorithm"], HEADINGS[line["metric"]].format_map(line)
         if line["metric"] == "avg" and (named := IN_SCENARIO.fullmatch(method)):
-            method, heading = named[1], f"`{named[2]}` at {line['context']}"
+            method, heading = named[1] + (named[3] or ""), f"`{named[2]}` at {line['context']}"
         elif IN_SCENARIO.fullmatch(method):
             continue
         if int(line["n_trials"]) != TRIALS:

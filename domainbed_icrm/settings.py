@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 Hparams = dict[str, Any]
 T = TypeVar("T")
 
-PRESETS = ("paper", "release", "quick")
+PRESETS = ("paper", "release", "quick", "tuned")
+#: Those with small networks and budgets. `tuned` is `quick` wherever it has no value of its own.
+FOR_A_CPU = ("quick", "tuned")
 MAX_CONTEXT = 4096
 MAX_CONTEXT_SIZES = 256
 
@@ -115,6 +117,8 @@ class Setting(Generic[T]):
     ) -> None:
         if unknown := by_preset.keys() - set(PRESETS):
             raise TypeError(f"There is no preset {min(unknown)!r}.")
+        if "quick" in by_preset:
+            by_preset.setdefault("tuned", by_preset["quick"])
         self.default, self.by_preset = default, by_preset
         self.rule, self.draw, self.test_time = rule, draw, test_time
 
@@ -193,7 +197,7 @@ class DomainBedSettings(Settings):
 class JobSettings(DomainBedSettings):
     """Those of every job. A method's settings extend it, and so can read these too."""
 
-    preset = Setting(PRESETS[0], one_of(*PRESETS), release="release", quick="quick")
+    preset = Setting(PRESETS[0], one_of(*PRESETS), release="release", quick="quick", tuned="tuned")
     context_sizes = Setting([0, 25, 50, 75, 100], CONTEXT_SIZES)
     envs_per_step = Setting(0, integer(0))
     examples_per_step = Setting[int | None](None, optional(integer(1, 10**7)))

@@ -132,8 +132,28 @@ def test_variety_shifts_half_of_its_share_and_mixes_the_other():
     assert all(len(set(d.shifts)) == 2 for d in mixed)
 
 
+@pytest.mark.parametrize(("balanced", "share"), [(False, 0.1), (True, 0.5)])
+def test_variety_leaves_each_class_as_common_as_it_was(balanced, share):
+    labels = (np.arange(400) < 40).astype(int)
+    split = Split.whole(ArrayEnvironment("a", "train", np.zeros((400, 1), np.float32), labels))
+    feed = Feed([split], 0, 40, class_balanced=balanced, variety=1)
+    shares = [labels[feed.draw(step)[0].rows].mean() for step in range(1000)]
+    assert np.mean(shares) == pytest.approx(share, abs=0.04)
+    assert np.std(shares) > 0.2
+
+
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=4), st.integers(0, 99))
 def test_labelled_context_never_holds_an_example_twice(sizes, step):
     for draw in DistinctFeed(splits_of(sizes), 0, 8, variety=1).draw(step):
         assert len(set(zip(draw.splits, draw.rows, strict=True))) == len(draw)
         assert (draw.rows < np.array(sizes)[draw.splits]).all()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_tuned_suits_the_shape_of_arrays(shape):
+    x = RNG.random((128, *shape), np.float32)
+    data = Domains.from_arrays(x, np.arange(128) % 2, np.arange(128) // 32, test=3)
+    job = Training(data.job("ICRM", {"preset": "tuned"}), torch.device("cpu"))
+    assert job.hparams["backbone"] == {3: "tuned_convnet", 2: "conv1d", 1: "mlp"}[len(shape)]
+    assert (job.feeds[0].transform is None) == (len(shape) == 1)
+    assert np.isfinite(job.step(0)["loss"])

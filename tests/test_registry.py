@@ -18,6 +18,7 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.methods import state
 from domainbed_icrm.methods.scoring import as_method
+from domainbed_icrm.settings import PRESETS
 from domainbed_icrm.train import checkpoints
 from domainbed_icrm.train.job_data import reload_data
 from tests.builders import SHAPE, build, inputs, minibatches, same, split_of, trained
@@ -156,11 +157,30 @@ def test_the_presets_hold_the_papers_values():
     assert not icrm.default_hparams("ICRM", "CIFAR10C", weights="none")["freeze_bn"]
 
 
+@pytest.mark.parametrize("preset", ["quick", "tuned"])
 @pytest.mark.parametrize("dataset", registered("dataset"))
-def test_the_quick_preset_gives_erm_and_icrm_one_budget(dataset):
-    erm, ours = (icrm.default_hparams(name, dataset, preset="quick") for name in ("ERM", "ICRM"))
-    budget = ("backbone", "steps", "batch_size", "envs_per_step", "lr", "lr_schedule")
-    assert [erm[key] for key in budget] == [ours[key] for key in budget]
+def test_a_preset_for_a_cpu_gives_the_baselines_icrms_budget_and_help(dataset, preset):
+    shared = ("backbone", "steps", "batch_size", "envs_per_step", "lr", "lr_schedule")
+    shared += ("env_augmentation", "env_transforms", "feature_dropout")
+    ours, *baselines = (
+        [hparams.values(name, dataset, {"preset": preset})[key] for key in shared]
+        for name in ("ICRM", "ERM", "ARM_CML")
+    )
+    assert baselines == [ours, ours]
+
+
+@pytest.mark.parametrize("dataset", registered("dataset"))
+def test_only_tuned_makes_new_environments_and_it_is_quick_where_nothing_was_searched(dataset):
+    found = {preset: hparams.values("ICRM", dataset, {"preset": preset}) for preset in PRESETS}
+    of_erm = hparams.values("ERM", dataset, {"preset": "tuned"})["context_variety"]
+    expected = (0.5, 0.5) if dataset == "ArrayDomains" else (0.15, 0)
+    assert (found["tuned"]["context_variety"], of_erm) == expected
+    tuned = found.pop("tuned")
+    assert not any(v["env_augmentation"] or v["context_variety"] for v in found.values())
+    searched = dataset in ("FEMNIST", "RareGroupRotatedMNIST", "RotatedDigits", "ArrayDomains")
+    assert bool(tuned["env_augmentation"]) == searched
+    if not searched and dataset != "ColoredMNISTShift":
+        assert tuned | {"preset": "quick", "context_variety": 0} == found["quick"]
 
 
 @given(st.integers(0, 2**31 - 1))

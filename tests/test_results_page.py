@@ -71,6 +71,12 @@ def test_a_scenarios_rows_become_columns_of_their_method():
     assert results_page.filled(table, cells).endswith("| ERM | 50.0 ± 0.2 | 40.0 ± 0.2 |\n")
 
 
+def test_a_grids_row_keeps_its_settings_and_one_shift_does_not_stand_for_all():
+    lines = collected(("ERM (mixed:share=0.5) [lr=1]", "avg", 40, 3), ("ERM [lr=1]", "hm", 60, 3))
+    cells = results_page.measured(lines + "\nD,ERM [lr=1],validation,0.1,hm,4,20,0.25,3")
+    assert cells == {"ERM [lr=1]": {"`mixed` at 4": "40.0 ± 0.2", "Harmonic mean": "60.0 ± 0.2"}}
+
+
 @given(st.floats(0, 100))
 def test_filling_changes_only_the_measured_cell_and_only_once(mean):
     cells = results_page.measured(collected(("ERM", "worst", mean, 3)))

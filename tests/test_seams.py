@@ -39,7 +39,7 @@ def test_the_example_that_extends_icrm_has_under_25_lines():
     assert 10 < sum(len(path.read_text().splitlines()) for path in files) < 25
 
 
-@pytest.mark.parametrize("preset", ["paper", "release", "quick"])
+@pytest.mark.parametrize("preset", ["paper", "release", "quick", "tuned"])
 def test_it_has_icrms_hyperparameters_and_checks(smooth, preset):
     for suffix in ("", "_MAP"):
         ours, its = (

@@ -98,6 +98,10 @@ def test_either_sides_algorithms_train_on_our_data(run_expt, tmp_path, algorithm
     assert torch.load(logs / "imagedomains_seed:0_epoch:last_model.pth")["epoch"] == 0
 
 
+def test_a_preset_whose_new_environments_would_be_ignored_is_refused(run_expt):
+    run_expt("rotateddigits", "ICRM", "--model_kwargs", "preset=tuned").refused("preset=quick")
+
+
 def test_a_query_has_context_from_its_group_and_no_labels(run_expt, tmp_path):
     folder = wilds_layouts.camelyon17(tmp_path) / "camelyon17_v1.0"
     flags = (*SMALL, "--batch_size", 8, "--model", "resnet18", "--target_resolution", 16, 16)

@@ -17,6 +17,9 @@ FROM_SCRATCH = [
     BackboneEntry(
         "small_convnet", f"{_SMALL}:small_convnet", "two narrow convolutions, for 2 cores"
     ),
+    BackboneEntry(
+        "tuned_convnet", f"{_SMALL}:tuned_convnet", "three convolutions and a dense layer"
+    ),
     BackboneEntry("mlp", f"{_SMALL}:mlp", "two layers of 64, on flattened input"),
     BackboneEntry(
         "half_size_mlp", f"{_SMALL}:half_size_mlp", "two layers of 128, half-size images"

@@ -2,7 +2,16 @@
 
 from domainbed_icrm.catalogue import presets
 from domainbed_icrm.catalogue.presets import Defaults, fixed
-from domainbed_icrm.settings import BOOLEAN, TEXT, Hparam, Rule, integer, one_of, optional
+from domainbed_icrm.settings import (
+    BOOLEAN,
+    FOR_A_CPU,
+    TEXT,
+    Hparam,
+    Rule,
+    integer,
+    one_of,
+    optional,
+)
 
 _NAMES = Rule(
     "a name or a list of names",
@@ -47,7 +56,7 @@ def arrays(preset: str) -> dict[str, Hparam]:
 
 def texts(max_tokens: int = 256, **values: object) -> Defaults:
     def defaults(preset: str) -> dict[str, Hparam]:
-        if preset == "quick":
+        if preset in FOR_A_CPU:
             chosen = presets.quick_training(600, "sentence-transformers/all-MiniLM-L6-v2", lr=1e-3)
             chosen["freeze_backbone"] = Hparam(True, rule=BOOLEAN, firm=True)
         else:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.backbones import is_from_scratch
-from domainbed_icrm.settings import Hparam, integer, number
+from domainbed_icrm.settings import FOR_A_CPU, Hparam, integer, number
 
 Defaults = Callable[[str], dict[str, Hparam]]
 
@@ -36,7 +36,9 @@ def quick_training(steps: int, backbone: str, lr: float = 5e-3) -> dict[str, Hpa
 
 def handwriting(envs_per_step: int, quick_steps: int, train_holdout: bool = False) -> Defaults:
     def defaults(preset: str) -> dict[str, Hparam]:
-        if preset == "quick":
+        if preset == "tuned":
+            chosen = quick_training(20_000, "tuned_convnet") | fixed(env_augmentation=1.0)
+        elif preset == "quick":
             chosen = quick_training(quick_steps, "small_convnet")
         else:
             chosen = table6(small_images=True)
@@ -48,7 +50,7 @@ def handwriting(envs_per_step: int, quick_steps: int, train_holdout: bool = Fals
 
 def rare_groups(preset: str) -> dict[str, Hparam]:
     defaults = handwriting(envs_per_step=0, quick_steps=3000)(preset)
-    if preset != "quick":
+    if preset not in FOR_A_CPU:
         return defaults
     # Without dropout the rare angles, which have as few as 108 digits, are learnt by heart.
     dropout = Hparam(lambda hparams: 0.2 if is_from_scratch(hparams["backbone"]) else 0.0)
@@ -58,21 +60,22 @@ def rare_groups(preset: str) -> dict[str, Hparam]:
 def vectors(preset: str) -> dict[str, Hparam]:
     # The host's featurizer for vectors reads the mlp_ values.
     common = fixed(mlp_width=64, mlp_depth=3, mlp_dropout=0.0)
-    if preset == "quick":
+    if preset in FOR_A_CPU:
         return common | quick_training(600, "mlp") | fixed(envs_per_step=8)
     return common | table6(True) | fixed(backbone="mlp", envs_per_step=10, batch_size=100)
 
 
 def is_quick_colored_mnist(dataset: str, preset: str) -> bool:
-    return preset == "quick" and dataset in ("ColoredMNIST", "ColoredMNISTShift")
+    return preset in FOR_A_CPU and dataset in ("ColoredMNIST", "ColoredMNISTShift")
 
 
 def colored_mnist(preset: str) -> dict[str, Hparam]:
-    """The host's ColoredMNIST keeps the host's values, except under the quick preset."""
-    if preset != "quick":
+    """The host's ColoredMNIST keeps the host's values, except under the presets for a CPU."""
+    if preset not in FOR_A_CPU:
         return {}
+    steps = 501 if preset == "tuned" else 701
     budget = {"batch_size": Hparam(4096, firm=True)}  # The same for every algorithm.
-    return budget | fixed(backbone="half_size_mlp", steps=701, checkpoint_freq=100)
+    return budget | fixed(backbone="half_size_mlp", steps=steps, checkpoint_freq=100)
 
 
 def colored_mnist_shift(preset: str) -> dict[str, Hparam]:
@@ -94,7 +97,7 @@ def _domainbed_search(small_images: bool) -> dict[str, Hparam]:
 
 def _pictures(preset: str, image_size: int, full: dict[str, Hparam]) -> dict[str, Hparam]:
     """The `full` values, or the quick ones that all sets of colour pictures share."""
-    if preset == "quick":
+    if preset in FOR_A_CPU:
         image_size = 32
         full = quick_training(1000, "small_convnet") | fixed(data_augmentation=False)
     return full | {"image_size": Hparam(image_size, rule=integer(8, 2048))}
@@ -116,6 +119,9 @@ def domainbed_pictures(image_size: int, **values: object) -> Defaults:
 
 
 def signals(preset: str) -> dict[str, Hparam]:
+    if preset == "tuned":
+        variety = {"context_variety": Hparam(0.5, firm=True)}  # Here it helps every method.
+        return quick_training(2000, "conv1d") | fixed(env_augmentation=1.0) | variety
     if preset == "quick":
         return quick_training(1000, "conv1d")
     return vectors(preset) | fixed(backbone="conv1d")

@@ -23,6 +23,7 @@ from domainbed_icrm.networks.gpt2 import GPT2Head, GPT2Settings, Memory
 from domainbed_icrm.networks.layers import Shape
 from domainbed_icrm.settings import (
     BOOLEAN,
+    FOR_A_CPU,
     MAX_CONTEXT,
     PRESETS,
     Hparam,
@@ -47,11 +48,13 @@ class ICRMSettings(GPT2Settings, JobSettings):
     @classmethod
     def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
         specs = super().specs(dataset, preset)
+        if preset == "tuned":  # Without it, label shift makes context worse than none.
+            specs |= fixed(context_variety=0.15)
         if preset == "release" and dataset in ("FEMNIST", "RareGroupRotatedMNIST", "RotatedDigits"):
             return specs | fixed(backbone="release_convnet")
         if dataset in registry.host_entries("dataset"):
             small = registry.dataset(dataset).small_images
-            return specs if preset == "quick" and small else specs | table6(small)
+            return specs if preset in FOR_A_CPU and small else specs | table6(small)
         return specs
 
     @property

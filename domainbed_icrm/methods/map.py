@@ -33,7 +33,7 @@ from domainbed_icrm.torch_versions import is_autocasting
 
 
 class MAPSettings(map_layers.LayerSettings, JobSettings):
-    map_lr = Setting(1e-4, number(0), draw=lambda r: 10 ** r.uniform(-5, -3.5))
+    map_lr = Setting(1e-4, number(0), draw=lambda r: 10 ** r.uniform(-5, -3.5), tuned=1e-5)
     map_epsilon = Setting(1e-2, POSITIVE)
     map_second_order = Setting(False, BOOLEAN)
     map_implicit_only = Setting(False, BOOLEAN)

@@ -39,6 +39,16 @@ def small_convnet(input_shape: Shape, hparams: Hparams) -> Backbone:
     return _from_scratch([*layers, pool, nn.Flatten()], 128, hparams)
 
 
+def tuned_convnet(input_shape: Shape, hparams: Hparams) -> Backbone:
+    channels = image_channels(input_shape, "tuned_convnet", 16)
+    layers: list[nn.Module] = []
+    for n_in, n_out, size, stride in ((channels, 16, 5, 2), (16, 32, 3, 1), (32, 64, 3, 2)):
+        layers += [nn.Conv2d(n_in, n_out, size, stride), nn.BatchNorm2d(n_out), nn.ReLU(True)]
+    pool = nn.Identity() if input_shape[1:] == (28, 28) else nn.AdaptiveAvgPool2d(4)
+    layers += [pool, nn.Flatten(), nn.Linear(64 * 4 * 4, 128), nn.ReLU()]
+    return _from_scratch(layers, 128, hparams)
+
+
 def same_size_convolutions(channels: int, width: int, out_channels: int) -> list[nn.Module]:
     """ARM's context network: three 5 x 5 convolutions that keep the image's size."""
     layers: list[nn.Module] = []
@@ -84,9 +94,8 @@ def conv1d(input_shape: Shape, hparams: Hparams) -> Backbone:
 
 def by_shape(input_shape: Shape, hparams: Hparams) -> Backbone:
     if len(input_shape) == 3 and min(input_shape[1:]) >= 16:
-        return (small_convnet if hparams.get("preset") == "quick" else convnet)(
-            input_shape, hparams
-        )
+        by_preset = {"quick": small_convnet, "tuned": tuned_convnet}
+        return by_preset.get(hparams.get("preset", ""), convnet)(input_shape, hparams)
     return (conv1d if len(input_shape) == 2 else mlp)(input_shape, hparams)
 
 

@@ -63,6 +63,11 @@ def populate(
     if not our_model:  # WILDS trains its models' BatchNorm.
         chosen.setdefault("freeze_bn", False)
     hparams = hyperparameters.resolve(algorithm, entry, options | chosen)
+    if hparams["env_augmentation"] or hparams["context_variety"]:
+        raise UserError(
+            f"The preset {hparams['preset']} makes new environments in training, which "
+            "run_expt.py does not. Use preset=quick, or `domainbed-icrm train`."
+        )
     if our_model:
         config.model = PREFIX + hparams["backbone"]
         utils.model_defaults[config.model] = {}

@@ -62,9 +62,10 @@ class Feed:
         draws = self.minibatches(rng)
         if not (self.variety or self.transform):
             return draws
-        source, length = (self.splits, self.weights), self.sequence_length
+        length = self.sequence_length
         return [
-            varied(d, *source, self.variety, length or len(d), self.repeats, rng) for d in draws
+            varied(d, self.splits, self.weights, self.variety, length or len(d), self.repeats, rng)
+            for d in draws
         ]
 
     def minibatches(self, rng: np.random.Generator) -> list[Draw]:

@@ -120,7 +120,7 @@ def domainbed_pictures(image_size: int, **values: object) -> Defaults:
 
 def signals(preset: str) -> dict[str, Hparam]:
     if preset == "tuned":
-        variety = {"context_variety": Hparam(0.5, firm=True)}  # Here it helps every method.
+        variety = {"context_variety": Hparam(0.5, firm=True)}  # The same for every method.
         return quick_training(2000, "conv1d") | fixed(env_augmentation=1.0) | variety
     if preset == "quick":
         return quick_training(1000, "conv1d")

@@ -13,7 +13,7 @@ from domainbed_icrm.data.environment import ArrayEnvironment
 from domainbed_icrm.data.feed import DistinctFeed, Feed
 from domainbed_icrm.data.sampling import shard
 from domainbed_icrm.data.splits import Split
-from domainbed_icrm.data.transforms import Shift
+from domainbed_icrm.data.transforms import Shift, amplitude
 from domainbed_icrm.hooks import TransformEntry, hookimpl
 from domainbed_icrm.train.training import Training
 from tests.helpers import TINY, train
@@ -88,6 +88,13 @@ def test_a_sensor_turns_in_its_own_units(tmp_path):
     raw = job.feeds[0].batch(0).x.numpy() * np.c_[scaling.std] + np.c_[scaling.mean]
     np.testing.assert_allclose(np.linalg.norm(raw, axis=1), 10, rtol=1e-4)
     assert np.abs(raw[:, None] - x[None]).max((2, 3)).min() > 0.1
+
+
+def test_amplitude_scales_the_swings_and_keeps_gravity():
+    x = torch.randn(4, 3, 20) + torch.tensor([[0], [0], [9.8]])
+    new = amplitude(x, shift((3, 20), strength=2))
+    torch.testing.assert_close(new.mean(-1), x.mean(-1))
+    assert 0.05 < (new.std(-1) / x.std(-1)).log().abs().max() <= 0.5
 
 
 def test_a_tables_categories_stay_as_they_are():

@@ -33,6 +33,7 @@ def domainbed_transforms() -> list[TransformEntry]:
         "stroke": "images: bright parts grown or shrunk",
         "rotation": "signals: every three channels turned as one sensor",
         "stretch": "signals: faster or slower",
+        "amplitude": "signals: the swings about a window's mean, larger or smaller",
         "gain": "each channel or feature scaled",
         "offset": "each channel or feature moved",
     }

@@ -63,11 +63,12 @@ def stroke(x: Tensor, shift: Shift) -> Tensor:
 
 
 def rotation(x: Tensor, shift: Shift) -> Tensor:
+    from scipy.spatial.transform import Rotation  # Slow to import, and most jobs do not need it.
+
     _need(x, 3, "signals")
     if x.shape[1] % 3:
         raise UserError(f"It needs channels in threes, as x, y and z, and there are {x.shape[1]}.")
-    generator = torch.from_numpy(np.cross(np.eye(3), shift.uniform(0.25, 3)))
-    turn = shift.tensor(torch.linalg.matrix_exp(generator).numpy())
+    turn = shift.tensor(Rotation.from_rotvec(shift.uniform(0.25, 3)).as_matrix())
     return (turn @ x.unflatten(1, (-1, 3))).flatten(1, 2)
 
 
@@ -76,6 +77,13 @@ def stretch(x: Tensor, shift: Shift) -> Tensor:
     rows = x[:, :, None]
     grid = _grid(rows, shift, np.diag([math.exp(shift.uniform(0.15)), 1, 0])[:2])
     return _resampled(rows, grid, "reflection")[:, :, 0]
+
+
+def amplitude(x: Tensor, shift: Shift) -> Tensor:
+    """Unlike `gain`, it keeps a window's mean, which for a motion sensor is gravity."""
+    _need(x, 3, "signals")
+    exponents = shift.uniform(0.125) + shift.uniform(0.125, *shift.spread.shape)
+    return x.mean(-1, keepdim=True).lerp(x, shift.tensor(np.exp(exponents)))
 
 
 def gain(x: Tensor, shift: Shift) -> Tensor:

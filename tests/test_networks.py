@@ -14,6 +14,7 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.networks import same_conv
 from domainbed_icrm.networks.backbone import build_backbone
 from domainbed_icrm.networks.layers import batch_norms
+from domainbed_icrm.networks.small import WithSmallMovements
 from tests.builders import build, inputs, minibatches
 from tests.helpers import records, train
 
@@ -33,9 +34,18 @@ def test_fast_convolutions_equal_the_plain_one(height, width, size, n_out):
 
 @pytest.mark.parametrize("name", [entry.name for entry in backbones.FROM_SCRATCH])
 def test_small_backbones_give_their_stated_width(name):
-    for shape in [(6, 64), (9,)] if name == "conv1d" else [(1, 28, 28), COLOUR]:
+    for shape in [(6, 64), (9,)] if "conv1d" in name else [(1, 28, 28), COLOUR]:
         backbone = build_backbone(shape, {"backbone": name})
         assert backbone(inputs(2, shape=shape)).shape == (2, backbone.n_outputs)
+
+
+def test_small_movements_are_magnified_whatever_the_signals_level():
+    wave = torch.tensor([1.0, -1.0]).repeat(8)
+    x = torch.stack([0.01 * wave, 0.01 * wave + 5, wave])[None, :, None]
+    kept, (sway, raised_sway, swing) = WithSmallMovements()(x)[0].chunk(2)
+    assert torch.equal(kept, x[0])
+    torch.testing.assert_close(sway, raised_sway, atol=1e-4, rtol=0)
+    assert 0.1 < sway.max() / swing.max() < 0.11  # From 0.01.
 
 
 def test_feature_dropout_acts_in_training_only_and_is_refused_where_it_would_not_act():

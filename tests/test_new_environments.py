@@ -83,7 +83,8 @@ def test_a_sensor_turns_in_its_own_units(tmp_path):
     x = RNG.normal(size=(40, 3, 20)) * [[1], [5], [0.1]] + [[0], [0], [9.8]]
     x *= 10 / np.linalg.norm(x, axis=1, keepdims=True)
     np.savez(tmp_path / "s.npz", x=x, label=np.arange(40) % 2, domain=np.arange(40) // 20)
-    job = training(Domains.from_name("ArrayDomains", tmp_path, test=0), env_augmentation=2)
+    data = Domains.from_name("ArrayDomains", tmp_path, test=0)
+    job = training(data, env_augmentation=1, env_transforms="rotation")
     [scaling] = job.data.dataset.readers
     raw = job.feeds[0].batch(0).x.numpy() * np.c_[scaling.std] + np.c_[scaling.mean]
     np.testing.assert_allclose(np.linalg.norm(raw, axis=1), 10, rtol=1e-4)
@@ -92,7 +93,7 @@ def test_a_sensor_turns_in_its_own_units(tmp_path):
 
 def test_amplitude_scales_the_swings_and_keeps_gravity():
     x = torch.randn(4, 3, 20) + torch.tensor([[0], [0], [9.8]])
-    new = amplitude(x, shift((3, 20), strength=2))
+    new = amplitude(x, shift((3, 20), strength=1))
     torch.testing.assert_close(new.mean(-1), x.mean(-1))
     assert 0.05 < (new.std(-1) / x.std(-1)).log().abs().max() <= 0.5
 
@@ -161,6 +162,6 @@ def test_tuned_suits_the_shape_of_arrays(shape):
     x = RNG.random((128, *shape), np.float32)
     data = Domains.from_arrays(x, np.arange(128) % 2, np.arange(128) // 32, test=3)
     job = Training(data.job("ICRM", {"preset": "tuned"}), torch.device("cpu"))
-    assert job.hparams["backbone"] == {3: "tuned_convnet", 2: "conv1d", 1: "mlp"}[len(shape)]
+    assert job.hparams["backbone"] == {3: "tuned_convnet", 2: "tuned_conv1d", 1: "mlp"}[len(shape)]
     assert (job.feeds[0].transform is None) == (len(shape) == 1)
     assert np.isfinite(job.step(0)["loss"])

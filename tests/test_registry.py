@@ -173,8 +173,7 @@ def test_a_preset_for_a_cpu_gives_the_baselines_icrms_budget_and_help(dataset, p
 def test_only_tuned_makes_new_environments_and_it_is_quick_where_nothing_was_searched(dataset):
     found = {preset: hparams.values("ICRM", dataset, {"preset": preset}) for preset in PRESETS}
     of_erm = hparams.values("ERM", dataset, {"preset": "tuned"})["context_variety"]
-    expected = (0.5, 0.5) if dataset == "ArrayDomains" else (0.15, 0)
-    assert (found["tuned"]["context_variety"], of_erm) == expected
+    assert (found["tuned"]["context_variety"], of_erm) == (0.15, 0)
     tuned = found.pop("tuned")
     assert not any(v["env_augmentation"] or v["context_variety"] for v in found.values())
     searched = dataset in ("FEMNIST", "RareGroupRotatedMNIST", "RotatedDigits", "ArrayDomains")

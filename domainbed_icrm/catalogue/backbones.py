@@ -25,6 +25,9 @@ FROM_SCRATCH = [
         "half_size_mlp", f"{_SMALL}:half_size_mlp", "two layers of 128, half-size images"
     ),
     BackboneEntry("conv1d", f"{_SMALL}:conv1d", "three convolutions over time, for signals"),
+    BackboneEntry(
+        "tuned_conv1d", f"{_SMALL}:tuned_conv1d", "a narrower conv1d that also sees small movements"
+    ),
     BackboneEntry("by_shape", f"{_SMALL}:by_shape", "mlp, conv1d or a ConvNet, as the inputs need"),
     BackboneEntry("resnet8", f"{_SMALL}:resnet8", "MAP's network for the COCO sets"),
 ]

@@ -120,8 +120,7 @@ def domainbed_pictures(image_size: int, **values: object) -> Defaults:
 
 def signals(preset: str) -> dict[str, Hparam]:
     if preset == "tuned":
-        variety = {"context_variety": Hparam(0.5, firm=True)}  # The same for every method.
-        return quick_training(2000, "conv1d") | fixed(env_augmentation=1.0) | variety
+        return quick_training(2000, "tuned_conv1d") | fixed(env_augmentation=1.0)
     if preset == "quick":
         return quick_training(1000, "conv1d")
     return vectors(preset) | fixed(backbone="conv1d")

@@ -20,7 +20,7 @@ SAMPLED_SPLITS, SAMPLED_EXAMPLES = 16, 32
 def usual_transforms(shape: Sequence[int]) -> str:
     if len(shape) == 3:
         return "affine+gamma"
-    return "rotation" if len(shape) == 2 and shape[0] % 3 == 0 else "gain+offset"
+    return "rotation+amplitude" if len(shape) == 2 and shape[0] % 3 == 0 else "gain+offset"
 
 
 class NewEnvironments:

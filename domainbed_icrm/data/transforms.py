@@ -68,7 +68,7 @@ def rotation(x: Tensor, shift: Shift) -> Tensor:
     _need(x, 3, "signals")
     if x.shape[1] % 3:
         raise UserError(f"It needs channels in threes, as x, y and z, and there are {x.shape[1]}.")
-    turn = shift.tensor(Rotation.from_rotvec(shift.uniform(0.25, 3)).as_matrix())
+    turn = shift.tensor(Rotation.from_rotvec(shift.uniform(0.5, 3)).as_matrix())
     return (turn @ x.unflatten(1, (-1, 3))).flatten(1, 2)
 
 
@@ -82,7 +82,7 @@ def stretch(x: Tensor, shift: Shift) -> Tensor:
 def amplitude(x: Tensor, shift: Shift) -> Tensor:
     """Unlike `gain`, it keeps a window's mean, which for a motion sensor is gravity."""
     _need(x, 3, "signals")
-    exponents = shift.uniform(0.125) + shift.uniform(0.125, *shift.spread.shape)
+    exponents = shift.uniform(0.25) + shift.uniform(0.25, *shift.spread.shape)
     return x.mean(-1, keepdim=True).lerp(x, shift.tensor(np.exp(exponents)))
 
 

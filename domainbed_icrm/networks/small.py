@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 from domainbed_icrm.errors import UserError
@@ -79,24 +80,49 @@ def _over_time(n_in: int, n_out: int, stride: int = 1) -> list[nn.Module]:
     ]
 
 
-def conv1d(input_shape: Shape, hparams: Hparams) -> Backbone:
-    """For signals [channels, length], or [length]."""
+def _as_one_row(input_shape: Shape, name: str) -> tuple[list[nn.Module], int]:
+    """Layers that make signals [channels, length] or [length] an image, and its channels."""
     if len(input_shape) > 2:
         raise UserError(
-            f"conv1d needs signals [channels, length], but this dataset's inputs have shape "
+            f"{name} needs signals [channels, length], but this dataset's inputs have shape "
             f"{tuple(input_shape)}."
         )
     channels = math.prod(input_shape[:-1])
-    layers = [nn.Flatten(), nn.Unflatten(1, (channels, 1, input_shape[-1]))]
+    return [nn.Flatten(), nn.Unflatten(1, (channels, 1, input_shape[-1]))], channels
+
+
+def conv1d(input_shape: Shape, hparams: Hparams) -> Backbone:
+    layers, channels = _as_one_row(input_shape, "conv1d")
     layers += [*_over_time(channels, 32, 2), *_over_time(32, 64, 2), *_over_time(64, 64, 2)]
     return _from_scratch([*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 64, hparams)
 
 
+class WithSmallMovements(nn.Module):
+    """Adds each channel's departures from its mean over time, on a roughly logarithmic scale.
+
+    The sway that tells standing from sitting is otherwise lost beside the swing of a walk.
+    The constants suit channels with a spread of about 1.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x, torch.asinh(50 * (x - x.mean(-1, keepdim=True))) / 3], 1)
+
+
+def tuned_conv1d(input_shape: Shape, hparams: Hparams) -> Backbone:
+    layers, channels = _as_one_row(input_shape, "tuned_conv1d")
+    layers += [WithSmallMovements(), *_over_time(2 * channels, 16, 2)]
+    layers += [*_over_time(16, 32, 2), *_over_time(32, 32, 2)]
+    return _from_scratch([*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 32, hparams)
+
+
 def by_shape(input_shape: Shape, hparams: Hparams) -> Backbone:
+    preset = hparams.get("preset", "")
     if len(input_shape) == 3 and min(input_shape[1:]) >= 16:
         by_preset = {"quick": small_convnet, "tuned": tuned_convnet}
-        return by_preset.get(hparams.get("preset", ""), convnet)(input_shape, hparams)
-    return (conv1d if len(input_shape) == 2 else mlp)(input_shape, hparams)
+        return by_preset.get(preset, convnet)(input_shape, hparams)
+    if len(input_shape) == 2:
+        return (tuned_conv1d if preset == "tuned" else conv1d)(input_shape, hparams)
+    return mlp(input_shape, hparams)
 
 
 def context_layers(input_shape: Shape, width: int, extra: int) -> list[nn.Module]:

@@ -56,6 +56,21 @@ def test_hparams_are_compared_parsed(tmp_path):
     assert means(tmp_path, **HEADLINE) == {"ICRM": 55}
 
 
+def test_a_label_names_what_differs_and_not_a_default_that_was_spelt_out(tmp_path):
+    spelt = {"context_variety": 0, "env_augmentation": 0}
+    for chosen in ({}, spelt):
+        used = {"hparams": {"context_variety": 0.0, "env_augmentation": 1.0} | chosen}
+        args = arguments(chosen=chosen)
+        shifted = evaluation(args)
+        shifted["icrm"]["evaluation"]["scenario"] = "skewed"
+        write_job(tmp_path, record(args) | used, evaluations=[shifted | used])
+    shown = text(tmp_path)
+    assert "by scenario" in shown
+    assert "ICRM [env_augmentation=0]" in shown
+    assert "The rows differ in env_augmentation: 0 (" in shown
+    assert "context_variety" not in shown
+
+
 def test_differences_between_algorithms_are_noted(tmp_path):
     write_job(tmp_path, record(backbone="wide", uses_labels=True, repeated_context=[3]))
     write_job(tmp_path, record(arguments("ERM")))

@@ -100,11 +100,11 @@ class Run:
 
 def chosen_hparams(args: dict[str, Any]) -> dict[str, Any]:
     """`--hparams`, parsed so that 1 and 1.0 are one value."""
-    return dict(json.loads(args.get("hparams") or "{}", parse_float=_plain_number))
+    return dict(json.loads(args.get("hparams") or "{}", parse_float=plain_number))
 
 
-def _plain_number(text: str) -> float:
-    return int(value) if (value := float(text)).is_integer() else value
+def plain_number(number: str | float) -> float:
+    return int(value) if (value := float(number)).is_integer() else value
 
 
 def check_args(args: dict[str, Any]) -> None:

@@ -144,7 +144,7 @@ def _rows(runs: Sequence[Run], warn: Warn) -> list[Row]:
     pools |= _rescorings(runs, pools, warn)
     methods = {setup.method for setup in pools}
     names = [method_name(setup.method, methods) for setup in pools]
-    labels = distinct_labels(names, [setup.facets for setup in pools])
+    labels = distinct_labels(names, [setup.facets for setup in pools], list(pools.values()))
     return [Row(label, *pool) for label, pool in zip(labels, pools.items(), strict=True)]
 
 

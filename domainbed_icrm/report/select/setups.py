@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.catalogue.registry import PREFIX
-from domainbed_icrm.report.read.runs import Run, chosen_hparams
+from domainbed_icrm.report.read.runs import Run, chosen_hparams, plain_number
 
 #: Names and values as text, in the order in which a label prefers them.
 Facets = tuple[tuple[str, str], ...]
@@ -81,6 +81,13 @@ def as_text(pairs: Iterable[tuple[str, Any]]) -> Facets:
     )
 
 
+def fixed_hparams(runs: Iterable[Run]) -> dict[str, str]:
+    """The values that all of `runs` trained with, whether asked for or by default."""
+    first, *others = [run.hparams for run in runs if run.checkpoints] or [{}]
+    fixed = [(k, v) for k, v in first.items() if all(other.get(k) == v for other in others)]
+    return dict(as_text((k, plain_number(v) if type(v) is float else v) for k, v in sorted(fixed)))
+
+
 def natural(label: str) -> list[tuple[float, str]]:
     """A sort key under which 5 comes before 10, and 1e-05 before 0.001."""
     parts = re.split(r"((?<=[=\s\[])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?=[],\s]))", label)
@@ -103,14 +110,24 @@ def method_name(method: Method, beside: Iterable[Method]) -> str:
     return f"{method.algorithm} ({said})" if said else method.algorithm
 
 
-def distinct_labels(names: Sequence[str], facets: Sequence[Mapping[str, str]]) -> list[str]:
-    """`names`, with just enough `[facet=value]` on those that occur more than once."""
+def distinct_labels(
+    names: Sequence[str],
+    facets: Sequence[Mapping[str, str]],
+    runs: Sequence[Iterable[Run]] | None = None,
+) -> list[str]:
+    """`names`, with just enough `[facet=value]` on those that occur more than once.
+
+    A facet that only spells out what all their `runs` had anyway explains nothing, so it is last.
+    """
     labels = list(names)
     for name in [name for name, count in Counter(names).items() if count > 1]:
         places = [i for i, other in enumerate(names) if other == name]
         said: list[tuple[str, ...]] = [() for _ in places]
         keys = dict.fromkeys(key for i in places for key in facets[i])
-        for key in sorted(keys, key=lambda key: key != "run by"):
+        first, *others = (fixed_hparams(runs[i] if runs else []) for i in places)
+        alike = {k for k, v in first.items() if all(other.get(k) == v for other in others)}
+        alike -= set(_RECORDED)  # What was used may differ, as under "auto".
+        for key in sorted(keys, key=lambda key: (key != "run by", key in alike)):
             absent = "domainbed-icrm" if key == "run by" else DEFAULT
             values = [f"{key}={facets[i].get(key, absent)}" for i in places]
             longer = [(*so_far, value) for so_far, value in zip(said, values, strict=True)]

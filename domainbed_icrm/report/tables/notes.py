@@ -9,7 +9,7 @@ from domainbed_icrm.records import in_vain, overlap_sentence
 from domainbed_icrm.report.select.grouping import Experiment, Row
 from domainbed_icrm.report.select.results import rule_to_report
 from domainbed_icrm.report.select.scores import Scores
-from domainbed_icrm.report.select.setups import DEFAULT, as_text
+from domainbed_icrm.report.select.setups import DEFAULT, fixed_hparams
 from domainbed_icrm.report.select.versions import version_notes
 from domainbed_icrm.report.tables.budgets import budget_notes
 from domainbed_icrm.report.tables.cells import NO_HOLDOUT
@@ -174,9 +174,7 @@ def _differences(rows: Sequence[Row]) -> Iterator[str]:
 
 def _fixed_hparams(row: Row) -> dict[str, str]:
     """Those that no search varied. One that the user set may have moved others with it."""
-    first, *others = (run.hparams for run in row.runs if run.checkpoints)
-    fixed = [(k, v) for k, v in first.items() if all(other.get(k) == v for other in others)]
-    return dict(as_text((k, v) for k, v in sorted(fixed) if k not in _IN_THE_BUDGET))
+    return {k: v for k, v in fixed_hparams(row.runs).items() if k not in _IN_THE_BUDGET}
 
 
 def _unused(rows: Sequence[Row]) -> Iterator[str]:

@@ -33,7 +33,9 @@ def by_scenario(
     )
     methods = {setup.method for setup in lines}
     labels = distinct_labels(
-        [method_name(s.method, methods) for s in lines], [s.facets for s in lines]
+        [method_name(s.method, methods) for s in lines],
+        [s.facets for s in lines],
+        [[run for row in line.values() for run in row.row.runs] for line in lines.values()],
     )
     found = [
         (

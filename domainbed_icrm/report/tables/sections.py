@@ -205,7 +205,8 @@ def _averages(group: Sequence[Scores]) -> Table:
             setup = row.row.setup
             facets = setup.asked if asked.count(setup[:2]) == 1 else tuple(setup.facets.items())
             lines[method_name(setup.method, methods), facets][column] = row
-    labels = distinct_labels([name for name, _ in lines], [dict(facets) for _, facets in lines])
+    runs = [[run for row in line.values() for run in row.row.runs] for line in lines.values()]
+    labels = distinct_labels([name for name, _ in lines], [dict(f) for _, f in lines], runs)
     rows = []
     for label, line in zip(labels, lines.values(), strict=True):
         cells = [_dataset_average(scores, line.get(i)) for i, scores in enumerate(group)]

@@ -27,7 +27,7 @@ STEPS, BATCH, CLASSES, LIMIT = 10, 200, 10, 1e-6
 #: For each: its class there, and the settings here that are not the defaults.
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "TENT": ("Tent", {"tent_steps": 1, "tent_lr": 1e-3, "tent_optimizer": "adam"}),
-    "LAME": ("LAME", {}),
+    "LAME": ("LAME", {"lame_affinity": "rbf"}),
     "EATA": ("EATA", {}),
     "SAR": ("SAR", {}),
     "CoTTA": ("CoTTA", {"cotta_restore": 0}),

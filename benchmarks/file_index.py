@@ -36,7 +36,7 @@ def write_images(folder: Path, count: int) -> None:
         path = folder / domain / label / f"{number}.jpg"
         if number < DOMAINS * CLASSES:
             path.parent.mkdir(parents=True)
-        path.write_bytes(picture.getvalue())
+        path.write_bytes(picture.getvalue() + number.to_bytes(4, "big"))  # No two are copies.
         rows.append(f"{domain}/{label}/{path.name},{label},{domain}")
     (folder / "manifest.csv").write_text("\n".join(rows))
     time.sleep(SETTLING_NS / 1e9)  # An index of folders that have only just changed is not kept.

@@ -29,6 +29,7 @@ from domainbed_icrm.methods.scoring import as_method
 from domainbed_icrm.methods.state import leaving_no_trace
 from domainbed_icrm.report.select.results import load_results
 from domainbed_icrm.report.tables import formats
+from domainbed_icrm.scored import for_scoring, is_its_own, without_seen
 from domainbed_icrm.settings import CONTEXT_SIZES, JobSettings
 from domainbed_icrm.train import introduction, model_file
 from domainbed_icrm.train.devices import Resources, choose_device
@@ -36,15 +37,29 @@ from domainbed_icrm.train.distributed import Group
 from domainbed_icrm.train.job_args import JobArgs
 from domainbed_icrm.train.loop import Loop
 from domainbed_icrm.train.memory_store import MemoryStore
-from domainbed_icrm.train.recording import history_line, score_tests, warn_if_in_vain
+from domainbed_icrm.train.recording import (
+    history_line,
+    pooled_over_tests,
+    score_tests,
+    warn_if_in_vain,
+    with_unshared,
+)
 from domainbed_icrm.train.trained_model import TrainedModel
 from domainbed_icrm.train.training import Training
-from domainbed_icrm.train.validation import Grid, check_searched, grid_of, searched
+from domainbed_icrm.train.validation import (
+    Grid,
+    check_searched,
+    grid_of,
+    searched,
+    searched_by_default,
+)
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 Location = str | PathLike[str]
+#: In place of an environment, for a metric over all test examples.
+ALL = "(all)"
 
 
 def fit(
@@ -68,9 +83,12 @@ def fit(
     a job's folder: the same call resumes it, and `results` reads it.
     """
     check_checkpoint_name(checkpoint)
-    resources = Resources(str(device), workers=workers, progress=progress)
+    resources = Resources(str(device), progress=progress, **_plain({"workers": workers}))
     with _leaving_the_process_alone(resources.device) as place, torch.enable_grad():
         numbers = {"seed": seed, "trial_seed": trial_seed, "hparams_seed": hparams_seed}
+        began = JobFolder(Path(output_dir).expanduser()).last_record() if output_dir else {}
+        if began and began.get("hparams", {}).get("job_format", 1) == 1:
+            data = _domains(data).as_in_format_1()
         args = _domains(data).job(algorithm, _plain(hparams), **_plain(numbers))
         args = replace(args, holdout_fraction=holdout_fraction).checked()
         if output_dir is not None:
@@ -95,7 +113,8 @@ def evaluate(
     scenario: str | None = None,
     metrics: Sequence[str] | str | None = None,
     *,
-    search: bool | dict[str, Sequence[Any]] = False,
+    search: bool | dict[str, Sequence[Any]] | None = None,
+    seen: str = "refuse",
     trial_seed: int | None = None,
     workers: int | None = None,
     progress: bool | None = None,
@@ -103,8 +122,9 @@ def evaluate(
     """Score the test domains: the columns environment, scenario, context, metric and value.
 
     By default with the model's own sizes and trial, the data's usual scenario, and every metric.
-    Fractions, such as accuracy, are in percent. With `search`, an adaptation's settings are first
-    chosen on the validation domains, and `attrs["search"]` says how.
+    Fractions, such as accuracy, are in percent. An adaptation's settings are first chosen on the
+    validation data, unless `search` is False, and `attrs["search"]` says how. Examples that the
+    model was trained or chosen on are refused, unless `seen` is "skip" or "mark".
     """
     import pandas as pd
 
@@ -112,13 +132,15 @@ def evaluate(
     trained = adaptation.model if adaptation else model
     if not isinstance(trained, nn.Module):
         raise UserError(f"model must be a model or what `adapt` gives, not {type(model).__name__}.")
-    with _leaving_the_process_alone():
-        scored, seed = _domains(data).for_scoring(
-            trained, _plain({"trial_seed": trial_seed})["trial_seed"]
-        )
+    ours = trained if isinstance(trained, TrainedModel) else None
+    with _leaving_the_process_alone(), notices.collecting() as caveats:
+        scored = for_scoring(_domains(data), ours)
+        scored, marked = without_seen(scored, data.entry.name, ours, seen)
+        usual_seed = ours.args["trial_seed"] if ours else 0
+        seed = usual_seed if trial_seed is None else _plain({"seed": trial_seed})["seed"]
         shape = scored.dataset.input_shape
-        method = trained.method if isinstance(trained, TrainedModel) else as_method(trained, shape)
-        hparams = trained.hparams if isinstance(trained, TrainedModel) else {}
+        method = ours.method if ours else as_method(trained, shape)
+        hparams = ours.hparams if ours else {}
         start, grid, notes = None, _grid(search, adaptation), {}
         if adaptation:
             method = start = adaptation.as_method(method)
@@ -129,31 +151,53 @@ def evaluate(
         names = [metrics] if isinstance(metrics, str) else metrics or registry.names("metric")
         entries = {entry.name: entry for entry in map(registry.metric, names)}
         chosen = parse_scenario(scenario) if scenario else None
-        resources = Resources(workers=workers, progress=progress)
+        resources = Resources(progress=progress, **_plain({"workers": workers}))
         with evaluator_for(method, hparams, scored, seed, resources) as evaluator:
             chosen = None if chosen and is_usual(chosen, scored) else chosen
             if start and grid:
                 evaluator, notes["search"] = searched(
                     evaluator, start, grid, scored, max(sizes), chosen
                 )
+            elif search is None and (adaptation or chosen):  # Otherwise the job has chosen.
+                fixed = (
+                    adaptation.chosen
+                    if adaptation
+                    else hyperparameters.parse(ours.args["hparams"] if ours else None)
+                )
+                size = max(JobSettings(hparams).context_sizes) if max(sizes) else 0
+                evaluator, found = searched_by_default(
+                    evaluator, hparams, fixed, scored, size or max(sizes), chosen
+                )
+                notes |= {"search": found} if found else {}
             functions = {name: entry.load() for name, entry in entries.items()}
             scores = score_tests(evaluator, scored, sizes, chosen, functions)
+        if is_its_own(scored, ours) and "accuracy" in entries and not marked:
+            scores = with_unshared(scores, scored)
         warn_if_in_vain(adaptation.name if adaptation else "The method", evaluator.outcomes)
+        if repeating := [
+            scored.environments[i].name for i, s in scores.items() if s.repeated_context
+        ]:
+            notices.caveat(
+                f"Too few examples, so some contexts hold repeats: {listing(repeating)}."
+            )
     rows = []
+    units = {name: 100 if entry.percent else 1 for name, entry in entries.items()}
     for index, score in scores.items():
         env = scored.environments[index]
         usual = "batch" if evaluator.form == "batch" else "natural" if env.ordered else "iid"
+        label = chosen.label if chosen else usual
         for column, size in enumerate(sizes):
-            for name, entry in entries.items():
-                value = score.metrics[name][column] * (100 if entry.percent else 1)
-                rows.append((env.name, chosen.label if chosen else usual, size, name, value))
-    if repeating := [scored.environments[i].name for i, s in scores.items() if s.repeated_context]:
-        notices.note(f"Too few examples, so some contexts hold repeats: {listing(repeating)}.")
-        notices.forget()
-    table = pd.DataFrame(rows, columns=["environment", "scenario", "context", "metric", "value"])
+            for name, values in score.metrics.items():
+                value = values[column] * units.get(name, 100)
+                rows.append((env.name, label, size, name, value, index in marked))
+    for name, values in pooled_over_tests(scores, scored).items():
+        for size, value in zip(sizes, values, strict=True) if name in entries else ():
+            rows.append((ALL, label, size, f"pooled_{name}", 100 * value, bool(marked)))
+    columns = ["environment", "scenario", "context", "metric", "value", "seen"]
+    table = pd.DataFrame(rows, columns=columns)[columns[: 5 + (seen == "mark")]]
     if metrics is None:  # Such as AUROC, with more than two classes.
         table = table[table.groupby("metric").value.transform("count") > 0].reset_index(drop=True)
-    table.attrs.update(notes)
+    table.attrs.update(notes, notes=list(dict.fromkeys([*scored.dataset.notes, *caveats])))
     return table
 
 

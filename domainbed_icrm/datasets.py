@@ -164,14 +164,14 @@ _CATALOGUE = [
     ),
     _dataset(
         "ImageDomains",
-        "sources.image_domains",
+        "data.images.domains",
         "your own images: folders, list files or a CSV manifest",
         own_data.images,
         fixed_split=None,
     ),
     _dataset(
         "TableDomains",
-        "sources.row_domains",
+        "data.tables.routes",
         "your own CSV or Parquet table",
         own_data.tables,
         fixed_split=None,
@@ -179,7 +179,7 @@ _CATALOGUE = [
     ),
     _dataset(
         "ArrayDomains",
-        "sources.row_domains",
+        "data.tables.routes",
         "your own .npz of signals, features or images",
         own_data.arrays,
         fixed_split=None,
@@ -187,7 +187,7 @@ _CATALOGUE = [
     ),
     _dataset(
         "TextDomains",
-        "sources.row_domains",
+        "data.tables.routes",
         "your own texts, in a CSV or Parquet table",
         own_data.text_files,
         fixed_split=None,

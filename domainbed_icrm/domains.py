@@ -6,31 +6,36 @@ import copy
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from domainbed_icrm import notices, records
+from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.catalogue import hparams as hyperparameters
 from domainbed_icrm.catalogue import own_data, presets, registry
-from domainbed_icrm.data.arrays import groups_of, inputs_of, roles_by_name
+from domainbed_icrm.catalogue.encoders import encoder_of
 from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
-from domainbed_icrm.data.rows import ArrayRows, Groups, TableRows, TextRows
-from domainbed_icrm.data.splits import Split
-from domainbed_icrm.data.texts import Tokens, as_texts
+from domainbed_icrm.data.tables import routes
+from domainbed_icrm.data.tables.groups import as_names, roles_by_name
+from domainbed_icrm.data.tables.reading import Given, read
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.errors import UserError, listing, nearest
 from domainbed_icrm.methods.state import leaving_no_trace
 from domainbed_icrm.records import GIVEN_IN_PYTHON, Role
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.train.encoded_data import for_backbone
 from domainbed_icrm.train.job_args import JobArgs
-from domainbed_icrm.train.job_data import JobData, divide, load_dataset
-from domainbed_icrm.train.trained_model import TrainedModel
+from domainbed_icrm.train.job_data import load_dataset
+
+#: Python's short names for options of the reader.
+_SHORT = {"features": "feature_columns", "categorical": "categorical_columns"}
+#: Options that are a job's hyperparameters too, and so may also be given to `fit`.
+_OF_A_JOB = own_data.STANDARDIZE | own_data.SPLITTING
+_OF_THE_READER = own_data.LABELS | own_data.FEATURES | own_data.CHANNELS
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -45,6 +50,8 @@ class Domains:
     test_envs: list[int] | None = None
     #: Hyperparameters that it takes to read the data, such as `encoding`.
     options: Hparams | None = None
+    #: The same data as the jobs of format 1 named it, where that differs.
+    in_format_1: Callable[[], Domains] | None = None
 
     @staticmethod
     def from_arrays(
@@ -56,16 +63,17 @@ class Domains:
         *,
         test: Any = None,
         val: Any = None,
+        **options: Any,
     ) -> Domains:
-        """From NumPy, torch or lists, with a row for each example. `x` is used unscaled.
+        """From NumPy, torch or lists, with a row for each example. Vectors are read as a table is.
 
         `split` holds train, val or test for each row. Without it, `test` and `val` name domains,
         and the rest train. With `order`, such as a time, an example's context is what came before.
         """
-        inputs = inputs_of(x)
-        groups = groups_of(len(inputs), y, domain, split, order, test, val)
-        dataset = ArrayRows(groups, inputs)
-        return _given(groups, lambda *_: dataset, presets.arrays(dataset.input_shape))
+        given = routes.of_arrays(x, {"label": y, "domain": domain, "split": split, "order": order})
+        shape = given.x.shape[1:]
+        shape = (shape[-1], *shape[:-1]) if options.get("channels_last") else shape
+        return _given(lambda _: given, presets.arrays(shape), options, test, val)
 
     @staticmethod
     def from_texts(
@@ -77,17 +85,12 @@ class Domains:
         *,
         test: Any = None,
         val: Any = None,
+        **options: Any,
     ) -> Domains:
         """As `from_arrays`, for a list of texts. The backbone is a Hugging Face encoder."""
-        raw = as_texts(texts, "texts")
-        if not raw:
-            raise UserError("texts is empty.")
-        groups = groups_of(len(raw), y, domain, split, order, test, val)
-
-        def build(root: str | None, test_envs: Sequence[int], hparams: Hparams) -> TextRows:
-            return TextRows(groups, raw, Tokens.of(hparams, getattr(texts, "name", None)))
-
-        return _given(groups, build, own_data.texts())
+        keys = {"label": y, "domain": domain, "split": split, "order": order}
+        given = routes.of_texts(texts, keys)
+        return _given(lambda _: given, own_data.texts(), options, test, val)
 
     @staticmethod
     def from_frame(
@@ -97,54 +100,28 @@ class Domains:
         split: Any = None,
         order: Any = None,
         *,
-        features: Sequence[Any] | None = None,
-        categorical: Sequence[Any] = (),
         test: Any = None,
         val: Any = None,
+        **options: Any,
     ) -> Domains:
         """From a DataFrame and the names of its columns. `features` defaults to all the others.
 
         Columns of texts, and those in `categorical`, are categories. Values may be missing.
         """
-        import pandas as pd
-
-        if not isinstance(frame, pd.DataFrame):
-            raise UserError(f"frame must be a pandas DataFrame, not {type(frame).__name__}.")
-        if frame.columns.has_duplicates:
-            raise UserError(
-                f"frame has two columns {frame.columns[frame.columns.duplicated()][0]!r}."
-            )
         named = {"label": label, "domain": domain, "split": split, "order": order}
-        named = {argument: name for argument, name in named.items() if name is not None}
-        if features is None:
-            features = [name for name in frame.columns if name not in named.values()]
-        features = [features] if isinstance(features, str) else list(features)
-        categorical = [categorical] if isinstance(categorical, str) else list(categorical)
-        listed = [*(("features", n) for n in features), *(("categorical", n) for n in categorical)]
-        for argument, name in [*named.items(), *listed]:
-            if not pd.api.types.is_hashable(name) or name not in frame.columns:
-                hint = nearest(str(name), map(str, frame.columns))
-                raise UserError(
-                    f"{argument} must name a column of the frame, not {name!r:.60}.{hint}"
-                )
-        if label in features:
-            raise UserError(f"features holds the label {label!r}, which would give it away.")
-        if frame.empty or not features:
-            raise UserError("frame needs rows, and at least one column of features.")
-        y, domain, split, order = (
-            frame[named[k]] if k in named else None for k in ("label", "domain", "split", "order")
-        )
-        groups = groups_of(len(frame), y, domain, split, order, test, val)
-        table = frame[features].rename(columns=lambda name: str(name).strip()).copy()
-        dataset = TableRows(groups, table, [str(name).strip() for name in categorical], "frame")
-        return _given(groups, lambda *_: dataset, presets.vectors)
+        columns = {
+            f"{meaning}_column": name if name is None or name is False else str(name).strip()
+            for meaning, name in named.items()
+        }
+        route = partial(routes.of_frame, routes.copy_of(frame))
+        return _given(route, presets.vectors, options, test, val, columns)
 
     @staticmethod
     def from_folder(
-        path: str | PathLike[str], *, test: Any = None, val: Any = None, encoding: str | None = None
+        path: str | PathLike[str], *, test: Any = None, val: Any = None, **options: Any
     ) -> Domains:
         """From `domain/class/image` folders, or a CSV manifest of images."""
-        options = {"encoding": encoding} if encoding else {}
+        options = {name: value for name, value in options.items() if value is not None}
         return Domains.from_name(
             registry.PREFIX + "ImageDomains", path, test=test, val=val, **options
         )
@@ -166,20 +143,19 @@ class Domains:
         folder = None if data_dir is None else str(Path(data_dir).expanduser())
         if entry.needs_data_dir and folder is None:
             raise UserError(f"{entry.name} needs data_dir.")
-        args = JobArgs(folder, entry.name, BASELINE, hparams=json.dumps(options))
-        with leaving_no_trace():
-            sample = load_dataset(args, args.resolve_hparams())
-        if test is None and val is None:
-            return Domains(entry, sample, folder, None, options)
-        if sample.fixed_split:
-            raise UserError(f"{entry.name} fixes each domain's role, so leave out test and val.")
-        roles = roles_by_name(sample.ENVIRONMENTS, test, val)
-        if val is None:
-            tests = [i for i, role in enumerate(roles) if role == "test"]
-            return Domains(entry, sample, folder, tests or None, options)
-        return Domains(
-            _with_roles(entry, roles), _given_roles(sample, roles), folder, None, options
-        )
+        usual = hyperparameters.values(BASELINE, entry)
+        options = {
+            _SHORT[k] if k in _SHORT and _SHORT[k] in usual else k: v for k, v in options.items()
+        }
+        by_position = partial(_by_position, entry, folder, options, test, val)
+        if test is None or "test_domains" not in usual or "test_domains" in options:
+            return by_position()
+        # A file of rows gets the roles from its reader, exactly as a frame does.
+        roles = {"test_domains": as_names(test), "val_domains": as_names(val) or None}
+        return replace(_by_position(entry, folder, options | roles), in_format_1=by_position)
+
+    def as_in_format_1(self) -> Domains:
+        return self.in_format_1() if self.in_format_1 else self
 
     def __repr__(self) -> str:
         roles, dataset = self.roles, self.sample
@@ -214,51 +190,13 @@ class Domains:
         if not self.sample.fixed_split and not self.test_envs:
             first = self.sample.ENVIRONMENTS[0]
             notices.note(f"The test domain is the first, {first!r}; test= names another.")
-        return self._args(algorithm, chosen, seeds)
+        return self.args(algorithm, chosen, **seeds)
 
     def check_has_tests(self) -> None:
         if "test" not in self.roles:
             raise UserError("data has no test domain, which this needs. Give it split= or test=.")
 
-    def for_scoring(self, model: Any, trial_seed: int | None) -> tuple[JobData, int]:
-        """The splits that the model's own job would score, in its classes; and the trial seed."""
-        trained = model if isinstance(model, TrainedModel) else None
-        stored = JobArgs.from_mapping(trained.args) if trained else JobArgs()
-        # The job's own trial also decides which part of a test environment is scored.
-        seed = stored.trial_seed if trial_seed is None else trial_seed
-        args = replace(
-            stored,
-            **{
-                k: getattr(self._args(BASELINE, {}, {}), k)
-                for k in ("data_dir", "dataset", "given_data")
-            },
-            test_envs=self.test_envs,
-        )
-        same_name = trained and trained.args["dataset"] == self.entry.name
-        if trained and same_name and not self.sample.fixed_split and not self.test_envs:
-            args = replace(args, test_envs=stored.test_envs)
-        own = hyperparameters.values(BASELINE, self.entry)
-        whereabouts = {name: own[name] for name in own_data.OF_A_FILE if name in own}
-        hparams = own | (trained.hparams if trained else {}) | whereabouts | (self.options or {})
-        dataset = load_dataset(args, hparams)
-        if trained:
-            dataset = for_backbone(dataset, hparams, trained.readers)
-            _check_fit(dataset, trained)
-        data = divide(dataset, args, hparams)
-        details = ((trained and trained.record) or {}).get(records.KEY, {})
-        if details.get("fingerprint") == data.fingerprint:
-            self.check_has_tests()
-            _warn_if_seen(data, details["roles"])
-        elif set(data.roles) == {"train"}:  # Nothing was said of its roles, and it is new.
-            dataset = _given_roles(data.dataset, ["test"] * len(data.roles))
-            data = JobData(
-                dataset, ["test"] * len(dataset), [{"in": Split.whole(e)} for e in dataset.datasets]
-            )
-        else:
-            self.check_has_tests()
-        return _in_classes(data, trained.class_names) if trained else data, seed
-
-    def _args(self, algorithm: str, chosen: Hparams, seeds: dict[str, int]) -> JobArgs:
+    def args(self, algorithm: str, chosen: Hparams, **seeds: int) -> JobArgs:
         values = (self.options or {}) | chosen
         given = self.entry if self.entry.name == GIVEN_IN_PYTHON else None
         text = json.dumps(values) if values else None
@@ -268,70 +206,77 @@ class Domains:
         return replace(args, given_data=given, **seeds)  # type: ignore[arg-type]
 
 
-def _given(groups: Groups, build: Callable[..., Any], defaults: presets.Defaults) -> Domains:
-    has_val = any(role == "val" for _, role, _ in groups.members)
+def _by_position(
+    entry: DatasetEntry, folder: str | None, options: Hparams, test: Any = None, val: Any = None
+) -> Domains:
+    """Roles go to the loaded environments, as with `--test_envs`."""
+    args = JobArgs(folder, entry.name, BASELINE, hparams=json.dumps(options))
+    with leaving_no_trace():
+        sample = load_dataset(args, args.resolve_hparams())
+    if test is None and val is None:
+        return Domains(entry, sample, folder, None, options)
+    if sample.fixed_split:
+        raise UserError(f"{entry.name} fixes each domain's role, so leave out test and val.")
+    roles = roles_by_name(sample.ENVIRONMENTS, test, val)
+    if val is None:
+        tests = [i for i, role in enumerate(roles) if role == "test"]
+        return Domains(entry, sample, folder, tests or None, options)
+    unseen = [i for i, role in enumerate(roles) if role != "train"]
+
+    def build(root: str | None, test_envs: Sequence[int], hparams: Hparams) -> EnvironmentDataset:
+        return with_roles(adopt(entry.load()(root, unseen, hparams), entry.from_host), roles)
+
+    given = replace(entry, name=GIVEN_IN_PYTHON, target=build, fixed_split=True)
+    return Domains(given, with_roles(sample, roles), folder, None, options)
+
+
+def _given(
+    route: Callable[[Hparams], Given],
+    defaults: presets.Defaults,
+    options: Hparams,
+    test: Any,
+    val: Any,
+    columns: Hparams | None = None,
+) -> Domains:
+    """Data in memory, behind an entry. The reader's options are part of the data, not of a job."""
+    chosen = {_SHORT.get(name, name): value for name, value in options.items() if value is not None}
+    for name, value in chosen.items():
+        if not (spec := (_OF_A_JOB | _OF_THE_READER).get(name)):
+            known = [*_SHORT, *_OF_A_JOB, *_OF_THE_READER]
+            raise UserError(f"Domains has no option {name!r}.{nearest(name, known)}")
+        chosen[name] = as_names(value) if name in _SHORT.values() else np.array(value).tolist()
+        hyperparameters.check_value(name, chosen[name], spec.rule)
+    of_a_job = {name: chosen.pop(name) for name in _OF_A_JOB if name in chosen}
+    roles = {"test_domains": test, "val_domains": val}
+    fixed = dict.fromkeys(_OF_THE_READER) | chosen | (columns or {})
+    fixed |= {name: None if names is None else as_names(names) for name, names in roles.items()}
+    built: dict[object, EnvironmentDataset] = {}
+
+    def build(root: str | None, test_envs: Sequence[int], hparams: Hparams) -> EnvironmentDataset:
+        key = (encoder_of(hparams), *map(hparams.get, ("job_format", "standardize", "max_tokens")))
+        if key not in built:
+            built[key] = read(route(hparams | fixed), hparams | fixed)
+        return built[key]
+
     entry = DatasetEntry(
         GIVEN_IN_PYTHON,
         build,
         fixed_split=True,
         needs_data_dir=False,
         small_images=True,
-        defaults=lambda preset: defaults(preset) | presets.fixed(train_holdout=not has_val),
+        defaults=lambda preset: defaults(preset) | _OF_A_JOB,
     )
-    return Domains(entry, build(None, [], hyperparameters.values(BASELINE, entry)))
+    try:
+        sample = build(None, [], hyperparameters.values(BASELINE, entry, of_a_job))
+    finally:
+        notices.forget()
+    return Domains(entry, sample, options=of_a_job, in_format_1=lambda: Domains(entry, sample))
 
 
-def _with_roles(entry: DatasetEntry, roles: list[Role]) -> DatasetEntry:
-    unseen = [i for i, role in enumerate(roles) if role != "train"]
-
-    def build(root: str | None, test_envs: Sequence[int], hparams: Hparams) -> EnvironmentDataset:
-        return _given_roles(adopt(entry.load()(root, unseen, hparams), entry.from_host), roles)
-
-    return replace(entry, name=GIVEN_IN_PYTHON, target=build, fixed_split=True)
-
-
-def _given_roles(source: EnvironmentDataset, roles: Sequence[Role]) -> EnvironmentDataset:
+def with_roles(source: EnvironmentDataset, roles: Sequence[Role]) -> EnvironmentDataset:
     dataset = copy.copy(source)
     dataset.datasets = [copy.copy(env) for env in source.datasets]
     for env, role in zip(dataset.datasets, roles, strict=True):
         env.role = role
     dataset.fingerprint = fingerprint(source.fingerprint, list(roles))
     return dataset
-
-
-def _check_fit(dataset: EnvironmentDataset, model: TrainedModel) -> None:
-    if tuple(dataset.input_shape) != model.input_shape:
-        raise UserError(
-            f"data has inputs of shape {tuple(dataset.input_shape)}, "
-            f"but the model takes {model.input_shape}."
-        )
-    if list(map(type, dataset.readers)) != list(map(type, model.readers)):
-        raise UserError(
-            "data is not of the kind that the model was trained on: a table, arrays or texts."
-        )
-
-
-def _warn_if_seen(data: JobData, roles_in_training: Sequence[Role]) -> None:
-    if seen := [i for i in data.indices("test") if roles_in_training[i] != "test"]:
-        names = listing(data.environments[i].name for i in seen)
-        notices.warn(f"The model was trained or chosen on {names}, so these are no test results.")
-
-
-def _in_classes(data: JobData, class_names: list[str]) -> JobData:
-    """New data numbers its classes in its own way, as when it lacks one."""
-    names = [str(name) for name in data.dataset.class_names]
-    if names == class_names:
-        return data
-    column = {name: number for number, name in enumerate(class_names)}
-    columns = np.array([column.get(name, -1) for name in names])
-    tested = np.unique(np.concatenate([split.labels for split in data.parts("test", "in")]))
-    if unseen := [names[label] for label in tested if columns[label] < 0]:
-        raise UserError(
-            f"data has the classes {listing(unseen)}, which the model cannot predict: "
-            f"it knows {listing(class_names)}."
-        )
-    dataset = copy.copy(data.dataset)
-    dataset.datasets = [copy.copy(env) for env in data.environments]
-    for env in dataset.datasets:
-        env.labels = columns.clip(0)[env.labels]
-    return data.over(dataset)

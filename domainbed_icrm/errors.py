@@ -11,6 +11,14 @@ class UserError(ValueError):
     """Bad input. Commands print the message, which gives cause and remedy, without a traceback."""
 
 
+class NoDataError(UserError):
+    """The data is not there at all, as opposed to there and wrong."""
+
+
+class UnreadableDataError(UserError):
+    """A user's own data is there, and is refused."""
+
+
 class DivergedError(ArithmeticError):
     """A loss or a prediction is not finite."""
 

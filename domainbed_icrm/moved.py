@@ -12,8 +12,8 @@ _REHOUSED = {
     ("", "catalogue"): "backbones hparams launchers presets registry",
     ("", "jobs"): "sweep_plan",
     ("data", "sources"): "cifar10c coco_backgrounds colored_mnist_shift corruptions femnist "
-    "gaussian_shift generated image_domains imagenet_r manifest mnist ood_bench "
-    "rare_group_rotated_mnist rotated rotated_digits tables tiny_imagenet_c",
+    "gaussian_shift generated imagenet_r mnist ood_bench "
+    "rare_group_rotated_mnist rotated rotated_digits tiny_imagenet_c",
     ("data.prepare", "sources.prepare"): "archives clean coco corrupt download leaf recipe "
     "staging unpack",
     ("host", "host.domainbed"): "checkout classes patches plugin repairs",
@@ -35,6 +35,8 @@ MOVED = {
 } | {
     "hparams": ["catalogue.hparams", "settings"],
     "presets": ["catalogue.presets", "settings"],
+    "data.image_domains": ["data.images.domains"],
+    "data.manifest": ["data.images.manifest"],
     "job_folder": ["jobs.folder"],
     "cli.host_flags": ["host.domainbed.flags"],
     **{f"host.wilds_{n}": [f"host.wilds.{n}"] for n in ("compat", "datasets", "patch", "view")},

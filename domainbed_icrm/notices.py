@@ -7,11 +7,17 @@ from contextlib import contextmanager
 #: What it is about, and its text.
 Notice = tuple[str, str]
 
+#: The start of what a caveat is about.
+_CAVEAT = "caveat: "
+
+_collected: list[list[str]] = []
 _told: dict[str, str] = {}
 _held: list[Notice] | None = None
 
 
 def tell(about: str, text: str) -> None:
+    if about.startswith(_CAVEAT) and _collected and about[len(_CAVEAT) :] not in _collected[-1]:
+        _collected[-1].append(about[len(_CAVEAT) :])
     if _held is not None:
         _held.append((about, text))
     elif about not in _told:
@@ -25,6 +31,21 @@ def note(text: str, about: str = "") -> None:
 
 def warn(text: str, about: str = "") -> None:
     tell(about or text, f"warning: {text}")
+
+
+def caveat(text: str) -> None:
+    """A note that the reader of a table needs too, so records keep it. It names no folder."""
+    note(text, _CAVEAT + text)
+
+
+@contextmanager
+def collecting() -> Iterator[list[str]]:
+    """Gives the caveats that are met inside, whether or not they have been said before."""
+    _collected.append([])
+    try:
+        yield _collected[-1]
+    finally:
+        _collected.pop()
 
 
 def told(about: str) -> str | None:

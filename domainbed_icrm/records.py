@@ -19,6 +19,8 @@ FAIR_RATIO = 1.25
 GIVEN_IN_PYTHON = "Domains"
 #: An adapter is reported if this share of its steps changed nothing.
 IN_VAIN = 0.9
+#: The accuracy on the test examples that training and validation do not have.
+UNSHARED = "unshared_accuracy"
 
 Record = dict[str, Any]
 Role = Literal["train", "val", "test"]
@@ -52,6 +54,8 @@ class Search(TypedDict):
     chosen: dict[str, Any]
     #: For each combination, in the order of the grid's product over its sorted names.
     scores: list[float | None]
+    #: True if nobody asked for it.
+    by_default: NotRequired[bool]
 
 
 class Selection(TypedDict):
@@ -149,6 +153,14 @@ class Details(TypedDict):
     #: None if the examples' content cannot be got at.
     overlap: NotRequired[Overlap | None]
     unseen_classes: NotRequired[list[str]]
+    #: A digest of the bytes of all image files.
+    files: NotRequired[str | None]
+    #: What the reader of a table must know, in sentences.
+    caveats: NotRequired[list[str]]
+    #: Metrics over all test examples at once: name -> the value at each size.
+    pooled: NotRequired[dict[str, list[float | None]]]
+    #: In the last record of a job that trains to adapt.
+    search: NotRequired[Search]
     #: Hyperparameters that the user set, and that have no effect on this job.
     unused_hparams: NotRequired[list[str]]
     #: Beside accuracy: name -> test environment, as text -> the value at each size, or None.

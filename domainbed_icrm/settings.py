@@ -22,6 +22,9 @@ PRESETS = ("paper", "release", "quick", "tuned")
 FOR_A_CPU = ("quick", "tuned")
 MAX_CONTEXT = 4096
 MAX_CONTEXT_SIZES = 256
+MAX_WORKERS = 256
+#: Of the rules by which a job reads, divides and seeds. A stored job keeps its own.
+JOB_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -212,6 +215,8 @@ class JobSettings(DomainBedSettings):
     checkpoint_freq = Setting[int | None](None, optional(integer(1)))
     train_holdout = Setting(True, BOOLEAN)
     select_by = Setting("accuracy", TEXT)
+    select_last = Setting(False, BOOLEAN)
+    job_format = Setting(JOB_FORMAT, one_of(1, JOB_FORMAT))
     env_augmentation = Setting(0.0, STRENGTH)
     env_transforms = Setting("auto", TEXT)
     context_variety = Setting(0.0, SHARE)

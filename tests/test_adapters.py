@@ -178,6 +178,17 @@ def test_t3a_averages_the_most_certain_supports(supports, template):
     ]
 
 
+def test_lame_links_each_row_to_its_nearest_in_both_directions():
+    x = np.array([[3.0, 0.0], [2.0, 0.5], [0.0, 0.5]])
+    affinity, prior = np.array([[0, 1, 0], [1, 0, 0.5], [0, 0.5, 0]]), np.exp(x)
+    expected = prior / prior.sum(1, keepdims=True)
+    for _ in range(200):
+        expected = prior * np.exp(affinity @ expected)
+        expected /= expected.sum(1, keepdims=True)
+    found = icrm.adapt(identity_head(), "LAME", lame_neighbours=1).step(x)
+    assert found.exp().numpy() == pytest.approx(expected, abs=1e-4)
+
+
 def test_lame_reaches_the_fixed_point_of_its_update():
     x = np.array([[3.0, 0.0], [0.0, 0.5]])
     # Two unit features are a root of 2 apart, and that is sigma.
@@ -186,7 +197,7 @@ def test_lame_reaches_the_fixed_point_of_its_update():
     for _ in range(200):
         expected = prior * np.exp(affinity @ expected)
         expected /= expected.sum(1, keepdims=True)
-    adapted = icrm.adapt(identity_head(), "LAME")
+    adapted = icrm.adapt(identity_head(), "LAME", lame_affinity="rbf")
     assert adapted.step(x).exp().numpy() == pytest.approx(expected, abs=1e-6)
     assert adapted.predict(x[1:], context=x[:1]).exp().numpy() == pytest.approx(
         expected[1:], abs=1e-6

@@ -76,12 +76,12 @@ def test_a_folder_of_images_gives_the_commands_job_and_scores(tmp_path):
     assert chosen.record["icrm"]["roles"] == ["test", "train", "val"]
 
 
-def test_scoring_a_training_domain_draws_a_warning(tmp_path, capsys):
+def test_scoring_a_training_domain_is_refused(tmp_path, capsys):
     write_pictures(tmp_path, domains="abc")
     model = icrm.fit("ERM", Domains.from_folder(tmp_path), **QUICK)
     assert "The test domain is the first, 'a'" in capsys.readouterr().err
-    icrm.evaluate(model, Domains.from_folder(tmp_path, test="c"))
-    assert "trained or chosen on c" in capsys.readouterr().err
+    with pytest.raises(UserError, match="trained or chosen on c"):
+        icrm.evaluate(model, Domains.from_folder(tmp_path, test="c"))
 
 
 def test_evaluate_gives_the_logged_accuracies_in_percent(model, data):
@@ -119,7 +119,7 @@ def test_a_damaged_or_foreign_file_is_refused(model, tmp_path):
         (whole[:-1] + bytes([whole[-1] ^ 1]), "checksum"),
         (whole.replace(b"quick", b"paper"), "checksum"),
         (whole[:100], "damaged"),
-        (whole.replace(b'"format":"1"', b'"format":"2"'), "newer"),
+        (whole.replace(b'"format":"2"', b'"format":"3"'), "newer"),
     ):
         path.write_bytes(content)
         with pytest.raises(UserError, match=words):
@@ -140,9 +140,9 @@ def test_predict_takes_arrays_of_any_type_and_names_a_bad_one(model):
         assert torch.equal(model.predict(given_x, context=given_x[:3]), expected)
     for arguments, words in (
         ((x * np.nan,), "x holds NaN"),
-        ((x, [[0, 0], [np.inf, 0]]), "context holds NaN or infinity, first in row 1"),
-        ((x[:, :1],), r"x must be floats of shape \(n, 2\)"),
-        ((x, [["a", "b"]]), "context must be an array of numbers"),
+        ((x, [[0, 0], [np.inf, 0]]), "context, row 1.*no finite number"),
+        ((x[:, :1],), "x has 1 columns, but the model takes 2"),
+        ((x, [["a", "b"]]), "context, row 0.*no finite number"),
     ):
         with pytest.raises(UserError, match=words):
             model.predict(*arguments)
@@ -231,26 +231,26 @@ def changed(values, value):
     [
         ({"y": Y[:-1]}, "y has 29 rows, but x has 30"),
         ({"domain": DOMAIN[:2]}, "domain has 2 rows"),
-        ({"x": changed(X, [0, np.nan])}, "x holds NaN .* row 7"),
-        ({"x": X * 1e300}, "x holds NaN or infinity"),
+        ({"x": changed(X[:, None], [[0, np.nan]])}, "x holds NaN .* row 7"),
+        ({"x": X[:, None] * 1e300}, "x holds NaN or infinity"),
         ({"x": changed(X, [0])}, "x must be numbers"),
         ({"x": ["a"] * 30}, "x must be numbers"),
         ({"x": []}, "x must have a row"),
         ({"x": np.zeros((30, 32, 32, 3))}, "x has the shape .* channels"),
-        ({"y": changed(Y, np.nan)}, "y is missing .* row 7"),
-        ({"y": changed(["cat"] * 30, np.nan)}, "y is missing"),
-        ({"y": X[:, 0]}, "y must hold classes"),
+        ({"y": changed(Y, np.nan)}, "row 7: the label is missing"),
+        ({"y": changed(["cat"] * 30, np.nan)}, "label is missing"),
+        ({"y": X[:, 0]}, "may be measurements"),
         ({"y": np.eye(2)[Y]}, "y must have one value"),
         ({"y": [1] * 30}, "y has only the class '1'"),
         ({"domain": changed(DOMAIN, None)}, "domain is missing"),
         ({"domain": "site"}, "domain must have one value"),
-        ({"split": ["training"] * 29 + ["holdout"]}, "split must hold .* 'holdout'"),
+        ({"split": ["training"] * 29 + ["holdout"]}, "split must be .* 'holdout'"),
         ({"split": ["test"] * 30}, "data has no training domain"),
         ({"split": ["train"] * 30, "test": 1}, "leave out test"),
         ({"test": "3"}, "test names the domain '3'"),
         ({"test": 1, "val": [1.0]}, "test and val both"),
         ({"domain": [0] * 30, "test": 0}, "no training domain"),
-        ({"order": ["May"] * 30}, "order must hold"),
+        ({"order": ["May"] * 30}, "the order 'May'"),
     ],
 )
 def test_bad_arrays_are_refused_by_the_name_of_their_argument(changes, words):
@@ -274,7 +274,10 @@ def test_bad_arrays_are_refused_by_the_name_of_their_argument(changes, words):
         (lambda m, d: icrm.evaluate(m, d, scenario="otter"), "'other'"),
         (lambda m, d: icrm.evaluate(m, d, metrics="acuracy"), "'accuracy'"),
         (lambda m, d: icrm.evaluate("model", d), "model must be"),
-        (lambda m, d: icrm.evaluate(m, Domains.from_arrays(X[:, 0], Y, DOMAIN)), "data has inputs"),
+        (
+            lambda m, d: icrm.evaluate(m, Domains.from_arrays(X[:, 0], Y, DOMAIN)),
+            "data has 1 columns",
+        ),
         (
             lambda m, d: icrm.evaluate(m, Domains.from_arrays(X, Y + 1, DOMAIN)),
             "data has the classes 2",
@@ -318,6 +321,7 @@ def test_labels_may_be_texts_and_new_data_may_lack_a_class(capsys):
         Domains.from_arrays(well, ["well"] * len(well), [0] * len(well)),
         [0],
         metrics="accuracy",
+        seen="mark",
     )
     assert scores.value.item() == pytest.approx(
         100 * (model.predict(well).argmax(1) == 2).float().mean().item()
@@ -338,7 +342,9 @@ def test_labels_may_be_texts_and_new_data_may_lack_a_class(capsys):
 )
 def test_every_row_lands_once_in_its_own_environment_with_its_own_label(rows):
     y, domain, split, order = zip(*rows, strict=True)
-    dataset = Domains.from_arrays(np.arange(len(rows)), y, domain, split, order).sample
+    dataset = Domains.from_arrays(
+        np.arange(len(rows)), y, domain, split, order, standardize=False, features=0
+    ).sample
     assert dataset.class_names == [str(label) for label in sorted(set(y))]
     numbers = [[int(x) for x, _ in env] for env in dataset]
     assert sorted(n for part in numbers for n in part) == list(range(len(rows)))
@@ -370,9 +376,9 @@ def test_numpy_torch_lists_and_frames_are_the_same_data():
     reordered = Domains.from_frame(frame, "y", "site", "split", features=["b", "a"])
     assert icrm.evaluate(model, reordered).equals(icrm.evaluate(model, forms[3]))
     for changes, words in (
-        ({"label": "Y"}, "label must name a column.*'y'"),
-        ({"categorical": "c"}, "categorical must name a column"),
-        ({"features": ["a", "y"]}, "features holds the label"),
+        ({"label": "yy"}, "label names 'yy'.*'y'"),
+        ({"categorical": "c"}, "categorical_columns names 'c'"),
+        ({"features": ["a", "y"]}, "names 'y', which is none of the features"),
         ({"frame": frame.assign(b=np.inf)}, "row 29: the column 'b' holds 'inf'"),
     ):
         with pytest.raises(UserError, match=words):

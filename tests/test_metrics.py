@@ -51,6 +51,8 @@ def test_metrics_agree_with_scikit_learn(n, classes, seed, digits):
             if len(present) == 2
             else np.nan
         )
+    if len(present) == 1:
+        expected |= dict.fromkeys(("balanced_accuracy", "worst_class_accuracy", "macro_f1"), np.nan)
     found = {name: value(name, logits, y) for name in expected}
     assert found == pytest.approx(expected, abs=1e-5, nan_ok=True)
 

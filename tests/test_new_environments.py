@@ -53,7 +53,11 @@ def training(data, name="ICRM", **hparams):
 
 def copies_of(example, n=64):
     return Domains.from_arrays(
-        np.repeat(example[None], n, 0), np.arange(n) % 2, np.arange(n) // 16, test=3
+        np.repeat(example[None], n, 0),
+        np.arange(n) % 2,
+        np.arange(n) // 16,
+        test=3,
+        standardize=False,
     )
 
 
@@ -100,7 +104,7 @@ def test_amplitude_scales_the_swings_and_keeps_gravity():
 
 def test_a_tables_categories_stay_as_they_are():
     frame = pd.DataFrame(
-        {"dose": RNG.random(40), "kind": list("ab") * 20, "site": 0, "y": [0, 1] * 20}
+        {"dose": RNG.random(40), "kind": list("aabb") * 10, "site": 0, "y": [0, 1] * 20}
     )
     data = Domains.from_frame(frame, "y", "site")
     plain, new = (training(data, env_augmentation=k).feeds[0].batch(0).x for k in (0, 1))

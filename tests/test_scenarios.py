@@ -290,8 +290,9 @@ def test_an_adapter_on_erm_is_the_algorithm_of_its_name(name):
 @pytest.mark.slow
 def test_a_further_scenario_scores_only_the_test_data_and_records_the_same(tmp_path, monkeypatch):
     train(tmp_path, "ERM", steps=20).ok()
+    no_search = '{"t3a_supports": 20}'  # A search reads the validation data under each scenario.
     flags, roles, start = (
-        ("evaluate", "--input_dir", tmp_path, "--algorithms", "T3A"),
+        ("evaluate", "--input_dir", tmp_path, "--algorithms", "T3A", "--hparams", no_search),
         set(),
         Evaluator.start,
     )

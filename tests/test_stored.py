@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -58,3 +60,77 @@ def test_a_stored_model_of_a_table_reads_raw_rows_as_it_did():
     rows = pd.DataFrame(stored["rows"])
     logits = icrm.load(folder / "table.safetensors").predict(rows, context=rows)
     torch.testing.assert_close(logits, torch.tensor(stored["logits"]))
+
+
+@pytest.fixture
+def own_data(tmp_path, monkeypatch):
+    """Jobs of version 0.2 on data with row numbers, an order, codes, copies and odd names."""
+    monkeypatch.chdir(shutil.copytree(STORED / "own_data_v1", tmp_path / "copy"))
+
+
+def stored_domains(job):
+    if job == "named":
+        return icrm.Domains.from_name("ArrayDomains", "arrays.npz", test="2")
+    file = np.load("arrays.npz")
+    return icrm.Domains.from_arrays(file["x"], file["y"], file["domain"], test="11")
+
+
+def run_again(job, folder):
+    args = JobFolder(Path(job, folder)).stored_args()
+    if job in ("table", "npz"):
+        names = (
+            "algorithm",
+            "dataset",
+            "data_dir",
+            "steps",
+            "checkpoint_freq",
+            "trial_seed",
+            "hparams",
+        )
+        flags = [f"--{name}={args[name]}" for name in names]
+        cli("train", *flags, "--test_envs", 1, "--output_dir", Path(job, folder)).ok()
+    else:
+        seeds = {"trial_seed": args["trial_seed"], "output_dir": Path(job, folder)}
+        icrm.fit("ERM", stored_domains(job), **seeds, **json.loads(args["hparams"]))
+
+
+def figures(record):
+    found = {key: value for key, value in record.items() if key.endswith(("_acc", "loss"))}
+    [by_size] = record["icrm"]["context_acc"].values()
+    return found | dict(enumerate(by_size))
+
+
+@pytest.mark.parametrize("job", ["table", "npz", "arrays", "named"])
+def test_a_job_of_format_1_on_a_users_data_ends_and_stays_as_it_did(own_data, job):
+    finished = records(Path(job, "finished"))
+    for folder in ("stopped", "finished"):
+        run_again(job, folder)
+        for found, expected in zip(records(Path(job, folder)), finished, strict=True):
+            assert figures(found) == pytest.approx(figures(expected), rel=1e-4)
+    model = icrm.load(Path(job, "finished"))
+    [logged] = model.record["icrm"]["context_acc"].values()
+    if job in ("table", "npz"):
+        cli("evaluate", "--input_dir", Path(job, "finished")).ok()
+        [again] = records(Path(job, "finished"), "evaluations.jsonl")
+        assert list(again["icrm"]["context_acc"].values()) == [logged]
+    else:
+        scores = icrm.evaluate(model, stored_domains(job), metrics="accuracy")
+        assert list(scores.value[scores.metric == "accuracy"] / 100) == pytest.approx(logged)
+
+
+def test_models_of_format_1_read_their_inputs_as_they_did(own_data):
+    logits, x = json.loads(Path("logits.json").read_text()), np.load("arrays.npz")["x"]
+    rows = pd.read_csv("table.csv", dtype={"code": str}, keep_default_na=False)
+    icrm.load("table/finished").save("again.safetensors")
+    for path in ("table/finished", "again.safetensors"):
+        found = icrm.load(path).predict(rows[:8], context=rows[8:12])
+        torch.testing.assert_close(found, torch.tensor(logits["table"]))
+    found = icrm.load("arrays.safetensors").predict(x[:8])
+    torch.testing.assert_close(found, torch.tensor(logits["arrays"]))
+
+
+def test_a_model_of_format_1_knows_its_data_under_other_roles(own_data):
+    file = np.load("arrays.npz")
+    data = icrm.Domains.from_arrays(file["x"], file["y"], file["domain"], test="2")
+    with pytest.raises(icrm.UserError, match="trained or chosen on 2"):
+        icrm.evaluate(icrm.load("arrays.safetensors"), data)

@@ -25,6 +25,8 @@ from tests.report.sweeps import means, record, text, write_job
 SCORED = ("context_sizes", "context_acc", "selection", "metrics")
 #: `wandb` starts a service, so it is tested in a process of its own.
 SPECS = {k: spec for k, spec in declarations.plugin_specs().items() if k != "wandb"}
+#: These act on copies, doubtful labels, stored jobs and tables, and are tested with those.
+ELSEWHERE = ("drop_copies", "missing_labels", "task", "job_format", "select_last")
 SETTING = TINY | {"image_size": 16, "context_length": 3, "steps": 3, "checkpoint_freq": 2}
 SETTING |= {"context_sizes": [0, 3], "backbone": "small_convnet"}
 #: Values for the keys whose rule does not suggest one.
@@ -39,7 +41,7 @@ TEXTS = {
     "env_transforms": "warp",
     "context_sizes": [0, 2],
     "select_by": "nll",
-    "keep_optimizer": False,
+    **dict.fromkeys(("keep_optimizer", "adapter_search", "train_holdout"), False),
     "eata_fisher_weight": 1e6,
     "sar_margin": 0.01,
     "sar_reset_below": 32,
@@ -47,6 +49,7 @@ TEXTS = {
 #: What the keys that begin so need beside them, to have any effect on so small a job.
 BESIDE = {
     "examples_per_pass": {"freeze_bn": True},
+    "mirror": {"data_augmentation": True},
     "env_transforms": {"env_augmentation": 1},
     "keep_optimizer": {"lr_schedule": "constant"},
     "eata_": {"eata_margin": 2, "eata_similarity": 2, "eata_steps": 2},
@@ -118,7 +121,7 @@ def check_takes_effect_or_warns(run, algorithm, name, **context):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(SPECS))
+@pytest.mark.parametrize("name", sorted(SPECS.keys() - ELSEWHERE))
 def test_every_hyperparameter_takes_effect_or_draws_a_warning(run, name):
     algorithms = [*registry.names("algorithm"), "ERM_MAP"]
     owners = [a for a in algorithms if name in hparams.resolve(a, "ImageDomains", SETTING)]

@@ -11,13 +11,13 @@ from typing_extensions import Self
 
 from domainbed_icrm import notices, records
 from domainbed_icrm.adapt.adapted import Adapted, WithoutContext
+from domainbed_icrm.adapt.base import AdapterSettings
 from domainbed_icrm.adapt.session import Session
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.hparams import check_value
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.methods.inputs import as_inputs, blame_inputs, check_finite
-from domainbed_icrm.methods.predictor import BatchFormSettings
 from domainbed_icrm.methods.scoring import as_method
 from domainbed_icrm.settings import Hparams, rule_like
 
@@ -41,7 +41,7 @@ class Adaptation:
             )
         entry = registry.find("adapter", name)
         self.name, self._class, self.chosen = entry.name, entry.load(), chosen
-        specs = self._class.settings.specs() | BatchFormSettings.specs()
+        specs = self._class.settings.specs() | AdapterSettings.specs()
         for key, value in chosen.items():
             if key not in specs:
                 raise UserError(f"{self.name} has no setting {key!r}.{nearest(key, specs)}")

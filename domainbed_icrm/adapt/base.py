@@ -9,8 +9,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from domainbed_icrm.methods.blockwise import Blockwise
+from domainbed_icrm.methods.predictor import BatchFormSettings
 from domainbed_icrm.networks.layers import Shape
-from domainbed_icrm.settings import Hparams, JobSettings
+from domainbed_icrm.settings import BOOLEAN, Hparams, JobSettings, Setting, optional
+
+
+class AdapterSettings(BatchFormSettings):
+    """What every adapter has besides its own."""
+
+    #: Whether validation data chooses among the adapter's `grid`. None leaves it to the preset.
+    adapter_search = Setting[bool | None](None, optional(BOOLEAN), test_time=True)
 
 
 class Adapter:
@@ -22,8 +30,10 @@ class Adapter:
 
     settings = JobSettings()
     isolates: ClassVar[bool] = False
-    #: Settings, each with the values that `evaluate --search` tries.
+    #: Settings, each with the values that are tried on validation data.
     grid: ClassVar[Sequence[tuple[str, Sequence[object]]]] = ()
+    #: Under these presets its defaults are a paper's, and so are not searched unasked.
+    presets_as_published: ClassVar[Sequence[str]] = ()
 
     def __init_subclass__(cls, isolates: bool = False, **more: Any) -> None:
         super().__init_subclass__(**more)

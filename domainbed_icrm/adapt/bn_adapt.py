@@ -45,6 +45,7 @@ class Bayesian_BN_Adapt(BN_Adapt, isolates=True):
 
     settings = PriorSettings()
     grid = (("bn_prior_strength", (4, 16, 64, 256)),)
+    presets_as_published = ("paper", "release")
 
     @classmethod
     def weight(cls, n_observed: int, hparams: Hparams) -> float:

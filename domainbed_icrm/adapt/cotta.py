@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from domainbed_icrm.adapt import descent, norms, views
 from domainbed_icrm.networks.layers import batch_norms
-from domainbed_icrm.settings import BELOW_ONE, BOOLEAN, JobSettings, Setting, integer, number
+from domainbed_icrm.settings import BELOW_ONE, BOOLEAN, Setting, integer, number
 
 
-class CoTTASettings(JobSettings):
+class CoTTASettings(views.ViewSettings):
     cotta_steps, cotta_lr, cotta_optimizer = descent.steps(), descent.rate(), descent.optimizer()
     cotta_confidence = Setting(0.92, number(0))
     cotta_views = Setting(32, integer(1, 1000))
@@ -36,7 +36,7 @@ class CoTTA(descent.Descent, isolates=True):
         self.rng = np.random.default_rng(0)
 
     def view(self, x: Tensor) -> Tensor:
-        return views.view(x, self.rng, "edge", blur_and_noise=True)
+        return views.view(x, self.rng, "edge", blur_and_noise=True, mirror=self.settings.mirror)
 
     def update(self, x: Tensor) -> Tensor:
         settings, target = self.settings, self._target(x)

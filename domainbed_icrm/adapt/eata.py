@@ -61,7 +61,9 @@ class EATA(descent.Descent, isolates=True):
     def _fisher(self) -> list[Tensor]:
         source, memo, key = session().source, session().memo, ("fisher", self.batch_size)
         if source is None:
-            notices.warn("EATA has no training inputs here, so it runs without its Fisher penalty.")
+            notices.caveat(
+                "EATA has no training inputs here, so it runs without its Fisher penalty."
+            )
             return []
         if key not in memo:
             network = without_optimizers(self.source).eval().requires_grad_(False)

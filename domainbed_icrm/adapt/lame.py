@@ -5,14 +5,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_icrm.adapt import head
-from domainbed_icrm.settings import JobSettings, Setting, integer, number
+from domainbed_icrm.settings import JobSettings, Setting, integer, number, one_of
 
 MAX_ROUNDS, TOLERANCE = 100, 1e-8
 #: Of the affinities that are held at once.
 MAX_ENTRIES = 2**22
+#: Distances that differ by less differ by rounding.
+TIE = 1e-5
 
 
 class LAMESettings(JobSettings):
+    lame_affinity = Setting("knn", one_of("knn", "rbf"))
     lame_neighbours = Setting(5, integer(1))
     lame_weight = Setting(1.0, number(0))
 
@@ -59,11 +62,26 @@ class LAME(head.OnFeatures, isolates=True):
             logits.to(precise).softmax(1) + 1e-10
         ).log()
 
+    def _affinity(self, distances: Tensor) -> Tensor:
+        count, n_rows = self.settings.lame_neighbours, distances.shape[1]
+        if (
+            self.settings.lame_affinity == "rbf"
+        ):  # Its pull grows with the batch, until one class wins.
+            nearest = distances.kthvalue(min(count, n_rows), 2).values
+            sigma = nearest.mean(1).clamp_min(1e-12)[:, None, None]  # It is 0 for identical rows.
+            return (-((distances / sigma) ** 2) / 2).exp()
+        itself = torch.eye(n_rows, dtype=torch.bool, device=distances.device)
+        others, count = distances.masked_fill(itself, torch.inf), min(count, n_rows - 1)
+        beyond = others - others.kthvalue(max(1, count), 2, keepdim=True).values
+        nearer, tied = (links.to(distances) for links in (beyond < -TIE, beyond.abs() <= TIE))
+        # Rows at one distance share what is left, or their order would decide.
+        left = (count - nearer.sum(2, keepdim=True)) / tied.sum(2, keepdim=True).clamp_min(1)
+        links = nearer + left * tied
+        return (links + links.mT) / 2
+
     def _solve(self, distances: Tensor, unary: Tensor) -> Tensor:
         """Log-probabilities [problems, rows, classes]. Each problem stops at its own round."""
-        nearest = distances.kthvalue(min(self.settings.lame_neighbours, unary.shape[1]), 2).values
-        sigma = nearest.mean(1).clamp_min(1e-12)[:, None, None]  # It is 0 for identical rows.
-        affinity = self.settings.lame_weight * (-((distances / sigma) ** 2) / 2).exp()
+        affinity = self.settings.lame_weight * self._affinity(distances)
         result, p = torch.empty_like(unary), unary.softmax(2)
         unsettled, energy = torch.arange(len(p), device=p.device), p.new_zeros(len(p))
         for done in range(MAX_ROUNDS):

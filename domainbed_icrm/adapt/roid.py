@@ -6,10 +6,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_icrm.adapt import descent, views
-from domainbed_icrm.settings import BELOW_ONE, BOOLEAN, JobSettings, Setting
+from domainbed_icrm.settings import BELOW_ONE, BOOLEAN, Setting
 
 
-class ROIDSettings(JobSettings):
+class ROIDSettings(views.ViewSettings):
     roid_steps, roid_lr, roid_optimizer = descent.steps(), descent.rate(), descent.optimizer()
     roid_momentum = Setting(0.99, BELOW_ONE)
     roid_consistency = Setting(True, BOOLEAN)
@@ -31,7 +31,7 @@ class ROID(descent.Descent, isolates=True):
         self.batch_size, self.rng = 0, np.random.default_rng(0)
 
     def view(self, x: Tensor) -> Tensor:
-        return views.view(x, self.rng, "reflect", blur_and_noise=False)
+        return views.view(x, self.rng, "reflect", blur_and_noise=False, mirror=self.settings.mirror)
 
     def update(self, x: Tensor) -> Tensor:
         settings, logits = self.settings, self.network(x)

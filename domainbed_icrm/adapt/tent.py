@@ -17,6 +17,7 @@ class TENT(Descent, isolates=True):
 
     settings, prefix = TENTSettings(), "tent"
     grid = (("tent_lr", RATES), ("tent_steps", (1, 10)))
+    presets_as_published = ("paper", "release")
 
     def update(self, x: Tensor) -> Tensor:
         logits = self.network(x)

@@ -8,17 +8,16 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from domainbed_icrm.adapt.adapted import Adapted
-from domainbed_icrm.adapt.base import Adapter
+from domainbed_icrm.adapt.base import Adapter, AdapterSettings
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.blockwise import Blockwise
 from domainbed_icrm.methods.erm import ERM
-from domainbed_icrm.methods.predictor import BatchFormSettings
 from domainbed_icrm.networks.layers import Shape
 from domainbed_icrm.settings import PRESETS, Hparam, Hparams
 
 
-class _AtTestTime(BatchFormSettings):
+class _AtTestTime(AdapterSettings):
     @classmethod
     def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
         return {k: replace(v, test_time=True) for k, v in super().specs(dataset, preset).items()}

@@ -7,16 +7,24 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as T
 
 from domainbed_icrm import notices
+from domainbed_icrm.settings import BOOLEAN, JobSettings, Setting
+
+
+class ViewSettings(JobSettings):
+    #: A mirrored b is a d, so only the dataset or the user can allow it.
+    mirror = Setting(False, BOOLEAN)
 
 
 def has_views(x: Tensor, adapter: str) -> bool:
     if x.ndim == 4 and x.is_floating_point() and min(x.shape[2:]) >= 8:
         return True
-    notices.note(f"The inputs are not images, so {adapter} runs without its augmentation.")
+    notices.caveat(f"The inputs are not images, so {adapter} runs without its augmentation.")
     return False
 
 
-def view(x: Tensor, rng: np.random.Generator, padding: str, blur_and_noise: bool) -> Tensor:
+def view(
+    x: Tensor, rng: np.random.Generator, padding: str, blur_and_noise: bool, mirror: bool = False
+) -> Tensor:
     """The inputs are normalised, so each channel's range in the batch stands for 0 to 1."""
     low = x.amin((0, 2, 3), keepdim=True)
     span = (x.amax((0, 2, 3), keepdim=True) - low).clamp_min(1e-12)
@@ -31,7 +39,7 @@ def view(x: Tensor, rng: np.random.Generator, padding: str, blur_and_noise: bool
         pixels = T.gaussian_blur(pixels, [5, 5], [rng.uniform(0.001, 0.5)] * 2)
         noise = torch.from_numpy(rng.standard_normal(pixels.shape, np.float32))
         pixels = pixels + 0.005 * noise.to(pixels.device)
-    pixels = pixels.flip(3) if rng.random() < 0.5 else pixels
+    pixels = pixels.flip(3) if rng.random() < 0.5 and mirror else pixels
     return (low + span * pixels.clamp(0, 1)).to(x.dtype)
 
 

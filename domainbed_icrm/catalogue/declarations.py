@@ -115,7 +115,8 @@ def without_effect(algorithm: str, dataset: str, hparams: Hparams) -> dict[str, 
     job = JobSettings(hparams)
     reasons = job.unused()
     if not max(job.context_sizes):
-        reasons |= dict.fromkeys(at_test_time(), "context_sizes has no size above 0")
+        only_then = at_test_time().keys() - {"mirror"}  # Training may mirror too.
+        reasons |= dict.fromkeys(only_then, "context_sizes has no size above 0")
     for entries in map(registry.lineage, _with_base(algorithm)):
         for _, settings in _settings_of(entries):
             reasons |= settings(hparams).unused()

@@ -83,6 +83,8 @@ def values(
     pending = _Dependent({k: _value(k, spec, seed) for k, spec in specs.items()} | chosen)
     found = {name: pending[name] for name in pending}
     found["context_sizes"] = sorted(found["context_sizes"])
+    if found.get("freeze_backbone") and "data_augmentation" not in chosen:
+        found["data_augmentation"] = False  # Features are computed once.
     if not method.any_envs:
         if chosen.get("envs_per_step"):
             raise UserError(
@@ -132,6 +134,26 @@ def is_plugins_backbone(value: object) -> bool:
     return value.startswith(PREFIX) or value in registry.names("backbone")
 
 
+def as_begun(algorithm: str, stored: Hparams) -> Hparams:
+    """A stored job's values, with those that format 1 had before they could be chosen."""
+    if not stored or "job_format" in stored:
+        return stored
+    then = {"job_format": 1, "select_by": "accuracy", "select_last": False, "drop_copies": False}
+    then |= {"standardize": False} if "feature_columns" not in stored else {}
+    if "images" in stored and stored.get("data_augmentation"):
+        then["mirror"] = True
+    if registry.adapter_behind(registry.algorithm(algorithm).base or algorithm):
+        then |= {"adapter_search": False, "lame_affinity": "rbf", "mirror": True}
+    return then | stored
+
+
+def selects_last(dataset: str, hparams: Hparams) -> bool:
+    """True if the last checkpoint is the one to report, also for a job that predates the choice."""
+    if hparams.get("job_format", 1) > 1 or "preset" not in hparams:
+        return bool(hparams.get("select_last"))
+    return bool(specs_of("", dataset, hparams["preset"])["select_last"].default)
+
+
 def with_defaults(algorithm: str, dataset: str, stored: Hparams) -> Hparams:
     """A saved job's values, plus any that it lacks: another method's, or a later release's."""
     preset, base = stored.get("preset", PRESETS[0]), registry.algorithm(algorithm).base
@@ -139,7 +161,7 @@ def with_defaults(algorithm: str, dataset: str, stored: Hparams) -> Hparams:
     specs |= specs_of(base, dataset, preset) if base else {}
     defaults = {name: spec.default for name, spec in specs.items()}
     defaults |= {HOSTS + name: UNSET for name in contested(specs)}
-    pending = _Dependent(defaults | stored)
+    pending = _Dependent(defaults | as_begun(algorithm, stored))
     return {name: pending[name] for name in pending}
 
 

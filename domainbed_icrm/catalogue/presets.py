@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.backbones import is_from_scratch
-from domainbed_icrm.settings import FOR_A_CPU, Hparam, integer, number
+from domainbed_icrm.settings import BOOLEAN, FOR_A_CPU, Hparam, integer, number
 
 Defaults = Callable[[str], dict[str, Hparam]]
 
@@ -23,6 +23,11 @@ def table6(small_images: bool) -> dict[str, Hparam]:
 def fixed(**values: object) -> dict[str, Hparam]:
     """Defaults that a random search leaves alone."""
     return {name: Hparam(value) for name, value in values.items()}
+
+
+def mirror(keeps_label: bool) -> dict[str, Hparam]:
+    """Whether a picture may be mirrored, in training or by a test-time method."""
+    return {"mirror": Hparam(keeps_label, rule=BOOLEAN, firm=True)}
 
 
 def quick_training(steps: int, backbone: str, lr: float = 5e-3) -> dict[str, Hparam]:
@@ -69,18 +74,27 @@ def is_quick_colored_mnist(dataset: str, preset: str) -> bool:
     return preset in FOR_A_CPU and dataset in ("ColoredMNIST", "ColoredMNISTShift")
 
 
+#: Held-out training data prefers a checkpoint from before any penalty, which reads only colour.
+_LAST = fixed(select_last=True)
+
+
 def colored_mnist(preset: str) -> dict[str, Hparam]:
     """The host's ColoredMNIST keeps the host's values, except under the presets for a CPU."""
     if preset not in FOR_A_CPU:
         return {}
     steps = 501 if preset == "tuned" else 701
     budget = {"batch_size": Hparam(4096, firm=True)}  # The same for every algorithm.
-    return budget | fixed(backbone="half_size_mlp", steps=steps, checkpoint_freq=100)
+    return budget | _LAST | fixed(backbone="half_size_mlp", steps=steps, checkpoint_freq=100)
 
 
 def colored_mnist_shift(preset: str) -> dict[str, Hparam]:
     backbone = Hparam(lambda hp: "host" if registry.host() else "convnet")
-    return _domainbed_search(small_images=True) | {"backbone": backbone} | colored_mnist(preset)
+    return (
+        _domainbed_search(small_images=True)
+        | {"backbone": backbone}
+        | _LAST
+        | colored_mnist(preset)
+    )
 
 
 def _domainbed_search(small_images: bool) -> dict[str, Hparam]:
@@ -100,7 +114,7 @@ def _pictures(preset: str, image_size: int, full: dict[str, Hparam]) -> dict[str
     if preset in FOR_A_CPU:
         image_size = 32
         full = quick_training(1000, "small_convnet") | fixed(data_augmentation=False)
-    return full | {"image_size": Hparam(image_size, rule=integer(8, 2048))}
+    return full | mirror(True) | {"image_size": Hparam(image_size, rule=integer(8, 2048))}
 
 
 def paper_pictures(image_size: int, envs_per_step: int, **values: object) -> Defaults:

@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"--examples must be at least 1, not {args.examples}.")
     values = hparams.resolve(BASELINE, entry.name, hparams.parse(args.hparams))
 
+    from domainbed_icrm.data.leaks import check_trainable
     from domainbed_icrm.sources.prepare.recipe import Request, prepare, recipe_of
 
     dataset_class = entry.load()
@@ -67,9 +68,11 @@ def run(args: argparse.Namespace) -> int:
     )
     prepare(entry.name, recipe_of(dataset_class), request)
     dataset = dataset_class(args.data_dir, [], values)
+    if getattr(dataset, "is_users", False):
+        check_trainable(dataset, args.data_dir)
     pixel_keys = _read_examples(dataset, args.read_all)
     _describe(entry.name, dataset)
-    _warn_of_leaks(dataset, pixel_keys if args.read_all else None)
+    _warn_of_leaks(dataset, pixel_keys if args.read_all else None, bool(values.get("drop_copies")))
     return 0
 
 
@@ -94,23 +97,23 @@ def _read_examples(dataset: Any, every: bool) -> list[list[int]]:
     return keys
 
 
-def _warn_of_leaks(source: Any, pixel_keys: list[list[int]] | None) -> None:
+def _warn_of_leaks(source: Any, pixel_keys: list[list[int]] | None, drops_copies: bool) -> None:
     import numpy as np
 
     from domainbed_icrm.data import leaks
-    from domainbed_icrm.data.contents import content_keys
     from domainbed_icrm.data.torch_dataset import adopt
 
     dataset = adopt(source, from_host=False)
     envs, roles = dataset.datasets, [env.role for env in dataset.datasets]
-    keys = [np.array(part) for part in pixel_keys] if pixel_keys else content_keys(envs)
-    if not dataset.examples_differ:
-        print("Equal rows are usual in this data, so environments were not compared.")
-    elif keys is None:
+    keys = [np.array(part) for part in pixel_keys] if pixel_keys else None
+    if keys is None or dataset.keys:
+        keys = leaks.keys_of_copies(dataset)
+    if keys is None:
         print("Environments were not compared for shared examples; --read_all does that.")
     elif (overlap := leaks.find_overlap(keys, roles))["examples"]:
         sentence = records.overlap_sentence(overlap, dataset.ENVIRONMENTS, roles, leaks.MAX_PAIRS)
-        notices.warn(f"{sentence} {leaks.overlap_example(overlap, envs)}")
+        remedy = " Jobs leave copies of test examples out of training." * drops_copies
+        notices.warn(f"{sentence} {leaks.overlap_example(overlap, envs)}{remedy}")
     else:
         print(
             "No test example is shared with another role."

@@ -30,6 +30,7 @@ class Augmentation:
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     hue: float = 0.3
     grey: float = 0.1
+    flip: float = 0.5
 
 
 class Choices(NamedTuple):
@@ -76,7 +77,9 @@ def choose(augmentation: Augmentation, sizes: np.ndarray, seeds: np.ndarray) -> 
     start = np.where(found, np.floor(corner * (sizes - extent + 1)), (sizes - extent) // 2)
     colour = (2 * colour - 1) * [JITTER, JITTER, JITTER, augmentation.hue] + [1, 1, 1, 0]
     box = np.concatenate([start, extent], 1)
-    return Choices(box, flip[:, 0] < 0.5, colour, turn.argsort(1), grey[:, 0] < augmentation.grey)
+    return Choices(
+        box, flip[:, 0] < augmentation.flip, colour, turn.argsort(1), grey[:, 0] < augmentation.grey
+    )
 
 
 def apply(

@@ -34,8 +34,14 @@ class EnvironmentDataset:
     readers: Sequence[Reader] = ()
     #: How a user's files were understood.
     layout = ""
-    #: False if equal examples are usual, as in a table of a few categories.
-    examples_differ = True
+    #: True for a user's own data, as opposed to a published split.
+    is_users = False
+    #: What the reader of a table must know about how the data was read.
+    notes: Sequence[str] = ()
+    #: For each environment: its examples' `row_keys`, where its inputs would not give them; and
+    #: which of the examples may equal another by chance.
+    keys: list[np.ndarray] | None = None
+    by_chance: list[np.ndarray] | None = None
     #: False if the fingerprint says nothing of what the examples hold.
     covers_content = True
     #: True if the environments show the same examples, so all must hold out the same ones.

@@ -1,6 +1,8 @@
 """Arrays that are computed once and then memory-mapped."""
 
+import json
 import shutil
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -8,17 +10,17 @@ import numpy as np
 from filelock import FileLock
 
 from domainbed_icrm.data.base import fingerprint
+from domainbed_icrm.data.scan import stamp
 from domainbed_icrm.files import atomic_write, cache_root, write_error, write_text
 
-FORMAT = 1
+FORMAT = 2
 
 Arrays = Mapping[str, np.ndarray]
 
 
-def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+def file_stamps(paths: Iterable[Path]) -> list[tuple[str, tuple[int, ...]]]:
     """A cache key that changes when any of the files or folders does."""
-    stats = ((path, path.stat()) for path in paths)
-    return [(str(path.resolve()), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
+    return [(str(path.resolve()), stamp(path)) for path in paths]
 
 
 def cached_arrays(
@@ -50,14 +52,26 @@ def cached_arrays(
         for label, array in arrays.items():
             with atomic_write(folder / f"{label}.npy") as file:
                 np.save(file, array, allow_pickle=False)
-        write_text(folder / "contents", "\n".join(arrays))
+        checksums = {label: _checksum(folder / f"{label}.npy") for label in arrays}
+        write_text(folder / "contents", json.dumps(checksums))
         return _read(folder)
 
 
 def _read(folder: Path) -> Arrays:
     """Empty if the entry is missing or damaged, so that it is built again."""
     try:
-        labels = (folder / "contents").read_text().splitlines()
-        return {label: np.load(folder / f"{label}.npy", mmap_mode="r") for label in labels}
-    except (OSError, ValueError, EOFError):
+        checksums = dict(json.loads((folder / "contents").read_text()))
+        paths = {label: folder / f"{label}.npy" for label in checksums}
+        if any(_checksum(path) != checksums[label] for label, path in paths.items()):
+            return {}
+        return {label: np.load(path, mmap_mode="r") for label, path in paths.items()}
+    except (OSError, ValueError, TypeError, EOFError):
         return {}
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while part := file.read(2**20):
+            checksum = zlib.crc32(part, checksum)
+    return checksum

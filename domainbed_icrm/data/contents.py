@@ -3,20 +3,20 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 from domainbed_icrm.data.base import fingerprint
-from domainbed_icrm.data.cache import Arrays, cached_arrays
+from domainbed_icrm.data.cache import cached_arrays
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.pictures import MappedEnvironment
 from domainbed_icrm.data.scan import stamp
 from domainbed_icrm.errors import UserError
 
 EXAMPLES_AT_ONCE = 1024
-PROBE_BYTES = 2**12
 #: A fingerprint reads the start of this many files, evenly spread, at every run.
 SAMPLED_FILES = 64
 SAMPLED_BYTES = 2**18
@@ -38,44 +38,59 @@ def first_non_finite(env: Environment) -> int | None:
     return None
 
 
+def row_keys(rows: np.ndarray) -> np.ndarray:
+    """A number for each row, equal for equal values, in every process and on every machine."""
+    keys, count = np.empty(len(rows), np.int64), max(1, 2**18 // max(1, rows[:1].size))
+    for start in range(0, len(rows), count):
+        part = rows[start : start + count].reshape(min(count, len(rows) - start), -1)
+        if part.dtype.kind == "f":  # One precision, one zero and one NaN.
+            with np.errstate(over="ignore"):
+                part = np.where(np.isnan(part), np.nan, part + 0.0).astype("<f4")
+        octets = np.ascontiguousarray(part).view(np.uint8)
+        words = np.pad(octets, ((0, 0), (0, -octets.shape[1] % 4))).view("<u4")
+        mixed = (words ^ (words >> 16)).astype(np.uint64)
+        keys[start : start + count] = (mixed @ _weights(words.shape[1])).view(np.int64)
+    return keys
+
+
+def with_labels(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return row_keys(np.stack([keys, labels], 1))
+
+
+@lru_cache(maxsize=2)
+def _weights(count: int) -> np.ndarray:
+    """A sum with random weights is a hash that NumPy can take of a million rows at once."""
+    return np.frombuffer(hashlib.shake_128(b"rows").digest(8 * count), "<u8") | np.uint64(1)
+
+
 def content_keys(environments: Sequence[Environment]) -> list[np.ndarray] | None:
-    """A number for each example, equal for equal bytes. None if they cannot be got at."""
+    """A number for each example, equal for equal content. None if that cannot be got at."""
     if all(env.in_memory or isinstance(env, MappedEnvironment) for env in environments):
-        return [
-            np.array([hash(row.tobytes()) for _, rows in in_chunks(env) for row in rows])
-            for env in environments
-        ]
+        return [np.concatenate([row_keys(x) for _, x in in_chunks(env)]) for env in environments]
     files = [env.files() for env in environments]
     if None in files:
         return None
-    paths = [path for part in files for path in part or ()]
-    folders = sorted({path.rpartition(os.sep)[0] for path in paths})
-    key = (paths, list(map(stamp, folders)), sample_of_files(paths))
-    keys = cached_arrays("contents", key, lambda: _file_keys(paths))["keys"]
-    return np.split(np.asarray(keys), np.cumsum([len(env) for env in environments[:-1]]))
+    paths = [os.path.abspath(path) for part in files for path in part or ()]  # noqa: PTH100
+    stamps = np.array(list(map(stamp, paths)))
+    keys = cached_arrays(
+        "contents",
+        paths,
+        lambda: {"keys": _file_keys(paths), "stamps": stamps},
+        lambda stored: np.array_equal(stored["stamps"], stamps),
+    )["keys"]
+    return np.split(np.array(keys), np.cumsum([len(env) for env in environments[:-1]]))
 
 
-def _file_keys(paths: Sequence[str]) -> Arrays:
-    """A file is opened only if another has its size, and read whole only if their middles agree."""
-    sizes = np.array([stamp(path)[1] for path in paths], np.int64)
-    keys = sizes.copy()
-    for whole in (False, True):
-        _, group, counts = np.unique(keys, return_inverse=True, return_counts=True)
-        alike = np.flatnonzero((counts[group] > 1) & (sizes > PROBE_BYTES * whole)).tolist()
-        for i in tqdm(alike, "Comparing files", delay=5, disable=None, leave=False):
-            size = int(sizes[i])
-            keys[i] = _key_of_middle(paths[i], size, size if whole else min(size, PROBE_BYTES))
-    return {"keys": keys}
-
-
-def _key_of_middle(path: str, size: int, length: int) -> int:
-    try:
-        with open(path, "rb") as file:  # noqa: PTH123 (a Path costs more than the read)
-            file.seek((size - length) // 2)
-            digest = hashlib.sha256(b"%d " % size + file.read(length)).digest()
-    except OSError as error:
-        raise UserError(f"Cannot read the image {path}: {error.strerror}.") from error
-    return int.from_bytes(digest[:8], "big", signed=True)
+def _file_keys(paths: Sequence[str]) -> np.ndarray:
+    keys = np.empty(len(paths), np.int64)
+    for place, path in enumerate(tqdm(paths, "Reading files", delay=5, disable=None, leave=False)):
+        try:
+            with open(path, "rb") as file:  # noqa: PTH123 (a Path costs more than the read)
+                digest = hashlib.sha256(file.read()).digest()
+        except OSError as error:
+            raise UserError(f"Cannot read the image {path}: {error.strerror}.") from error
+        keys[place] = int.from_bytes(digest[:8], "big", signed=True)
+    return keys
 
 
 def sample_of_files(paths: Sequence[str] | np.ndarray, root: Path = Path()) -> list[str]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from domainbed_icrm import notices
 from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
 from domainbed_icrm.data.cache import Arrays, cached_arrays
 from domainbed_icrm.data.contents import sample_of_files
@@ -70,15 +71,17 @@ class FileDataset(EnvironmentDataset):
         self.layout = about.get("layout", "")
         for note in about["notes"]:
             print(f"note: {type(self).__name__}: {note}", file=sys.stderr)
-        for warning in about["warnings"]:
-            print(f"warning: {type(self).__name__}: {warning}", file=sys.stderr)
+        self.notes = about["caveats"]
+        for caveat in self.notes:
+            notices.caveat(caveat)
         digest = fingerprint(about["digest"], variant, *sample_of_files(index["paths"], root))
         shape, preprocessing = pipeline.input_shape, pipeline.preprocessing
         super().__init__(environments, shape, about["classes"], digest, preprocessing, variant)
 
 
 def _index(scan: Scan, build: Callable[[Scan], Listing]) -> Arrays:
-    listing = build(scan)
+    with notices.collecting() as caveats:
+        listing = build(scan)
     paths = [path for members in listing.environments.values() for path, _ in members]
     labels = np.array([y for members in listing.environments.values() for _, y in members], "<i8")
     about = {
@@ -93,13 +96,15 @@ def _index(scan: Scan, build: Callable[[Scan], Listing]) -> Arrays:
         splits["splits"] = np.array(
             [[r in listing.splits.get(p, ()) for r in ROLES] for p in paths]
         )
-    digest = fingerprint(about, labels, _sizes(scan, paths), names, *splits.values())
-    told = {"notes": scan.all_notes(), "warnings": scan.warnings, "layout": listing.layout}
+    sizes = _sizes(scan, paths)
+    digest = fingerprint(about, labels, sizes, names, *splits.values())
+    told = {"notes": scan.all_notes(), "caveats": caveats, "layout": listing.layout}
     text = json.dumps(about | {"digest": digest} | told)
     return splits | {
         "about": np.frombuffer(text.encode(), np.uint8),
         "paths": np.array([os.fsencode(path) for path in paths], "S"),
         "labels": labels,
+        "sizes": sizes,
         "watched": np.array([os.fsencode(path) for path in scan.stamps], "S"),
         "stamps": np.array(list(scan.stamps.values()), np.int64),
     }
@@ -128,4 +133,8 @@ def _sizes(scan: Scan, paths: list[str]) -> np.ndarray:
 
 def _is_current(root: Path, index: Arrays) -> bool:
     watched = zip(index["watched"].tolist(), index["stamps"].tolist(), strict=True)
-    return all(stamp(root / os.fsdecode(path)) == tuple(then) for path, then in watched)
+    if any(stamp(root / os.fsdecode(path)) != tuple(then) for path, then in watched):
+        return False
+    # An image that is overwritten in place leaves its folder as it was.
+    start, files = os.fsencode(root), zip(index["paths"].tolist(), index["sizes"], strict=True)
+    return all(stamp(posixpath.join(start, path))[1] == size for path, size in files)

@@ -1,6 +1,7 @@
 """Looking at a user's folders, and saying what was expected there."""
 
 import os
+import re
 import shlex
 import unicodedata
 from pathlib import Path
@@ -62,3 +63,12 @@ def composed(text: str) -> str:
 
 def tidy(name: str) -> str:
     return composed(" ".join(name.split()))
+
+
+def check_text(text: str, what: str) -> None:
+    """Half of a surrogate pair is left where an emoji was cut in two, and cannot be written."""
+    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
+        raise UserError(
+            f"{what} holds the lone surrogate {half[0]!a}, which is no character. Remove it, as "
+            'with text.encode(errors="ignore").decode().'
+        )

@@ -5,12 +5,61 @@ from itertools import combinations
 
 import numpy as np
 
+from domainbed_icrm.data.base import EnvironmentDataset
+from domainbed_icrm.data.contents import content_keys
+from domainbed_icrm.data.copies import with_mixed_labels
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.layout import some
+from domainbed_icrm.errors import UnreadableDataError
 from domainbed_icrm.records import Overlap, Role
 
 #: A record names this many pairs of environments, those that share most.
 MAX_PAIRS = 100
+
+
+def keys_of(dataset: EnvironmentDataset) -> list[np.ndarray] | None:
+    """For each environment, a hash of each example. None if their content cannot be got at."""
+    if dataset.keys is None:
+        dataset.keys = content_keys([env.original() for env in dataset.datasets])
+        if dataset.is_users and dataset.keys:
+            labels = np.concatenate([env.labels for env in dataset.datasets])
+            mixed = with_mixed_labels(np.concatenate(dataset.keys), labels)
+            mixed |= np.concatenate(dataset.by_chance or [np.zeros(1, bool)])
+            dataset.by_chance = np.split(mixed, np.cumsum([*map(len, dataset.keys)]))[:-1]
+    return dataset.keys
+
+
+def keys_of_copies(
+    dataset: EnvironmentDataset, used: Sequence[Sequence[np.ndarray]] | None = None
+) -> list[np.ndarray] | None:
+    """Equal only for copies: not for rows that are equal by chance, nor for those not `used`."""
+    if (keys := keys_of(dataset)) is None:
+        return None
+    rng, found = np.random.default_rng(0), []
+    for i, own in enumerate(keys):
+        alone = np.full(len(own), used is not None)
+        for indices in used[i] if used else ():
+            alone[indices] = False
+        alone |= dataset.by_chance[i] if dataset.by_chance else False
+        found.append(own.copy())
+        found[-1][alone] = rng.integers(2**63, size=alone.sum())
+    return found
+
+
+def check_trainable(dataset: EnvironmentDataset, source: object) -> None:
+    """Of a user's files. Data that is only scored needs none of this."""
+    roles = {env.role for env in dataset.datasets}
+    if None not in roles and (absent := [role for role in ("train", "test") if role not in roles]):
+        raise UnreadableDataError(
+            f"{source}: no row has the split {absent[0]}. Add some to its split column, or else "
+            "name test_domains and leave other domains for training."
+        )
+    domains = list(dataset.ENVIRONMENTS)
+    for kind, names in (("classes", dataset.class_names), ("domains", domains)):
+        if len(names) < 2:
+            raise UnreadableDataError(
+                f"{source}: expected 2 or more {kind}, found 1: {some(names)}."
+            )
 
 
 def find_overlap(keys: Sequence[np.ndarray], roles: Sequence[Role | None]) -> Overlap:

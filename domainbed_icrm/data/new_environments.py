@@ -47,7 +47,7 @@ class NewEnvironments:
         along = (-1, *[1] * (len(shape) - 1))
         # A sensor turns in its own units, gravity included, which standardising has changed.
         reader = dataset.readers[-1] if dataset.readers else None
-        scaled = isinstance(reader, Scaling) and tuple(reader.shape) == shape and len(shape) > 1
+        scaled = isinstance(reader, Scaling) and len(shape) > 1
         units = (reader.std, reader.mean) if scaled and isinstance(reader, Scaling) else ([1], [0])
         std, mean = (torch.tensor(values).float().view(along) for values in units)
         channels = (sample * std + mean).transpose(0, 1).flatten(1).nan_to_num()

@@ -31,7 +31,7 @@ _ENTRY = struct.Struct("<Q6I")
 
 _allowance, _full_until = 0, 0.0
 
-Stamp = tuple[int, int]
+Stamp = tuple[int, int, int]
 
 
 class Decoded(NamedTuple):

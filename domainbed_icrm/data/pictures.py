@@ -40,11 +40,8 @@ def open_image(path: Path) -> Image.Image:
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"Cannot read the image {path}: {cause}. Replace or remove it.") from error
-    notices.note(
-        f"The image {path} is truncated or damaged. It, and any other like it, is read as far as "
-        "it goes, as in DomainBed.",
-        about="truncated images",
-    )
+    notices.note(f"The image {path} is truncated or damaged.", about="truncated images")
+    notices.caveat("Some image files are incomplete, and are read as far as they go.")
     image.info[CUT_SHORT] = True
     return image
 
@@ -75,6 +72,8 @@ class Pipeline:
         cls, hparams: Hparams, augmentation: Augmentation | None = None, crop: bool = False
     ) -> "Pipeline":
         chosen = (augmentation or Augmentation()) if hparams["data_augmentation"] else None
+        if chosen and not hparams.get("mirror", True):
+            chosen = replace(chosen, flip=0.0)
         return cls(Preprocessing(hparams["image_size"], crop=crop), chosen)
 
     @property

@@ -7,11 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from domainbed_icrm.data.preprocessing import Preprocessing
 from domainbed_icrm.data.transfer import per_channel
 from domainbed_icrm.errors import UserError
+
+#: No usual normalisation takes a pixel further from 0.
+MAX_NORMALISED = 4
 
 
 class Reader(ABC):
@@ -53,22 +58,95 @@ class OfTensors(Reader):
 
 @dataclass
 class Scaling(OfTensors):
-    """Standardises each channel of signals or images, or each entry of vectors."""
+    """Standardises each channel of signals or images."""
 
     mean: Sequence[float]
     std: Sequence[float]
+    #: True if the channels come last in what it is given, and so in `shape`.
+    channels_last: bool = False
+    #: For images whose pixels went from 0 to 1 or to 255: which.
+    white: int | None = None
 
     @staticmethod
-    def fit(x: np.ndarray) -> "Scaling":
+    def fit(
+        x: np.ndarray,
+        rows: np.ndarray,
+        standardize: bool = True,
+        channels_last: bool = False,
+        notes_scale: bool = False,
+    ) -> "Scaling":
+        """The statistics are those of `rows` alone."""
+        trained = np.moveaxis(x[rows], -1, 1) if channels_last else x[rows]
         others = (0, *range(2, x.ndim))
-        mean, std = x.mean(others, dtype=float), x.std(others, dtype=float)
-        return Scaling(x.shape[1:], mean.tolist(), spread(mean, std).tolist())
+        mean, std = np.zeros(trained.shape[1]), np.ones(trained.shape[1])
+        if standardize:
+            mean, std = trained.mean(others, dtype=float), trained.std(others, dtype=float)
+        white = None
+        if notes_scale and x.ndim == 4 and x.min() >= 0 and (top := x.max()) <= 255:
+            white = 1 if top <= 1 else 255 if top > MAX_NORMALISED else None
+        return Scaling(x.shape[1:], mean.tolist(), spread(mean, std).tolist(), channels_last, white)
 
     def __call__(self, x: Any, name: str) -> Tensor:
         found = self.checked(x, name)
+        if self.white and len(found):
+            found = self._in_its_scale(found, name)
+        found = found.movedim(-1, 1).contiguous() if self.channels_last else found
         along = (-1, *[1] * (found.ndim - 2))
         mean, std = (found.new_tensor(values).view(along) for values in (self.mean, self.std))
         return (found - mean).div_(std)
+
+    def _in_its_scale(self, x: Tensor, name: str) -> Tensor:
+        low, high = map(float, x.aminmax())
+        # Noise takes pixels a little out of their range, and normalising takes them far.
+        if (low < -0.9 and high <= MAX_NORMALISED) or high > 2 * 255:
+            raise UserError(
+                f"{name} has pixels from {low:.3g} to {high:.3g}, but the model was trained on "
+                f"pixels from 0 to {self.white}. Pass them without normalising."
+            )
+        if self.white == 1 and high > MAX_NORMALISED:
+            return x / 255
+        is_fractions = self.white == 255 and high <= MAX_NORMALISED and bool(x.frac().any())
+        return (x * 255).round() if is_fractions else x
+
+
+@dataclass
+class Pixels(Reader):
+    """Arrays for a model that was trained on pictures. Inputs that are ready stay as they are."""
+
+    preprocessing: Preprocessing
+
+    def is_one(self, x: Any) -> bool:
+        return np.ndim(x) == 3
+
+    def __call__(self, x: Any, name: str) -> Tensor:
+        try:
+            found = x if isinstance(x, Tensor) else torch.from_numpy(np.array(x, np.float32))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{name} must be an array of numbers: {error}.") from error
+        if found.ndim != 4 or not found.numel() or not (white := self._white(found)):
+            return found
+        pixels = (found * (255 / white)).round().clamp(0, 255).byte().cpu()
+        pixels = pixels if pixels.shape[-1] <= 4 < pixels.shape[1] else pixels.movedim(1, -1)
+        if pixels.shape[-1] not in (1, 3, 4):
+            return found
+        pictures = (Image.fromarray(p[..., 0] if p.shape[-1] == 1 else p) for p in pixels.numpy())
+        return torch.stack(list(map(self.preprocessing, pictures))).to(found.device)
+
+    def _white(self, x: Tensor) -> int | None:
+        """The value of a white pixel, or None if `x` has been through the preprocessing."""
+        low, high = map(float, x.aminmax())
+        if low < 0 or not high <= 255:
+            return None
+        if high > MAX_NORMALISED or not x.is_floating_point():
+            return 255
+        mean, std = self.preprocessing.mean, self.preprocessing.std
+        if high > 1 or (not any(mean) and set(std) == {1}):
+            return None
+        if x.shape[1] != len(mean):
+            return 1
+        # A normalised picture may lie between 0 and 1 too, but then it stems from whole numbers.
+        pixels = 255 * (x * per_channel(std, x.device) + per_channel(mean, x.device))
+        return None if (pixels - pixels.round()).abs().max() < 0.01 else 1
 
 
 @dataclass

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from domainbed_icrm.data.layout import is_stray, some
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import NoDataError, UserError
 
 EXTENSIONS = (
     *(".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg"),
@@ -15,19 +15,22 @@ EXTENSIONS = (
 MAX_FILES = 10_000_000
 #: A time stamp this recent may stay the same through another change: some clocks tick slowly.
 SETTLING_NS = 2 * 10**9
-UNSETTLED = (-1, -1)
+UNSETTLED = (-1, -1, -1)
 
 
-def stamp(path: str | Path) -> tuple[int, int]:
-    """Changes when the file does, or when the folder gains or loses an entry."""
+def stamp(path: str | bytes | Path) -> tuple[int, int, int]:
+    """Changes when the file does, or when the folder gains or loses an entry.
+
+    Copying tools put the time of modification back, but cannot put back the time of change.
+    """
     try:
         status = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError):
-        return (0, 0)
-    return (status.st_mtime_ns, status.st_size)
+        return (0, 0, 0)
+    return (status.st_mtime_ns, status.st_size, status.st_ctime_ns)
 
 
-class LayoutError(UserError):
+class LayoutError(NoDataError):
     """The images are not where this layout has them."""
 
 
@@ -36,15 +39,13 @@ class Scan:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.stamps: dict[str, tuple[int, int]] = {}
+        self.stamps: dict[str, tuple[int, int, int]] = {}
         self.start_again()
 
     def start_again(self) -> None:
         """For another reading of the same folder."""
         #: What the user should know about the data, though it can be used.
         self.notes: list[str] = []
-        #: What is probably a mistake.
-        self.warnings: list[str] = []
         self._not_images: list[str] = []
         self._images_seen = 0
 

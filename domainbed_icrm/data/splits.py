@@ -33,6 +33,13 @@ class Split:
             taken, rest = np.sort(taken), np.sort(rest)
         return Split(self.env, part, taken), replace(self, indices=rest)
 
+    def divide_in_time(self, count: int, part: str, gap: int = 0) -> tuple["Split", "Split"]:
+        """The last `count` examples named `part`, and those that end `gap` examples before them."""
+        start = len(self) - count
+        return Split(self.env, part, self.indices[start:]), replace(
+            self, indices=self.indices[: max(1, start - gap)]
+        )
+
     def sample(self, limit: int) -> "Split":
         """A fixed sample of at most `limit` examples."""
         if self.env.ordered:

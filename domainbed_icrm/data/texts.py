@@ -14,6 +14,7 @@ from domainbed_icrm import notices
 from domainbed_icrm.catalogue.encoders import encoder_of, from_hub
 from domainbed_icrm.data.base import fingerprint
 from domainbed_icrm.data.environment import Environment
+from domainbed_icrm.data.layout import check_text
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.records import Role
@@ -61,7 +62,7 @@ class Tokens(Reader):
         for row, own in zip(ids, found, strict=True):
             row[: len(own) or 1] = own or tokenizer.eos_token_id or 0
         if (ids[:, limit - 1] >= 0).any():
-            notices.note(f"Texts are cut after {limit} tokens; max_tokens sets how many.")
+            notices.caveat(f"Texts are cut after {limit} tokens; max_tokens sets how many.")
         return torch.from_numpy(ids)
 
 
@@ -83,6 +84,7 @@ def as_texts(x: Any, name: str) -> list[str]:
     for row, text in enumerate(x):
         if not isinstance(text, str):
             raise UserError(f"{name} must hold texts, but row {row} holds {text!r:.40}.")
+        check_text(text, f"{name}, row {row},")
     # A file's line ends are no part of what it says.
     return [text.replace("\r\n", "\n").strip() for text in x]
 

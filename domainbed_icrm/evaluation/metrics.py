@@ -17,27 +17,43 @@ def accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 def balanced_accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
-    return float(_recalls(logits, labels).mean())
+    return _by_class(logits.argmax(1), labels)["balanced_accuracy"]
 
 
 def worst_class_accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
-    return float(_recalls(logits, labels).min())
-
-
-def _recalls(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Of the classes that occur among the labels."""
-    counts = np.bincount(labels)
-    return np.bincount(labels, logits.argmax(1) == labels)[counts > 0] / counts[counts > 0]
+    return _by_class(logits.argmax(1), labels)["worst_class_accuracy"]
 
 
 def macro_f1(logits: np.ndarray, labels: np.ndarray) -> float:
-    """As WILDS does, over the classes that occur among the labels."""
-    predicted, counts = logits.argmax(1), np.bincount(labels)
-    right, said = (
-        np.bincount(labels, predicted == labels),
-        np.bincount(predicted, None, len(counts)),
-    )
-    return float((2 * right[counts > 0] / (counts + said[: len(counts)])[counts > 0]).mean())
+    return _by_class(logits.argmax(1), labels)["macro_f1"]
+
+
+def _by_class(predicted: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """Over the classes that occur among the labels, as in WILDS.
+
+    With only one they are undefined: a model that never finds a rare class would score in full.
+    """
+    counts = np.bincount(labels)
+    right = np.bincount(labels, predicted == labels)[counts > 0]
+    said = np.bincount(predicted, None, len(counts))[: len(counts)][counts > 0]
+    counts = counts[counts > 0]
+    found = {
+        "balanced_accuracy": (right / counts).mean(),
+        "worst_class_accuracy": (right / counts).min(),
+        "macro_f1": (2 * right / (counts + said)).mean(),
+    }
+    return {name: float(value) if len(counts) > 1 else math.nan for name, value in found.items()}
+
+
+def pooled_metrics(
+    predictions: np.ndarray, margins: np.ndarray | None, labels: np.ndarray
+) -> dict[str, list[float]]:
+    """From [sizes, n] of the predicted classes and, for two classes, of the logits' differences."""
+    by_size = [_by_class(predicted, labels) for predicted in predictions]
+    found = {name: [values[name] for values in by_size] for name in by_size[0]}
+    if margins is not None:
+        found["auroc"] = [auroc(np.stack([0 * margin, margin], 1), labels) for margin in margins]
+    return {name: values for name, values in found.items() if math.isfinite(values[0])}
 
 
 def nll(logits: np.ndarray, labels: np.ndarray) -> float:

@@ -131,7 +131,7 @@ def _as_stored(scene: Scene) -> np.ndarray:
             f"The scenario natural needs data with an order. The environment {split.env.name} has "
             "none, and is stored class by class, so its contexts would give the labels away."
         )
-    notices.warn("The data states no order, so the scenario natural follows the stored one.")
+    notices.caveat("The data states no order, so the scenario natural follows the stored one.")
     return rows
 
 

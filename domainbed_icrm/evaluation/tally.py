@@ -31,13 +31,15 @@ class Score:
     along_stream: np.ndarray | None = None
     #: [sizes, examples, classes], if they were asked for.
     logits: np.ndarray | None = None
+    #: [sizes, examples]: the second logit minus the first, where there are two.
+    margins: np.ndarray | None = None
 
     def at_every_size(self, n_sizes: int) -> "Score":
         """From one size, for a method that ignores context."""
         metrics = {name: values * n_sizes for name, values in self.metrics.items()}
         predictions, accuracies = self.predictions.repeat(n_sizes, 0), self.accuracy * n_sizes
-        logits = None if self.logits is None else self.logits.repeat(n_sizes, 0)
-        return Score(predictions, accuracies, False, False, metrics, self.calibration, None, logits)
+        each = (a if a is None else a.repeat(n_sizes, 0) for a in (self.logits, self.margins))
+        return Score(predictions, accuracies, False, False, metrics, self.calibration, None, *each)
 
 
 class Scoresheet:
@@ -119,7 +121,10 @@ class Tally:
             along = np.array([np.bincount(self.parts, weights, STREAM_PARTS) for weights in sums])
         bins = calibration(logits[-1], labels) if metrics else None
         kept = logits if self.keep else None
-        return Score(predictions, accuracies, self.repeats, self.short, metrics, bins, along, kept)
+        margins = np.diff(logits.astype(float))[..., 0] if logits.shape[2] == 2 else None
+        return Score(
+            predictions, accuracies, self.repeats, self.short, metrics, bins, along, kept, margins
+        )
 
 
 def checked_plan(scenario: Scenario, stage: Stage, sizes: list[int]) -> Iterator[Block]:

@@ -31,24 +31,38 @@ def _seeds(args: dict[str, Any]) -> object:
 def _earlier(args: JobArgs, alike: list[tuple[JobFolder, Record]], folder: Path) -> JobFolder:
     def without_steps(job: JobArgs) -> JobArgs:
         chosen = {k: v for k, v in hparams.parse(job.hparams).items() if k != "steps"}
-        test_envs = job.test_envs if args.test_envs else None
-        return replace(job, steps=None, hparams=json.dumps(chosen), test_envs=test_envs)
+        return replace(job, steps=None, hparams=json.dumps(chosen), test_envs=None)
 
     n_steps = _steps_of(args)
-    fitting = [
-        (record[records.KEY]["n_steps"], record["hparams"].get("lr_schedule"), job)
+    shorter = [
+        (job, record)
         for job, record in alike
         if not without_steps(args).differences(
             without_steps(JobArgs.from_mapping(job.stored_args())).to_dict()
         )
         and record[records.KEY]["n_steps"] < n_steps
     ]
-    if not fitting:
+    if not shorter:
         raise UserError(
             f"{folder} has no finished job of {args.algorithm} on {args.dataset} with fewer than "
             f"{n_steps:,} steps and otherwise the same arguments."
         )
-    _, schedule, job = max(fitting, key=lambda found: found[0])
+    # With other test environments, the longer job would be tested on what it has trained on.
+    fitting = [
+        (job, record)
+        for job, record in shorter
+        if record[records.KEY]["fixed_split"]
+        or record["args"]["test_envs"] == (args.test_envs or [0])
+    ]
+    if not fitting:
+        job, record = shorter[0]
+        tests = " ".join(map(str, record["args"]["test_envs"]))
+        raise UserError(
+            f"{job.path} has other test environments than this job, which would be tested on its "
+            f"training data. Give --test_envs {tests}."
+        )
+    job, record = max(fitting, key=lambda found: found[1][records.KEY]["n_steps"])
+    schedule = record["hparams"].get("lr_schedule")
     if schedule not in (None, "constant"):
         raise UserError(
             f"{job.path} cannot be continued: its lr_schedule {schedule} has run out, and a longer "

@@ -1,6 +1,7 @@
 """Training into a job's folder, from which it resumes exactly after a kill at any moment."""
 
 import copy
+import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -132,9 +133,18 @@ class FolderStore:
             lines = path.read_text(errors="replace").splitlines() if path.exists() else []
         except OSError as error:
             raise write_error(path, error) from error
+        if lines and not _is_whole(lines[-1]):  # DomainBed's reader would stop at it.
+            lines.pop()
         # After a crash the record may be there already, or some before it may have been lost.
         earlier = [line for line in lines if not records.is_of_step(line, record["step"])]
         write_text(path, "".join([*(f"{line}\n" for line in earlier), records.to_line(record)]))
+
+
+def _is_whole(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except ValueError:
+        return False
 
 
 def _resume_point_of(training: Training, progress: Progress) -> dict[str, Any]:
@@ -150,4 +160,5 @@ def _resume_point_of(training: Training, progress: Progress) -> dict[str, Any]:
 
 def _setting(training: Training) -> dict[str, Any]:
     data = {"the data": training.data.fingerprint, "the data's content": training.source.content}
-    return {**training.hparams, **data}
+    data["the image files"] = training.source.files
+    return {**training.hparams, **data, "the test environments": training.data.indices("test")}

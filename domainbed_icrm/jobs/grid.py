@@ -7,7 +7,6 @@ from itertools import product
 from typing import Any
 
 from domainbed_icrm.catalogue import hparams
-from domainbed_icrm.catalogue.encoders import encoder_of
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams
 
@@ -48,9 +47,7 @@ def texts_by_algorithm(
     anyones = set().union(*own.values())
 
     def spelt(point: Mapping[str, Any], algorithm: str) -> str | None:
-        foreign = anyones - own[algorithm]
-        if isinstance(backbone := {**chosen, **point}.get("backbone"), str):
-            foreign -= {"freeze_backbone"} if encoder_of({"backbone": backbone}) else set()
+        foreign = anyones - own[algorithm] - {"freeze_backbone"}  # Any method can take that.
         kept = {key: value for key, value in point.items() if key not in foreign}
         return json.dumps(chosen | kept, sort_keys=True) if kept else text
 

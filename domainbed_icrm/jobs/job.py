@@ -12,12 +12,12 @@ import torch
 from tqdm import tqdm
 
 from domainbed_icrm import notices, records
-from domainbed_icrm.catalogue.hparam_owners import for_plugins
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.files import PARTIAL_SUFFIX, write_error
 from domainbed_icrm.jobs.folder import DIVERGED, JobFolder, State
 from domainbed_icrm.jobs.folder_store import FolderStore
 from domainbed_icrm.jobs.same_job import (
+    rebuilt,
     refuse_other_arguments,
     refuse_other_data,
     warn_of_other_code,
@@ -92,15 +92,9 @@ def _divergence(error: DivergedError) -> str:
 
 def _confirm_done(folder: JobFolder, args: JobArgs) -> None:
     record = folder.last_record()
-    if records.KEY in record:
-        training = None
-        with suppress(Exception):  # A finished job needs neither data nor code.
-            training = Training(
-                args, torch.device("cpu"), Group(alone=True), earlier=for_plugins(record["hparams"])
-            )
-        if training:
-            refuse_other_data(folder, record, training.source, "Choose another --output_dir.")
-            warn_of_other_code(folder, record, training.origin)
+    if records.KEY in record and (training := rebuilt(args, record)):
+        refuse_other_data(folder, record, training.source, "Choose another --output_dir.")
+        warn_of_other_code(folder, record, training.origin)
     folder.restore_done()
     print(f"{folder.path} is done already.")
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.encoders import encoder_of
 from domainbed_icrm.jobs.sweep import Job
-from domainbed_icrm.settings import Hparams, JobSettings
+from domainbed_icrm.settings import Hparams
 from domainbed_icrm.train.job_args import JobArgs
 from domainbed_icrm.train.process import starting_up
 
@@ -35,24 +35,25 @@ def memory_by_job(jobs: Sequence[Job]) -> list[Footprint | None]:
 
 def _of_draws(jobs: Sequence[JobArgs]) -> list[Footprint]:
     """The smallest and the largest batch are run, and the others lie on the line between."""
-    from domainbed_icrm.train.budget import batch_size_for
+    from domainbed_icrm.train.budget import size_the_step
     from domainbed_icrm.train.footprint import Footprint, footprint
     from domainbed_icrm.train.trainers import trainer_class
 
     entry, draws = registry.algorithm(jobs[0].algorithm), {}
+    shape, n_train = _outline(jobs[0], jobs[0].resolve_hparams())
     for args in jobs:
         if (seeds := (args.hparams_seed, args.trial_seed)) not in draws:
-            draws[seeds] = hparams = args.resolve_hparams()
-    shape, n_train = _outline(jobs[0], hparams)
-    if examples := (settings := JobSettings(hparams)).examples_per_step:
-        count = trainer_class(entry).n_batches * min(settings.envs_per_step or n_train, n_train)
-        for hparams in draws.values():
-            hparams["batch_size"] = batch_size_for(examples, count, entry.name)
-    by_size = {hparams["batch_size"]: hparams for hparams in draws.values()}
+            draws[seeds] = args.resolve_hparams()
+            size_the_step(args, draws[seeds], n_train, trainer_class(entry).n_batches)
+
+    def step_size(hparams: Hparams) -> int:
+        return hparams["batch_size"] * min(hparams["envs_per_step"] or n_train, n_train)
+
+    by_size = {step_size(hparams): hparams for hparams in draws.values()}
     low, high = min(by_size), max(by_size)
     ends = {size: footprint(entry, shape, n_train, by_size[size]) for size in {low, high}}
     slope = (ends[high].n_bytes - ends[low].n_bytes) / max(1, high - low)
-    sizes = [draws[args.hparams_seed, args.trial_seed]["batch_size"] for args in jobs]
+    sizes = [step_size(draws[args.hparams_seed, args.trial_seed]) for args in jobs]
     return [Footprint(ends[low].n_bytes + slope * (size - low), ends[high].whole) for size in sizes]
 
 

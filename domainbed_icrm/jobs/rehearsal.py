@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from domainbed_icrm import notices
+from domainbed_icrm import notices, records
 from domainbed_icrm.catalogue import hparams
 from domainbed_icrm.catalogue.declarations import plugin_specs
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import UnreadableDataError, UserError
 from domainbed_icrm.jobs.fairness import budget_differences
 from domainbed_icrm.jobs.sweep import Job, one_of_each
 from domainbed_icrm.records import Budget
+from domainbed_icrm.settings import JOB_FORMAT
 from domainbed_icrm.train.process import starting_up
 
 if TYPE_CHECKING:
@@ -20,12 +21,12 @@ if TYPE_CHECKING:
 def rehearse(to_run: Sequence[Job], done: Sequence[Job], must_build: bool) -> None:
     """With `must_build`, bad data or missing weights are an error: the jobs will run here."""
     with starting_up():
-        from domainbed_icrm.jobs.same_job import refuse_other_data, warn_of_other_code
+        from domainbed_icrm.jobs.same_job import rebuilt, refuse_other_data, warn_of_other_code
         from domainbed_icrm.train import unused
 
     finished = defaultdict(list)
     for job in done:
-        finished[job.kind].append(job.folder)
+        finished[job.kind].append(job)
     needed: set[tuple[str, ...]] = {job.kind for job in to_run} if must_build else set()
     # A finished job comes last, so that it is the one to be built and compared.
     examples = list(one_of_each([*to_run, *done]))
@@ -43,10 +44,23 @@ def rehearse(to_run: Sequence[Job], done: Sequence[Job], must_build: bool) -> No
             *(job.args.test_envs or ()),
         )
         budgets[alike][algorithm], reasons[job.kind] = training.budget, training.unused
-        for folder in finished[job.kind]:
-            record, same_seed = folder.last_record(), own_data and folder == job.folder
+        # Each format reads the data in its own way.
+        by_format = {JOB_FORMAT: training}
+        for other in finished[job.kind]:
+            record = other.folder.last_record()
+            began = record.get("hparams", {}).get(
+                "job_format", 1 if records.KEY in record else JOB_FORMAT
+            )
+            if began not in by_format:
+                by_format[began] = rebuilt(other.args, record) or training
+            same_seed = own_data and other is job
+            source = by_format[began].source
             refuse_other_data(
-                folder, record, training.source, "Choose another --output_dir.", same_seed
+                other.folder,
+                record,
+                source,
+                "Choose another --output_dir.",
+                same_seed and began == JOB_FORMAT,
             )
         if finished[job.kind]:
             warn_of_other_code(job.folder, job.folder.last_record(), training.origin)
@@ -73,9 +87,13 @@ def _built(
         try:
             with starting_up():
                 training = Training(job.args, torch.device("cpu"), data=None if own_data else data)
-        except UserError:
+        except UserError as error:
             if job.kind in needed:
                 raise
+            if isinstance(error, UnreadableDataError):
+                from domainbed_icrm.jobs.same_job import rebuilt
+
+                rebuilt(job.args, job.folder.last_record())  # Its own format may accept the file.
         except Exception:  # A crash belongs in that job's log, and the other jobs can run.
             continue
         else:

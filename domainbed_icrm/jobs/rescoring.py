@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from domainbed_icrm import records
+from domainbed_icrm import notices, records
 from domainbed_icrm.adapt.adapted import Adapted
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.hparam_owners import for_checkout
-from domainbed_icrm.catalogue.hparams import with_defaults
+from domainbed_icrm.catalogue.hparams import parse, selects_last, with_defaults
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.errors import UserError
@@ -34,7 +34,7 @@ from domainbed_icrm.train.process import keep_freed_memory
 from domainbed_icrm.train.progress_bar import progress_bar
 from domainbed_icrm.train.recording import facts_of, score_job, warn_if_in_vain
 from domainbed_icrm.train.trained_model import TrainedModel
-from domainbed_icrm.train.validation import grid_of, searched
+from domainbed_icrm.train.validation import grid_of, searched, searched_by_default
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
         last = folder.last_record()
     # The host keeps only its last weights.
     checkpoint = request.checkpoint if folder.status() or records.KEY in last else "last"
+    if last and selects_last(last["args"]["dataset"], last.get("hparams", {})):
+        checkpoint = "last"
     model = load_model(folder.path, checkpoint, resources.device, request.overrides)
     if not (trained := model.record or last):
         raise UserError(f"Cannot read the last record of {folder.results}.")
@@ -97,13 +99,24 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
         path = save_logits(request.logits_to, about | dict(evaluation), data, sizes, tests)
         print(f"Wrote {path}")
 
-    with evaluator_for(method, hparams, data, model.args["trial_seed"], resources) as evaluator:
+    with (
+        evaluator_for(method, hparams, data, model.args["trial_seed"], resources) as evaluator,
+        notices.collecting() as caveats,
+    ):
         adapter = request.search is not None and getattr(method, "adapter_class", None)
         if adapter and (grid := grid_of(adapter, request.search or {}, request.overrides)):
             start = Adapted(model.method, adapter, hparams)
             evaluator, evaluation["search"] = searched(
                 evaluator, start, grid, data, sizes[-1], scenario
             )
+        elif name != model.args["algorithm"] or scenario:  # Otherwise the job has chosen.
+            fixed = {*request.overrides, *parse(model.args.get("hparams"))}
+            # At the job's own size, so that asking for other sizes changes no result.
+            size = max(hparams["context_sizes"]) or sizes[-1]
+            evaluator, search = searched_by_default(evaluator, hparams, fixed, data, size, scenario)
+            if search:
+                evaluation["search"] = search
+        if "search" in evaluation:
             hparams = evaluator.method.hparams
         if request.export_to:
             _export(evaluator, data, model, sizes, request.export_to)
@@ -116,7 +129,8 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
         record = score_job(evaluator, data, hparams, n_steps, sizes, scenario, known, keep)
         record[records.KEY] |= cost_of(evaluator, data, sizes[-1], scenario)
     warn_if_in_vain(name, record[records.KEY].get("adaptation", {}))
-    record[records.KEY] |= {"evaluation": evaluation, **facts_of(data)}
+    caveats += details.get("caveats", [])
+    record[records.KEY] |= {"evaluation": evaluation, **facts_of(data, caveats)}
     if details:  # The row belongs with the jobs that it was trained beside.
         about_training = ("host", "version", "budget", "origin", "unused_hparams")
         record[records.KEY] |= {key: details[key] for key in about_training if key in details}

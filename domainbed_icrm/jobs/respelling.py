@@ -11,6 +11,7 @@ from typing import Any
 
 from domainbed_icrm import notices, records
 from domainbed_icrm.catalogue import hparams
+from domainbed_icrm.catalogue.hparam_owners import for_plugins
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import subfolders
 from domainbed_icrm.jobs import sweep_plan
@@ -75,7 +76,8 @@ def _means_the_same(job: Job, folders: Sequence[JobFolder]) -> bool:
                 from domainbed_icrm.jobs.same_job import refuse_other_data
                 from domainbed_icrm.train.job_data import reload_data
 
-                data = reload_data(record["args"], args.resolve_hparams(), args.data_dir)
+                began = hparams.as_begun(args.algorithm, for_plugins(record["hparams"]))
+                data = reload_data(record["args"], args.resolve_hparams() | began, args.data_dir)
                 refuse_other_data(folder, record, data, remedy="")
                 return True
     return False

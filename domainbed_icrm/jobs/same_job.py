@@ -1,11 +1,17 @@
 """Whether the work in a folder is that of the job asked for: its arguments, data and code."""
 
+import torch
+
 from domainbed_icrm import notices, records
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.catalogue.hparam_owners import for_plugins
+from domainbed_icrm.errors import UnreadableDataError, UserError
 from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.methods.state import leaving_no_trace
 from domainbed_icrm.records import Origin, Record
+from domainbed_icrm.train.distributed import Group
 from domainbed_icrm.train.job_args import JobArgs
 from domainbed_icrm.train.job_data import JobData
+from domainbed_icrm.train.training import Training
 
 
 def refuse_other_arguments(folder: JobFolder, args: JobArgs) -> None:
@@ -38,12 +44,29 @@ def refuse_other_data(
     }
     if same_seed and details.get("content"):
         pairs["content"] = details["content"], data.content
+    if details.get("files") and (same_seed or data.dataset.covers_content):
+        pairs["files"] = details["files"], data.files
     for what, (then, now) in pairs.items():
         if then not in (None, now):
             raise UserError(
                 f"{folder.path} was trained on data with {what} {then}, but the data found now "
                 f"has {now}. {remedy}"
             )
+
+
+def rebuilt(args: JobArgs, record: Record) -> Training | None:
+    """A finished job, as it began. None if its data or code is gone, since it needs neither.
+
+    A user's file that is there and cannot be read is not the one that was trained on: an error.
+    """
+    earlier = for_plugins(record.get("hparams", {})) if records.KEY in record else None
+    with notices.held(), leaving_no_trace():
+        try:
+            return Training(args, torch.device("cpu"), Group(alone=True), earlier=earlier)
+        except UnreadableDataError:
+            raise
+        except Exception:
+            return None
 
 
 def warn_of_other_code(folder: JobFolder, record: Record, now: Origin) -> None:

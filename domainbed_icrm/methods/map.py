@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_icrm.catalogue import registry
-from domainbed_icrm.catalogue.declarations import declared
 from domainbed_icrm.catalogue.encoders import is_frozen_encoder
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.entries import AlgorithmEntry
@@ -43,8 +42,7 @@ class MAPSettings(map_layers.LayerSettings, JobSettings):
         name = algorithm.name
         if self.precision == "bf16":
             raise UserError(f"{name} takes a finite difference, which needs precision fp32.")
-        frozen = self.hparams.get("freeze_backbone") and not is_frozen_encoder(self.hparams)
-        if frozen and "freeze_backbone" in declared(name, "", self.preset):
+        if self.hparams.get("freeze_backbone") and not is_frozen_encoder(self.hparams):
             raise UserError(f"{name} adapts the backbone, so it cannot have freeze_backbone.")
 
     def unused(self) -> dict[str, str]:

@@ -20,6 +20,8 @@ class Stream:
 
     #: From raw data, and its name in an error, to inputs.
     read: Callable[[Any, str], Tensor] | None = None
+    #: From labels as the user has them to columns of the logits.
+    read_labels: Callable[[Any], Tensor] = staticmethod(torch.as_tensor)
 
     def __init__(self, method: Predictor, window: int | None, stride: int) -> None:
         self.method = method
@@ -42,14 +44,14 @@ class Stream:
         return len(self._encoded)
 
     @torch.no_grad()
-    def predict(self, x: Any, labels: Tensor | None = None) -> Tensor:
+    def predict(self, x: Any, labels: Any = None) -> Tensor:
         """Logits for one input, or for a batch taken in order; x then joins the context.
 
         For a method that uses `labels`, each joins the context after its input is scored.
         """
         x = self.read(x, "x") if self.read else x
         x = as_inputs(x, "x", self.method, self.method.takes_integers)
-        labels = None if labels is None else torch.as_tensor(labels)
+        labels = None if labels is None else self.read_labels(labels)
         if tuple(x.shape) == self.method.input_shape:
             return self._in_turn(x[None], None if labels is None else labels.view(1))[0]
         return self._in_turn(x, labels)

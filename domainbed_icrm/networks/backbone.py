@@ -3,6 +3,9 @@
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.encoders import encoder_of
 from domainbed_icrm.catalogue.hparam_owners import for_plugins
@@ -24,7 +27,31 @@ def build_backbone(input_shape: Shape, hparams: Hparams) -> Any:
         build = partial(encoder_backbone, encoder)
     else:
         from domainbed_icrm.networks.pretrained import timm_backbone as build
-    return in_passes(named(build(tuple(input_shape), hparams), name), input_shape, hparams)
+    return as_asked(build(tuple(input_shape), hparams), name, input_shape, hparams)
+
+
+def as_asked(backbone: Any, name: str, input_shape: Shape, hparams: Hparams) -> Any:
+    """What the hyperparameters do to any backbone, whichever algorithm builds it."""
+    # In format 1 only the in-context methods froze theirs, which they do themselves.
+    if (
+        hparams.get("freeze_backbone")
+        and not encoder_of(hparams)
+        and hparams.get("job_format") != 1
+    ):
+        backbone.requires_grad_(False).eval()
+        vars(backbone)["train"] = partial(_stay_in_eval_mode, backbone)
+        backbone.register_forward_hook(_with_gradient)
+    return in_passes(named(backbone, name), input_shape, hparams)
+
+
+def _stay_in_eval_mode(backbone: Any, mode: bool = True) -> Any:
+    """Or its BatchNorm would go on learning."""
+    return type(backbone).train(backbone, False)
+
+
+def _with_gradient(_: Any, __: Any, features: Tensor) -> Tensor:
+    """Methods such as DANN take gradients with respect to the features."""
+    return features.requires_grad_() if torch.is_grad_enabled() else features
 
 
 def in_passes(backbone: Any, input_shape: Shape, hparams: Hparams) -> Any:

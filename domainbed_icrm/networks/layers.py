@@ -26,7 +26,7 @@ class Backbone(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
-            notices.warn(
+            notices.caveat(
                 f"The inputs are {x.dtype}, and the backbone reads them as unscaled numbers."
             )
             x = x.float()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from domainbed_icrm.data.base import fingerprint
+from domainbed_icrm.data.cache import cached_arrays, file_stamps
 from domainbed_icrm.data.pictures import MappedRows
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.records import Role
@@ -93,7 +94,14 @@ def read_generated(folder: Path) -> Generated:
         raise _damaged(folder / LABELS, f"expected {row:,} labels, found {labels.shape}")
     if (size := path.stat().st_size if path.is_file() else 0) != offset:
         raise _damaged(path, f"expected {offset:,} bytes, found {size:,}")
+    found = cached_arrays("sha256", file_stamps([path]), lambda: {"digest": _sha256(path)})
+    if found["digest"].tobytes().hex() != about["sha256"]:
+        raise _damaged(path, "its SHA-256 has changed")
     return Generated(environments, about["classes"], digest)
+
+
+def _sha256(path: Path) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(np.memmap(path, np.uint8, "r").data).digest(), np.uint8)
 
 
 def load_array(path: Path) -> np.memmap:

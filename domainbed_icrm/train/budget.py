@@ -6,26 +6,62 @@ from typing import Any
 import numpy as np
 import torch
 
+from domainbed_icrm.algorithms import BASELINE
+from domainbed_icrm.catalogue import hparams as hyperparameters
+from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.backbones import is_from_scratch
+from domainbed_icrm.catalogue.declarations import specs_of
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.state import leaving_no_trace
 from domainbed_icrm.networks.layers import batch_norms
 from domainbed_icrm.records import FAIR_RATIO, Budget
 from domainbed_icrm.settings import Hparams
+from domainbed_icrm.train.job_args import JobArgs
 
 AUGMENTATION_PROBES = 4
 
 
-def batch_size_for(examples: int, n_minibatches: int, algorithm: str) -> int:
-    """The size of each minibatch, such that a step has `examples`."""
-    size = max(1, round(examples / n_minibatches))
-    if max(size * n_minibatches / examples, examples / (size * n_minibatches)) > FAIR_RATIO:
-        raise UserError(
-            f"{algorithm} takes {n_minibatches} minibatches a step, so it cannot come near "
-            f"examples_per_step {examples}. Give a multiple of {n_minibatches}."
-        )
-    return size
+def size_the_step(args: JobArgs, hparams: Hparams, n_train: int, n_batches: int) -> None:
+    """Gives a step `examples_per_step`; or by default, on our datasets, what the baseline has.
+
+    A step has `n_batches` batches, each with a minibatch from every sampled environment.
+    """
+
+    def n_envs(values: Hparams) -> int:
+        return min(values["envs_per_step"] or n_train, n_train)
+
+    def is_near(examples: float, wanted: float) -> bool:
+        return max(examples / wanted, wanted / examples) <= FAIR_RATIO
+
+    count, size = n_batches * n_envs(hparams), hparams["batch_size"]
+    if wanted := hparams["examples_per_step"]:
+        hparams["batch_size"] = max(1, round(wanted / count))
+        if not is_near(hparams["batch_size"] * count, wanted):
+            raise UserError(
+                f"{args.algorithm} takes {count} minibatches a step, so it cannot come near "
+                f"examples_per_step {wanted}. Give a multiple of {count}."
+            )
+        return
+    chosen, data = hyperparameters.parse(args.hparams), args.dataset_entry
+    is_ours = args.given_data or registry.is_built_in("dataset", data.name)
+    if "batch_size" in chosen or data.from_host or not is_ours or hparams["job_format"] == 1:
+        return
+    usual = args.values_for(registry.PREFIX + BASELINE, chosen)
+    wanted = usual["batch_size"] * n_envs(usual)
+    if is_near(size * count, wanted):
+        return
+    entry = registry.algorithm(args.algorithm)
+    own = specs_of(entry.base or entry.name, data, hparams["preset"]).get("batch_size")
+    if not (own and callable(own.default)):
+        # Penalties compare the halves of a minibatch, and BatchNorm needs a variance.
+        hparams["batch_size"] = max(2, round(wanted / count))
+        return
+    # Its minibatch is as long as its context, so it gets fewer or more of them, unless the user
+    # has chosen that length or their number.
+    is_default = size == args.values_for(entry.name, {"preset": hparams["preset"]})["batch_size"]
+    if is_default and entry.any_envs and "envs_per_step" not in chosen:
+        hparams["envs_per_step"] = min(n_train, max(1, round(wanted / (n_batches * size))))
 
 
 def measure(algorithm: Any, splits: Sequence[Split], examples: float, hparams: Hparams) -> Budget:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.settings import MAX_WORKERS, integer
 from domainbed_icrm.train.process import usable_cores
 
 MAX_DEFAULT_WORKERS = 8
@@ -24,6 +25,11 @@ class Resources:
     eval_batch_size: int | None = None
     #: Whether to show a bar. None: in a terminal or a notebook.
     progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        rule = integer(0, MAX_WORKERS)
+        if self.workers is not None and not rule.accepts(self.workers):
+            raise UserError(f"workers must be {rule.expected}, not {self.workers!r}.")
 
     def workers_for(self, device: torch.device) -> int:
         return default_workers(device) if self.workers is None else self.workers

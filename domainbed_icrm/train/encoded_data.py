@@ -17,10 +17,10 @@ from domainbed_icrm.data.environment import Converting, Environment, Table
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.pictures import PictureEnvironment
 from domainbed_icrm.data.preprocessing import Preprocessing
-from domainbed_icrm.data.readers import Reader, Resized
+from domainbed_icrm.data.readers import Pixels, Reader, Resized, Scaling
 from domainbed_icrm.data.scan import stamp
 from domainbed_icrm.data.splits import Split
-from domainbed_icrm.data.texts import TextEnvironment
+from domainbed_icrm.data.texts import TextEnvironment, Tokens
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.train.stored_readers import Frozen
@@ -32,7 +32,7 @@ def for_backbone(
     dataset: EnvironmentDataset, hparams: Hparams, stored: Sequence[Reader] | None = None
 ) -> EnvironmentDataset:
     """`stored` are a trained model's readers, which then serve in place of new ones."""
-    dataset = dataset if stored is None else dataset.read_as(stored)
+    dataset = dataset if stored is None else _as_in_training(dataset.read_as(stored), stored)
     kept = {type(reader): reader for reader in stored or ()}
     if not (name := encoder_of(hparams)):
         return dataset
@@ -42,7 +42,7 @@ def for_backbone(
     elif not isinstance(first, TextEnvironment):
         resized = kept.get(Resized) or _resized(dataset, name)
         assert isinstance(resized, Resized)
-        environments = [ResizedEnvironment(env, resized) for env in dataset.datasets]
+        environments = [ReadEnvironment(env, resized) for env in dataset.datasets]
         dataset = _over(dataset, environments, resized, (3, resized.size, resized.size))
     if not is_frozen_encoder(hparams):
         return dataset
@@ -55,6 +55,25 @@ def for_backbone(
     features = Features(dataset, frozen.to_store())
     frozen_environments = [FrozenEnvironment(features, i) for i in range(len(dataset))]
     return _over(dataset, frozen_environments, frozen, (frozen.width,))
+
+
+def _as_in_training(dataset: EnvironmentDataset, stored: Sequence[Reader]) -> EnvironmentDataset:
+    """Data without a reader of its own, such as pictures, for a model of other data."""
+    if dataset.readers or not stored:
+        return dataset
+    first, own = stored[0], dataset.preprocessing
+    are_pictures = all(isinstance(e, PictureEnvironment) and e.plain for e in dataset.datasets)
+    if isinstance(first, Pixels) and are_pictures and own != first.preprocessing:
+        return _with_preprocessing(dataset, first.preprocessing)
+    if isinstance(first, Pixels | Resized | Frozen | Tokens):
+        return dataset
+    if are_pictures:
+        if not (isinstance(first, Scaling) and first.white):
+            return dataset
+        channels, side = first.shape[:2]
+        dataset = _with_preprocessing(dataset, Preprocessing(side, channels, (0.0,), (1.0,)))
+    environments = [ReadEnvironment(env, first) for env in dataset.datasets]
+    return _over(dataset, environments, first, tuple(environments[0].load(np.arange(1)).shape[1:]))
 
 
 def own_preprocessing(name: str) -> Preprocessing:
@@ -84,7 +103,7 @@ def _lengths(size: object) -> dict[str, int]:
 def _with_preprocessing(source: EnvironmentDataset, own: Preprocessing) -> EnvironmentDataset:
     dataset = copy.copy(source)
     dataset.datasets = [env.with_preprocessing(own) for env in source.datasets]  # type: ignore[attr-defined]
-    dataset.preprocessing, dataset.input_shape = own, (3, own.size, own.size)
+    dataset.preprocessing, dataset.input_shape = own, (own.channels, own.size, own.size)
     return dataset
 
 
@@ -134,13 +153,13 @@ class Derived(Environment):
         return self.source.original()
 
 
-class ResizedEnvironment(Derived):
-    def __init__(self, source: Environment, resized: Resized) -> None:
+class ReadEnvironment(Derived):
+    def __init__(self, source: Environment, reader: Reader) -> None:
         super().__init__(source)
-        self.resized, self.in_memory = resized, source.in_memory
+        self.reader, self.in_memory = reader, source.in_memory
 
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
-        return self.resized(self.source.load(indices, seeds), "The data")
+        return self.reader(self.source.load(indices, seeds), "The data")
 
     def stored(self, indices: np.ndarray) -> np.ndarray:
         return self.source.stored(indices)

@@ -42,8 +42,9 @@ def warn(training: Training, in_sweep: bool = False) -> None:
     args, n_train = training.args, len(training.source.indices("train"))
     if not training.entry.any_envs and n_train >= MANY_ENVIRONMENTS:
         print(
-            f"note: {args.algorithm} gets all {n_train} environments at each step, since a method "
-            f"may take list position for the environment. {hparams.ANY_ENVS}"
+            f"note: {args.algorithm} gets {training.settings.batch_size} examples from each of all "
+            f"{n_train} environments at each step, since a method may take list position for the "
+            f"environment. {hparams.ANY_ENVS}"
         )
     _warn_of_leaks(training.source)
     if not in_sweep:  # A sweep knows whether another of its algorithms uses them.
@@ -52,11 +53,9 @@ def warn(training: Training, in_sweep: bool = False) -> None:
 
 
 def _warn_of_leaks(data: JobData) -> None:
-    if not data.dataset.examples_differ:
-        print("note: equal rows are usual in this data, so its splits were not compared.")
-    elif data.overlap is None:
-        print("note: this dataset does not show its files, so its splits were not compared.")
-    elif data.overlap["examples"]:
+    for caveat in data.caveats:
+        notices.caveat(caveat)
+    if data.overlap and data.overlap["examples"]:
         sentence = records.overlap_sentence(data.overlap, data.dataset.ENVIRONMENTS, data.roles)
         notices.warn(f"{sentence} {leaks.overlap_example(data.overlap, data.originals)}")
     if data.unseen_classes:

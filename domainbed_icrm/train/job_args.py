@@ -15,6 +15,8 @@ from domainbed_icrm.settings import Hparams
 TASKS = ("domain_generalization", "domain_adaptation")
 #: The arguments that do not change what a job computes.
 INCIDENTAL = ("output_dir", "data_dir", "skip_model_save", "save_model_every_checkpoint")
+#: A smaller seed may be another trial's number, so trial 0 cannot take it as it is.
+USUAL_TRIALS = 10
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,16 @@ class JobArgs:
     def dataset_entry(self) -> DatasetEntry:
         return registry.dataset(self.given_data or self.dataset)
 
+    @property
+    def training_seed(self) -> int:
+        """Of the initial weights and the batches. Trials that share a `seed` do not share this."""
+        trial = self.trial_seed
+        job = (self.dataset, self.algorithm, self.test_envs or [], self.hparams_seed, trial)
+        is_the_trials_own = self.seed in (trial, seed_hash(*job))  # The second is a sweep's.
+        if is_the_trials_own or (not trial and self.seed >= USUAL_TRIALS):
+            return self.seed
+        return seed_hash(self.seed, trial)
+
     def checked(self) -> Self:
         """The same arguments under the algorithm's own name, or an error."""
         for name in ("steps", "checkpoint_freq"):
@@ -66,10 +78,16 @@ class JobArgs:
         return replace(self, algorithm=algorithm.name, dataset=dataset.name)
 
     def resolve_hparams(self) -> Hparams:
-        seed = seed_hash(self.hparams_seed, self.trial_seed) if self.hparams_seed else None
-        return hparams.resolve(
-            self.algorithm, self.dataset_entry, hparams.parse(self.hparams), seed
-        )
+        chosen = hparams.parse(self.hparams)
+        return hparams.resolve(self.algorithm, self.dataset_entry, chosen, self._draw_seed)
+
+    def values_for(self, algorithm: str, chosen: Hparams) -> Hparams:
+        """The hyperparameters that another job of this draw would have."""
+        return hparams.values(algorithm, self.dataset_entry, chosen, self._draw_seed)
+
+    @property
+    def _draw_seed(self) -> int | None:
+        return seed_hash(self.hparams_seed, self.trial_seed) if self.hparams_seed else None
 
     def differences(self, stored: dict[str, Any]) -> list[str]:
         """The arguments in which a stored job is another experiment. Folders may have moved."""

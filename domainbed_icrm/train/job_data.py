@@ -10,14 +10,15 @@ import numpy as np
 
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.hparam_owners import for_checkout, for_plugins
-from domainbed_icrm.data import leaks
-from domainbed_icrm.data.base import EnvironmentDataset
-from domainbed_icrm.data.contents import content_digest, content_keys
+from domainbed_icrm.data import copies, leaks
+from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
+from domainbed_icrm.data.contents import content_digest, with_labels
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.readers import Reader
+from domainbed_icrm.data.seen import Seen
 from domainbed_icrm.data.splits import Split, official_parts
 from domainbed_icrm.data.torch_dataset import adopt
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import NoDataError, UnreadableDataError, UserError
 from domainbed_icrm.methods.state import leaving_no_trace, seed_everything
 from domainbed_icrm.records import GIVEN_IN_PYTHON, Overlap, Role
 from domainbed_icrm.seeding import seed_hash
@@ -28,6 +29,8 @@ from domainbed_icrm.train.job_args import JobArgs
 #: Training accuracy is only watched, never reported, so it is taken on a fixed sample.
 SAMPLED_ENVIRONMENTS = 16
 SAMPLED_EXAMPLES = 200
+#: In ordered data, a quarter of a held-out stretch's length lies unused before it, up to this.
+MAX_GAP = 1000
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class JobData:
     roles: list[Role]
     #: For each environment, its non-empty splits by part: "in", and maybe "out" and "uda".
     splits: list[dict[str, Split]]
+    #: How many examples are in no split, as copies of others.
+    n_copies: int = 0
 
     @property
     def environments(self) -> list[Environment]:
@@ -54,9 +59,56 @@ class JobData:
         return None if self.dataset.covers_content else content_digest(self.originals)
 
     @cached_property
+    def files(self) -> str | None:
+        """A digest of every image file's bytes, of which the fingerprint samples only a few."""
+        if self.originals[0].in_memory or not self.originals[0].files():
+            return None
+        pairs = zip(leaks.keys_of(self.dataset) or [], self.originals, strict=False)
+        return fingerprint(*(np.sort(with_labels(keys, env.labels)) for keys, env in pairs))
+
+    @cached_property
     def overlap(self) -> Overlap | None:
-        keys = content_keys(self.originals) if self.dataset.examples_differ else None
-        return None if keys is None else leaks.find_overlap(keys, self.roles)
+        return None if self._keys is None else leaks.find_overlap(self._keys, self.roles)
+
+    @cached_property
+    def shared(self) -> dict[int, np.ndarray]:
+        """If there is an overlap: which of each test environment's scored examples are in it."""
+        if not (self._keys and self.overlap and self.overlap["examples"]):
+            return {}
+        others = [keys for keys, role in zip(self._keys, self.roles, strict=True) if role != "test"]
+        tests = {i: self._keys[i][self.splits[i]["in"].indices] for i in self.indices("test")}
+        found = np.isin(np.concatenate(list(tests.values())), np.concatenate(others))
+        return dict(
+            zip(tests, np.split(found, np.cumsum([*map(len, tests.values())])), strict=False)
+        )
+
+    @cached_property
+    def _keys(self) -> list[np.ndarray] | None:
+        used = [[split.indices for split in parts.values()] for parts in self.splits]
+        return leaks.keys_of_copies(self.dataset, used if self.n_copies else None)
+
+    @cached_property
+    def seen(self) -> Seen:
+        splits = [
+            (i, split)
+            for i, parts in enumerate(self.splits)
+            if self.roles[i] != "test"
+            for split in parts.values()
+        ]
+        return Seen.of(self.dataset, splits)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What the reader of a table must know about the data."""
+        found = list(self.dataset.notes)
+        if self.n_copies:
+            found.append(
+                f"Against train/test overlap, {self.n_copies:,} copies of examples that are scored "
+                "are left out of training and validation. With drop_copies false they stay."
+            )
+        if self.overlap is None:
+            found.append("The dataset does not show its files, so its splits were not compared.")
+        return found
 
     @cached_property
     def unseen_classes(self) -> list[str]:
@@ -78,7 +130,7 @@ class JobData:
             {part: replace(split, env=env) for part, split in parts.items()}
             for env, parts in zip(dataset.datasets, self.splits, strict=True)
         ]
-        return JobData(dataset, self.roles, splits)
+        return replace(self, dataset=dataset, splits=splits)
 
     def validation(self) -> list[Split]:
         """What chooses checkpoints and settings."""
@@ -121,6 +173,10 @@ def load_dataset(args: JobArgs, hparams: Hparams) -> EnvironmentDataset:
             given = for_checkout(hparams) if entry.from_host else hparams
             source = dataset_class(args.data_dir, args.test_envs or [0], given)
         hparams.update(for_plugins(given))  # A fork's dataset may leave values for its algorithm.
+    except UserError as error:
+        if entry.fixed_split is None and not isinstance(error, NoDataError):
+            raise UnreadableDataError(str(error)) from error.__cause__
+        raise
     except (OSError, RuntimeError, EOFError) as error:
         cause = " ".join(str(error).split())[:400]
         raise UserError(f"Cannot load {entry.name} from {args.data_dir}: {cause}") from error
@@ -129,7 +185,15 @@ def load_dataset(args: JobArgs, hparams: Hparams) -> EnvironmentDataset:
 
 def load_data(args: JobArgs, hparams: Hparams, readers: Sequence[Reader] | None = None) -> JobData:
     """`readers` are a trained model's. Without them, the training environments fit new ones."""
-    data = divide(for_backbone(load_dataset(args, hparams), hparams, readers), args, hparams)
+    dataset = load_dataset(args, hparams)
+    if dataset.is_users and not args.given_data:
+        leaks.check_trainable(dataset, args.data_dir)
+    data = divide(for_backbone(dataset, hparams, readers), args, hparams)
+    if "train" in data.roles and not data.parts("train", "in"):
+        raise UserError(
+            "Every training example is a copy of a test or validation example. If equal examples "
+            "are usual in this data, set drop_copies to false."
+        )
     # Tables need a test environment, but a model that is fitted in Python does not.
     for role in ("train",) if args.given_data else ("train", "test"):
         if role not in data.roles:
@@ -146,6 +210,20 @@ def divide(dataset: EnvironmentDataset, args: JobArgs, hparams: Hparams) -> JobD
         env.role or ("test" if i in test_envs else "train")
         for i, env in enumerate(dataset.datasets)
     ]
+
+    def holds_out() -> bool:
+        chosen = hparams.get("train_holdout", True)
+        return "val" not in roles if chosen is None else chosen
+
+    def part_of(
+        split: Split, share: float, seed: int, part: str, trains: bool
+    ) -> tuple[Split, Split]:
+        count = int(len(split) * share)
+        if not split.env.ordered or hparams.get("job_format") == 1:
+            return split.divide(count, seed, part)
+        # Neighbours in time are nearly copies, so a random part would be as good as trained on.
+        return split.divide_in_time(count, part, min(count // 4, MAX_GAP) * trains)
+
     splits = []
     for i, env in enumerate(dataset.datasets):
         seed = seed_hash(args.trial_seed, 0 if dataset.SHARED_EXAMPLES else i)
@@ -157,13 +235,15 @@ def divide(dataset: EnvironmentDataset, args: JobArgs, hparams: Hparams) -> JobD
                 out = replace(kept, part="out")
         if out is not None:
             held.append(out)
-        elif env.role is None or (env.role == "train" and hparams.get("train_holdout", True)):
-            out, kept = kept.divide(int(len(kept) * args.holdout_fraction), seed, "out")
+        elif env.role is None or (env.role == "train" and holds_out()):
+            out, kept = part_of(kept, args.holdout_fraction, seed, "out", roles[i] == "train")
             held.append(out)
         if roles[i] == "test" and (env.role is None or args.uda_holdout_fraction):
-            uda, kept = kept.divide(int(len(kept) * args.uda_holdout_fraction), seed, "uda")
+            uda, kept = part_of(kept, args.uda_holdout_fraction, seed, "uda", False)
             held.append(uda)
         splits.append({split.part: split for split in (kept, *held) if len(split)})
+    if hparams.get("drop_copies") and (keys := leaks.keys_of_copies(dataset)):
+        return JobData(dataset, roles, *copies.apart(splits, roles, keys))
     return JobData(dataset, roles, splits)
 
 

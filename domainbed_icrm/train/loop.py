@@ -10,6 +10,7 @@ import torch
 
 from domainbed_icrm import notices, records
 from domainbed_icrm.catalogue.hparam_owners import for_checkout
+from domainbed_icrm.catalogue.hparams import parse
 from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator, form_of
@@ -18,6 +19,7 @@ from domainbed_icrm.train.cost import cost_of
 from domainbed_icrm.train.progress_bar import progress_bar
 from domainbed_icrm.train.recording import facts_of, score_job, summary, warn_if_in_vain
 from domainbed_icrm.train.training import Training
+from domainbed_icrm.train.validation import searched_by_default
 
 #: Steps between the looks that make an accelerator, or the other processes, wait.
 SYNC_EVERY = 20
@@ -79,12 +81,14 @@ class Loop:
         )
         self.progress = Progress()
         self._unread: list[Mapping[str, Any]] = []
+        self._caveats: list[str] = []
+        self._first_weights = _weight_sum(training)
 
     def run(self, show_progress: bool | None = None) -> None:
-        training, start = self.training, _weight_sum(self.training)
+        training = self.training
         self.progress = self.store.begin(training)
         try:
-            with training.running():
+            with training.running(), notices.collecting() as self._caveats:
                 self._train(show_progress if self.group.is_main else False)
         except DivergedError as error:
             if cause := notices.told(NON_FINITE):
@@ -93,8 +97,6 @@ class Loop:
         finally:
             self.store.settle(wait=True)
         if self.group.is_main:
-            if _weight_sum(training) == start:
-                notices.warn("training changed no weight; check the hparams.")
             self.store.save_end(training, self.progress)
 
     def _train(self, show_progress: bool | None) -> None:
@@ -159,26 +161,37 @@ class Loop:
         if not self.group.is_main:
             return
         score = records.selection_score(record)
-        if score is None or score > progress.best_score:
+        if score is None or score > progress.best_score or self.training.settings.select_last:
             progress.best_step = record["step"]
             progress.best_score = -math.inf if score is None else score
         self.store.save_checkpoint(self.training, progress, seconds_left)
 
     def _make_record(self) -> Record:
         training, step = self.training, self.progress.steps_done - 1
+        evaluator, data, hparams, search = self.evaluator, training.data, training.hparams, None
+        is_last, size = step == training.n_steps - 1, max(training.settings.context_sizes)
         with training.autocast():
-            scores = score_job(self.evaluator, training.data, training.hparams, training.n_steps)
-            if step == training.n_steps - 1 and "test" in training.data.roles:
-                size = max(training.settings.context_sizes)
-                scores[records.KEY] |= cost_of(self.evaluator, training.data, size, None)
+            if is_last and not training.args.hparams_seed:  # Other draws are a search themselves.
+                chosen = parse(training.args.hparams)
+                evaluator, search = searched_by_default(evaluator, hparams, chosen, data, size)
+                hparams = hparams | (search["chosen"] if search else {})
+            scores = score_job(evaluator, data, hparams, training.n_steps)
+            if is_last and "test" in data.roles:
+                scores[records.KEY] |= cost_of(evaluator, data, size, None)
                 warn_if_in_vain(training.args.algorithm, scores[records.KEY].get("adaptation", {}))
+        if is_last and _weight_sum(training) == self._first_weights and training.settings.lr:
+            notices.caveat(
+                "The training changed no weight, so the scores are an untrained model's."
+            )
+        before = (self.progress.record or {}).get(records.KEY, {}).get("caveats", [])
         scores[records.KEY] |= {
             "budget": training.budget,
             "origin": training.origin,
             "unused_hparams": sorted(training.unused),
-            **facts_of(training.source),
+            **({"search": search} if search else {}),
+            **facts_of(training.source, [*before, *self._caveats]),
         }
-        smallest = min(len(parts["in"]) for parts in training.data.splits)
+        smallest = min(len(parts["in"]) for parts in training.data.splits if "in" in parts)
         on_gpu = training.device.type == "cuda"
         return {
             **{name: total / count for name, (total, count) in self.progress.losses.items()},
@@ -187,7 +200,7 @@ class Loop:
             "epoch": step * training.settings.batch_size / smallest,
             "mem_gb": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0,
             "args": training.args.to_dict(),
-            "hparams": dict(for_checkout(training.hparams)),
+            "hparams": dict(for_checkout(hparams)),
         }
 
     def _abandon_evaluation_if_asked(self) -> None:

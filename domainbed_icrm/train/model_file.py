@@ -15,7 +15,9 @@ from domainbed_icrm import records
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import atomic_write
 
-FORMAT = 1
+FORMAT = 2
+#: The tensor that has the hashes of the training examples. Format 1 lacks it.
+SEEN = "icrm.seen"
 
 
 def write(path: Path, saved: dict[str, Any]) -> None:
@@ -31,6 +33,9 @@ def write(path: Path, saved: dict[str, Any]) -> None:
         stored_as[name] = first_names.setdefault(place, name)
         if stored_as[name] == name:
             tensors[name] = value.detach().to("cpu", copy=True).contiguous()
+    if seen := saved.get(records.KEY, {}).get("seen"):
+        tensors[SEEN] = seen["keys"]
+        saved = saved | {records.KEY: saved[records.KEY] | {"seen": seen | {"keys": None}}}
     text = json.dumps(saved | {"model_dict": stored_as})
     about = {"format": str(FORMAT), records.KEY: text, "checksum": _checksum(tensors, text)}
     with atomic_write(path) as file:
@@ -49,13 +54,15 @@ def read(path: Path) -> dict[str, Any]:
         ) from error
     if records.KEY not in about:
         raise UserError(f"{path} holds weights, but was not written by `save`.")
-    if about.get("format") != str(FORMAT):
+    if about.get("format") not in ("1", str(FORMAT)):
         raise UserError(
             f"{path} is from a newer domainbed-icrm (format {about.get('format')}). Upgrade it."
         )
     if about.get("checksum") != _checksum(tensors, about[records.KEY]):
         raise UserError(f"{path} is damaged: its checksum does not fit, so it was not loaded.")
     saved = json.loads(about[records.KEY])
+    if SEEN in tensors:
+        saved[records.KEY]["seen"]["keys"] = tensors[SEEN]
     return saved | {"model_dict": {k: tensors[name] for k, name in saved["model_dict"].items()}}
 
 

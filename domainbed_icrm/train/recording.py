@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from domainbed_icrm import notices, records
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.evaluation.metrics import Metric, beside_accuracy
+from domainbed_icrm.evaluation.metrics import Metric, beside_accuracy, pooled_metrics
 from domainbed_icrm.evaluation.scenario import Scenario
 from domainbed_icrm.evaluation.tally import Score
 from domainbed_icrm.records import Details, Record
@@ -48,6 +49,7 @@ def score_job(
     adaptation, by_metric = dict(evaluator.outcomes), settings.select_by != "accuracy"
     scores = evaluator.score_all([split for _, split in rest], [largest], keep_logits=by_metric)
     tests = dict(zip(data.indices("test"), test_scores(), strict=True))
+    tests = with_unshared(tests, data)
     if with_logits:
         with_logits(tests)
     if covered:
@@ -58,7 +60,8 @@ def score_job(
         record[f"env{i}_{split.part}_acc"] = score.accuracy[0]
         repeated |= {i} if score.repeated_context else set()
     for i, role in enumerate(data.roles):
-        if data.dataset.fixed_split and role != "train":  # Scored whole, under both of the keys.
+        if data.dataset.fixed_split and role != "train" and data.splits[i]:
+            # Scored whole, under both of the keys.
             record[f"env{i}_out_acc"] = record[f"env{i}_in_acc"]
 
     host = registry.host()
@@ -85,6 +88,8 @@ def score_job(
         "official": _official(data, tests, len(sizes)),
     }
     details |= _beyond_accuracy(tests)
+    if over_all := pooled_over_tests(tests, data):
+        details["pooled"] = {name: list(map(_short, values)) for name, values in over_all.items()}
     if adaptation:
         details["adaptation"] = adaptation
     if selection := (known or {}).get(records.KEY, {}).get("selection"):
@@ -108,13 +113,35 @@ def score_tests(
     return dict(zip(data.indices("test"), scores, strict=True))
 
 
+def pooled_over_tests(tests: Mapping[int, Score], data: JobData) -> dict[str, list[float]]:
+    """At each size, the metrics that a small environment with few classes says little about."""
+    if len(tests) < 2:
+        return {}
+    labels = np.concatenate([data.splits[i]["in"].labels for i in tests])
+    predictions = np.concatenate([score.predictions for score in tests.values()], 1)
+    margins = [score.margins for score in tests.values() if score.margins is not None]
+    return pooled_metrics(predictions, np.concatenate(margins, 1) if margins else None, labels)
+
+
+def with_unshared(tests: dict[int, Score], data: JobData) -> dict[int, Score]:
+    """Where training shares examples with the test: also the accuracy on the others."""
+    for i, shared in data.shared.items():
+        right = (tests[i].predictions == data.splits[i]["in"].labels)[:, ~shared]
+        values = right.mean(1).tolist() if right.size else [math.nan] * len(right)
+        tests[i] = replace(tests[i], metrics=tests[i].metrics | {records.UNSHARED: values})
+    return tests
+
+
+def _short(value: float) -> float | None:
+    """Six digits: all of them would double the size of a record."""
+    return float(f"{value:.6g}") if math.isfinite(value) else None
+
+
 def _by_metric(tests: Mapping[int, Score]) -> dict[str, dict[str, list[float | None]]]:
     found: dict[str, dict[str, list[float | None]]] = {}
     for i, score in tests.items():
         for name, values in score.metrics.items():
-            # Six digits: all of them would double the size of a record.
-            short = [float(f"{value:.6g}") if math.isfinite(value) else None for value in values]
-            found.setdefault(name, {})[str(i)] = short
+            found.setdefault(name, {})[str(i)] = list(map(_short, values))
     return {k: v for k, v in found.items() if any(x is not None for own in v.values() for x in own)}
 
 
@@ -131,9 +158,11 @@ def warn_if_in_vain(name: str, outcomes: Mapping[str, int]) -> None:
         notices.warn(f"{name} {sentence}", about=f"{name} in vain")
 
 
-def facts_of(data: JobData) -> Record:
-    """The part of a record's details that is about the data's content."""
-    return {"content": data.content, "overlap": data.overlap, "unseen_classes": data.unseen_classes}
+def facts_of(data: JobData, caveats: Sequence[str]) -> Record:
+    """The part of a record's details that is about the data's content, and what else was met."""
+    facts = {"content": data.content, "files": data.files, "overlap": data.overlap}
+    said = sorted({*data.caveats, *caveats})
+    return facts | {"unseen_classes": data.unseen_classes, "caveats": said}
 
 
 def _official(data: JobData, tests: dict[int, Score], n_sizes: int) -> dict[str, list[float]]:

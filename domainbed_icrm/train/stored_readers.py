@@ -15,7 +15,7 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.state import leaving_no_trace
 from domainbed_icrm.networks.encoders import build_encoder
 
-FORMAT = 1
+FORMAT = 2
 EXAMPLES_PER_PASS = 32
 
 
@@ -77,7 +77,7 @@ def restored(stored: Mapping[str, Any] | None) -> list[Reader]:
             f"This model's preprocessing is from a newer domainbed-icrm (format "
             f"{stored['format']}). Upgrade it."
         )
-    from domainbed_icrm.data.columns import Columns  # It takes pandas.
+    from domainbed_icrm.data.tables.columns import Columns  # It takes pandas.
 
     kinds = {kind.__name__: kind for kind in (Columns, Scaling, Tokens, Resized, Frozen)}
     return [

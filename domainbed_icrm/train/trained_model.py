@@ -19,7 +19,9 @@ from domainbed_icrm.catalogue.hparam_owners import HOSTS, contested, for_plugins
 from domainbed_icrm.catalogue.hparams import with_defaults
 from domainbed_icrm.data.pictures import open_image
 from domainbed_icrm.data.preprocessing import Preprocessing
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.data.readers import Pixels, Reader
+from domainbed_icrm.data.seen import Seen
+from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.methods.inputs import as_inputs, blame_inputs
 from domainbed_icrm.methods.scoring import as_method
 from domainbed_icrm.methods.state import leaving_no_trace, load_weights
@@ -37,6 +39,7 @@ class TrainedModel(nn.Module):
     """What `fit` and `load` give. Inputs are tensors on any device, or arrays, or lists."""
 
     method: Any
+    _has_ready_inputs = False
 
     def __init__(self, saved: dict[str, Any], overrides: Hparams | None = None) -> None:
         """From what a model file holds. `overrides` change settings that act at test time."""
@@ -62,6 +65,8 @@ class TrainedModel(nn.Module):
             self.preprocessing = Preprocessing(
                 **steps | {k: tuple(steps[k]) for k in ("mean", "std")}
             )
+        #: Hashes of the examples that it was trained or chosen on. Format 1 has none.
+        self.seen = Seen.restored(extra["seen"]) if "seen" in extra else None
         sizes = (self.input_shape, n_classes, saved["model_num_domains"])
         # The saved weights replace pretrained ones, so fetch none; the host gives no such choice.
         blank = {} if hparams["backbone"] == "host" else {"weights": "none"}
@@ -102,7 +107,7 @@ class TrainedModel(nn.Module):
     def predict(self, x: Any, context: Any = None, context_labels: Any = None) -> Tensor:
         """Logits [n, classes]. Each row sees the context and itself, never another row.
 
-        `context_labels` are columns of the logits, or texts from `class_names`.
+        `context_labels` are labels as the training data had them.
         """
         given = {"x": self.inputs(x, "x")}
         if context is not None and len(context):
@@ -118,7 +123,8 @@ class TrainedModel(nn.Module):
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
         """For inputs that arrive one by one: each has the up to `window` before it as context."""
         stream = self.method.stream(window, stride)
-        stream.read = self._one_or_many if self.readers else None
+        stream.read = self._one_or_many if self.all_readers else None
+        stream.read_labels = self._classes
         return stream
 
     def attention(self, query: Any, context: Any) -> Tensor:
@@ -138,18 +144,26 @@ class TrainedModel(nn.Module):
     def without_readers(self) -> TrainedModel:
         """The same model, for inputs that a job's dataset has read already."""
         model = copy.copy(self)
+        model.readers, model._has_ready_inputs = [], True
         if self.readers:
-            model.readers, model.preprocessing = [], None
+            model.preprocessing = None
         return model
 
+    @property
+    def all_readers(self) -> list[Reader]:
+        """With the one that takes a model of pictures from raw pixels."""
+        if self.preprocessing is None or self._has_ready_inputs:
+            return self.readers
+        return [Pixels(self.preprocessing), *self.readers]
+
     def _one_or_many(self, x: Any, name: str) -> Tensor:
-        if not (self.readers and self.readers[0].is_one(x)):
+        if not (self.all_readers and self.all_readers[0].is_one(x)):
             return self.inputs(x, name)
         return self.inputs(x[None] if isinstance(x, Tensor | np.ndarray) else [x], name)[0]
 
     def inputs(self, x: Any, name: str) -> Tensor:
         """Raw data, as the method takes it."""
-        for reader in self.readers:
+        for reader in self.all_readers:
             x = reader(x, name).to(next(self.parameters()).device)
         found = as_inputs(x, name, self, self.method.takes_integers)
         return found[:, None] if found.ndim == 1 and self.input_shape == (1,) else found
@@ -163,15 +177,24 @@ class TrainedModel(nn.Module):
         return self.method.attend(x, context)
 
     def _classes(self, labels: Any) -> Tensor:
+        """A number is also a column of the logits, unless some class has another as its name."""
+        from domainbed_icrm.data.tables.cells import as_name
+        from domainbed_icrm.data.tables.names import plain
+
         column = {name: number for number, name in enumerate(self.class_names)}
-        given = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels).ravel().tolist()
-        found = [column.get(label, -1) if isinstance(label, str) else label for label in given]
-        for label, number in zip(given, found, strict=True):
-            if number not in range(len(self.class_names)):
-                raise UserError(
-                    f"context_labels holds {label!r}, which is neither in class_names nor a "
-                    f"number from 0 to {len(self.class_names) - 1}."
-                )
+        are_columns = all(n == str(i) for n, i in column.items() if n.lstrip("-").isdigit())
+        given = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels, object)
+        found = []
+        for label in given.ravel().tolist():
+            name = as_name(label)
+            if (number := column.get(name, column.get(plain(name)))) is None:
+                if not (are_columns and label in range(len(column))):
+                    raise UserError(
+                        f"context_labels holds {label!r}, which is none of the model's classes: "
+                        f"{listing(self.class_names)}."
+                    )
+                number = int(label)
+            found.append(number)
         return torch.tensor(found, dtype=torch.int64)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from domainbed_icrm import notices
 from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.hparams import as_begun
 from domainbed_icrm.data.contents import first_non_finite
 from domainbed_icrm.data.environment import NON_FINITE, non_finite
 from domainbed_icrm.data.feed import Feed
@@ -21,7 +22,7 @@ from domainbed_icrm.data.splits import Split
 from domainbed_icrm.errors import UserError, out_of_memory_means
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.methods.scoring import as_method
-from domainbed_icrm.methods.state import leaving_no_trace
+from domainbed_icrm.methods.state import leaving_no_trace, seed_everything
 from domainbed_icrm.networks.in_passes import check_passes
 from domainbed_icrm.records import Origin
 from domainbed_icrm.settings import Hparams, JobSettings
@@ -56,7 +57,7 @@ class Training:
         if self.group.size > 1 and not entry.distributed:
             raise UserError(f"{entry.name} runs on one device: its entry is not `distributed`.")
         self.hparams = hparams = Watched(args.resolve_hparams())
-        self._keep(earlier or {})
+        self._keep(as_begun(entry.name, earlier or {}))
         hparams["precision"] = choose_precision(
             "fp32" if entry.base else hparams["precision"], device
         )
@@ -76,9 +77,13 @@ class Training:
         hparams.update(steps=self.n_steps, checkpoint_freq=self.checkpoint_freq)
 
         trainer = trainer_class(entry)
-        if examples := self.settings.examples_per_step:
-            n_minibatches = trainer.n_batches * min(self.settings.envs_per_step or n_train, n_train)
-            hparams["batch_size"] = budget.batch_size_for(examples, n_minibatches, entry.name)
+        if not earlier:
+            budget.size_the_step(args, hparams, n_train, trainer.n_batches)
+        self.seed = args.seed if self.settings.job_format == 1 else args.training_seed
+        if (
+            self.seed != args.seed
+        ):  # Otherwise the random state goes on from the data, as the host's.
+            seed_everything(self.seed)
         self.algorithm: Any = entry.load()(
             dataset.input_shape, dataset.num_classes, n_train, hparams
         )
@@ -148,14 +153,16 @@ class Training:
         )
 
     def _keep(self, earlier: Hparams) -> None:
-        earlier = earlier and {"select_by": "accuracy"} | earlier  # All that version 0.1 had.
-        worked_out = {"precision", "steps", "checkpoint_freq"}
-        if self.settings.examples_per_step:
-            worked_out.add("batch_size")
-        for name in sorted(earlier.keys() & self.hparams.keys() - worked_out):
-            if earlier[name] != dict(self.hparams)[name]:
+        for name in sorted(
+            earlier.keys() & self.hparams.keys() - {"precision", "steps", "checkpoint_freq"}
+        ):
+            # The size of a step is worked out from the data, so it seldom is the default.
+            if earlier[name] != dict(self.hparams)[name] and name not in (
+                "batch_size",
+                "envs_per_step",
+            ):
                 notices.note(f"{name} stays {earlier[name]!r}, the default when this job began.")
-                self.hparams[name] = earlier[name]
+            self.hparams[name] = earlier[name]
 
     def _check_inputs(self) -> None:
         """Otherwise the job would seem to diverge. A method may take NaN for a missing value."""
@@ -177,7 +184,7 @@ class Training:
 
     def _feeds(self) -> list[Feed]:
         settings, group = self.settings, self.group
-        common: dict[str, Any] = {"seed": self.args.seed, "batch_size": int(settings.batch_size)}
+        common: dict[str, Any] = {"seed": self.seed, "batch_size": int(settings.batch_size)}
         common |= {"envs_per_step": settings.envs_per_step, "n_steps": self.n_steps}
         common |= {"loader": self.loader, "device": self.device}
         splits, length = self.data.parts("train", "in"), self.method.sequence_length

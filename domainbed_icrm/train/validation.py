@@ -1,7 +1,7 @@
 """Choosing on validation data: by another metric than accuracy, and among an adapter's settings."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from statistics import fmean
@@ -11,6 +11,7 @@ import numpy as np
 
 from domainbed_icrm import records
 from domainbed_icrm.adapt.adapted import Adapted
+from domainbed_icrm.adapt.base import AdapterSettings
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.hparams import check_value
 from domainbed_icrm.data.splits import Split
@@ -61,6 +62,31 @@ def check_searched(given: Mapping[str, Any], adapters: Sequence[Any]) -> None:
         raise UserError("A search is among a test-time method's settings, and none is scored.")
     for name in given.keys() - set(known):
         raise UserError(f"No method that is scored has the setting {name!r}.{nearest(name, known)}")
+
+
+def searched_by_default(
+    evaluator: Evaluator,
+    hparams: Hparams,
+    fixed: Collection[str],
+    data: JobData,
+    size: int,
+    scenario: Scenario | None = None,
+) -> tuple[Evaluator, Search | None]:
+    """The adapter's own search, unless there is no call for it or the user has `fixed` a value."""
+    method = evaluator.method
+    if not ((adapter := getattr(method, "adapter_class", None)) and size and data.validation()):
+        return evaluator, None
+    if (wanted := AdapterSettings(hparams).adapter_search) is None:
+        wanted = hparams.get("preset") not in adapter.presets_as_published
+    if not (wanted and adapter.grid) or any(name in fixed for name, _ in adapter.grid):
+        return evaluator, None
+    # The values in force come first, so they win a tie.
+    settings = type(adapter.settings)(hparams)
+    grid = {n: list(dict.fromkeys([getattr(settings, n), *own])) for n, own in sorted(adapter.grid)}
+    start = Adapted(method.base if isinstance(method, Adapted) else method, adapter, hparams)  # type: ignore[arg-type]
+    evaluator, search = searched(evaluator, start, grid, data, size, scenario)
+    search["by_default"] = True
+    return evaluator, search
 
 
 def searched(

@@ -7,7 +7,7 @@ import pytest
 
 from domainbed_icrm import UserError
 from domainbed_icrm.data.cache import cached_arrays
-from domainbed_icrm.sources import image_domains
+from domainbed_icrm.data.images import domains as image_domains
 from tests.data import layouts
 from tests.data.layouts import open_dataset, put, settle
 
@@ -36,6 +36,13 @@ def test_a_damaged_entry_is_built_again(cache):
     cached_arrays("x", 0, lambda: {"a": np.zeros(100)})
     os.truncate(next(cache.glob("*/a.npy")), 200)
     assert cached_arrays("x", 0, lambda: {"a": np.ones(100)})["a"].sum() == 100
+
+
+def test_an_entry_with_zeroed_blocks_is_built_again(cache):
+    cached_arrays("x", 0, lambda: {"a": np.ones(10_000)})
+    path = next(cache.glob("*/a.npy"))
+    path.write_bytes(path.read_bytes()[:4096].ljust(path.stat().st_size, b"\0"))
+    assert cached_arrays("x", 0, lambda: {"a": np.ones(10_000)})["a"].all()
 
 
 def test_a_cache_that_cannot_be_written_names_the_remedy(cache):

@@ -119,8 +119,8 @@ def test_split_and_order_columns(tmp_path):
         ("test", "photo", True),
     ]
     assert [dataset[0].path(i).stem for i in range(6)] == list("221100")
-    with pytest.raises(UserError, match="no row has the split test"):
-        open_dataset("ImageDomains", listed(tmp_path, split=lambda path: "train"))
+    all_train = listed(tmp_path, split=lambda path: "train")
+    cli("prepare", "ImageDomains", "--data_dir", all_train).refused("no row has the split test")
 
 
 def test_accents_match_however_the_disk_stores_them(tmp_path):

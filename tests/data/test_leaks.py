@@ -11,8 +11,8 @@ from PIL import Image
 
 from domainbed_icrm.data.contents import content_keys
 from domainbed_icrm.data.feed import Feed
+from domainbed_icrm.data.images.manifest import read_manifest
 from domainbed_icrm.data.leaks import find_overlap
-from domainbed_icrm.sources.manifest import read_manifest
 from tests.builders import inputs, split_of
 from tests.helpers import cli, records, train
 from tests.pictures import train_on, write_list, write_pictures
@@ -32,7 +32,7 @@ def test_shared_files_are_counted_for_each_pair_in_prepare_the_job_and_the_table
     assert "(2 of b in a; 1 of c in a)" in prepare(data).ok().err
     said = "3 of 13 test examples are identical to one in the training or validation data "
     said += "(2 of test a in train b; 1 of test a in train c)"
-    shown = train_on(data, tmp_path / "job").ok().err
+    shown = train_on(data, tmp_path / "job", drop_copies=False).ok().err
     assert said in shown
     assert "other name" in shown
     assert said in text(tmp_path / "job")
@@ -135,6 +135,8 @@ def test_labels_that_look_missing_are_named_with_their_lines(tmp_path):
     rows = write_pictures(tmp_path)
     for number, label in enumerate(["NA", "None", "?", "?"]):
         rows[number] = (rows[number][0], label, "a")
-    shown = prepare(write_list(tmp_path / "list.csv", rows)).ok().err
-    assert "look like missing values" in shown
-    assert "'?' (line 4 and 1 more), 'NA' (line 2), 'None' (line 3)." in shown
+    listed = write_list(tmp_path / "list.csv", rows)
+    prepare(listed).refused("line 4", "really called '?'", "missing_labels")
+    assert "5 classes" in prepare(listed, "--hparams", '{"missing_labels": "keep"}').ok().out
+    dropped = prepare(listed, "--hparams", '{"missing_labels": "drop"}').ok()
+    assert all(words in dropped.out for words in ("2 classes", "1 environments, 6 examples"))

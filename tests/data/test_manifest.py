@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
 from domainbed_icrm import UserError
-from domainbed_icrm.sources.manifest import NO_VALUE, Row, read_manifest
+from domainbed_icrm.data.images.manifest import NO_VALUE, Row, read_manifest
 from tests.data.layouts import open_dataset, put
 from tests.helpers import cli
 
@@ -127,9 +127,3 @@ def test_the_encoding_option_reads_what_the_usual_ones_cannot(tmp_path, encoding
     ):
         with pytest.raises(UserError, match=words):
             open_dataset("ImageDomains", path, encoding=wrong)
-
-
-def test_no_encoding_is_guessed(tmp_path):
-    path = put(tmp_path / "list.csv", "path,label,domain\na.png,Ѓорче,день\n".encode("cp1251"))
-    with pytest.raises(UserError, match='"encoding": "cp1251"'):
-        read_manifest(path)

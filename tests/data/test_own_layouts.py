@@ -8,8 +8,8 @@ from PIL import Image
 
 import domainbed_icrm as icrm
 from domainbed_icrm import UserError
+from domainbed_icrm.data.images.manifest import read_manifest
 from domainbed_icrm.data.pictures import open_image
-from domainbed_icrm.sources.manifest import read_manifest
 from domainbed_icrm.train.job_args import JobArgs
 from domainbed_icrm.train.job_data import load_data
 from tests.data.layouts import open_dataset, put, write_csv

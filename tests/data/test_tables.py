@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
-from domainbed_icrm.data import columns
+from domainbed_icrm.data.tables import columns
 from tests.data.layouts import open_dataset, put
 from tests.helpers import TINY, cli, python, records, sweep, tiny, train
 
@@ -163,7 +163,7 @@ def test_limits_and_damaged_files(tmp_path, monkeypatch):
     monkeypatch.setattr(columns, "MAX_VALUES", 29)
     with pytest.raises(UserError, match="6 rows of 5 inputs"):
         table(put(tmp_path / "t.csv", CLEAN))
-    monkeypatch.setattr("domainbed_icrm.sources.tables.MAX_BYTES", 1000)
+    monkeypatch.setattr("domainbed_icrm.data.tables.text.MAX_BYTES", 1000)
     with pytest.raises(UserError, match="limit"):
         table(put(tmp_path / "t.csv.gz", gzip.compress(CLEAN.encode() * 100)))
 
@@ -203,7 +203,7 @@ def test_columns_that_give_the_label_away_or_say_nothing_are_named(tmp_path):
     shown = cli(
         "prepare", "TableDomains", "--data_dir", tmp_path, "--hparams", json.dumps(NAMED)
     ).ok()
-    for words in ("'number' numbers the rows", "'code' gives the label away", "'name' holds"):
+    for words in ("'number' numbers the rows", "'code' repeats the label", "'name', such as"):
         assert words in shown.err
     assert "4 domains, 2 classes" in shown.out
     assert "columns of categories: ward, name" in shown.out
@@ -249,7 +249,7 @@ def test_new_data_is_read_as_in_training():
     torch.testing.assert_close(icrm.adapt(model, "T3A").predict(new), model.predict(new))
     with pytest.raises(UserError, match="lacks the columns dose"):
         model.predict(new.drop(columns="dose"))
-    with pytest.raises(UserError, match="not of the kind"):
+    with pytest.raises(UserError, match="has 6 columns, but the model takes 3"):
         icrm.evaluate(model, Domains.from_arrays(np.eye(6), [0, 1] * 3, [0] * 6))
 
 
@@ -307,10 +307,10 @@ def test_signals_and_features_train_and_predict_from_raw_values(tmp_path, name, 
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"label": np.zeros(3)}, "each of the 120 examples"),
+        ({"label": np.zeros(3)}, "label has 3 rows, but x has 120"),
         ({"label": np.array([0, "a"] * 60, object)}, "astype"),
         ({"label": np.arange(120) % 2 + 1}, "2 class_names"),
-        ({"x": np.full((120, 3), np.nan)}, "s.npz: x holds NaN"),
+        ({"x": np.full((120, 3, 9), np.nan)}, "s.npz: x holds NaN"),
     ],
 )
 def test_bad_arrays_name_the_cause(tmp_path, changes, words):

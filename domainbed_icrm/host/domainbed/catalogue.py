@@ -1,6 +1,6 @@
 """The catalogue of what is known about DomainBed's own algorithms and datasets."""
 
-from domainbed_icrm.catalogue.presets import colored_mnist
+from domainbed_icrm.catalogue.presets import colored_mnist, mirror
 from domainbed_icrm.entries import AlgorithmEntry, DatasetEntry
 
 CLASSES = "domainbed_icrm.host.domainbed.classes"
@@ -63,6 +63,6 @@ def dataset_entry(name: str) -> DatasetEntry:
         from_host=True,
         small_images=name in SMALL_IMAGES,
         needs_data_dir=not name.startswith("Debug"),
-        defaults=DEFAULTS.get(name),
+        defaults=(lambda preset: mirror(True)) if name.startswith(LARGE) else DEFAULTS.get(name),
         input_shape=INPUT_SHAPES.get(name, (3, 224, 224) if name.startswith(LARGE) else None),
     )

@@ -155,7 +155,7 @@ def add_backbones(module: ModuleType, own_code: bool = False) -> None:
         if ours["backbone"] != "host":
             return backbone.build_backbone(given["input_shape"], ours)
         built = _host_featurizer(lambda: original(*args, **named), given["input_shape"], ours)
-        return backbone.in_passes(backbone.named(built, "host"), given["input_shape"], ours)
+        return backbone.as_asked(built, "host", given["input_shape"], ours)
 
     vars(featurizer)["knows_plugins"] = True
     vars(module)["Featurizer"] = featurizer

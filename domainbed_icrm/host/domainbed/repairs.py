@@ -1,11 +1,11 @@
 """Subclasses that let the host's algorithms keep the protocol, and run without CUDA."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from inspect import signature
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from domainbed_icrm.errors import UserError
@@ -102,6 +102,22 @@ def _fishr(host_class: Any) -> Any:
     return Fishr
 
 
+def _past_a_frozen_backbone(host_class: Any) -> Any:
+    """These differentiate with respect to every parameter that their network lists."""
+
+    class PastFrozen(host_class):
+        def __init__(self, *args: Any) -> None:
+            super().__init__(*args)
+            if self.hparams.get("freeze_backbone"):
+                self.network.parameters = partial(_trainable, self.network)
+
+    return PastFrozen
+
+
+def _trainable(network: nn.Module) -> Iterator[nn.Parameter]:
+    return (weight for weight in nn.Module.parameters(network) if weight.requires_grad)
+
+
 def _without_unlabeled(host_class: Any) -> Any:
     class WithoutUnlabeled(host_class):
         def update(self, minibatches: Any, unlabeled: Any = None) -> Any:
@@ -119,6 +135,7 @@ _REPAIRS: dict[str, tuple[Callable[[Any], Any], set[str]]] = {
     "ARM": (_arm, {"context_net", "support_size"}),
     "URM": (_urm, set()),
     "Fishr": (_fishr, set()),
+    **dict.fromkeys(("MLDG", "ANDMask", "SANDMask", "IGA"), (_past_a_frozen_backbone, set())),
 }
 
 

@@ -12,8 +12,9 @@ from domainbed_icrm.data.base import EnvironmentDataset, data_folder
 from domainbed_icrm.data.file_dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.layout import missing_data
 from domainbed_icrm.data.pictures import Pipeline
-from domainbed_icrm.data.rows import Groups, TextRows
 from domainbed_icrm.data.scan import Scan
+from domainbed_icrm.data.tables.groups import Groups
+from domainbed_icrm.data.tables.rows import TextRows
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import write_error, write_text

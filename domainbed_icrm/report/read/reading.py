@@ -198,7 +198,9 @@ def _merge(run: Run, details: dict[str, Any], origin: Origin | None) -> None:
     for flag in ("repeated_context", "short_context"):
         if details.get(flag):
             run.details[flag] = True
-    run.details |= {key: details[key] for key in ("cost", "adaptation") if key in details}
+    run.details |= {
+        key: details[key] for key in ("cost", "adaptation", "search", "caveats") if key in details
+    }
     if origin and origin not in run.origins:
         run.origins.append(origin)
 

@@ -40,6 +40,8 @@ class Checkpoint:
     loss: float | None
     #: Those that were asked for: name -> [test environment, context size], NaN where undefined.
     metrics: dict[str, np.ndarray] | None = None
+    #: Those of them that are also taken over all test examples at once: name -> at each size.
+    pooled: dict[str, np.ndarray] | None = None
     #: What the default rule maximises in place of `score`, if the job chose by another metric.
     merit: float | None = None
     #: As in the record; only for the report.
@@ -91,6 +93,11 @@ class Run:
         return dict(self.details.get("evaluation", {}))
 
     @property
+    def search(self) -> dict[str, Any]:
+        """Of an adapter's settings, by `evaluate` or at the end of the job."""
+        return dict(self.details.get("evaluation", self.details).get("search", {}))
+
+    @property
     def largest_size(self) -> int:
         """The context size of the validation and IID accuracies."""
         if self.trained and not self.trained.details:  # The host's job names no size.
@@ -139,7 +146,7 @@ def run_of(record: Record, folder: Path, state: State, cause: str | None) -> Run
     details.pop("origin", None)
     _check_descriptions(details, names, roles)
     del details["context_acc"], details["official"]
-    for large in ("metrics", "calibration", "along_stream"):
+    for large in ("metrics", "calibration", "along_stream", "pooled"):
         details.pop(large, None)
     run.details = details
     return run
@@ -162,7 +169,8 @@ def _check_descriptions(
 def check_test_time(details: dict[str, Any]) -> None:
     records.in_vain(details.get("adaptation", {}))
     "".join([details.get("selection", {"metric": ""})["metric"]])
-    if search := details.get("evaluation", {}).get("search"):
+    "".join([*details.get("caveats", []), details.get("files") or ""])
+    if search := details.get("evaluation", details).get("search"):
         dict(search["grid"] | search["chosen"])
     if cost := details.get("cost"):
         math.fsum(
@@ -250,6 +258,9 @@ class CheckpointReader:
         }
         step = int(record["step"])
         found = Checkpoint(step, score, iid, oracle, accuracy, official, loss, metrics or None)
+        if details and (names := details.get("pooled", {}).keys() & self.metrics):
+            shape = accuracy.shape[1]
+            found.pooled = {n: np.array(details["pooled"][n], float).reshape(shape) for n in names}
         if details and "selection" in details:
             found.merit = records.merit(details["selection"])
         for name, n_rows in (

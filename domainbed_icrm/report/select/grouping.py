@@ -175,7 +175,22 @@ def _once_each(runs: Sequence[Run], warn: Warn) -> list[Run]:
                 f"{run.folder} repeats the trial and draw of {first.folder}, and is left out. "
                 "A further trial needs another --trial_seed."
             )
-    return [kept[key] for key in sorted(kept)]
+    return _independent([kept[key] for key in sorted(kept)], warn)
+
+
+def _independent(runs: Sequence[Run], warn: Warn) -> list[Run]:
+    """Without those that are an earlier trial's model again, which would fake a small spread."""
+    models: dict[object, Run] = {}
+    for run in runs:
+        losses = tuple(checkpoint.loss for checkpoint in run.checkpoints)
+        model = (run.args.get("seed"), run.draw, *run.test_envs, losses)
+        first = models.setdefault(model if len(set(losses) - {None}) > 1 else run, run)
+        if first is not run:
+            warn(
+                f"{run.folder} is the very model of {first.folder}, with the same seed and losses, "
+                "so it is no further trial, and is left out. Train it again with another --seed."
+            )
+    return list(models.values())
 
 
 def _rescorings(

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from domainbed_icrm import records
 from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.hparams import selects_last
+from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.report.read.reading import read_folder
 from domainbed_icrm.report.select.fork_args import account_for_fork_args
@@ -15,6 +17,7 @@ from domainbed_icrm.report.select.selection import RULES
 from domainbed_icrm.report.select.versions import assign_versions
 
 HOST_RULES = ("training-domain", "leave-one-out", "oracle")
+UNSHARED = MetricEntry(records.UNSHARED, "")
 
 
 @dataclass
@@ -36,9 +39,14 @@ class Results:
 def rule_to_report(experiment: Experiment) -> str:
     """The default rule; "last" where nothing at all was held out."""
     checkpoints = [run.checkpoints[0] for r in experiment.rows for run in r.runs if run.checkpoints]
-    if checkpoints and all(checkpoint.score is None for checkpoint in checkpoints):
+    if _selects_last(experiment) or (checkpoints and all(c.score is None for c in checkpoints)):
         return "last"
     return records.default_selection(list(experiment.data.roles))  # type: ignore[arg-type]
+
+
+def _selects_last(experiment: Experiment) -> bool:
+    firsts = [row.runs[0] for row in experiment.rows if row.runs[0].details]
+    return bool(firsts) and all(selects_last(experiment.dataset, run.hparams) for run in firsts)
 
 
 def _why_not(experiment: Experiment, rule: str) -> str | None:
@@ -63,13 +71,18 @@ def load_results(
     if host_names is None:
         host_names = host.environment_names() if (host := registry.host()) else {}
     more = [e for e in dict.fromkeys(map(registry.metric, metrics)) if e.name != "accuracy"]
-    reading = read_folder(folder, [entry.name for entry in more], curves)
+    reading = read_folder(folder, [entry.name for entry in [*more, UNSHARED]], curves)
     warnings, refusals, scores = reading.warnings, [], []
     account_for_fork_args(reading.runs, warnings.append)
     assign_versions(reading.runs, pool_code)
     for experiment in group(reading.runs, host_names, warnings.append):
         default = rule_to_report(experiment)
-        usual = [default] if experiment.fixed else HOST_RULES
+        # Where the last checkpoint is the one to report, it comes before DomainBed's rules.
+        usual = (
+            [default] if experiment.fixed else [*[default] * _selects_last(experiment), *HOST_RULES]
+        )
+        runs = [run for row in experiment.rows for run in row.runs]
+        overlaps = any(UNSHARED.name in (c.metrics or {}) for r in runs for c in r.checkpoints[:1])
         for rule in dict.fromkeys(rules or usual):
             if reason := _why_not(experiment, rule):
                 refusals.append(
@@ -77,7 +90,7 @@ def load_results(
                     f"Use {default}."
                 )
             else:
-                scores.append(score(experiment, rule, more))
+                scores.append(score(experiment, rule, more + [UNSHARED] * overlaps))
     if not scores:
         raise UserError(" ".join(refusals))
     for entry in more:

@@ -20,7 +20,7 @@ ByTrial = dict[int, float]
 
 class Key(NamedTuple):
     #: "env", "avg", "worst", "iid", "ood", "hm" or "official:<name>". For another metric than
-    #: accuracy, "env_<name>", "avg_<name>" and "worst_<name>".
+    #: accuracy, "env_<name>", "avg_<name>", "worst_<name>" and "pooled_<name>".
     metric: str
     size: int
     #: None for a figure over all the test environments that have results.
@@ -160,6 +160,9 @@ def _add_choice(
                     if math.isfinite(value):  # Kept as hundredths of what tables show.
                         key = Key(f"env_{metric.name}", size, test_env)
                         row.values[key].setdefault(trial, value if metric.percent else value / 100)
+            for name, at_sizes in (checkpoint.pooled or {}).items():
+                if env is None and math.isfinite(at_sizes[column]):
+                    row.values[Key(f"pooled_{name}", size)].setdefault(trial, at_sizes[column])
             for name, values in checkpoint.official.items():
                 row.values[Key(f"official:{name}", size, env)].setdefault(trial, values[column])
     if choice.checkpoint.iid is not None:
@@ -172,8 +175,11 @@ def _add_summaries(
     def across(metric: str, size: int) -> dict[int, list[float]]:
         """Only whole trials: one that lacks its hardest environment would flatter the row."""
         columns = [row.get(metric, size, env) for env in covered]
-        trials = set.intersection(*map(set, columns)) if columns else set()
-        return {trial: [column[trial] for column in columns] for trial in sorted(trials)}
+        # A metric that is undefined in an environment is left out there, though the job has run.
+        needed = [row.get("env", size, env) for env in covered] if "_" in metric else columns
+        trials = set.intersection(*map(set, needed)) if needed else set()
+        found = {trial: [own[trial] for own in columns if trial in own] for trial in sorted(trials)}
+        return {trial: values for trial, values in found.items() if values}
 
     def put(metric: str, size: int, env: int | None, by_trial: ByTrial) -> None:
         if by_trial:

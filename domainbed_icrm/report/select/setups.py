@@ -63,13 +63,19 @@ def setup_of(run: Run) -> Setup:
     flags = [(f"--{k}", run.args[k]) for k, v in _FLAGS.items() if run.args.get(k, v) != v]
     flags += [(f"--{name}", run.args[name]) for name in run.telling_args]
     overrides = [(f"evaluated {k}", v) for k, v in sorted(evaluation.get("overrides", {}).items())]
-    if search := evaluation.get("search"):
+    if (search := evaluation.get("search")) and "by_default" in search:
+        overrides.append(("searched settings", "its own"))
+    elif search:
         overrides += [
             (f"searched {name}", values) for name, values in sorted(search["grid"].items())
         ]
     recorded = {key: run.details.get(key) for key in _RECORDED} if run.details else {}
     if chosen_by := run.details.get("selection"):
         recorded["select_by"] = chosen_by["metric"]
+    # A user's data and the test-time methods gave other numbers in format 1.
+    own = (run.trained or run).hparams
+    if own.get("job_format", 1) > 1 and own.keys() & {"drop_copies", "adapter_search"}:
+        recorded["job_format"] = own["job_format"]
     recorded |= (run.trained or run).version if run.details else {}
     return Setup(method, as_text([*chosen, *flags, *overrides]), as_text(recorded.items()))
 

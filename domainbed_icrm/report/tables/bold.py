@@ -34,6 +34,8 @@ def embolden(table: Table) -> None:
 
 def _gap(best: Cell, other: Cell) -> tuple[float, float] | None:
     trials = sorted(best.samples.keys() & other.samples.keys())
+    if len({len(cell.samples[trial]) for cell in (best, other) for trial in trials}) > 1:
+        return None  # A metric is defined in other environments for the one than for the other.
     return paired_interval(
         np.array([np.subtract(best.samples[t], other.samples[t]) for t in trials])
     )

@@ -94,7 +94,7 @@ def cell(
         found = filled(values, marks)
         if metric.partition("_")[0] == "avg":
             parts = [row.get(metric.replace("avg", "env", 1), size, e) for e in scores.covered]
-            found = replace(found, samples={t: [part[t] for part in parts] for t in values})
+            found = replace(found, samples={t: [p[t] for p in parts if t in p] for t in values})
         return found if row.competes else replace(found, samples={})
     return Cell(marks=marks, why_empty=why_empty(scores, row, metric, env))
 
@@ -123,7 +123,7 @@ def why_empty(scores: Scores, row: RowScores, metric: str, env: int | None) -> s
         return NO_HOLDOUT
     if env is None and not any(key.metric == "avg" for key in row.values):
         return "no trial has a result on every test environment"
-    is_extra = metric.startswith(("official:", "avg_", "worst_"))
+    is_extra = metric.startswith(("official:", "avg_", "worst_", "pooled_"))
     if is_extra and not any(key.metric == metric for key in row.values):
         return "its records do not hold this metric for every test environment"
     return "not scored at this context size; `domainbed-icrm evaluate` adds sizes"

@@ -174,7 +174,7 @@ def tidy_rows(results: Results) -> Iterator[list[Any]]:
         overall = "" if scores.complete else " | ".join(scores.names(scores.covered))
         order = [
             *_CSV_METRICS,
-            *(f"{s}_{m.name}" for m in scores.metrics for s in _CSV_METRICS[:3]),
+            *(f"{s}_{m.name}" for m in scores.metrics for s in (*_CSV_METRICS[:3], "pooled")),
         ]
         for row in scores.rows:
             keys = [key for key in row.values if key.metric in order]

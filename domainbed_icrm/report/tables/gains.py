@@ -39,6 +39,8 @@ class Gain:
     def verdict(self) -> str:
         if self.mean is None:
             return "Cannot tell: no trial has both numbers."
+        if self.interval is None and self.n_trials >= MIN_TRIALS:
+            return "Cannot tell: every trial gave the very same difference."
         if self.interval is None:
             return f"Too few trials to tell: {self.n_trials}, where {MIN_TRIALS} are needed."
         low, high = self.interval
@@ -50,7 +52,7 @@ class Gain:
 
 
 def paired_interval(differences: np.ndarray) -> tuple[float, float] | None:
-    """An interval for the mean of `differences` [trial, environment]; None with too few trials.
+    """An interval for the mean of `differences` [trial, environment]; None without a spread.
 
     Trials and environments are resampled, each as a whole. The percentiles of a bootstrap of
     three trials are far too narrow, so its standard deviation goes into a Student interval.
@@ -59,6 +61,8 @@ def paired_interval(differences: np.ndarray) -> tuple[float, float] | None:
         return None
     if differences.shape[1] < MIN_ENVIRONMENTS:
         differences = differences.mean(axis=1, keepdims=True)
+    if np.ptp(differences) < 1e-9:
+        return None
     rng = np.random.default_rng(0)
 
     def weights(count: int) -> np.ndarray:

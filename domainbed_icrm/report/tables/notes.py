@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from domainbed_icrm.errors import listing
 from domainbed_icrm.jobs.folder import State
-from domainbed_icrm.records import in_vain, overlap_sentence
+from domainbed_icrm.records import UNSHARED, in_vain, overlap_sentence
 from domainbed_icrm.report.select.grouping import Experiment, Row
 from domainbed_icrm.report.select.results import rule_to_report
 from domainbed_icrm.report.select.scores import Scores
@@ -16,6 +16,7 @@ from domainbed_icrm.report.tables.cells import NO_HOLDOUT
 
 _IN_THE_BUDGET = ("freeze_bn", "steps", "backbone")
 _SAID_ELSEWHERE = ("backbone", "n_steps", "code")
+MAX_CAVEATS = 20
 
 
 def experiment_notes(scored: Sequence[Scores]) -> list[str]:
@@ -24,6 +25,7 @@ def experiment_notes(scored: Sequence[Scores]) -> list[str]:
     rows = [row for row in experiment.rows if any(run.checkpoints for run in row.runs)]
     notes = [
         *_leaks(experiment),
+        *_caveats(rows),
         *(_reading(scored) if any(scores.covered for scores in scored) else []),
         *_methods(experiment),
         *_adapting(experiment),
@@ -47,6 +49,11 @@ def _reading(scored: Sequence[Scores]) -> Iterator[str]:
     yield f"Report the numbers under --selection {rule}{at}."
     if experiment.uses_context:
         yield f"Selection, and every table without context columns, use {size}."
+    if rule == "last" and any(row.row.runs[0].hparams.get("select_last") for row in rows):
+        yield (
+            "Held-out training data rewards the shortcut that this dataset tests, so it does not "
+            "choose the checkpoint. Among several draws it still has to choose."
+        )
     if "oracle" in rules:
         yield "The oracle rule chooses on test data: if you quote it, name it."
     trials = max(len(values) for row in rows for values in row.values.values())
@@ -108,7 +115,15 @@ def _adapting(experiment: Experiment) -> Iterator[str]:
             outcomes.update(run.details.get("adaptation", {}))
             if "selection" in run.details:
                 by_metric[run.details["selection"]["metric"]].append(row.label)
-            searched += [row.label] * ("search" in run.evaluation)
+            # A search that nobody asked for is only of interest if it has changed something.
+            if run.search and (
+                "by_default" not in run.search
+                or any(
+                    run.search["chosen"].get(name) not in own[:1]
+                    for name, own in run.search["grid"].items()
+                )
+            ):
+                searched.append(row.label)
         if sentence := in_vain(outcomes):
             yield f"{row.label}: {sentence}"
     for metric, labels in by_metric.items():
@@ -202,10 +217,25 @@ def _leaks(experiment: Experiment) -> Iterator[str]:
             "test" if i in tests else "train" for i in range(len(names))
         ]
         if run.details["overlap"] and run.details["overlap"]["examples"]:
-            yield overlap_sentence(run.details["overlap"], names, roles)
+            more = f" {UNSHARED} leaves them out." * ("files" in run.details)
+            yield overlap_sentence(run.details["overlap"], names, roles) + more
         if unseen := run.details.get("unseen_classes"):
             where = "the test data" if experiment.fixed else listing(names[env] for env in tests)
             yield f"Training never sees the classes {listing(unseen)}, which {where} has."
+
+
+def _caveats(rows: Sequence[Row]) -> Iterator[str]:
+    """What the jobs met in their data and their work, and said at the time."""
+    labels: dict[str, dict[str, None]] = defaultdict(dict)
+    for row in rows:
+        for caveat in (caveat for run in row.runs for caveat in run.details.get("caveats", [])):
+            labels[caveat][row.label] = None
+    for caveat, own in list(labels.items())[:MAX_CAVEATS]:
+        yield caveat if len(own) == len(rows) else f"{listing(own)}: {caveat}"
+    if len(labels) > MAX_CAVEATS:
+        yield f"The records hold {len(labels) - MAX_CAVEATS:,} more such notes, in icrm.caveats."
+    if len({run.details.get("files") for row in rows for run in row.runs} - {None}) > 1:
+        yield "The jobs did not all have the same image files: some were changed in between."
 
 
 def _troubles(experiment: Experiment) -> Iterator[str]:

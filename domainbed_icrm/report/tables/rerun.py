@@ -121,6 +121,8 @@ def _evaluate(run: Run) -> str:
         "context_from": None if how["context_from"] == "same" else how["context_from"],
         "checkpoint": "last" if how["selection"] == "last" else None,
         "hparams": json.dumps(how["overrides"]) if how.get("overrides") else None,
-        "search": json.dumps(how["search"]["grid"]) if how.get("search") else None,
+        "search": json.dumps(run.search["grid"])
+        if run.search and "by_default" not in run.search
+        else None,
     }
     return _command(["evaluate"], flags)

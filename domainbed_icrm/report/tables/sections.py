@@ -110,7 +110,9 @@ def _other_metrics(scores: Scores) -> list[Table]:
     over = "" if scores.complete else f" on {', '.join(scores.names(scores.covered))}"
     by_size = " by context size" * scores.experiment.uses_context
     for metric in scores.metrics:
-        for summary, word in _SUMMARIES[: 1 + (len(scores.covered) > 1)]:
+        pooled = any(k.metric == f"pooled_{metric.name}" for r in scores.rows for k in r.values)
+        summaries = _SUMMARIES[: 1 + (len(scores.covered) > 1)] + [("pooled", "pooled")] * pooled
+        for summary, word in summaries:
             key = f"{summary}_{metric.name}"
             sizes = {str(size): size for size in scores.sizes} if by_size else {"Value": None}
             columns = {title: (key, size, None) for title, size in sizes.items()}

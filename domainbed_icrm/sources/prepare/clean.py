@@ -10,8 +10,8 @@ import numpy as np
 
 from domainbed_icrm.data.pictures import open_image
 from domainbed_icrm.data.scan import Scan
+from domainbed_icrm.data.tables.text import read_text, rows
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.sources.tables import read_text, rows
 
 CIFAR_CLASSES = (
     *("airplane", "automobile", "bird", "cat", "deer"),

@@ -2,8 +2,9 @@
 
 import os
 import posixpath
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -13,12 +14,12 @@ import numpy as np
 
 from domainbed_icrm.data.layout import composed, tidy
 from domainbed_icrm.data.scan import MAX_FILES
+from domainbed_icrm.data.tables.headings import COMMON, Wanted, find_header, roles_of
+from domainbed_icrm.data.tables.names import NO_VALUE, plain
+from domainbed_icrm.data.tables.order import order_keys
+from domainbed_icrm.data.tables.text import read_text
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.records import Role
-from domainbed_icrm.sources.headings import COMMON, Wanted, find_header, roles_of
-from domainbed_icrm.sources.names import NO_VALUE
-from domainbed_icrm.sources.order import order_keys
-from domainbed_icrm.sources.tables import read_text
 
 PATHS = ("path", "filepath", "imagepath", "filename", "file", "image", "imgfilename", "imgpath")
 HEADINGS = {"path": PATHS, **COMMON}
@@ -54,12 +55,16 @@ def read_manifest(
     splits: list[str] = []
     lines: dict[str, int] = {}
     real_folder = cache(os.path.realpath)
+    spelling = tidy if (options or {}).get("job_format") == 1 else plain
+    # The listing deals with missing labels and domains, where the user has said what they are.
+    optional = ("label", "domain") if (options or {}).get("missing_labels") else ()
     for line, cells in header.body:
         if cells == header.cells:  # Files that were joined repeat it.
             continue
         where = f"{path}, line {line}"
-        values = _values(where, cells, len(header.cells), header.columns)
-        row = Row(as_path(values["path"]), tidy(values["label"]), tidy(values["domain"]))
+        values = _values(where, cells, len(header.cells), header.columns, optional)
+        listed = relocated(path.parent, as_path(values["path"]))
+        row = Row(listed, spelling(values["label"]), spelling(values["domain"]))
         first = lines.setdefault(real_file(path.parent, row.path, real_folder), line)
         if first != line:
             raise UserError(f"{where}: {row.path} is on line {first} too. List it once.")
@@ -96,6 +101,18 @@ def as_path(listed: str) -> str:
     return posixpath.normpath(listed.replace("\\", "/"))
 
 
+def relocated(root: Path, listed: str, bases: Sequence[str] = ("",)) -> str:
+    """An absolute path of another machine, as the longest end of it that lies under a base."""
+    if re.match(r"/|[A-Za-z]:/", listed) and not os.path.isfile(listed):  # noqa: PTH113
+        parts = listed.split("/")
+        # A file's bare name might be that of another class's or domain's image.
+        for start in range(1, max(2, len(parts) - 1)):
+            for base in bases:
+                if os.path.isfile(root / (end := posixpath.join(base, *parts[start:]))):  # noqa: PTH113
+                    return as_path(end)
+    return listed
+
+
 def real_file(root: Path, listed: str, real_folder: Callable[[str], str]) -> str:
     """One name for a file, however it is spelt or linked to."""
     folder, name = posixpath.split(posixpath.join(root, listed))
@@ -106,7 +123,9 @@ def real_file(root: Path, listed: str, real_folder: Callable[[str], str]) -> str
         return listed
 
 
-def _values(where: str, cells: list[str], width: int, columns: dict[str, int]) -> dict[str, str]:
+def _values(
+    where: str, cells: list[str], width: int, columns: dict[str, int], optional: tuple[str, ...]
+) -> dict[str, str]:
     if any(cells[width:]):
         raise UserError(
             f"{where} has {len(cells)} cells and the header {width}. "
@@ -114,9 +133,10 @@ def _values(where: str, cells: list[str], width: int, columns: dict[str, int]) -
         )
     values = {column: cells[i] if i < len(cells) else "" for column, i in columns.items()}
     for column, value in values.items():
-        if NO_VALUE.fullmatch(value):
+        if NO_VALUE.fullmatch(value) and column not in optional:
             raise UserError(
                 f"{where}: the {column} is missing ({value!r}). Fill it in, or remove the row."
+                + ' Or set missing_labels to "drop" or "keep".' * (column in ("label", "domain"))
             )
         if "\n" in value or "\r" in value:
             raise UserError(f"{where}: the {column} runs over several lines. Is a quote left open?")

@@ -5,29 +5,31 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from domainbed_icrm import notices
 from domainbed_icrm.catalogue.own_data import COLUMNS
 from domainbed_icrm.data.base import data_folder
 from domainbed_icrm.data.file_dataset import FileDataset, Listing, Members
-from domainbed_icrm.data.layout import composed, is_stray, some
-from domainbed_icrm.data.pictures import Pipeline
-from domainbed_icrm.data.scan import LayoutError, Scan
-from domainbed_icrm.errors import UserError
-from domainbed_icrm.settings import Hparams
-from domainbed_icrm.sources import names
-from domainbed_icrm.sources.headings import Wanted, find_header
-from domainbed_icrm.sources.image_folders import (
+from domainbed_icrm.data.images.folders import (
     PLAIN,
     Found,
     deeper_folders,
     plain_folders,
     wrong_layout,
 )
-from domainbed_icrm.sources.image_lists import LIST_FOLDERS, is_list, lists_in, read_lists
-from domainbed_icrm.sources.manifest import HEADINGS, read_manifest
-from domainbed_icrm.sources.tables import read_text
+from domainbed_icrm.data.images.lists import LIST_FOLDERS, is_list, lists_in, read_lists
+from domainbed_icrm.data.images.manifest import HEADINGS, read_manifest
+from domainbed_icrm.data.layout import composed, is_stray, some
+from domainbed_icrm.data.pictures import Pipeline
+from domainbed_icrm.data.scan import LayoutError, Scan
+from domainbed_icrm.data.tables import names
+from domainbed_icrm.data.tables.headings import Wanted, find_header
+from domainbed_icrm.data.tables.text import read_text
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.settings import Hparams
 
 #: The value of `layout` or `images` that chooses it -> what it is, and how to read it
 Readings = dict[str, tuple[str, Callable[[], Found]]]
@@ -36,6 +38,7 @@ _TABLE = "the table "
 
 class ImageDomains(FileDataset):
     CHECKPOINT_FREQ = 300
+    is_users = True
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
         source = data_folder(root, "ImageDomains") / (hparams["images"] or "")
@@ -44,10 +47,11 @@ class ImageDomains(FileDataset):
         folder, name = (source, "") if source.is_dir() else (source.parent, source.name)
         # Past `Watched`, so that a job can still say which of them its layout has no use for.
         options = {key: dict.get(hparams, key) for key in ("layout", "encoding", *COLUMNS)}
+        options |= {key: hparams.get(key) for key in ("job_format", "missing_labels", "task")}
         read = partial(_in_file, name=name) if name else _in_folder
         super().__init__(
             folder,
-            lambda scan: _listing(scan, scan.root / name, read(scan, options)),
+            lambda scan: _listing(scan, scan.root / name, read(scan, options), options),
             Pipeline.of(hparams),
             key=(name, options),
         )
@@ -67,7 +71,7 @@ def _in_file(scan: Scan, options: Hparams, name: str) -> Found:
     if manifest.unused_columns:
         scan.notes.append(f"Columns that are not read: {some(manifest.unused_columns)}.")
     if manifest.n_tied:
-        scan.warnings.append(f"{manifest.n_tied:,} {names.TIED}")
+        notices.caveat(f"{manifest.n_tied:,} {names.TIED}")
     columns = ", ".join(f"{meaning} from {head!r}" for meaning, head in manifest.columns.items())
     layout = f"{_TABLE}{name}, with {columns}"
     return Found(layout, manifest.rows, ordered=manifest.ordered, lines=manifest.lines)
@@ -134,7 +138,7 @@ def _as_on_disk(scan: Scan, path: str) -> str:
     return next((path for path in spellings if os.path.lexists(scan.root / path)), path)
 
 
-def _listing(scan: Scan, source: Path, found: Found) -> Listing:
+def _listing(scan: Scan, source: Path, found: Found, options: Hparams) -> Listing:
     """One list of classes serves all domains, whichever of them each has."""
     rows = found.rows
     domains_of: dict[str, set[str]] = defaultdict(set)
@@ -148,9 +152,20 @@ def _listing(scan: Scan, source: Path, found: Found) -> Listing:
         lines = found.lines
         return f"line {min(lines[i] for i in own)}" if lines else rows[own[0]].path, len(own)
 
-    names.check_counts(source, classes, domains, {row.role for row in rows})
+    names.check_limits(source, classes, domains)
+    if options["job_format"] != 1:
+        trained = {row.label for row in rows if row.role == "train"} if rows[0].role else None
+        choice = options["missing_labels"]
+        if missing := names.missing_names(source, domains_of, domains, trained, find, choice):
+            rest = [r for r in rows if not {("label", r.label), ("domain", r.domain)} & {*missing}]
+            if not rest:
+                raise UserError(f"{source}: every image lacks its label or its domain.")
+            known = found.classes and [c for c in found.classes if ("label", c) not in missing]
+            found = replace(found, rows=rest, classes=known, lines=[])
+            return _listing(scan, source, found, options | {"missing_labels": "keep"})
+        if found.lines and not options["task"]:  # Folders and lists hold classes by their nature.
+            names.check_classes(source, classes)
     scan.notes += names.check_spellings(source, domains, domains_of)
-    scan.warnings += names.placeholder_warnings(source, classes, domains, find)
     label_of = {name: label for label, name in enumerate(classes)}
     members: Members = {
         (role, domain): [] for role in (None, "train", "val", "test") for domain in domains

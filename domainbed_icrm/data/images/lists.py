@@ -7,14 +7,14 @@ from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
+from domainbed_icrm.data.images.folders import Found
+from domainbed_icrm.data.images.manifest import Row, as_path, real_file, relocated
 from domainbed_icrm.data.layout import composed, is_stray, tidy
 from domainbed_icrm.data.scan import EXTENSIONS, MAX_FILES, Scan
+from domainbed_icrm.data.tables.names import in_order
+from domainbed_icrm.data.tables.text import read_text
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.records import ROLE_SPELLINGS, Role
-from domainbed_icrm.sources.image_folders import Found
-from domainbed_icrm.sources.manifest import Row, as_path, real_file
-from domainbed_icrm.sources.names import in_order
-from domainbed_icrm.sources.tables import read_text
 
 #: Where Dassl and the Transfer Learning Library keep the lists, and PACS its images.
 LIST_FOLDERS, IMAGE_FOLDERS = ("", "splits", "image_list"), ("", "images", "kfold")
@@ -69,7 +69,9 @@ def read_lists(scan: Scan, files: list[str], encoding: str | None) -> Found:
                 )
             listed = as_path(parts[1])
             base = _base(scan, file, domain, listed) if base is None else base
-            row = Row(as_path(posixpath.join(base, listed)), tidy(parts[2]), composed(domain))
+            path = relocated(scan.root, listed, _bases(file, domain))
+            path = as_path(posixpath.join(base, listed)) if path == listed else path
+            row = Row(path, tidy(parts[2]), composed(domain))
             real = real_file(scan.root, row.path, real_folder)
             first, place = rows.setdefault(real, (row, where))
             if role:
@@ -92,10 +94,14 @@ def read_lists(scan: Scan, files: list[str], encoding: str | None) -> Found:
 
 def _base(scan: Scan, file: str, domain: str, listed: str) -> str:
     """The folder that a list's paths start from: the nearest in which its first one exists."""
-    folder = posixpath.dirname(file)
-    tops = (folder, posixpath.join(folder, ".."))
-    bases = [posixpath.join(top, inner) for top in tops for inner in (*IMAGE_FOLDERS, domain)]
-    return next((base for base in bases if os.path.isfile(scan.root / base / listed)), folder)  # noqa: PTH113
+    found = (b for b in _bases(file, domain) if os.path.isfile(scan.root / b / listed))  # noqa: PTH113
+    return next(found, posixpath.dirname(file))
+
+
+@cache
+def _bases(file: str, domain: str) -> list[str]:
+    tops = (posixpath.dirname(file), posixpath.join(posixpath.dirname(file), ".."))
+    return [posixpath.join(top, inner) for top in tops for inner in (*IMAGE_FOLDERS, domain)]
 
 
 def _class_names(rows: list[Row]) -> dict[str, str]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_icrm.data.layout import some
+from domainbed_icrm.data.tables.text import rows
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.records import ROLE_SPELLINGS, Role
-from domainbed_icrm.sources.tables import rows
 
 #: meaning -> its usual headings, the preferred one first
 COMMON = {
@@ -20,6 +20,14 @@ COMMON = {
     "order": ("order",),
 }
 OPTIONAL = ("split", "order")
+#: Beside a column that only its heading makes the label, one of these may be the real one.
+RIVALS = {"label": ("target",), "class": ("target",), "y": ("target", "outcome", "response")}
+#: How files begin that people take for tables, with the way on.
+_OTHER_FORMATS = {
+    r"(?im)^@(relation|attribute)\s": "an ARFF file. Read it with scipy.io.arff.loadarff",
+    r"\A\S+( +\d+:\S+)+ *\r?\n": "in libsvm's format. Read it with sklearn's load_svmlight_file",
+    r'\A\s*\[?\s*\{\s*"': "JSON. Read it with pandas.read_json (lines=True for .jsonl)",
+}
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 50
 #: As in Waterbirds and CelebA.
@@ -61,7 +69,7 @@ class Wanted:
                 found[meaning] = plain.index(free[0])
         return found
 
-    def locate(self, source: Path, headings: Sequence[str]) -> dict[str, int]:
+    def locate(self, source: Path | str, headings: Sequence[str]) -> dict[str, int]:
         found = self.among(headings)
         if missing := [meaning for meaning in self.required if meaning not in found]:
             raise self._lacking(source, headings, missing)
@@ -71,16 +79,31 @@ class Wanted:
                 raise UserError(f"{source} has two {meaning} columns. Remove or rename one.")
             if others := [m for m, at in found.items() if at == position and m != meaning]:
                 raise UserError(f"{option_of(meaning)} and {option_of(others[0])} name one column.")
+        if "label" in found and not self.named("label") and self.options.get("job_format") != 1:
+            label = headings[found["label"]]
+            for other in (h for h in headings if folded(h) in RIVALS.get(folded(label), ())):
+                raise UserError(
+                    f"{source} has the columns {label!r} and {other!r}, and either may be the "
+                    'label. Name it, as in "label_column": "NAME".'
+                )
         return found
 
-    def _lacking(self, source: Path, headings: Sequence[str], missing: list[str]) -> UserError:
+    def _lacking(
+        self, source: Path | str, headings: Sequence[str], missing: list[str]
+    ) -> UserError:
         seen = some([repr(heading[:40]) for heading in headings], 12) or "an empty file"
         if isinstance(name := self.named(missing[0]), str):
+            option = option_of(missing[0]) if isinstance(source, Path) else missing[0]
             return UserError(
-                f"{option_of(missing[0])} names {name!r}, but {source} has {seen}."
-                f"{nearest(name, headings)}"
+                f"{option} names {name!r:.60}, but {source} has {seen}.{nearest(name, headings)}"
             )
         *most, last = self.required
+        numbers = [h for h in headings if re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?|\?", h)]
+        if len(numbers) > len(headings) / 2 and numbers != list(map(str, range(len(numbers)))):
+            return UserError(
+                f"{source} seems to have no header: it begins with {seen}. Add a first line that "
+                f"names the columns, among them {', '.join(most)} and {last}."
+            )
         example = ", ".join(f'"{option_of(meaning)}": "NAME"' for meaning in missing)
         return UserError(
             f"{source}: expected the columns {', '.join(most)} and {last}, found {seen}. "
@@ -98,6 +121,9 @@ class Header:
 
 
 def find_header(path: Path, text: str, wanted: Wanted) -> Header:
+    for start, what in _OTHER_FORMATS.items():
+        if re.search(start, text[:100_000]):
+            raise UserError(f"{path} is {what}, and then save it as CSV or use Domains.from_frame.")
     closest: tuple[tuple[int, int], list[str]] = ((0, 0), [])
     for delimiter in sorted(DELIMITERS, key=text[:10_000].count, reverse=True):
         body = rows(path, text, delimiter)
@@ -111,12 +137,15 @@ def find_header(path: Path, text: str, wanted: Wanted) -> Header:
     raise AssertionError("`locate` refuses a header that lacks a column.")
 
 
-def roles_of(source: Path, values: Sequence[str], place: Callable[[str], str]) -> dict[str, Role]:
+def roles_of(
+    source: Path | str, values: Sequence[str], place: Callable[[str], str]
+) -> dict[str, Role]:
     """The role of each of a split column's distinct values."""
     numbers = {value: value.removesuffix(".0") for value in values}
     if set(numbers.values()) == NUMBERED_SPLITS.keys():
         return {value: NUMBERED_SPLITS[number] for value, number in numbers.items()}
-    remedy = 'Or ignore the column, with "split_column": false.'
+    ignore = '"split_column": false' if isinstance(source, Path) else "split=False"
+    remedy = f"Or ignore the column, with {ignore}."
     if set(numbers.values()) == {"0", "1"}:
         raise UserError(
             f"{source}: the splits 0 and 1 may be train and val, or train and test. "

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from domainbed_icrm.data.images.manifest import Row
 from domainbed_icrm.data.layout import composed, found_near
 from domainbed_icrm.data.scan import LayoutError, Scan
 from domainbed_icrm.records import ROLE_SPELLINGS, Role
-from domainbed_icrm.sources.manifest import Row
 
 #: Office-31's level between a domain and its classes, and VLCS's copy of all its splits.
 WRAPPER, ALL_SPLITS = "images", "full"

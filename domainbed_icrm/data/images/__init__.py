@@ -1,0 +1,1 @@
+"""A user's images: folders, list files and manifests."""

@@ -1,0 +1,207 @@
+"""The label, domain, split and order columns of a user's table, as environments."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from domainbed_icrm import notices
+from domainbed_icrm.data.layout import tidy
+from domainbed_icrm.data.tables import names
+from domainbed_icrm.data.tables.cells import as_name
+from domainbed_icrm.data.tables.headings import roles_of
+from domainbed_icrm.data.tables.order import order_keys
+from domainbed_icrm.errors import UserError, listing, nearest
+from domainbed_icrm.records import ROLES, Role
+from domainbed_icrm.settings import Hparams
+
+#: Each row's position among the names, and the names.
+Coded = tuple[np.ndarray, list[str]]
+#: A file, or what an error calls data that was given in Python.
+Source = Path | str
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Which rows make each environment."""
+
+    labels: np.ndarray
+    classes: list[str]
+    members: list[tuple[str, Role | None, np.ndarray]]
+    ordered: bool = False
+    #: True if the labels are numbers that nothing has declared to be classes.
+    may_be_scores: bool = False
+
+    @staticmethod
+    def of(
+        labels: Coded,
+        domains: Coded,
+        roles: np.ndarray | None,
+        order: np.ndarray | None,
+        may_be_scores: bool,
+    ) -> "Groups":
+        """From each row's class and domain (with their names), place in `ROLES`, and rank."""
+        places, known = domains
+        rows = np.arange(len(places))
+        if order is not None:  # Rows are often sorted by class, so a tie must not follow them.
+            rows = np.random.RandomState(0).permutation(len(order))
+            rows = rows[np.argsort(order[rows], kind="stable")]
+        groups = places if roles is None else roles * len(known) + places
+        rows = rows[np.argsort(groups[rows], kind="stable")]
+        members = [
+            (known[places[own[0]]], None if roles is None else ROLES[roles[own[0]]], own)
+            for own in np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1)
+        ]
+        return Groups(*labels, members, order is not None, may_be_scores)
+
+    def training(self, unseen: Collection[int]) -> np.ndarray:
+        """The training environments' rows. Data with none is only scored, by a model's readers."""
+        own = [
+            rows
+            for index, (_, role, rows) in enumerate(self.members)
+            if role == "train" or (role is None and index not in unseen)
+        ]
+        return np.sort(np.concatenate(own)) if own else np.arange(len(self.labels))
+
+    def contents(self) -> Iterator[object]:
+        yield from (self.labels.astype("<i8"), self.classes, self.ordered)
+        for name, role, rows in self.members:
+            yield from (name, role, rows.astype("<i8"))
+
+
+def read_groups(
+    source: Source, keys: Mapping[str, pd.Series], options: Hparams
+) -> tuple[Groups, np.ndarray | None]:
+    """`keys` maps each meaning to its column. Also gives the rows that stay, unless all do."""
+    # Jobs of format 1 took names from Python as they were, and refused less in files.
+    checked = options["job_format"] > 1
+    spelling = names.plain if checked else names.tidied if isinstance(source, Path) else None
+    meanings = [meaning for meaning in ("label", "domain", "split") if meaning in keys]
+    coded = {meaning: _coded(source, keys[meaning], meaning, spelling) for meaning in meanings}
+    (labels, classes), (places, domains) = coded["label"], coded["domain"]
+    names.check_limits(source, classes, domains)
+
+    def rows_with(meaning: str, name: str) -> np.ndarray:
+        return coded[meaning][0] == coded[meaning][1].index(name)
+
+    def find(meaning: str, name: str) -> tuple[str, int]:
+        own = rows_with(meaning, name)
+        return f"row {keys[meaning].index[own.argmax()]}", int(own.sum())
+
+    roles = _roles(source, coded, options, find)
+    domains_of = defaultdict(set)
+    for pair in np.unique(labels * len(domains) + places).tolist():
+        domains_of[classes[pair // len(domains)]].add(domains[pair % len(domains)])
+    declared = bool(options.get("task")) or _says_classes(keys["label"])
+    if checked:
+        trained = None if roles is None else {classes[c] for c in np.unique(labels[roles == 0])}
+        choice = options.get("missing_labels")
+        if missing := names.missing_names(source, domains_of, domains, trained, find, choice):
+            kept = np.flatnonzero(~np.any([rows_with(*which) for which in missing], 0))
+            if not len(kept):
+                raise UserError(f"{source}: every row lacks its label or its domain.")
+            rest = {meaning: column.iloc[kept] for meaning, column in keys.items()}
+            return read_groups(source, rest, options | {"missing_labels": "keep"})[0], kept
+        for note in names.check_spellings(source, domains, domains_of):
+            notices.note(note)
+        if not declared:
+            names.check_classes(source, classes)
+    order = _order(source, keys["order"], places) if "order" in keys else None
+    return Groups.of(coded["label"], coded["domain"], roles, order, checked and not declared), None
+
+
+def roles_by_name(domains: Sequence[str], test: Any, val: Any, suffix: str = "") -> list[Role]:
+    """`suffix` completes the two arguments' names in an error."""
+    roles: dict[str, Role] = {}
+    role: Role
+    for role, given in (("test", test), ("val", val)):
+        for name in as_names(given):
+            name = name if name in domains else names.plain(name)
+            if name not in domains:
+                hint = nearest(name, domains) or f" There are {listing(domains)}."
+                raise UserError(
+                    f"{role}{suffix} names the domain {name!r}, which the data lacks.{hint}"
+                )
+            if roles.setdefault(name, role) != role:
+                raise UserError(f"test{suffix} and val{suffix} both name the domain {name!r}.")
+    return [roles.get(name, "train") for name in domains]
+
+
+def as_names(given: Any) -> list[str]:
+    """Of an argument that takes none, one or several."""
+    several = isinstance(given, set | frozenset | range) or np.ndim(given) > 0
+    return list(map(as_name, given if several else [] if given is None else [given]))
+
+
+def _says_classes(label: pd.Series) -> bool:
+    is_named = re.search(r"(?<![a-z])class", str(label.name), re.IGNORECASE)
+    return bool(is_named) or isinstance(label.dtype, pd.CategoricalDtype)
+
+
+def _coded(source: Source, column: pd.Series, meaning: str, spelling: Any) -> Coded:
+    try:
+        codes, distinct = pd.factorize(column)
+    except TypeError as error:
+        raise UserError(f"{source}: the {meaning} must hold numbers or texts: {error}.") from error
+    except UnicodeError as error:
+        raise UserError(f"{source}: the {meaning} is no valid text: {error}.") from error
+    found = [*map(as_name, distinct), *[""] * bool((codes < 0).any())]
+    found = list(map(spelling, found)) if spelling else found
+    as_texts = not spelling and any(isinstance(value, str) for value in distinct)
+    known = sorted(set(found)) if as_texts else names.in_order(set(found))
+    number = {name: place for place, name in enumerate(known)}
+    return np.array([number[name] for name in found])[codes], known
+
+
+def _roles(
+    source: Source, coded: Mapping[str, Coded], options: Hparams, find: names.Find
+) -> np.ndarray | None:
+    """None leaves a file's to `--test_envs`. Data from Python always has its own."""
+    test, val, in_file = options["test_domains"], options["val_domains"], isinstance(source, Path)
+    suffix = "_domains" * in_file
+    if "split" in coded:
+        if test is not None or val is not None:
+            raise UserError(
+                f"{source} gives each row its split, so leave out test{suffix} and val{suffix}."
+                + ' Or ignore that column, with "split_column": false.' * in_file
+            )
+        codes, values = coded["split"]
+        roles = list(roles_of(source, values, lambda value: find("split", value)[0]).values())
+    elif in_file and test is None and val is None:
+        return None
+    elif in_file and test is None:
+        raise UserError("val_domains needs test_domains too.")
+    else:
+        codes, values = coded["domain"]
+        roles = roles_by_name(values, test, val, suffix)
+    return np.array([ROLES.index(role) for role in roles])[codes]
+
+
+def _order(source: Source, column: pd.Series, places: np.ndarray) -> np.ndarray:
+    def place(rows: np.ndarray) -> str:
+        return f"{source}, row {column.index[rows.argmax()]}"
+
+    ignore = '"order_column": false' if isinstance(source, Path) else "order=False"
+    if (missing := column.isna().to_numpy()).any():
+        raise UserError(f"{place(missing)}: the order is missing. Fill it in, or remove the row.")
+    if pd.api.types.infer_dtype(column) not in ("string", "mixed", "mixed-integer"):
+        ranks = pd.factorize(column, sort=True)[0]
+    else:
+        codes, texts = pd.factorize(column.map(as_name))
+        try:
+            keys = order_keys(list(map(tidy, texts)), lambda i: place(codes == i))
+        except UserError as error:
+            raise UserError(f"{error} Or ignore the column, with {ignore}.") from None
+        ranks = np.unique(np.array(keys, object), return_inverse=True)[1][codes]
+    notices.note(
+        f"By the column {column.name!r}, an example's context is what came before it. "
+        f"With {ignore} it is drawn at random."
+    )
+    if n_tied := int(pd.Series(ranks * (places.max() + 1) + places).duplicated(keep=False).sum()):
+        notices.caveat(f"{n_tied:,} {names.TIED}")
+    return ranks

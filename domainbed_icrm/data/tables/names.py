@@ -1,0 +1,161 @@
+"""The names of a user's classes and domains, and the mistakes that hide in them."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from decimal import Decimal
+
+from domainbed_icrm import notices
+from domainbed_icrm.data.base import MAX_CLASSES, MAX_DOMAINS
+from domainbed_icrm.data.layout import check_text, some, tidy
+from domainbed_icrm.errors import UserError
+
+#: What spreadsheets, databases and pandas write for a missing value.
+NO_VALUE = re.compile(r"|#?n/a|nan|null|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
+PLACEHOLDER = re.compile(
+    r"n\.?/?a\.?|nan|nat|none|null|nil|missing|unknown|unlabell?ed|undefined|\\n|\?+|-+|\.|-9{2,}",
+    re.IGNORECASE,
+)
+TIED = (
+    "rows have a tied order within their environment. Ties are broken by a seeded shuffle, since "
+    "the file's order might give away the labels."
+)
+
+
+#: From so many numbers on, labels may be amounts. From the second, they must count from 0.
+MANY_NUMBERS, MANY_MORE_NUMBERS = 21, 31
+
+#: From a column's meaning and a name in it, to the name's first place and its count.
+Find = Callable[[str, str], tuple[str, int]]
+
+
+def tidied(name: str) -> str:
+    """A column with a gap turns 3 into 3.0."""
+    return re.sub(r"^(-?\d+)[.,]0$", r"\1", tidy(name))
+
+
+def plain(name: str) -> str:
+    """Spreadsheets also turn 8 into 8.00 and 8.00E+00, and True into TRUE."""
+    name = tidied(name)
+    if re.fullmatch(r"-?\d+[.,]00|-?\d([.,]\d+)?[eE]\+\d\d", name, re.ASCII):
+        value = Decimal(name.replace(",", "."))
+        return str(int(value)) if value == value.to_integral_value() else name
+    return name
+
+
+def in_order(names: Collection[str]) -> list[str]:
+    """By value if all are numbers, so that the labels 0 to 11 stay what they are."""
+    return sorted(sorted(names), key=Decimal if all(map(_is_number, names)) else str)
+
+
+def check_limits(source: object, classes: Sequence[str], domains: Sequence[str]) -> None:
+    for kind, names, most in (("classes", classes, MAX_CLASSES), ("domains", domains, MAX_DOMAINS)):
+        if len(names) > most:
+            raise UserError(
+                f"{source} has {len(names):,} {kind}; the limit is {most:,}: {some([*names])}."
+            )
+        for name in names:
+            check_text(name, f"{source}: one of the {kind}")
+
+
+def are_many_numbers(classes: Sequence[str]) -> bool:
+    return len(classes) >= MANY_NUMBERS and all(map(_is_number, classes))
+
+
+def check_classes(source: object, classes: Sequence[str], has_trend: bool = False) -> None:
+    """Refuses labels that may as well be amounts. `classes` are in order."""
+    if not all(_is_number(name.replace(",", ".")) for name in classes):
+        return
+    fractions = not all(name.lstrip("-").isdigit() for name in classes)
+    if fractions or has_trend or (len(classes) >= MANY_MORE_NUMBERS and int(classes[0])):
+        raise UserError(
+            f"{source}: the label has {len(classes):,} different numbers ({some(list(classes), 3)}"
+            "). They may be measurements or scores, which need regression or sorting into a few "
+            'bins, or they may be classes. If they are classes, set task to "classification".'
+        )
+
+
+def check_spellings(
+    source: object, domains: list[str], domains_of: Mapping[str, set[str]]
+) -> list[str]:
+    """`Dog` in one domain and `dog` in another would pass for two classes. `A` and `a` may be.
+
+    Gives notes. `domains_of` has the domains in which each class occurs.
+    """
+    for first, second in _lookalikes(domains):
+        raise UserError(f"{source} has the domains {first!r} and {second!r}. Use one spelling.")
+    notes = []
+    for first, second in _lookalikes(sorted(domains_of)):
+        if len(domains_of[first] & domains_of[second]) < min(2, len(domains)):
+            raise UserError(f"{source} has the classes {first!r} and {second!r}. Use one spelling.")
+        notes.append(f"{first!r} and {second!r} count as two classes.")
+    if partial := [name for name in in_order(domains_of) if len(domains_of[name]) < len(domains)]:
+        notes.append(f"Classes that some domains lack: {some(partial)}.")
+    return notes
+
+
+def missing_names(
+    source: object,
+    domains_of: Mapping[str, set[str]],
+    domains: Sequence[str],
+    trained: Collection[str] | None,
+    find: Find,
+    choice: str | None,
+) -> list[tuple[str, str]]:
+    """The labels and domains whose rows are left out, each after its column's meaning.
+
+    NA may be North America, so `choice` must say. `trained` are the training rows' classes, unless
+    any domain may come to be the test.
+    """
+
+    def marks_unlabelled(name: str) -> bool:
+        if not re.fullmatch(r"-1(00)?", name):
+            return False
+        if trained is None:
+            return len(domains_of[name]) == 1 < len(domains) and len(domains_of) > 2
+        return bool(trained) and name not in trained
+
+    def looks_missing(name: str, among: Collection[str]) -> bool:
+        is_sign = name == "-" and "+" in among
+        return bool(NO_VALUE.fullmatch(name) or PLACEHOLDER.fullmatch(name)) and not is_sign
+
+    found = [
+        ("label", n)
+        for n in sorted(domains_of)
+        if looks_missing(n, domains_of) or marks_unlabelled(n)
+    ]
+    found += [("domain", name) for name in domains if looks_missing(name, domains)]
+    if choice == "drop":
+        for meaning, name in found:
+            count = find(meaning, name)[1]
+            notices.caveat(
+                f"{count:,} rows are left out, as their {meaning} is missing ({name!r})."
+            )
+        return found
+    drop = 'set missing_labels to "drop" to leave such rows out'
+    for meaning, name in found:
+        if not name or not choice:
+            place, count = find(meaning, name)
+            raise UserError(
+                f"{source}, {place}: the {meaning} is missing, as in {count:,} rows in all. Fill "
+                f"it in, or {drop}."
+                if not name
+                else f"{source}, {place}: the {meaning} is missing, or else is really called "
+                f'{name!r}, as in {count:,} rows in all. Either {drop}, or set it to "keep" to '
+                f"count {name!r} as a {meaning} of its own."
+            )
+    return []
+
+
+def _lookalikes(names: Iterable[str]) -> list[tuple[str, str]]:
+    first_seen: dict[object, str] = {}
+    pairs = []
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        folded = Decimal(plain) if _is_number(plain) else re.sub(r"[\s_]", "", plain)
+        pairs.append((first_seen.setdefault(folded, name), name))
+    return [(first, second) for first, second in pairs if first != second]
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"-?\d+(\.\d+)?([eE][-+]\d\d)?", text, re.ASCII))

@@ -7,6 +7,7 @@ import torch
 
 import domainbed_icrm as icrm
 from domainbed_icrm.jobs.grid import texts_by_algorithm
+from domainbed_icrm.train import wandb_log
 from tests.data.layouts import put
 from tests.helpers import TINY, cli, python, sweep, tiny, train
 
@@ -146,3 +147,15 @@ def test_wandb_gets_each_checkpoint_offline(tmp_path):
     train(tmp_path / "plain").ok()
     logged, plain = (icrm.load(tmp_path / name).state_dict() for name in ("job", "plain"))
     torch.testing.assert_close(logged, plain, rtol=0, atol=0)
+
+
+def test_wandb_gets_a_new_run_for_a_job_that_starts_again_and_the_same_on_resume(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(pytest.importorskip("wandb"), "init", lambda **given: given["id"])
+    job = {"args": dict.fromkeys(("algorithm", "dataset", "hparams_seed", "trial_seed"))}
+    first, resumed, again = (
+        wandb_log._start("study", tmp_path, job | {"step": step, "hparams": {}})
+        for step in (0, 5, 0)
+    )
+    assert first == resumed != again

@@ -4,11 +4,26 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.networks.layers import Backbone, Shape, image_channels
 from domainbed_icrm.networks.same_conv import SameConv2d
 from domainbed_icrm.settings import Hparams
+
+
+class AdaptivePool(nn.AdaptiveAvgPool2d):
+    """MPS has torch's only where the output's size divides the input's."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.by_products(x) if x.is_mps else super().forward(x)
+
+    def by_products(self, x: Tensor) -> Tensor:
+        down, across = (
+            F.adaptive_avg_pool1d(torch.eye(length), self.output_size).to(x)  # type: ignore[arg-type]
+            for length in x.shape[2:]
+        )
+        return down.T @ x @ across
 
 
 def _from_scratch(layers: list[nn.Module], n_outputs: int, hparams: Hparams) -> Backbone:
@@ -36,7 +51,7 @@ def small_convnet(input_shape: Shape, hparams: Hparams) -> Backbone:
     layers: list[nn.Module] = [nn.Conv2d(channels, 16, 5, 2), nn.BatchNorm2d(16), nn.ReLU(True)]
     layers += [nn.Conv2d(16, 32, 5), nn.MaxPool2d(2), nn.BatchNorm2d(32), nn.ReLU(True)]
     # The same at 28 pixels, where the fixed pool is the faster.
-    pool = nn.AvgPool2d(2) if input_shape[1:] == (28, 28) else nn.AdaptiveAvgPool2d(2)
+    pool = nn.AvgPool2d(2) if input_shape[1:] == (28, 28) else AdaptivePool(2)
     return _from_scratch([*layers, pool, nn.Flatten()], 128, hparams)
 
 
@@ -45,7 +60,7 @@ def tuned_convnet(input_shape: Shape, hparams: Hparams) -> Backbone:
     layers: list[nn.Module] = []
     for n_in, n_out, size, stride in ((channels, 16, 5, 2), (16, 32, 3, 1), (32, 64, 3, 2)):
         layers += [nn.Conv2d(n_in, n_out, size, stride), nn.BatchNorm2d(n_out), nn.ReLU(True)]
-    pool = nn.Identity() if input_shape[1:] == (28, 28) else nn.AdaptiveAvgPool2d(4)
+    pool = nn.Identity() if input_shape[1:] == (28, 28) else AdaptivePool(4)
     layers += [pool, nn.Flatten(), nn.Linear(64 * 4 * 4, 128), nn.ReLU()]
     return _from_scratch(layers, 128, hparams)
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,9 +79,17 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
 @contextmanager
 def repeatable_kernels(allow_tf32: bool) -> Iterator[None]:
     """As in the host, for the length of a job."""
-    with torch.backends.cudnn.flags(
-        torch.backends.cudnn.enabled, benchmark=False, deterministic=True, allow_tf32=allow_tf32
-    ):
+    cudnn: Any = torch.backends.cudnn
+    wanted: list[tuple[Any, str, object]] = [(cudnn, "benchmark", False)]
+    wanted += [(cudnn, "deterministic", True)]
+    try:
+        wanted += [(cudnn, "allow_tf32", cudnn.allow_tf32 and allow_tf32)]
+    except RuntimeError:  # The user has set torch's newer switch, and the two must not be mixed.
+        wanted += [] if allow_tf32 else [(cudnn.conv, "fp32_precision", "ieee")]
+    with ExitStack() as stack:
+        for owner, name, value in wanted:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
 
 

@@ -1,6 +1,6 @@
 """Weights & Biases: a plugin on the checkpoint hook, turned on by `"wandb": "PROJECT"`."""
 
-import hashlib
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -48,11 +48,15 @@ def domainbed_checkpoint(job_dir: Path, record: Mapping[str, Any]) -> None:
 
 def _start(project: str, job_dir: Path, record: Mapping[str, Any]) -> Any:
     wandb, args = import_extra("wandb", "wandb"), record["args"]
+    # A job that resumes goes on in the same run, and one that starts again has a new one.
+    run_id = job_dir / "wandb" / "run_id"
+    if not (record["step"] and run_id.exists()):
+        run_id.parent.mkdir(exist_ok=True)
+        run_id.write_text(secrets.token_hex(8))
     return wandb.init(
         project=project,
         dir=job_dir,
-        # A job that resumes goes on in the same run.
-        id=hashlib.sha256(bytes(job_dir.resolve())).hexdigest()[:16],
+        id=run_id.read_text(),
         resume="allow",
         reinit="create_new",
         group=f"{args['algorithm']} on {args['dataset']}",

@@ -23,6 +23,10 @@ from domainbed_icrm.train.process import usable_cores
 RETRIES = 10
 #: A retry may find the lost node's process still saving.
 BUSY_RETRIES, BUSY_SECONDS = 2, 5
+#: Statuses. Windows has only the last of these signals.
+ENDED_FROM_OUTSIDE = {128 + signal.SIGTERM} | {
+    -getattr(signal, name, signal.SIGTERM) for name in ("SIGHUP", "SIGKILL", "SIGTERM")
+}
 
 
 @contextmanager
@@ -91,7 +95,7 @@ def _check_fit(nodes: Sequence[dict[str, Any]], cpus: int, gpus: float) -> None:
 def _run_one(job: RemoteCommand, threads: int) -> None:
     for _ in range(BUSY_RETRIES):
         status = job.start(threads).wait()
-        if status in (-signal.SIGHUP, -signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM):
+        if status in ENDED_FROM_OUTSIDE:
             # A node that is going down may end the job before it ends this task.
             raise InterruptedError(f"the job was ended by a signal (status {status})")
         if status != BUSY:

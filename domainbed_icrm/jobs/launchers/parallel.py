@@ -20,6 +20,8 @@ from domainbed_icrm.jobs.launchers.options import DEFAULTS, LaunchOptions
 from domainbed_icrm.jobs.sweep import TRAIN
 from domainbed_icrm.train.process import StopSignal, usable_cores
 
+CAN_FORK = sys.platform == "linux"
+
 
 def visible_gpus() -> list[str]:
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
@@ -54,8 +56,8 @@ def plan_slots(
 
 
 def launch(commands: Sequence[str], options: LaunchOptions = DEFAULTS) -> None:
-    can_fork = "forkserver" in multiprocessing.get_all_start_methods()
-    context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+    # Windows cannot fork, and on macOS a child crashes if its parent has touched the GPU.
+    context: Any = multiprocessing.get_context("forkserver" if CAN_FORK else "spawn")
     context.set_forkserver_preload(["domainbed_icrm.jobs.launchers.preload"])
     free = plan_slots(len(commands), visible_gpus(), usable_cores(), options)
     queue = deque(commands)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,12 +12,26 @@ from pathlib import Path
 from domainbed_icrm.jobs.launchers.local import argv_of
 
 _PR_SET_PDEATHSIG = 1
+_TOOLS = re.compile(
+    r"PYTHONPATH|HOME|DOMAINBED_ICRM.*|(HF|HUGGINGFACE|TRANSFORMERS|TOKENIZERS|TORCH|WANDB|XDG)_.*"
+)
+#: A list of what is safe, since a list of secrets would miss the next one.
+_PUBLIC = re.compile(
+    r".*(PATH|HOME|CACHE|DIR|MODE|ENTITY|PROJECT|GROUP|TAGS|NOTES|JOB_TYPE|VERBOSITY|ENDPOINT|URL)"
+)
+_SWITCH_OR_AMOUNT = re.compile(r"(?i)true|false|yes|no|on|off|\d{1,5}(\.\d+)?")
+_URL_WITH_CREDENTIALS = re.compile(r"://.*[@?]")
 
 
 def _settings() -> dict[str, str]:
-    """The variables that say where the host and the caches are."""
-    wanted = ("PYTHONPATH", "HOME", "DOMAINBED_ICRM", "HF_", "TORCH_HOME", "XDG_CACHE_HOME")
-    return {name: value for name, value in os.environ.items() if name.startswith(wanted)}
+    """Our tools' variables that are no secret. Slurm's launcher writes them to a file."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if _TOOLS.fullmatch(name)
+        and (_PUBLIC.fullmatch(name) or _SWITCH_OR_AMOUNT.fullmatch(value))
+        and not _URL_WITH_CREDENTIALS.search(value)
+    }
 
 
 @dataclass

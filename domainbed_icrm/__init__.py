@@ -13,7 +13,7 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.version import __version__
 
 if TYPE_CHECKING:
-    from domainbed_icrm.api import adapt, evaluate, fit, load, results, save
+    from domainbed_icrm.api import adapt, evaluate, fit, load, results, save, zero_shot
     from domainbed_icrm.domains import Domains
 else:
     # Python binds a subpackage's name at its first import only, so this frees it for the function.
@@ -34,6 +34,7 @@ __all__ = [
     "random_hparams",
     "results",
     "save",
+    "zero_shot",
 ]
 
 moved.install()

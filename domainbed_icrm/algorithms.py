@@ -32,6 +32,12 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
         _method("ERM_Plus", "ICRM's architecture without context", aliases=("ERM+",)),
         _method("ARM_Plus", "a GPT-2 over the context's mean and the query", aliases=("ARM+",)),
         _method("ARM_CML", "adaptive risk minimisation with a context network", distributed=False),
+        _method(
+            "CLIP_ZeroShot",
+            "CLIP's similarity to each class's name, with no training",
+            distributed=False,
+            not_wrappable="it trains nothing",
+        ),
         _method("ERM", "empirical risk minimisation", stand_in=True),
         _method("IRM", "invariant risk minimisation", distributed=False, stand_in=True),
         _method("VREx", "variance risk extrapolation", distributed=False, stand_in=True),

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from domainbed_icrm import notices
 from domainbed_icrm.adapt.adaptation import Adaptation
@@ -25,11 +24,13 @@ from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.job import train_in_folder
 from domainbed_icrm.jobs.models import check_checkpoint_name, load_model
 from domainbed_icrm.jobs.rescoring import evaluator_for, is_usual
-from domainbed_icrm.methods.scoring import as_method
+from domainbed_icrm.methods.clip_zeroshot import USUAL_TEMPLATE
 from domainbed_icrm.methods.state import leaving_no_trace
+from domainbed_icrm.own_model.classifier import Classifier, OwnMethod
+from domainbed_icrm.own_model.pictures import Transform
 from domainbed_icrm.report.select.results import load_results
 from domainbed_icrm.report.tables import formats
-from domainbed_icrm.scored import for_scoring, is_its_own, without_seen
+from domainbed_icrm.scored import for_own_model, for_scoring, is_its_own, without_seen
 from domainbed_icrm.settings import CONTEXT_SIZES, JobSettings
 from domainbed_icrm.train import introduction, model_file
 from domainbed_icrm.train.devices import Resources, choose_device
@@ -53,6 +54,7 @@ from domainbed_icrm.train.validation import (
     searched,
     searched_by_default,
 )
+from domainbed_icrm.train.zero_shot import zero_shot_model
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -107,7 +109,7 @@ def fit(
 
 
 def evaluate(
-    model: TrainedModel | Adaptation | nn.Module,
+    model: Any,
     data: Domains,
     context_sizes: Sequence[int] | None = None,
     scenario: str | None = None,
@@ -115,6 +117,8 @@ def evaluate(
     *,
     search: bool | dict[str, Sequence[Any]] | None = None,
     seen: str = "refuse",
+    class_names: Sequence[Any] | None = None,
+    transform: Transform | None = None,
     trial_seed: int | None = None,
     workers: int | None = None,
     progress: bool | None = None,
@@ -125,21 +129,26 @@ def evaluate(
     Fractions, such as accuracy, are in percent. An adaptation's settings are first chosen on the
     validation data, unless `search` is False, and `attrs["search"]` says how. Examples that the
     model was trained or chosen on are refused, unless `seen` is "skip" or "mark".
+
+    The model may be a torch module or a scikit-learn classifier of one's own. `class_names` then
+    name its outputs, and `transform` turns a picture into its input.
     """
     import pandas as pd
 
     adaptation = model if isinstance(model, Adaptation) else None
     trained = adaptation.model if adaptation else model
-    if not isinstance(trained, nn.Module):
-        raise UserError(f"model must be a model or what `adapt` gives, not {type(model).__name__}.")
     ours = trained if isinstance(trained, TrainedModel) else None
+    if ours and (class_names is not None or transform):
+        raise UserError("class_names and transform are for your own model; this one has its own.")
     with _leaving_the_process_alone(), notices.collecting() as caveats:
-        scored = for_scoring(_domains(data), ours)
+        if ours:
+            scored, method = for_scoring(_domains(data), ours), ours.method
+        else:
+            classifier = (adaptation and adaptation.classifier) or Classifier(trained)
+            scored, method = for_own_model(_domains(data), classifier, class_names, transform)
         scored, marked = without_seen(scored, data.entry.name, ours, seen)
         usual_seed = ours.args["trial_seed"] if ours else 0
         seed = usual_seed if trial_seed is None else _plain({"seed": trial_seed})["seed"]
-        shape = scored.dataset.input_shape
-        method = ours.method if ours else as_method(trained, shape)
         hparams = ours.hparams if ours else {}
         start, grid, notes = None, _grid(search, adaptation), {}
         if adaptation:
@@ -154,6 +163,8 @@ def evaluate(
         resources = Resources(progress=progress, **_plain({"workers": workers}))
         with evaluator_for(method, hparams, scored, seed, resources) as evaluator:
             chosen = None if chosen and is_usual(chosen, scored) else chosen
+            if isinstance(method, OwnMethod) and chosen and chosen.queries_meet:
+                method.uses_context = True  # Its batch is a context, even if it takes no other.
             if start and grid:
                 evaluator, notes["search"] = searched(
                     evaluator, start, grid, scored, max(sizes), chosen
@@ -212,18 +223,32 @@ def _grid(search: object, adaptation: Adaptation | None) -> Grid:
 
 
 def adapt(
-    model: TrainedModel | nn.Module, method: str, *, source: Any = None, **settings: Any
+    model: Any,
+    method: str,
+    *,
+    source: Any = None,
+    transform: Transform | None = None,
+    **settings: Any,
 ) -> Adaptation:
     """A test-time method on a trained model, or on any module from inputs to logits.
 
     It works on a copy. `source` is a sample of the training inputs, for a method that reads
-    those. Other keywords are the method's settings.
+    those. `transform` turns a picture into a module's input. Other keywords are its settings.
     """
-    if not isinstance(model, nn.Module):
-        raise UserError(f"model must be a torch module, not {type(model).__name__}.")
     inner = model.method if isinstance(model, TrainedModel) else None
     with _leaving_the_process_alone():
-        return Adaptation(model, inner, method, _plain(settings), source)
+        return Adaptation(model, inner, method, _plain(settings), source, transform)
+
+
+def zero_shot(
+    name: str,
+    class_names: Sequence[str],
+    template: str | Sequence[str] = USUAL_TEMPLATE,
+    device: str = "auto",
+) -> TrainedModel:
+    """A CLIP as a model of pictures. Each name takes the place of `{}` in the template."""
+    with _leaving_the_process_alone(str(device)) as place:
+        return zero_shot_model(str(name), class_names, _plain({"": template})[""]).to(place)
 
 
 def save(model: TrainedModel, path: Location) -> None:
@@ -282,6 +307,7 @@ def _leaving_the_process_alone(device: str = "cpu") -> Iterator[torch.device]:
         if place.type == "cuda":
             stack.callback(torch.cuda.set_device, before)
         stack.enter_context(leaving_no_trace())
+        stack.enter_context(torch.inference_mode(False))
         yield place
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from domainbed_icrm.catalogue import own_data
 from domainbed_icrm.catalogue.presets import (
+    OFFICIAL_SELECTION,
     Defaults,
     colored_mnist_shift,
     domainbed_pictures,
@@ -110,7 +111,7 @@ _CATALOGUE = [
         "FMoW",
         "host.wilds.datasets",
         "WILDS satellite images; an environment is a year",
-        paper_pictures(image_size=224, envs_per_step=4),
+        paper_pictures(image_size=224, envs_per_step=4, select_by=OFFICIAL_SELECTION["FMoW"]),
         n_train_envs=11,
     ),
     _dataset(
@@ -124,14 +125,16 @@ _CATALOGUE = [
         "Amazon",
         "host.wilds.datasets",
         "WILDS product reviews; an environment is a reviewer",
-        own_data.texts(max_tokens=512, train_holdout=False),
+        own_data.texts(max_tokens=512, train_holdout=False, select_by=OFFICIAL_SELECTION["Amazon"]),
         n_train_envs=1252,
     ),
     _dataset(
         "CivilComments",
         "host.wilds.datasets",
         "WILDS online comments; an environment is an identity that they mention",
-        own_data.texts(max_tokens=300, train_holdout=False),
+        own_data.texts(
+            max_tokens=300, train_holdout=False, select_by=OFFICIAL_SELECTION["CivilComments"]
+        ),
         n_train_envs=9,
     ),
     _dataset(

@@ -1,9 +1,13 @@
 """A `Domains` as one model must meet it: read as in training, and without its training examples."""
 
 import copy
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
+from torch import nn
 
 from domainbed_icrm import notices, records
 from domainbed_icrm.algorithms import BASELINE
@@ -11,11 +15,19 @@ from domainbed_icrm.catalogue import hparams as hyperparameters
 from domainbed_icrm.catalogue import own_data
 from domainbed_icrm.data import leaks
 from domainbed_icrm.data.base import EnvironmentDataset
+from domainbed_icrm.data.pictures import PictureEnvironment
 from domainbed_icrm.data.readers import Pixels
 from domainbed_icrm.data.splits import Split
+from domainbed_icrm.data.tables.cells import as_name
 from domainbed_icrm.data.tables.rows import RowDataset, TextRows
 from domainbed_icrm.domains import Domains, with_roles
 from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.methods.base import Method
+from domainbed_icrm.methods.scoring import as_method
+from domainbed_icrm.methods.wrapper import Wrapper
+from domainbed_icrm.own_model.classes import names_of, output_names
+from domainbed_icrm.own_model.classifier import PROBED_ROWS, Classifier, Estimator, OwnMethod
+from domainbed_icrm.own_model.pictures import Transform, Transformed
 from domainbed_icrm.train.encoded_data import for_backbone
 from domainbed_icrm.train.job_args import JobArgs
 from domainbed_icrm.train.job_data import JobData, divide, load_dataset
@@ -24,8 +36,62 @@ from domainbed_icrm.train.trained_model import TrainedModel
 SEEN = ("refuse", "skip", "mark")
 
 
-def for_scoring(domains: Domains, model: TrainedModel | None) -> JobData:
-    """The splits that the model's own job would score, in its classes. None is any other module."""
+def for_own_model(
+    domains: Domains,
+    classifier: Classifier,
+    class_names: Sequence[Any] | None,
+    transform: Transform | None,
+) -> tuple[JobData, Method]:
+    """The data as it was given, in the classes of the model's outputs; and the model's method."""
+    module = classifier.module
+    is_sized = "image_size" in (domains.options or {})
+    data = for_scoring(domains, None, partial(_as_given, classifier, transform, is_sized))
+    if isinstance(module, Method | Wrapper):  # One of our algorithms, from a loop of one's own.
+        return data, as_method(module, data.dataset.input_shape)
+    if isinstance(module, Estimator) and isinstance(data.dataset, RowDataset):
+        classifier = Classifier(nn.Identity())
+    tested = data.parts("test", "in")[0]
+    classifier.settle(tested.env.load(tested.indices[:PROBED_ROWS]))
+    names = names_of(module) if class_names is None else [as_name(n) for n in class_names]
+    labels = [str(name) for name in data.dataset.class_names]
+    data = _in_classes(data, output_names(labels, classifier.call.n_classes, names))
+    return data, OwnMethod(classifier, data.dataset.input_shape)
+
+
+def _as_given(
+    classifier: Classifier, transform: Transform | None, is_sized: bool, dataset: EnvironmentDataset
+) -> EnvironmentDataset:
+    module = classifier.module
+    if all(isinstance(env, PictureEnvironment) for env in dataset.datasets):
+        if not (transform := transform or classifier.transform()):
+            if dataset.is_users and not is_sized:
+                raise UserError(
+                    "Nothing says how this model's pictures are to be resized and normalised. "
+                    "Pass its transform, a function from a PIL image to a tensor. For ImageNet's "
+                    "normalisation on pictures stretched to a square, give the data an image_size."
+                )
+            return dataset
+        dataset = copy.copy(dataset)
+        dataset.datasets = [Transformed(env, transform) for env in dataset.datasets]  # type: ignore[arg-type]
+        dataset.input_shape = tuple(dataset[0][0][0].shape)
+        return dataset
+    if transform:
+        raise UserError("transform is for image files, and this data holds none.")
+    if isinstance(module, Estimator) and isinstance(dataset, RowDataset):
+        return dataset.through(module.logits, getattr(module.estimator(), "feature_names_in_", ()))
+    if not isinstance(dataset, TextRows):
+        return dataset.read_as([])
+    if not (name := getattr(module, "name_or_path", None)):
+        return dataset
+    return dataset.read_as([replace(dataset.readers[0], encoder=name)])  # type: ignore[type-var]
+
+
+def for_scoring(
+    domains: Domains,
+    model: TrainedModel | None,
+    read: Callable[[EnvironmentDataset], EnvironmentDataset] | None = None,
+) -> JobData:
+    """The splits that the model's own job would score, in its classes. Without one, by `read`."""
     details = _details(model)
     if model and (model.hparams["job_format"] == 1 or not details.get("fixed_split", True)):
         domains = domains.as_in_format_1()
@@ -48,8 +114,8 @@ def for_scoring(domains: Domains, model: TrainedModel | None) -> JobData:
     if model:
         dataset = for_backbone(dataset, hparams, model.all_readers)
         _check_fit(dataset, model)
-    elif not isinstance(dataset, TextRows):
-        dataset = dataset.read_as([])
+    elif read:
+        dataset = read(dataset)
     is_new = details.get("fingerprint") != dataset.fingerprint
     if is_new and (set(domains.roles) == {"train"} or (has_no_roles and dataset.is_users)):
         dataset = with_roles(dataset, ["test"] * len(dataset))
@@ -59,6 +125,9 @@ def for_scoring(domains: Domains, model: TrainedModel | None) -> JobData:
     else:
         domains.check_has_tests()
         data = divide(dataset, args, hparams)
+    if model and not model.method.trains:  # Its names were not taken from any data.
+        labels = [str(name) for name in dataset.class_names]
+        return _in_classes(data, output_names(labels, len(model.class_names), model.class_names))
     return _in_classes(data, model.class_names) if model else data
 
 
@@ -76,7 +145,11 @@ def without_seen(
     """The data to score, and the test environments to mark. `name` is the dataset's."""
     if choice not in SEEN:
         raise UserError(f"seen must be one of {', '.join(map(repr, SEEN))}, not {choice!r}.")
-    seen = {i: own for i, own in _seen(data, name, model).items() if own.any()} if model else {}
+    seen = (
+        {i: own for i, own in _seen(data, name, model).items() if own.any()}
+        if model and model.method.trains
+        else {}
+    )
     if not seen or choice == "mark":
         return data, set(seen)
     names = listing(data.environments[i].name for i in seen)

@@ -13,7 +13,8 @@ def registered(kind):
     return [entry.name for _, entry in registry.owned_entries(kind)]
 
 
-ALGORITHMS = registered("algorithm")
+#: Zero-shot CLIP trains nothing, and has tests of its own.
+ALGORITHMS = [name for name in registered("algorithm") if name != "CLIP_ZeroShot"]
 #: One base of each sort, under each wrapper.
 WRAPPED = [base + w.suffix for w in registry.wrappers() for base in ("IRM", "VREx", "ICRM")]
 

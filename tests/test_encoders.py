@@ -8,7 +8,7 @@ from PIL import Image
 
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
-from domainbed_icrm.catalogue.encoders import from_hub
+from domainbed_icrm.catalogue.hub import from_hub
 from domainbed_icrm.data import texts as text_module
 from domainbed_icrm.networks import encoders
 from domainbed_icrm.train.encoded_data import own_preprocessing

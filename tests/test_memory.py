@@ -1,6 +1,7 @@
 """Gradient accumulation, running out of memory, and the estimates."""
 
 import copy
+import json
 import os
 import pickle
 import re
@@ -9,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.testing import assert_close
 
@@ -180,3 +182,12 @@ print(cache_dir())
 """
     shown = python("-c", code, cwd=tmp_path, env={"DOMAINBED_ICRM_CACHE": "shared"}).ok()
     assert shown.out.splitlines()[-1] == str(tmp_path / "shared" / "compiled")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch lacks some shapes' rules")
+def test_default_jobs_of_long_texts_fit_a_small_card(tmp_path):
+    transformers.DistilBertConfig().save_pretrained(tmp_path / "bert")
+    flags = ["--dry_run", "--data_dir", tmp_path, "--algorithms", "ERM", "--datasets", "Amazon"]
+    chosen = json.dumps({"backbone": str(tmp_path / "bert")})
+    assert 2 < gigabytes(sweep(tmp_path / "out", *flags, "--hparams", chosen))[0] < 16

@@ -125,6 +125,7 @@ def check_takes_effect_or_warns(run, algorithm, name, **context):
 def test_every_hyperparameter_takes_effect_or_draws_a_warning(run, name):
     algorithms = [*registry.names("algorithm"), "ERM_MAP"]
     owners = [a for a in algorithms if name in hparams.resolve(a, "ImageDomains", SETTING)]
+    owners = [a for a in owners if a != "CLIP_ZeroShot"]  # It has tests with a CLIP.
     for algorithm in dict.fromkeys(["ERM", "ICRM", *owners[:1]]):
         check_takes_effect_or_warns(run, algorithm, name)
 

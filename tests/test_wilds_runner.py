@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -25,16 +26,21 @@ def scatter(src, index, dim_size, reduce):
 
 
 @pytest.fixture
-def script(tmp_path):
+def checkout():
     places = [os.environ.get("WILDS_DIR"), ROOT.parent / "wilds", Path.home() / "wilds"]
     found = [Path(p) for p in filter(None, places) if (Path(p) / "examples/run_expt.py").exists()]
     if not found:
         pytest.skip("no WILDS checkout in WILDS_DIR, ../wilds or ~/wilds")
+    return found[0]
+
+
+@pytest.fixture
+def script(checkout, tmp_path):
     put(tmp_path / "offline/outdated.py", "def check_outdated(*_): return False, ''")
 
     def run(name, *flags, **env):
         env |= {"PYTHONPATH": str(tmp_path / "offline"), "PYTHONDONTWRITEBYTECODE": "1"}
-        return python(found[0] / "examples" / name, *flags, cwd=tmp_path, env=env)
+        return python(checkout / "examples" / name, *flags, cwd=tmp_path, env=env)
 
     return run
 
@@ -173,3 +179,31 @@ def test_another_projects_modules_are_left_alone(tmp_path):
     put(tmp_path / "outdated.py", "def check_outdated(*_): return False, ''")
     put(tmp_path / "run_expt.py", "import wilds, configs.supported as s; print(s.algorithms)")
     assert python("run_expt.py", cwd=tmp_path).ok().out == "['mine']\n"
+
+
+def test_a_fork_without_some_flags_runs_and_doctor_knows_it(
+    checkout, run_expt, tmp_path, monkeypatch
+):
+    fork = shutil.copytree(checkout / "examples", tmp_path / "fork/examples")
+    for file in fork.rglob("*.py"):
+        text = file.read_text()
+        for flag, value in (("unlabeled_split", "None"), ("load_featurizer_only", "False")):
+            text = re.sub(rf"(?m)^ *parser\.add_argument\('--{flag}'.*\)\n", "", text)
+            text = re.sub(rf"config\.{flag}\b", f"(lambda: {value})()", text)
+        file.write_text(text)
+    flags = ("--dataset", "gaussianshift", "--root_dir", "d", "--algorithm", "ICRM", *SMALL)
+    env = {"PYTHONPATH": str(tmp_path / "offline")}
+    python(fork / "run_expt.py", *flags, "--n_epochs", 1, "--frac", 0.1, cwd=tmp_path, env=env).ok()
+    assert 0 <= last(tmp_path / "logs/test_eval.csv", "acc_avg") <= 1
+    monkeypatch.chdir(fork.parent)
+    assert "run_expt.py: recognised" in cli("doctor").out
+    (fork / "configs/utils.py").write_text("")
+    assert "left alone, because of configs/utils.py" in cli("doctor").out
+
+
+def test_a_checkpoint_with_a_score_of_numpys_loads_again(run_expt, tmp_path):
+    flags = ("--model_kwargs", "preset=quick", "--frac", 0.1)
+    run_expt("gaussianshift", "ERM", *flags).ok()
+    [path] = (tmp_path / "logs").glob("*best_model.pth")
+    torch.save(torch.load(path) | {"best_val_metric": np.percentile([0.5, 1], 10)}, path)
+    run_expt("gaussianshift", "ERM", *flags, "--eval_only").ok()

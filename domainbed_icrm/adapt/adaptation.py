@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import Self
 
 from domainbed_icrm import notices, records
@@ -18,23 +18,26 @@ from domainbed_icrm.catalogue.hparams import check_value
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.methods.inputs import as_inputs, blame_inputs, check_finite
-from domainbed_icrm.methods.scoring import as_method
+from domainbed_icrm.own_model.classifier import Classifier
+from domainbed_icrm.own_model.pictures import Transform, are_pictures, transformed
 from domainbed_icrm.settings import Hparams, rule_like
 
 
 class Adaptation:
-    """What `adapt` gives. Inputs are tensors, arrays or lists. The model itself never changes."""
+    """What `adapt` gives. Inputs are tensors, arrays or pictures. The model never changes."""
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Any,
         method: Method | None,
         name: str,
         chosen: Hparams,
         source: Any = None,
+        transform: Transform | None = None,
     ) -> None:
-        """`method` is that of a trained model; a plain module has none."""
+        """`method` is that of a trained model; a user's own has none."""
         self.model, self._method, self.session = model, method, Session()
+        self.classifier = None if method else Classifier(model, True, transform)
         if source is not None:
             self.session.source = partial(
                 _batches, check_finite(self._inputs(source, "source"), "source")
@@ -47,7 +50,7 @@ class Adaptation:
                 raise UserError(f"{self.name} has no setting {key!r}.{nearest(key, specs)}")
             check_value(key, value, specs[key].rule or rule_like(specs[key].default))
         self.hparams = dict(getattr(model, "hparams", {}) if method else {}) | chosen
-        self._plain = WithoutContext(method or as_method(model, ()))
+        self._plain = WithoutContext(method) if method else self.classifier
         self.adapter = self._class(self._plain, self.hparams)
 
     def __repr__(self) -> str:
@@ -107,11 +110,17 @@ class Adaptation:
         return Adapted(base, self._class, self.hparams)
 
     def _inputs(self, x: Any, name: str) -> Tensor:
-        if self._method is None:
-            has_words = any(isinstance(layer, nn.Embedding) for layer in self.model.modules())
-            return as_inputs(x, name, self.model, has_words)
-        found = self.model.inputs(x, name)  # type: ignore[operator]
-        self._method.check_inputs(found, name)
+        if self._method:
+            found = self.model.inputs(x, name)
+            self._method.check_inputs(found, name)
+            return found
+        assert self.classifier
+        if are_pictures(x):
+            if not (transform := self.classifier.transform()):
+                raise UserError("For pictures, give `adapt` the model's own transform.")
+            x = torch.stack([transformed(p, transform) for p in x])
+        found = as_inputs(x, name, self.classifier)
+        self.classifier.settle(found)
         return found
 
 

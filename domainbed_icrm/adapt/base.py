@@ -55,7 +55,7 @@ class Adapter:
 
     def reset(self) -> None:
         """Forget all that was observed: `network` is the trained model again, in eval mode."""
-        self.network = without_optimizers(self.source).eval().requires_grad_(False)
+        self.network = working_copy(self.source)
 
     def observe(self, x: Tensor) -> None:
         """Adapt to unlabeled inputs, on top of what was observed since the last `reset`."""
@@ -75,7 +75,9 @@ class Adapter:
         return self.network(x)
 
 
-def without_optimizers(model: nn.Module) -> nn.Module:
-    """A copy. An optimizer's state is twice the size of the weights, and of no use here."""
+@torch.inference_mode(False)  # A tensor that is made in that mode can have no gradient.
+def working_copy(model: nn.Module) -> nn.Module:
+    """In eval mode. An optimizer's state is twice the size of the weights, and of no use here."""
     held = (value for module in model.modules() for value in vars(module).values())
-    return copy.deepcopy(model, {id(v): None for v in held if isinstance(v, Optimizer)})
+    network = copy.deepcopy(model, {id(v): None for v in held if isinstance(v, Optimizer)})
+    return network.eval().requires_grad_(False)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from domainbed_icrm.adapt.norms import has_no_variance
 from domainbed_icrm.methods.blockwise import Blockwise
+from domainbed_icrm.methods.inputs import like_weights
 from domainbed_icrm.networks.layers import Shape, batch_norms
 
 
@@ -41,6 +43,8 @@ def _as_if_trained_on(layer: Any, x: Tensor, n_blocks: int, size: int, weight: f
 
     So the layer itself still runs, with whatever a subclass adds, as timm's activations.
     """
+    if weight == 1 and has_no_variance(x[:size]):
+        return x
     blocks = x.unflatten(0, (n_blocks, -1))
     per_channel = (-1, *[1] * (x.ndim - 2))
     old_mean, old_var = layer.running_mean.view(per_channel), layer.running_var.view(per_channel)
@@ -58,7 +62,7 @@ def _rows_seen(model: nn.Module, shape: Shape, count: int) -> dict[nn.Module, tu
         rows[layer] = (*rows.get(layer, ()), len(inputs[0]))
 
     with _before_batch_norms(model, note):
-        model(next(model.parameters()).new_zeros(count, *shape))
+        model(like_weights(model).new_zeros(count, *shape))
     return rows
 
 

@@ -1,13 +1,11 @@
 """CoTTA (Wang et al. 2022)."""
 
-import copy
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from domainbed_icrm.adapt import descent, norms, views
-from domainbed_icrm.networks.layers import batch_norms
+from domainbed_icrm.adapt.base import working_copy
 from domainbed_icrm.settings import BELOW_ONE, BOOLEAN, Setting, integer, number
 
 
@@ -32,14 +30,15 @@ class CoTTA(descent.Descent, isolates=True):
 
     def reset(self) -> None:
         super().reset()
-        self.teacher, self.anchor = (copy.deepcopy(self.network) for _ in range(2))
+        self.teacher, self.anchor = (working_copy(self.network) for _ in range(2))
         self.rng = np.random.default_rng(0)
 
     def view(self, x: Tensor) -> Tensor:
         return views.view(x, self.rng, "edge", blur_and_noise=True, mirror=self.settings.mirror)
 
     def update(self, x: Tensor) -> Tensor:
-        settings, target = self.settings, self._target(x)
+        with norms.of_the_batch(self.teacher), norms.of_the_batch(self.anchor):
+            settings, target = self.settings, self._target(x)
         loss = (
             descent.symmetric_cross_entropy if settings.cotta_symmetric else descent.cross_entropy
         )
@@ -57,8 +56,6 @@ class CoTTA(descent.Descent, isolates=True):
 
     @torch.no_grad()
     def _target(self, x: Tensor) -> Tensor:
-        for layer in [*batch_norms(self.teacher), *batch_norms(self.anchor)]:
-            layer.train()
         threshold = self.settings.cotta_confidence
         unsure = threshold and self.anchor(x).softmax(1).amax(1).mean() < threshold
         if not (unsure and views.has_views(x, type(self).__name__)):

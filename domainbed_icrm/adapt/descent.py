@@ -70,13 +70,12 @@ class Descent(Adapter):
         self.settle(x)
 
     def step(self, x: Tensor) -> Tensor:
-        for layer in batch_norms(self.network):
-            layer.train()
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), norms.of_the_batch(self.network):
+            x = x.clone() if x.is_inference() else x
             for _ in range(self._own("steps")):
                 session().outcomes["batches"] += 1
-                logits = self.update(at_least_two(x))
-        return logits.detach()[: len(x)]
+                logits = self.update(x)
+        return logits.detach()
 
     def settle(self, x: Tensor) -> None:
         """Fix BatchNorm at x's statistics, so that a later row is predicted alone."""
@@ -94,11 +93,6 @@ class Descent(Adapter):
 
 def scales_and_shifts(layers: Iterable[nn.Module]) -> list[nn.Parameter]:
     return [weight for layer in layers for weight in layer.parameters(recurse=False)]
-
-
-def at_least_two(x: Tensor) -> Tensor:
-    """BatchNorm refuses a single value; a second copy has the same statistics."""
-    return x if len(x) > 1 else torch.cat([x, x])
 
 
 def cross_entropy(target: Tensor, logits: Tensor) -> Tensor:

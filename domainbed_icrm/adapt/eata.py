@@ -5,10 +5,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_icrm import notices
-from domainbed_icrm.adapt import descent
-from domainbed_icrm.adapt.base import without_optimizers
+from domainbed_icrm.adapt import descent, norms
+from domainbed_icrm.adapt.base import working_copy
 from domainbed_icrm.adapt.session import session
-from domainbed_icrm.networks.layers import batch_norms
 from domainbed_icrm.settings import JobSettings, Setting, number
 
 FISHER_EXAMPLES = 2000
@@ -66,13 +65,12 @@ class EATA(descent.Descent, isolates=True):
             )
             return []
         if key not in memo:
-            network = without_optimizers(self.source).eval().requires_grad_(False)
+            network = working_copy(self.source)
             weights = [weight.requires_grad_() for weight in self.moving(network)]
-            for layer in batch_norms(network):
-                layer.train()
             sums, count = [torch.zeros_like(weight) for weight in weights], 0
             for x in source(FISHER_EXAMPLES, self.batch_size):
-                logits, count = network(descent.at_least_two(x)), count + 1
+                with norms.of_the_batch(network):
+                    logits, count = network(x), count + 1
                 loss = F.cross_entropy(logits, logits.argmax(1))
                 slopes = torch.autograd.grad(loss, weights, materialize_grads=True)
                 sums = [total + slope**2 for total, slope in zip(sums, slopes, strict=True)]

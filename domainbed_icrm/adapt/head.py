@@ -35,19 +35,16 @@ def read(adapter: str, model: nn.Module, x: Tensor) -> Read:
     """The head is the linear layer that runs last, wherever it is kept."""
     last: list[Any] = []
 
-    def note(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        last[:] = layer, inputs[0], output
+    def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        last[:] = layer, inputs[0]
 
     with ExitStack() as hooks:
         for layer in model.modules():
             if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_hook(note))
+                hooks.enter_context(layer.register_forward_pre_hook(note))
         logits = model(x)
-    if (
-        not last
-        or last[2].numel() != logits.numel()
-        or not last[2].reshape(logits.shape).allclose(logits, 0, 0, equal_nan=True)
-    ):
+    own = last[0](last[1]).flatten() if last else logits[:0]  # The model may have overwritten it.
+    if len(own) != logits.numel() or not own.allclose(logits.flatten(), 0, 0, equal_nan=True):
         raise UserError(
             f"{adapter} needs the logits to be the output of a linear layer, one for each class."
         )

@@ -1,6 +1,7 @@
 """A model's normalisation layers, which most test-time methods act on."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,24 @@ def check_statistics(adapter: str, model: nn.Module) -> None:
         raise UserError(f"{adapter} needs BatchNorm layers that track their statistics.")
 
 
+def has_no_variance(x: Tensor) -> bool:
+    """True for one value in each channel. Normalised by itself, every input would give zeros."""
+    return x.numel() == x.shape[1]
+
+
+@contextmanager
+def of_the_batch(network: nn.Module) -> Iterator[None]:
+    """BatchNorm takes each batch's statistics, or the stored ones where there are none to take."""
+
+    def choose(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        layer.training = not has_no_variance(inputs[0])
+
+    with ExitStack() as hooks:
+        for layer in batch_norms(network):
+            hooks.enter_context(layer.train().register_forward_pre_hook(choose))
+        yield
+
+
 @torch.no_grad()
 def blend_statistics(network: nn.Module, source: nn.Module, x: Tensor, weight: float) -> None:
     """Move each layer's statistics from `source`'s towards x's, as earlier layers now give it."""
@@ -39,8 +58,9 @@ def blend_statistics(network: nn.Module, source: nn.Module, x: Tensor, weight: f
     def blend(trained: Any, layer: Any, inputs: tuple[Tensor]) -> None:
         seen = inputs[0].to(layer.running_mean.dtype)
         var, mean = torch.var_mean(seen, [0, *range(2, seen.ndim)], correction=0)
-        torch.lerp(trained.running_mean, mean, weight, out=layer.running_mean)
-        torch.lerp(trained.running_var, var, weight, out=layer.running_var)
+        share = 0 if weight == 1 and has_no_variance(seen) else weight
+        torch.lerp(trained.running_mean, mean, share, out=layer.running_mean)
+        torch.lerp(trained.running_var, var, share, out=layer.running_var)
 
     with ExitStack() as hooks:
         for trained, layer in zip(*map(batch_norms, (source, network)), strict=True):

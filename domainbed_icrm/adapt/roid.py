@@ -45,7 +45,7 @@ class ROID(descent.Descent, isolates=True):
         q = logits[kept].softmax(1).clamp_max(0.99)
         losses = -(q * (q / (1 - q) + 1e-5).log()).sum(1)
         if settings.roid_consistency and views.has_views(x, type(self).__name__):
-            viewed = self.network(descent.at_least_two(self.view(x[kept])))[: len(q)]
+            viewed = self.network(self.view(x[kept]))
             losses = losses + descent.symmetric_cross_entropy(logits[kept], viewed)
         self.descend((weights[kept] * losses).sum() / self.batch_size)
         with torch.no_grad():

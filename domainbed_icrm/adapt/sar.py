@@ -9,8 +9,11 @@ from domainbed_icrm.adapt import descent, norms
 from domainbed_icrm.adapt.session import session
 from domainbed_icrm.settings import JobSettings, Setting, number
 
-#: The top of a ResNet and of a ViT, which stays as it is; so does a last layer called "norm".
-TOP = re.compile(r"(^|\.)(layer4|blocks\.(9|10|11))\.")
+#: The top of a ResNet and of a ViT stays as it is. timm, torchvision and Hugging Face name it so.
+TOP = re.compile(
+    r"(^|\.)(layer4|encoder\.stages\.3|(blocks\.|(encoder|vit)\.layers?\.|encoder_layer_)(9|10|11))\."
+)
+FINAL_NORMS = ("norm", "ln", "layernorm", "post_layernorm", "ln_post")
 
 
 class SARSettings(JobSettings):
@@ -30,7 +33,7 @@ class SAR(descent.Descent, isolates=True):
     @classmethod
     def moving(cls, model: nn.Module) -> list[nn.Parameter]:
         layers = list(norms.norms(model).items())
-        if layers and layers[-1][0].rpartition(".")[2] == "norm":
+        if layers and layers[-1][0].rpartition(".")[2] in FINAL_NORMS:
             layers.pop()
         return descent.scales_and_shifts(layer for name, layer in layers if not TOP.search(name))
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.hparam_owners import SHARED
+from domainbed_icrm.catalogue.presets import OFFICIAL_SELECTION
 from domainbed_icrm.entries import AlgorithmEntry, DatasetEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import (
@@ -99,7 +100,8 @@ def _with_base(algorithm: str) -> list[str]:
 
 def check(algorithm: str, dataset: str, hparams: Hparams) -> None:
     """Raise `UserError` if the values do not fit together."""
-    registry.metric(JobSettings(hparams).select_by)
+    if (metric := JobSettings(hparams).select_by) != OFFICIAL_SELECTION.get(dataset):
+        registry.metric(metric)
     if (transforms := JobSettings(hparams).env_transforms) != "auto":
         for name in transforms.split("+"):
             registry.find("transform", name.strip())

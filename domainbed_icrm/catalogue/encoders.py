@@ -1,56 +1,42 @@
-"""Backbones from Hugging Face: a name with a slash, a folder, or `hf:` and a name."""
+"""Which library a backbone's name belongs to: Hugging Face, timm, or a CLIP's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from pathlib import Path
-from typing import Any
 
 from domainbed_icrm.catalogue import registry
-from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams
 
-MARK = "hf:"
+MARK, TIMM, CLIP = "hf:", "timm/", "clip:"
+
+
+def _name(hparams: Hparams) -> str | None:
+    """None for a backbone that a plugin builds."""
+    name: str = hparams.get("backbone", "host").removeprefix(registry.PREFIX)
+    return None if name == "host" or registry.plugin_entry("backbone", name) else name
+
+
+def timm_of(hparams: Hparams) -> str | None:
+    """In the hub's spelling, however it was given."""
+    name = re.sub(r"^hf([-_]hub)?:(?=timm/)", "", _name(hparams) or "")
+    if not name or ":" in name or "/" in name.removeprefix(TIMM):
+        return None
+    return name if is_timms(name := TIMM + name.removeprefix(TIMM)) else None
 
 
 def encoder_of(hparams: Hparams) -> str | None:
-    name: str = hparams.get("backbone", "host").removeprefix(registry.PREFIX)
-    if not ("/" in name or name.startswith(MARK)) or registry.plugin_entry("backbone", name):
+    """A backbone that decides the size of its inputs: any of timm's only while it is frozen."""
+    if name := timm_of(hparams):
+        return name if hparams.get("freeze_backbone") and hparams.get("job_format") != 1 else None
+    if not (name := _name(hparams)):
         return None
-    name = name.removeprefix(MARK)
-    return str(Path(name).expanduser()) if name.startswith("~") else name
+    kind, name = CLIP * name.startswith(CLIP), name.removeprefix(CLIP).removeprefix(MARK)
+    return kind + (str(Path(name).expanduser()) if name.startswith("~") else name)
+
+
+def is_timms(encoder: str) -> bool:
+    return encoder.startswith(TIMM) and not Path(encoder).is_dir()
 
 
 def is_frozen_encoder(hparams: Hparams) -> bool:
     """Then a job's inputs are the encoder's features, whatever its algorithm."""
     return bool(encoder_of(hparams) and hparams.get("freeze_backbone"))
-
-
-def from_hub(kind: str, name: str, **options: Any) -> Any:
-    """`transformers.<kind>.from_pretrained`. It never runs code that comes with a model."""
-    import transformers
-
-    try:
-        with _quietly():
-            auto = getattr(transformers, kind)
-            return auto.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(
-            f"Cannot load the {kind.removeprefix('Auto')} of the backbone {name!r}: {cause} "
-            "Name a model on the Hugging Face hub, or a folder that holds one."
-        ) from error
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Its report lists every head that an encoder leaves out. What matters of it, we check."""
-    from transformers.utils import logging
-
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging._tqdm_active = False  # The public switch would also hide the download's bar.
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        logging._tqdm_active = bars

@@ -10,6 +10,7 @@ from typing import Any
 from domainbed_icrm import notices
 from domainbed_icrm.catalogue import declarations, registry
 from domainbed_icrm.catalogue.declarations import FALLBACKS, plugin_specs, specs_of
+from domainbed_icrm.catalogue.encoders import CLIP
 from domainbed_icrm.catalogue.hparam_owners import HOSTS, UNSET, contested
 from domainbed_icrm.catalogue.registry import PREFIX
 from domainbed_icrm.entries import AlgorithmEntry, DatasetEntry
@@ -83,6 +84,8 @@ def values(
     pending = _Dependent({k: _value(k, spec, seed) for k, spec in specs.items()} | chosen)
     found = {name: pending[name] for name in pending}
     found["context_sizes"] = sorted(found["context_sizes"])
+    if "clip_template" in ours and not found["backbone"].startswith(CLIP):
+        found["backbone"] = CLIP + found["backbone"]  # It can only mean that model's two towers.
     if found.get("freeze_backbone") and "data_augmentation" not in chosen:
         found["data_augmentation"] = False  # Features are computed once.
     if not method.any_envs:

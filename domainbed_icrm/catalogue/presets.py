@@ -8,6 +8,12 @@ from domainbed_icrm.catalogue.backbones import is_from_scratch
 from domainbed_icrm.settings import BOOLEAN, FOR_A_CPU, Hparam, integer, number
 
 Defaults = Callable[[str], dict[str, Hparam]]
+#: The scores by which WILDS chooses a model, which only it can compute.
+OFFICIAL_SELECTION = {
+    "FMoW": "acc_worst_region",
+    "Amazon": "10th_percentile_acc",
+    "CivilComments": "acc_wg",
+}
 
 
 def table6(small_images: bool) -> dict[str, Hparam]:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, get_args
 
 from domainbed_icrm.catalogue import registry
@@ -16,9 +17,12 @@ from domainbed_icrm.files import cache_root
 from domainbed_icrm.host.domainbed import checkout
 from domainbed_icrm.host.domainbed.fork_flags import SCRIPT_OF, fork_flags
 from domainbed_icrm.host.domainbed.seams import SEAMS
+from domainbed_icrm.host.wilds.runner_hook import unrecognised
 from domainbed_icrm.version import __version__
 
+WILDS_SCRIPTS = ("examples/run_expt.py", "run_expt.py")
 EXTRAS = {
+    "clip": "open_clip",
     "ray": "ray",
     "slurm": "submitit",
     "tensorboard": "tensorboard",
@@ -47,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
         "version": [f"{__version__} on Python {sys.version.split()[0]} ({sys.executable})"],
         "hook": [f"inactive: {fault}" if fault else "active"],
         "host": list(_host()),
+        "wilds": [_wilds()],
         "plugins": [", ".join(sorted(plugins)), *failed],
         "names": [*clashes, *_given_way()] or ["no clash"],
         "device": [
@@ -96,6 +101,14 @@ def _host() -> Iterator[str]:
             yield f"scripts.{script}: recognised"
     if checkout.find() is None:
         yield "It is left alone. The domainbed-icrm commands run with the plugins' entries only."
+
+
+def _wilds() -> str:
+    if not (script := next(filter(Path.is_file, map(Path, WILDS_SCRIPTS)), None)):
+        return "no run_expt.py here; run doctor in a checkout of WILDS to check that"
+    if files := ", ".join(unrecognised(script.parent)):
+        return f"{script}: not recognised, and so left alone, because of {files}"
+    return f"{script}: recognised"
 
 
 def _given_way() -> Iterator[str]:

@@ -11,6 +11,7 @@ from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.preprocessing import Preprocessing
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.records import Role
 
 #: Of a user's own data.
 MAX_DOMAINS, MAX_CLASSES = 10_000, 100_000
@@ -79,8 +80,10 @@ class EnvironmentDataset:
         """Further environments that a submission needs. Their indices follow this dataset's."""
         return None
 
-    def official_metrics(self, predictions: Mapping[int, np.ndarray]) -> dict[str, float]:
-        """The benchmark's own scores, from the predicted classes of each test environment."""
+    def official_metrics(
+        self, predictions: Mapping[int, np.ndarray], role: Role = "test"
+    ) -> dict[str, float]:
+        """The benchmark's own scores, from the predicted classes of each environment of a role."""
         return {}
 
     def export_predictions(

@@ -29,6 +29,10 @@ class Preprocessing:
     #: Above 1, it is resized to so many times `size`, and the middle is kept.
     zoom: float = 1.0
     resample: int = int(Image.Resampling.BILINEAR)
+    #: How half of an odd margin is rounded: "floor" or "round". With one, resizing comes first.
+    margin: str | None = None
+    #: For a network that takes blue first.
+    bgr: bool = False
 
     def __call__(self, image: Image.Image) -> Tensor:
         """One picture of any mode and size -> [channels, size, size]."""
@@ -37,8 +41,8 @@ class Preprocessing:
     def pixels(self, image: Image.Image) -> np.ndarray:
         """uint8 [size, size, channels]"""
         image = eight_bit(image, "RGB" if self.channels == 3 else "L")
-        if (self.zoom, self.resample) != (1, Image.Resampling.BILINEAR):
-            return np.atleast_3d(np.array(self._as_hugging_face(image)))
+        if self.margin or (self.zoom, self.resample) != (1, Image.Resampling.BILINEAR):
+            return np.atleast_3d(np.array(self._resized_and_cut(image)))
         if self.crop:
             side = min(image.size)
             left, top = (round((length - side) / 2) for length in image.size)
@@ -46,10 +50,11 @@ class Preprocessing:
         image = image.resize((self.size, self.size), Image.Resampling.BILINEAR)
         return np.atleast_3d(np.array(image))
 
-    def _as_hugging_face(self, image: Image.Image) -> Image.Image:
+    def _resized_and_cut(self, image: Image.Image) -> Image.Image:
         side = round(self.size * self.zoom)
         lengths = [side * own // min(image.size) if self.crop else side for own in image.size]
-        left, top = ((length - self.size) // 2 for length in lengths)
+        half = round if self.margin == "round" else int
+        left, top = (half((length - self.size) / 2) for length in lengths)
         image = image.resize((lengths[0], lengths[1]), self.resample)
         return image.crop((left, top, left + self.size, top + self.size))
 
@@ -65,6 +70,7 @@ class Preprocessing:
     def standardize(self, x: Tensor) -> Tensor:
         """From intensities between 0 and 1, which it may overwrite."""
         x = 1 - x if self.invert else x
+        x = x.flip(-3) if self.bgr else x
         if not any(self.mean) and set(self.std) == {1}:
             return x
         mean, std = (per_channel(tuple(values), x.device) for values in (self.mean, self.std))

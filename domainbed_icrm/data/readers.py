@@ -159,6 +159,7 @@ class Resized(OfTensors):
     size: int
     mean: Sequence[float]
     std: Sequence[float]
+    bgr: bool = False
 
     def __call__(self, x: Any, name: str) -> Tensor:
         x = self.checked(x, name)
@@ -169,7 +170,7 @@ class Resized(OfTensors):
         x = F.interpolate(x * gain + offset, self.size, mode="bilinear", antialias=True)
         if x.shape[1] == 2:  # ColoredMNIST's red and green.
             x = F.pad(x, (0, 0, 0, 0, 0, 1))
-        return (x.expand(-1, 3, -1, -1) - mean) / std
+        return ((x.flip(1) if self.bgr else x).expand(-1, 3, -1, -1) - mean) / std
 
 
 def spread(mean: Any, std: Any) -> np.ndarray:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm import notices
-from domainbed_icrm.catalogue.encoders import encoder_of, from_hub
+from domainbed_icrm.catalogue.encoders import encoder_of
+from domainbed_icrm.catalogue.hub import from_hub
 from domainbed_icrm.data.base import fingerprint
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.layout import check_text

@@ -14,6 +14,7 @@ from domainbed_icrm.data.transfer import to_device
 from domainbed_icrm.evaluation.packing import Round, rounds
 from domainbed_icrm.evaluation.scenario import Block, Stage
 from domainbed_icrm.methods.blockwise import Blockwise
+from domainbed_icrm.methods.inputs import like_weights
 from domainbed_icrm.methods.predictor import Predictor
 from domainbed_icrm.networks.layers import Shape
 
@@ -43,7 +44,7 @@ class Passes:
         between: Callable[[], None],
     ) -> None:
         self.method, self.stage, self.loader, self.between = method, stage, loader, between
-        self.device = next(method.parameters()).device
+        self.device = like_weights(method).device
         self.width = batch_size or default_width(method.input_shape, self.device)
 
     def without_context(self, n_columns: int) -> Iterator[Answered]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from domainbed_icrm.catalogue import registry
-from domainbed_icrm.catalogue.encoders import encoder_of
+from domainbed_icrm.catalogue.encoders import encoder_of, is_frozen_encoder
 from domainbed_icrm.jobs.sweep import Job
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.train.job_args import JobArgs
@@ -64,7 +64,8 @@ def _outline(args: JobArgs, hparams: Hparams) -> tuple[tuple[int, ...], int]:
     if shape is None and "image_size" in hparams:
         shape = (3, hparams["image_size"], hparams["image_size"])
     if encoder_of(hparams):  # It decides the inputs, and only its files know how.
-        shape = None
+        is_of_texts = "max_tokens" in hparams and not is_frozen_encoder(hparams)
+        shape = (hparams["max_tokens"],) if is_of_texts else None
     if shape and entry.n_train_envs:
         return shape, entry.n_train_envs
     if shape and n_tests and (names := getattr(entry.load(), "ENVIRONMENTS", None)):

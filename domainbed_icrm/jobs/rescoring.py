@@ -23,6 +23,7 @@ from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.models import load_model
 from domainbed_icrm.jobs.same_job import refuse_other_data
 from domainbed_icrm.jobs.saved_logits import save_logits
+from domainbed_icrm.methods.inputs import like_weights
 from domainbed_icrm.methods.predictor import Predictor
 from domainbed_icrm.records import Evaluation, Record
 from domainbed_icrm.settings import Hparams, JobSettings
@@ -132,7 +133,14 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
     caveats += details.get("caveats", [])
     record[records.KEY] |= {"evaluation": evaluation, **facts_of(data, caveats)}
     if details:  # The row belongs with the jobs that it was trained beside.
-        about_training = ("host", "version", "budget", "origin", "unused_hparams")
+        about_training = (
+            "host",
+            "version",
+            "budget",
+            "origin",
+            "unused_hparams",
+            "backbone_revision",
+        )
         record[records.KEY] |= {key: details[key] for key in about_training if key in details}
     record |= {"step": trained["step"], "hparams": for_checkout(hparams)}
     record["args"] = model.args | {"algorithm": name}
@@ -153,7 +161,7 @@ def adapted(model: TrainedModel, name: str, chosen: Hparams | None = None) -> Ad
 def evaluator_for(
     method: Predictor, hparams: Hparams, data: JobData, trial_seed: int, resources: Resources
 ) -> Iterator[Evaluator]:
-    device = next(method.parameters()).device
+    device = like_weights(method).device
     loader = Loader(data.environments, resources.workers_for(device), device)
     for env in data.environments:
         env.work_on(device, resources.workers_for(device))

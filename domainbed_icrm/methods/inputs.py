@@ -11,10 +11,15 @@ from torch import Tensor, nn
 from domainbed_icrm.errors import UserError
 
 
+def like_weights(model: nn.Module) -> Tensor:
+    """A tensor with the model's device and type of float, also if it has no parameters."""
+    weights = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
+    return next(weights, torch.zeros(()))
+
+
 def as_inputs(x: Any, name: str, model: nn.Module, keep_integers: bool = False) -> Tensor:
     """A tensor, an array, a frame or lists -> the model's device, and its type of float."""
-    weights = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
-    like = next(weights, torch.zeros(()))
+    like = like_weights(model)
     if not isinstance(x, Tensor):
         try:
             array = np.asarray(x)

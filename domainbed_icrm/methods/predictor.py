@@ -35,6 +35,8 @@ class Predictor(nn.Module):
     #: True if its dataset's inputs are integers, such as token ids.
     takes_integers = False
     stateless = False
+    #: False for one that has learned nothing from its dataset.
+    trains = True
 
     def __init_subclass__(cls, stateless: bool = False, **more: Any) -> None:
         super().__init_subclass__(**more)

@@ -33,7 +33,8 @@ class ForeignMethod(Method):
     def __init__(self, algorithm: Any, input_shape: Shape) -> None:
         super().__init__(input_shape, 0, 0, getattr(algorithm, "hparams", {}))
         self.algorithm = algorithm
-        self.uses_context = "context" in inspect.signature(predict_of(algorithm)).parameters
+        parameters = inspect.signature(predict_of(algorithm)).parameters
+        self.uses_context = self.takes_context = "context" in parameters
         self._snapshot: Snapshot | None = None
         self._n_batches = 0
         #: The context sizes at which it was caught letting queries see each other.
@@ -51,7 +52,7 @@ class ForeignMethod(Method):
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
     ) -> Tensor:
         with self.guarded():
-            if not self.uses_context:
+            if not self.takes_context:
                 return self._isolated(queries, context[:0]).expand(len(sizes), -1, -1)
             return torch.stack([self._isolated(queries, context[:size]) for size in sizes])
 
@@ -96,7 +97,7 @@ class ForeignMethod(Method):
     def _call(self, x: Tensor, context: Tensor, seed: int | None = None) -> tuple[Tensor, bool]:
         """The logits, and whether random numbers were drawn for them."""
         assert self._snapshot
-        given = {"context": context.clone() if len(context) else None} if self.uses_context else {}
+        given = {"context": context.clone() if len(context) else None} if self.takes_context else {}
         try:
             if seed is not None:
                 self._snapshot.reseed(seed)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.methods.inputs import as_inputs
+from domainbed_icrm.methods.inputs import as_inputs, like_weights
 from domainbed_icrm.methods.predictor import Predictor, evaluating
 
 
@@ -59,7 +59,7 @@ class Stream:
     def _in_turn(self, x: Tensor, labels: Tensor | None) -> Tensor:
         self.method.check_inputs(x, "x")
         self.method.check_labels(labels, len(x))
-        logits, device = [], next(self.method.parameters()).device
+        logits, device = [], like_weights(self.method).device
         with evaluating(self.method):
             for row, encoded in enumerate(self.method.encode(x).split(1)):
                 logits.append(self._score(encoded))

@@ -68,6 +68,8 @@ def measure(algorithm: Any, splits: Sequence[Split], examples: float, hparams: H
     """From the built algorithm and its data, since a method may ignore any hyperparameter."""
     backbone = next((m for m in algorithm.modules() if "backbone_name" in vars(m)), None)
     name = backbone.backbone_name if backbone is not None else "its own"
+    if not getattr(algorithm, "trains", True):
+        name = hparams["backbone"]
     if backbone is not None and hparams["weights"] != "pretrained" and not is_from_scratch(name):
         name += f" (weights: {hparams['weights']})"
     network = algorithm if backbone is None else backbone
@@ -78,6 +80,7 @@ def measure(algorithm: Any, splits: Sequence[Split], examples: float, hparams: H
         "backbone": name,
         "frozen_bn": not any(layer.training for layer in layers) if layers else None,
         "frozen_backbone": hasattr(network, "over_frozen_encoder")
+        or not getattr(algorithm, "trains", True)
         or not any(p.requires_grad for p in network.parameters()),
         "augmentation": _is_augmented(splits[0]) or bool(hparams.get("env_augmentation")),
     }

@@ -12,6 +12,7 @@ from domainbed_icrm import notices
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.scenario import Scenario
+from domainbed_icrm.methods.inputs import like_weights
 from domainbed_icrm.methods.snapshot import unguarded
 from domainbed_icrm.records import Cost, Record
 from domainbed_icrm.train.footprint import PeakMemory
@@ -37,7 +38,7 @@ def _measure(evaluator: Evaluator, data: JobData, size: int, scenario: Scenario 
     while rest and sum(map(len, splits)) < QUERIES:
         splits.append(rest.pop(0))
     own, n_queries = replace(evaluator, heartbeat=lambda: None), sum(map(len, splits))
-    device = next(evaluator.method.parameters()).device
+    device = like_weights(evaluator.method).device
     passes: Counter[str] = Counter()
 
     def count(_: nn.Module, inputs: tuple[Tensor], output: object) -> None:

@@ -1,19 +1,23 @@
-"""A dataset as a Hugging Face encoder reads it: with its own preprocessing, or as its features."""
+"""A dataset as a pretrained encoder reads it: with its own preprocessing, or as its features."""
 
 import copy
 from collections.abc import Sequence
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from domainbed_icrm.catalogue.encoders import encoder_of, from_hub, is_frozen_encoder
+from domainbed_icrm.catalogue.encoders import CLIP, encoder_of, is_frozen_encoder, is_timms, timm_of
+from domainbed_icrm.catalogue.hub import from_hub
 from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
 from domainbed_icrm.data.cache import Arrays, cached_arrays
 from domainbed_icrm.data.contents import in_chunks
 from domainbed_icrm.data.environment import Converting, Environment, Table
+from domainbed_icrm.data.imitation import imitating
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.pictures import PictureEnvironment
 from domainbed_icrm.data.preprocessing import Preprocessing
@@ -22,7 +26,8 @@ from domainbed_icrm.data.scan import stamp
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.data.texts import TextEnvironment, Tokens
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.settings import Hparams
+from domainbed_icrm.networks.clip import towers
+from domainbed_icrm.settings import JOB_FORMAT, Hparams
 from domainbed_icrm.train.stored_readers import Frozen
 
 EXAMPLES_AT_ONCE = 256
@@ -34,13 +39,19 @@ def for_backbone(
     """`stored` are a trained model's readers, which then serve in place of new ones."""
     dataset = dataset if stored is None else _as_in_training(dataset.read_as(stored), stored)
     kept = {type(reader): reader for reader in stored or ()}
+    are_pictures = all(isinstance(e, PictureEnvironment) and e.plain for e in dataset.datasets)
+    version = hparams.get("job_format", JOB_FORMAT)
     if not (name := encoder_of(hparams)):
+        name = timm_of(hparams) if version > 1 and hparams.get("weights") != "none" else None
+        if name and are_pictures and dataset.preprocessing and dataset.input_shape[0] == 3:
+            # It is fine-tuned, so it can have the dataset's size.
+            own = replace(own_preprocessing(name), size=dataset.preprocessing.size)
+            return _with_preprocessing(dataset, own)
         return dataset
-    first = dataset.datasets[0]
-    if all(isinstance(env, PictureEnvironment) and env.plain for env in dataset.datasets):
-        dataset = _with_preprocessing(dataset, own_preprocessing(name))
-    elif not isinstance(first, TextEnvironment):
-        resized = kept.get(Resized) or _resized(dataset, name)
+    if are_pictures:
+        dataset = _with_preprocessing(dataset, own_preprocessing(name, version))
+    elif not isinstance(dataset[0], TextEnvironment) and Pixels not in map(type, dataset.readers):
+        resized = kept.get(Resized) or _resized(dataset, own_preprocessing(name, version), name)
         assert isinstance(resized, Resized)
         environments = [ReadEnvironment(env, resized) for env in dataset.datasets]
         dataset = _over(dataset, environments, resized, (3, resized.size, resized.size))
@@ -50,7 +61,9 @@ def for_backbone(
         getattr(getattr(env, "pipeline", None), "augmentation", None) for env in dataset.datasets
     ):
         raise UserError("freeze_backbone caches features: set data_augmentation to false.")
-    frozen = kept.get(Frozen) or Frozen(dataset.input_shape, name, hparams["weights"])
+    frozen = kept.get(Frozen) or Frozen(
+        dataset.input_shape, name, hparams["weights"], version=version
+    )
     assert isinstance(frozen, Frozen)
     features = Features(dataset, frozen.to_store())
     frozen_environments = [FrozenEnvironment(features, i) for i in range(len(dataset))]
@@ -76,9 +89,20 @@ def _as_in_training(dataset: EnvironmentDataset, stored: Sequence[Reader]) -> En
     return _over(dataset, environments, first, tuple(environments[0].load(np.arange(1)).shape[1:]))
 
 
-def own_preprocessing(name: str) -> Preprocessing:
-    """What the encoder's image processor does."""
+@lru_cache(maxsize=4)
+def own_preprocessing(name: str, version: int = JOB_FORMAT) -> Preprocessing:
+    """What the encoder's makers do to a picture."""
+    if is_timms(name):
+        from domainbed_icrm.networks.pretrained import timm_transform
+
+        return imitating(timm_transform(name), name)
+    if name.startswith(CLIP):
+        return imitating(towers(name.removeprefix(CLIP)).transform, name)
     processor = from_hub("AutoImageProcessor", name)
+    return imitating(processor, name) if version > 1 else _as_in_format_1(processor, name)
+
+
+def _as_in_format_1(processor: Any, name: str) -> Preprocessing:
     given, cut = (_lengths(getattr(processor, key, None)) for key in ("size", "crop_size"))
     if not (side := given.get("shortest_edge") or given.get("height")):
         raise UserError(f"The image processor of {name} states no size.")
@@ -107,7 +131,7 @@ def _with_preprocessing(source: EnvironmentDataset, own: Preprocessing) -> Envir
     return dataset
 
 
-def _resized(dataset: EnvironmentDataset, name: str) -> Resized:
+def _resized(dataset: EnvironmentDataset, own: Preprocessing, name: str) -> Resized:
     shape, known = tuple(dataset.input_shape), dataset.preprocessing
     if len(shape) != 3 or shape[0] > 3:
         raise UserError(
@@ -128,8 +152,7 @@ def _resized(dataset: EnvironmentDataset, name: str) -> Resized:
                 f"from 0 to 255, not from {low:.3g} to {high:.3g}."
             )
         gain, offset = [1 / 255 if high > 1.01 else 1.0], [0.0]
-    own = own_preprocessing(name)
-    return Resized(shape, gain, offset, own.size, own.mean, own.std)
+    return Resized(shape, gain, offset, own.size, own.mean, own.std, own.bgr)
 
 
 def _over(
@@ -180,7 +203,7 @@ class Features:
         contents = [_content(env.original()) for env in self.sources]
         if None in contents:
             return self._compute()["features"]
-        key = (self.frozen.digest, self.steps, contents)
+        key = (self.frozen.contents, self.steps, contents)
         return np.asarray(cached_arrays("features", key, self._compute)["features"])
 
     def _compute(self) -> Arrays:

@@ -179,13 +179,15 @@ class Loop:
             if is_last and "test" in data.roles:
                 scores[records.KEY] |= cost_of(evaluator, data, size, None)
                 warn_if_in_vain(training.args.algorithm, scores[records.KEY].get("adaptation", {}))
-        if is_last and _weight_sum(training) == self._first_weights and training.settings.lr:
+        should_move = is_last and training.settings.lr and training.method.trains
+        if should_move and _weight_sum(training) == self._first_weights:
             notices.caveat(
                 "The training changed no weight, so the scores are an untrained model's."
             )
         before = (self.progress.record or {}).get(records.KEY, {}).get("caveats", [])
         scores[records.KEY] |= {
             "budget": training.budget,
+            "backbone_revision": training.backbone_revision,
             "origin": training.origin,
             "unused_hparams": sorted(training.unused),
             **({"search": search} if search else {}),

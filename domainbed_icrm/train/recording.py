@@ -96,7 +96,7 @@ def score_job(
         details["selection"] = selection
     elif by_metric and (splits := data.validation()):
         by_split = {split: score for (_, split), score in zip(rest, scores, strict=True)}
-        details["selection"] = pooled(settings.select_by, splits, [by_split[s] for s in splits])
+        details["selection"] = pooled(settings.select_by, data, [by_split[s] for s in splits])
     if scenario and scenario.queries_meet and evaluator.method.uses_context:
         details["queries_meet"] = True
     return record | {records.KEY: details}

@@ -1,6 +1,6 @@
 """The readers that a model file holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from domainbed_icrm.catalogue.encoders import CLIP, is_timms
+from domainbed_icrm.catalogue.hub import revision_of
 from domainbed_icrm.data.base import fingerprint
 from domainbed_icrm.data.readers import OfTensors, Reader, Resized, Scaling
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.state import leaving_no_trace
 from domainbed_icrm.networks.encoders import build_encoder
+from domainbed_icrm.settings import JOB_FORMAT
 
 FORMAT = 2
 EXAMPLES_PER_PASS = 32
@@ -26,13 +29,23 @@ class Frozen(OfTensors):
     encoder: str
     weights: str
     digest: str | None = None
+    #: Of the rules by which an encoder gives features; `restored` gives older files theirs.
+    version: int = JOB_FORMAT
+    #: The hub's commit, which is loaded again whatever has been published since.
+    revision: str | None = None
 
     @property
     def width(self) -> int:
         return self._built[1]
 
+    @property
+    def contents(self) -> tuple[str, int]:
+        """All that its features depend on."""
+        return _digest(self._built[0].state_dict().values()), self.version
+
     def to_store(self) -> "Frozen":
         self.digest = self._built[2]
+        self.revision = self.revision or revision_in_use(self.encoder, self.weights)
         return self
 
     def __call__(self, x: Any, name: str) -> Tensor:
@@ -50,10 +63,13 @@ class Frozen(OfTensors):
     def _built(self) -> tuple[nn.Module, int, str]:
         with leaving_no_trace():
             torch.default_generator.manual_seed(0)  # For "weights": "none".
-            network, width = build_encoder(self.encoder, tuple(self.shape), self.weights, False)
-        # By value alone: transformers renames and reorders layers between its versions.
-        digest = fingerprint(
-            sorted(fingerprint(p.detach().cpu().numpy()) for p in network.parameters())
+            name = self.encoder
+            if self.revision and self.revision != revision_in_use(name, self.weights):
+                name = f"{name.partition('@')[0]}@{self.revision}"
+            shape = tuple(self.shape)
+            network, width = build_encoder(name, shape, self.weights, False, self.version)
+        digest = _digest(
+            network.state_dict().values() if self.version > 1 else network.parameters()
         )
         if self.digest not in (None, digest):
             raise UserError(
@@ -61,6 +77,22 @@ class Frozen(OfTensors):
                 "on. Restore those, or train again."
             )
         return network, width, digest
+
+
+def _digest(tensors: Iterable[Tensor]) -> str:
+    """By value alone: transformers renames and reorders layers between its versions."""
+    return fingerprint(sorted(fingerprint(t.detach().cpu().numpy()) for t in tensors))
+
+
+def revision_in_use(name: str, weights: str) -> str | None:
+    """The hub's commit of a backbone that has been loaded from there."""
+    if weights != "pretrained":
+        return None
+    if is_timms(name):
+        from domainbed_icrm.networks.pretrained import on_the_hub
+
+        return (repository := on_the_hub(name)) and revision_of(repository)
+    return revision_of(name.removeprefix(CLIP))
 
 
 def described(readers: Sequence[Reader]) -> dict[str, Any] | None:
@@ -80,7 +112,5 @@ def restored(stored: Mapping[str, Any] | None) -> list[Reader]:
     from domainbed_icrm.data.tables.columns import Columns  # It takes pandas.
 
     kinds = {kind.__name__: kind for kind in (Columns, Scaling, Tokens, Resized, Frozen)}
-    return [
-        kinds[step["kind"]](**{key: value for key, value in step.items() if key != "kind"})
-        for step in stored["steps"]
-    ]
+    steps = [{"version": 1} | s if s["kind"] == "Frozen" else dict(s) for s in stored["steps"]]
+    return [kinds[step.pop("kind")](**step) for step in steps]

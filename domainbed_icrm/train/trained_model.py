@@ -27,6 +27,7 @@ from domainbed_icrm.methods.scoring import as_method
 from domainbed_icrm.methods.state import leaving_no_trace, load_weights
 from domainbed_icrm.methods.stream import Stream
 from domainbed_icrm.methods.wrapper import Wrapper
+from domainbed_icrm.own_model.pictures import are_pictures
 from domainbed_icrm.records import Record
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.train import model_file, stored_readers
@@ -163,6 +164,7 @@ class TrainedModel(nn.Module):
 
     def inputs(self, x: Any, name: str) -> Tensor:
         """Raw data, as the method takes it."""
+        x = self.preprocess(*x) if self.preprocessing and are_pictures(x) else x
         for reader in self.all_readers:
             x = reader(x, name).to(next(self.parameters()).device)
         found = as_inputs(x, name, self, self.method.takes_integers)

@@ -1,16 +1,18 @@
 """A job's data, algorithm, feeds and trainer: everything that a training step needs."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from domainbed_icrm import notices
+from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.catalogue import registry
+from domainbed_icrm.catalogue.encoders import encoder_of, timm_of
 from domainbed_icrm.catalogue.hparams import as_begun
 from domainbed_icrm.data.contents import first_non_finite
 from domainbed_icrm.data.environment import NON_FINITE, non_finite
@@ -20,9 +22,10 @@ from domainbed_icrm.data.new_environments import NewEnvironments
 from domainbed_icrm.data.sampling import shard
 from domainbed_icrm.data.splits import Split
 from domainbed_icrm.errors import UserError, out_of_memory_means
-from domainbed_icrm.methods.base import Method
+from domainbed_icrm.methods.base import Method, steps_by_its_loss
 from domainbed_icrm.methods.scoring import as_method
 from domainbed_icrm.methods.state import leaving_no_trace, seed_everything
+from domainbed_icrm.networks.encoders import attention_with_second_derivative
 from domainbed_icrm.networks.in_passes import check_passes
 from domainbed_icrm.records import Origin
 from domainbed_icrm.settings import Hparams, JobSettings
@@ -33,8 +36,11 @@ from domainbed_icrm.train.feature_cache import as_features
 from domainbed_icrm.train.job_args import JobArgs
 from domainbed_icrm.train.job_data import JobData, has_integer_inputs, load_data
 from domainbed_icrm.train.origin import origin_of
+from domainbed_icrm.train.stored_readers import revision_in_use
 from domainbed_icrm.train.trainers import trainer_class
 from domainbed_icrm.train.unused import Watched, unused_hparams
+
+SAMPLED_INPUTS = 20_000
 
 
 class Training:
@@ -87,8 +93,12 @@ class Training:
         self.algorithm: Any = entry.load()(
             dataset.input_shape, dataset.num_classes, n_train, hparams
         )
-        self._read = set(hparams.read)
         self.method = as_method(self.algorithm.to(device), dataset.input_shape)
+        sample = cache(self._sample)
+        for module in self.algorithm.modules():
+            if hasattr(module, "meet_data"):
+                module.meet_data(dataset.class_names, sample)
+        self._read = set(hparams.read)
         if self.method.overrides("loss", Method):
             self._read |= {"lr", "weight_decay"}  # Its optimizer is made on first use.
         self.method.check_context_size(max(self.settings.context_sizes))
@@ -111,10 +121,24 @@ class Training:
 
     def step(self, step: int) -> Mapping[str, Any]:
         """Update number `step`; gives what the algorithm reports."""
-        with out_of_memory_means(self._remedy):
+        with out_of_memory_means(self._remedy), self._attention():
             batches = [feed.batch(step) for feed in self.feeds]
             extra = batches.pop() if len(batches) > self.trainer.n_batches else None
             return self.trainer.step(step, batches, list(extra.groups(extra.x)) if extra else None)
+
+    def _sample(self) -> torch.Tensor:
+        """Of the training inputs."""
+        splits = self.data.parts("train", "in")
+        parts = (split.sample(-(-SAMPLED_INPUTS // len(splits))) for split in splits)
+        return torch.cat([part.env.load(part.indices) for part in parts]).to(self.device)
+
+    @cached_property
+    def _attention(self) -> Callable[[], AbstractContextManager[None]]:
+        """The baseline and our own methods take no second derivative, so they stay fused."""
+        name = self.entry.name
+        is_ours = steps_by_its_loss(self.algorithm) and registry.is_built_in("algorithm", name)
+        may_take_it = encoder_of(dict(self.hparams)) and not (is_ours or name == BASELINE)
+        return attention_with_second_derivative if may_take_it else nullcontext
 
     @cached_property
     def _remedy(self) -> str:
@@ -140,6 +164,12 @@ class Training:
         """The feeds, by the argument of `update` that each fills."""
         names = [*("minibatches", "outer")[: self.trainer.n_batches], "unlabeled"]
         return dict(zip(names, self.feeds, strict=False))
+
+    @cached_property
+    def backbone_revision(self) -> str | None:
+        hparams = dict(self.hparams)
+        name = encoder_of(hparams) or timm_of(hparams)
+        return name and revision_in_use(name, hparams["weights"])
 
     @cached_property
     def origin(self) -> Origin:

@@ -35,11 +35,16 @@ class _Unpickler(pickle.Unpickler):
         return _ALLOWED[f"{module}.{name}"]
 
 
+def numpy_scalars() -> list[Any]:
+    """What `weights_only` must be told to allow for them."""
+    kinds = ("float64", "float32", "int64", "int32", "bool")
+    return [*((value, name) for name, value in _NUMPY.items()), *(type(np.dtype(k)) for k in kinds)]
+
+
 def load_plain(path: Path) -> Any:
     if HAS_SAFE_GLOBALS:
-        kinds = ("float64", "float32", "int64", "int32", "bool")
-        allowed: list[Any] = [(value, name) for name, value in _NUMPY.items()]
-        with torch.serialization.safe_globals([*allowed, *(type(np.dtype(k)) for k in kinds)]):
+        known = torch.serialization.get_safe_globals()  # Leaving the block would remove them.
+        with torch.serialization.safe_globals([g for g in numpy_scalars() if g not in known]):
             return torch.load(path, map_location="cpu", weights_only=True)
     # An older `weights_only` takes no additions, and runs code from files in other formats.
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:

@@ -14,7 +14,6 @@ from domainbed_icrm.adapt.adapted import Adapted
 from domainbed_icrm.adapt.base import AdapterSettings
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.hparams import check_value
-from domainbed_icrm.data.splits import Split
 from domainbed_icrm.errors import DivergedError, UserError, nearest
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.scenario import Scenario
@@ -27,9 +26,13 @@ MAX_COMBINATIONS = 1000
 Grid = dict[str, list[Any]]
 
 
-def pooled(metric: str, splits: Sequence[Split], scores: Sequence[Score]) -> Selection:
-    """Over all examples at once, since a small environment may lack most classes."""
-    entry = registry.metric(metric)
+def pooled(metric: str, data: JobData, scores: Sequence[Score]) -> Selection:
+    """Over all validation examples at once, since a small environment may lack most classes."""
+    if metric in getattr(data.dataset, "METRICS", ()):  # The benchmark's own.
+        predicted = zip(data.indices("val"), (s.predictions[-1] for s in scores), strict=True)
+        value = data.dataset.official_metrics(dict(predicted), "val")[metric]
+        return {"metric": metric, "value": value, "higher_is_better": True}
+    entry, splits = registry.metric(metric), data.validation()
     logits = np.concatenate([score.logits[-1] for score in scores if score.logits is not None])
     value = float(entry.load()(logits, np.concatenate([split.labels for split in splits])))
     if not math.isfinite(value):
@@ -119,7 +122,7 @@ def searched(
             values.append(None)
             merits.append(-math.inf)
             continue
-        found = None if metric == "accuracy" else pooled(metric, splits, scores)
+        found = None if metric == "accuracy" else pooled(metric, data, scores)
         values.append(found["value"] if found else fmean(s.accuracy[0] for s in scores))
         merits.append(records.merit(found) if found else values[-1] or 0.0)
     chosen = combinations[int(np.argmax(merits))]

@@ -7,11 +7,13 @@ import pytest
 import torch
 from PIL import Image
 
+import domainbed_icrm as icrm
 from domainbed_icrm import UserError
 from domainbed_icrm.host.wilds.compat import import_wilds, skip_version_check
+from tests import encoders
 from tests.data import layouts, wilds_layouts
 from tests.data.layouts import open_dataset, put, reds
-from tests.helpers import cli, python
+from tests.helpers import cli, python, train
 
 SPLITS = {
     "Camelyon17": "0:11 3:11 4:11 | 1:12 | 2:12",
@@ -172,3 +174,24 @@ def test_importing_wilds_loads_no_plugin_and_starts_no_version_check(tmp_path):
         "skip(); import outdated, wilds; print({'torch', 'pluggy'} & set(sys.modules))"
     )
     assert python("-c", code, cwd=tmp_path).ok().out == "set()\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "metric"),
+    [("Amazon", "10th_percentile_acc"), ("CivilComments", "acc_wg"), ("FMoW", "acc_worst_region")],
+)
+def test_checkpoints_are_chosen_by_wilds_own_score_of_its_validation_split(tmp_path, name, metric):
+    root = getattr(wilds_layouts, name.lower())(tmp_path)
+    small = {"image_size": 16} if name == "FMoW" else {"backbone": encoders.bert(tmp_path / "b")}
+    train(tmp_path / "job", "ERM", name, "--data_dir", root, steps=20, **small).ok()
+    model, dataset = icrm.load(tmp_path / "job"), open_dataset(name, root, **small)
+    predicted = {
+        i: model.predict(getattr(env, "texts", None) or env.files()).argmax(1).numpy()
+        for i, env in enumerate(dataset)
+        if env.role == "val"
+    }
+    chosen = model.record["icrm"]["selection"]
+    assert chosen["metric"] == metric
+    assert chosen["value"] == pytest.approx(dataset.official_metrics(predicted, "val")[metric])
+    assert metric in cli("collect", "--input_dir", tmp_path / "job").ok().out

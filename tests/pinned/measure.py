@@ -22,6 +22,7 @@ from tests.report.sweeps import tidy
 
 VALUES = Path(__file__).with_name("values.json")
 OWN = [e.name for owner, e in registry.owned_entries("algorithm") if owner == "domainbed-icrm"]
+OWN.remove("CLIP_ZeroShot")  # It trains nothing.
 METHODS = [*OWN, "VREx_MAP", "ICRM_Mix_MAP"]
 PRESETS = ("paper", "release", "quick")
 #: The networks are the presets' own; only the amount of work is cut.

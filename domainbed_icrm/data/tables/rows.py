@@ -20,7 +20,7 @@ from domainbed_icrm.data.tables.cells import Cells, numbers
 from domainbed_icrm.data.tables.codes import is_listed
 from domainbed_icrm.data.tables.columns import Columns
 from domainbed_icrm.data.tables.groups import Groups
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.records import Role
 
 #: The environments, and the shape of an input.
@@ -50,6 +50,21 @@ class RowDataset(EnvironmentDataset, ABC):
                 dataset._read(reader, self.fingerprint)
             for new, old in zip(dataset.datasets, self.datasets, strict=True):
                 new.role = old.role
+        return dataset
+
+    def through(self, function: Callable[[Any], np.ndarray], columns: Any) -> "RowDataset":
+        """With what `function` makes of the raw rows as its inputs. It may want other `columns`."""
+        raw, dataset = self.raw, copy.copy(self)
+        if isinstance(raw, np.ndarray):
+            raw = raw.reshape(len(raw), -1)
+        elif isinstance(self, TableRows) and not (len(columns) and self.first_reader.named):
+            raw = raw[self.offered].to_numpy()
+        elif missing := [name for name in columns if name not in raw]:
+            raise UserError(f"The data lacks the columns {listing(missing)}.")
+        environments, dataset.input_shape = self._of_inputs(function(raw))
+        for new, old in zip(environments, self.datasets, strict=True):
+            new.role, new.ordered = old.role, old.ordered
+        dataset.datasets, dataset.readers = list(environments), []
         return dataset
 
     def fingerprint_with(self, roles: Mapping[str, Role], fixed: bool) -> str | None:

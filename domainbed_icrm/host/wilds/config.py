@@ -30,6 +30,9 @@ FLAGS = {
     "context_sizes": "--model_kwargs context_size=N",
 }
 USUAL_CONTEXT, USUAL_GROUPS, USUAL_EPOCHS = 100, 2, 10
+#: Flags that came with WILDS 2, which forks leave out, with the values that turn them off.
+_IF_A_FORK_LACKS_THEM: dict[str, Any] = {"unlabeled_split": None, "pretrained_model_path": None}
+_IF_A_FORK_LACKS_THEM |= {"load_featurizer_only": False, "gradient_accumulation_steps": 1}
 _OF_WILDS = DatasetEntry("WILDS", "", needs_data_dir=False)
 
 
@@ -41,6 +44,7 @@ def populate(
     our_method: bool,
 ) -> Any:
     """`dataset` is None for one of WILDS's. What the user gave always stays."""
+    vars(config).update(_IF_A_FORK_LACKS_THEM | vars(config))
     entry = registry.dataset(dataset) if dataset else _OF_WILDS
     algorithm = config.algorithm if our_method else BASELINE
     if our_method:
@@ -104,7 +108,7 @@ def _check_method(config: Any) -> None:
             f"run_expt.py takes methods that have a `loss` and encode each input alone, which "
             f"{name} does not. It runs on WILDS's datasets with `domainbed-icrm train`."
         )
-    if config.unlabeled_split or len(config.device) > 1:
+    if config.unlabeled_split or (isinstance(config.device, list) and len(config.device) > 1):
         raise UserError(f"Here {name} takes neither --unlabeled_split nor several devices.")
     if config.train_loader == "standard":
         raise UserError(f"{name} draws its own batches by group. Leave out --train_loader.")

@@ -19,7 +19,7 @@ from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.files import write_error, write_text
 from domainbed_icrm.host.wilds.compat import import_wilds, open_dataset, without_torch_scatter
-from domainbed_icrm.records import ROLES
+from domainbed_icrm.records import ROLES, Role
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.prepare.archives import GB, Archive
 from domainbed_icrm.sources.prepare.recipe import Recipe
@@ -55,8 +55,10 @@ class FromWilds(EnvironmentDataset):
         holds = cls._required_files()
         return Recipe((Archive(f"{folder}.tar.gz", address, (folder,), holds, limit=200 * GB),))
 
-    def official_metrics(self, predictions: Mapping[int, np.ndarray]) -> dict[str, float]:
-        rows, predicted = self._in_wilds_order("test", predictions)
+    def official_metrics(
+        self, predictions: Mapping[int, np.ndarray], role: Role = "test"
+    ) -> dict[str, float]:
+        rows, predicted = self._in_wilds_order(role, predictions)
         wilds = self._wilds
         with without_torch_scatter():
             scores, _ = wilds.eval(

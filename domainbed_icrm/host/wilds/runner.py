@@ -8,10 +8,15 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
+from torch import nn
+
 from domainbed_icrm.catalogue import registry
 from domainbed_icrm.catalogue.registry import PREFIX
 from domainbed_icrm.host.wilds.patch import added_dataset
 from domainbed_icrm.host.wilds.runner_hook import as_a_command
+from domainbed_icrm.torch_versions import HAS_SAFE_GLOBALS
+from domainbed_icrm.train.unpickling import numpy_scalars
 
 Run = Callable[[], None]
 _added: set[str] = set()
@@ -55,6 +60,8 @@ def add_defaults(module: ModuleType, run: Run) -> None:
 def add_algorithms(module: ModuleType, run: Run) -> None:
     run()
     original = module.initialize_algorithm
+    if HAS_SAFE_GLOBALS:  # A checkpoint holds its score, which on Amazon is NumPy's.
+        torch.serialization.add_safe_globals(numpy_scalars())
 
     @functools.wraps(original)
     def initialize_algorithm(
@@ -81,8 +88,6 @@ def add_models(module: ModuleType, run: Run) -> None:
     def initialize_model(config: Any, d_out: int, is_featurizer: bool = False) -> Any:
         if not _is_ours(config.model):
             return original(config, d_out, is_featurizer)
-        from torch import nn
-
         from domainbed_icrm.networks.backbone import build_backbone
 
         featurizer = build_backbone(tuple(config.icrm_example.shape), config.icrm_hparams)

@@ -39,14 +39,20 @@ PATCHES = {
 }
 
 
+def unrecognised(folder: Path) -> list[str]:
+    """The files of an `examples/` folder that are missing, or not as WILDS has them."""
+    return [
+        file
+        for file, mark in MARKS.items()
+        if not ((folder / file).is_file() and mark in (folder / file).read_bytes())
+    ]
+
+
 def attach() -> bool:
     """Called when `wilds` has been imported, which its scripts do before their own modules."""
     script = Path(sys.argv[0] if sys.argv else "")
     folder = script.resolve().parent
-    if script.is_file() and all(
-        (folder / file).is_file() and mark in (folder / file).read_bytes()
-        for file, mark in MARKS.items()
-    ):
+    if script.is_file() and not unrecognised(folder):
         sys.meta_path.insert(0, Finder(folder))
         return True
     return False

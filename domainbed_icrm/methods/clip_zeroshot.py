@@ -1,0 +1,87 @@
+"""Zero-shot CLIP (Radford et al. 2021): a cosine head, made from the classes' names."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from domainbed_icrm.catalogue.encoders import CLIP, encoder_of
+from domainbed_icrm.data.batch import Batch, Minibatches
+from domainbed_icrm.entries import AlgorithmEntry
+from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.methods.base import Losses, Method
+from domainbed_icrm.networks.clip import towers
+from domainbed_icrm.networks.layers import Shape
+from domainbed_icrm.settings import (
+    PRESETS,
+    TEXT,
+    Hparam,
+    Hparams,
+    JobSettings,
+    Rule,
+    Setting,
+    optional,
+)
+
+USUAL_CLIP = "timm/vit_base_patch32_clip_224.openai"
+USUAL_TEMPLATE = "a photo of a {}."
+
+
+def _are_texts(values: object) -> bool:
+    return isinstance(values, list) and bool(values) and all(map(TEXT.accepts, values))
+
+
+_TEMPLATES = Rule(
+    "a text with {} in the place of the class, or a list of such",
+    lambda v: _are_texts(own := v if isinstance(v, list) else [v]) and all("{}" in t for t in own),
+)
+
+
+class ZeroShotSettings(JobSettings):
+    clip_template = Setting[str | list[str]](USUAL_TEMPLATE, _TEMPLATES)
+    clip_class_names = Setting[list[str] | None](
+        None, optional(Rule("a list of texts", _are_texts))
+    )
+
+    @classmethod
+    def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
+        own = {"backbone": CLIP + USUAL_CLIP, "freeze_backbone": True, "steps": 1}
+        return super().specs(dataset, preset) | {k: Hparam(v, firm=True) for k, v in own.items()}
+
+    def check(self, algorithm: AlgorithmEntry) -> None:
+        if not self.hparams["freeze_backbone"]:
+            raise UserError(f"{algorithm.name}: zero-shot CLIP is frozen, and trains nothing.")
+
+
+class CLIP_ZeroShot(Method, stateless=True):
+    """Its inputs are the image tower's embeddings, which jobs compute once and cache."""
+
+    settings = ZeroShotSettings()
+    uses_context = trains = False
+
+    def __init__(
+        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.classifier = nn.Linear(input_shape[0], num_classes, bias=False)
+
+    def meet_data(self, class_names: Sequence[str], sample: Callable[[], Tensor]) -> None:
+        settings = self.settings
+        names = settings.clip_class_names or [name.replace("_", " ") for name in class_names]
+        if len(names) != len(class_names) or any(re.fullmatch(r"n\d{8}", name) for name in names):
+            raise UserError(
+                f"CLIP needs the classes in words. Set clip_class_names to {len(class_names):,} "
+                f"names, in the order of {listing(class_names)}."
+            )
+        template, name = settings.clip_template, str(encoder_of(self.hparams)).removeprefix(CLIP)
+        templates = [template] if isinstance(template, str) else template
+        self.classifier.weight.data.copy_(towers(name).class_weights(names, templates))
+
+    def update(self, minibatches: Minibatches | Batch, unlabeled: object = None) -> Losses:
+        return {}
+
+    def answer(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
+    ) -> Tensor:
+        return self.classifier(F.normalize(queries, dim=1)).expand(len(sizes), -1, -1)

@@ -227,7 +227,7 @@ def test_a_stream_draws_no_global_random_number_and_leaves_what_observing_would(
     ("name", "model", "words"),
     [
         ("T3A", nn.LayerNorm(2), "ends in a linear layer"),
-        ("LAME", nn.Sequential(nn.Linear(2, 2), nn.Softmax(1)), "output of a linear layer"),
+        ("LAME", nn.Sequential(nn.Linear(2, 2), nn.Tanh()), "output of a linear layer"),
         ("SAR", nn.Linear(2, 2), "LayerNorm"),
         ("EATA", nn.BatchNorm1d(2, track_running_stats=False), "track their statistics"),
     ],

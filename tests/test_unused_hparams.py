@@ -25,8 +25,9 @@ from tests.report.sweeps import means, record, text, write_job
 SCORED = ("context_sizes", "context_acc", "selection", "metrics")
 #: `wandb` starts a service, so it is tested in a process of its own.
 SPECS = {k: spec for k, spec in declarations.plugin_specs().items() if k != "wandb"}
-#: These act on copies, doubtful labels, stored jobs and tables, and are tested with those.
+#: These act on copies, doubtful labels, stored jobs, tables and a CLIP, and are tested with those.
 ELSEWHERE = ("drop_copies", "missing_labels", "task", "job_format", "select_last")
+ELSEWHERE += ("clip_template", "clip_class_names")
 SETTING = TINY | {"image_size": 16, "context_length": 3, "steps": 3, "checkpoint_freq": 2}
 SETTING |= {"context_sizes": [0, 3], "backbone": "small_convnet"}
 #: Values for the keys whose rule does not suggest one.
@@ -49,6 +50,7 @@ TEXTS = {
 #: What the keys that begin so need beside them, to have any effect on so small a job.
 BESIDE = {
     "examples_per_pass": {"freeze_bn": True},
+    "freeze_backbone": {"freeze_backbone": False},
     "mirror": {"data_augmentation": True},
     "env_transforms": {"env_augmentation": 1},
     "keep_optimizer": {"lr_schedule": "constant"},

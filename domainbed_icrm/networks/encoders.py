@@ -47,8 +47,8 @@ class OverFeatures(Backbone):
         """A few features are far larger than the rest, and would drown them."""
         if self.standardizes:
             std, mean = torch.std_mean(sample(), 0, correction=0)
-            self.mean.copy_(mean)
-            self.std.copy_(std.where(std > 1e-6 * std.max(), 1))
+            own = slice(len(mean))  # ARM_CML appends a map of the context.
+            self.mean[own], self.std[own] = mean, std.where(std > 1e-6 * std.max(), 1)
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():

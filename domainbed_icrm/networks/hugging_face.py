@@ -103,7 +103,9 @@ class VisionEncoder(Encoder):
         is_dense = "pooler.dense" in names
         is_untrained = any(key.startswith(("pooler.", "layernorm.")) for key in missing)
         self.is_pooled: Tensor
-        pooled = torch.tensor(version > 1 and not (is_dense or is_untrained))
+        pooled = torch.tensor(
+            int(version > 1 and not (is_dense or is_untrained))
+        )  # Fish subtracts it.
         self.register_buffer("is_pooled", pooled, version > 1)
         self.masks = version > 1 and model.config.model_type == "vit_mae"
         if self.masks:
@@ -122,7 +124,7 @@ class VisionEncoder(Encoder):
             plain = hidden[:, 0] if self.has_class_token else hidden.mean(1)
         if pooled is None or self.version == 1 or pooled.numel() != plain.numel():
             return plain
-        return torch.where(self.is_pooled, pooled.flatten(1), plain)
+        return torch.where(self.is_pooled > 0, pooled.flatten(1), plain)
 
 
 @torch.inference_mode(False)

@@ -51,7 +51,7 @@ def for_backbone(
     if are_pictures:
         dataset = _with_preprocessing(dataset, own_preprocessing(name, version))
     elif not isinstance(dataset[0], TextEnvironment) and Pixels not in map(type, dataset.readers):
-        resized = kept.get(Resized) or _resized(dataset, own_preprocessing(name, version), name)
+        resized = kept.get(Resized) or _resized(dataset, name, version)
         assert isinstance(resized, Resized)
         environments = [ReadEnvironment(env, resized) for env in dataset.datasets]
         dataset = _over(dataset, environments, resized, (3, resized.size, resized.size))
@@ -131,7 +131,7 @@ def _with_preprocessing(source: EnvironmentDataset, own: Preprocessing) -> Envir
     return dataset
 
 
-def _resized(dataset: EnvironmentDataset, own: Preprocessing, name: str) -> Resized:
+def _resized(dataset: EnvironmentDataset, name: str, version: int) -> Resized:
     shape, known = tuple(dataset.input_shape), dataset.preprocessing
     if len(shape) != 3 or shape[0] > 3:
         raise UserError(
@@ -152,6 +152,7 @@ def _resized(dataset: EnvironmentDataset, own: Preprocessing, name: str) -> Resi
                 f"from 0 to 255, not from {low:.3g} to {high:.3g}."
             )
         gain, offset = [1 / 255 if high > 1.01 else 1.0], [0.0]
+    own = own_preprocessing(name, version)
     return Resized(shape, gain, offset, own.size, own.mean, own.std, own.bgr)
 
 

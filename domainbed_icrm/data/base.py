@@ -37,6 +37,8 @@ class EnvironmentDataset:
     layout = ""
     #: True for a user's own data, as opposed to a published split.
     is_users = False
+    #: Why nothing may be trained on it, though it can be scored.
+    untrainable: str | None = None
     #: What the reader of a table must know about how the data was read.
     notes: Sequence[str] = ()
     #: For each environment: its examples' `row_keys`, where its inputs would not give them; and

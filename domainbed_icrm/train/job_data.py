@@ -186,6 +186,8 @@ def load_dataset(args: JobArgs, hparams: Hparams) -> EnvironmentDataset:
 def load_data(args: JobArgs, hparams: Hparams, readers: Sequence[Reader] | None = None) -> JobData:
     """`readers` are a trained model's. Without them, the training environments fit new ones."""
     dataset = load_dataset(args, hparams)
+    if dataset.untrainable:
+        raise UserError(dataset.untrainable)
     if dataset.is_users and not args.given_data:
         leaks.check_trainable(dataset, args.data_dir)
     data = divide(for_backbone(dataset, hparams, readers), args, hparams)

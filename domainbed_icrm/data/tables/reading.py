@@ -116,16 +116,18 @@ def _table(given: Given, groups: Groups, options: Hparams, rows: np.ndarray) -> 
     else:
         frame = features
     table = Cells.of(features, {*declared, *cells.of_categories(features)}, source)
-    missing, left_out = {}, {}
+    missing, left_out, untrainable = {}, {}, None
     if version > 1:
         missing = _mark_missing(table, options.get("missing_values"))
         domains = [own for *_, own in groups.members]
         left_out = leaking_columns(table, groups.labels, domains, {*listed, *declared}, source)
+        if len(left_out) == len(table.names):  # A model of one's own may still be scored on them.
+            name, reason = next(iter(left_out.items()))
+            untrainable = f"{source} has no feature: {name!r} {reason}. To use it, {KEEP}."
+            left_out = {}
         for name, reason in left_out.items():
             notices.caveat(f"The column {name!r} {reason}, so it is left out. To keep it, {KEEP}.")
-        if not (table := table.without(left_out)).names:
-            name, reason = next(iter(left_out.items()))
-            raise UserError(f"{source} has no feature: {name!r} {reason}. To use it, {KEEP}.")
+        table = table.without(left_out)
         if groups.may_be_scores and names.are_many_numbers(groups.classes):
             names.check_classes(given.source, groups.classes, _has_trend(table, groups))
     standardize = version == 1 or options["standardize"]
@@ -141,7 +143,9 @@ def _table(given: Given, groups: Groups, options: Hparams, rows: np.ndarray) -> 
         contents = [table.values.shape, np.nan_to_num(table.values, nan=np.inf).astype("<f4")]
     else:
         contents = list(_contents(table, columns, version))
-    return TableRows(groups, frame, offered, source, reader, table, contents)
+    dataset = TableRows(groups, frame, offered, source, reader, table, contents)
+    dataset.untrainable = untrainable
+    return dataset
 
 
 def named_columns(

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from domainbed_icrm import Domains, UserError
 from tests.noise import accuracy, fit, is_chance, noise, of_csv, of_frame, train_on_csv
@@ -109,3 +110,11 @@ def test_real_tables_lose_no_column_and_no_row(real_data):
             assert (data.sample.input_shape, data.sample.notes) == (file["x"].shape[1:], []), path
     heart = Domains.from_frame(*(pd.read_csv(real_data / "heart.csv.gz"), "label", "domain"))
     assert not heart.sample.notes
+
+
+def test_columns_that_all_repeat_the_label_train_nothing_but_may_be_scored():
+    y = np.arange(120) % 3
+    data = Domains.from_arrays(np.eye(3)[y], y, np.arange(120) // 60, test=1)
+    assert accuracy(torch.nn.Identity(), data) == 100
+    with pytest.raises(UserError, match="has no feature: '0' repeats the label"):
+        fit(data)

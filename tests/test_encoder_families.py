@@ -222,7 +222,8 @@ def test_texts_pass_in_parts_with_the_same_features_and_gradients(tmp_path):
         )
     assert max(passes) <= 40
     torch.testing.assert_close(*found)
-    assert encoder.model.config._attn_implementation != "eager"
+    usual = T.AutoModel.from_pretrained(tmp_path).config._attn_implementation
+    assert encoder.model.config._attn_implementation == usual
 
 
 def test_frozen_features_are_standardised_by_the_training_domains(tmp_path):

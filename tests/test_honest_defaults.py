@@ -97,6 +97,7 @@ def test_freeze_backbone_freezes_every_methods(name, tmp_path, request):
         request.getfixturevalue("host")
     write_pictures(tmp_path / "data", domains="abc")
     frozen = {"backbone": "resnet18", "weights": "none", "freeze_backbone": True}
+    frozen["context_sizes"] = [0]
     flags = ("--save_model_every_checkpoint",)
     train_on(tmp_path / "data", tmp_path / "job", name, *flags, weight_decay=0.1, **frozen).ok()
     first, last = (torch.load(tmp_path / f"job/model_step{n}.pkl")["model_dict"] for n in (0, 2))

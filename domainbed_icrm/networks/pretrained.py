@@ -68,7 +68,7 @@ def _pretrained(name: str, input_shape: Shape, weights: str) -> tuple[nn.Module,
     if weights != "pretrained":
         if not (path := Path(weights).expanduser()).is_file():
             raise UserError(f'weights must be "pretrained", "none" or a file; {path} is no file.')
-        source = {"file": str(path)}
+        source = {"file": str(path), "custom_load": path.suffix == ".npz"}
     elif repository := on_the_hub(name):
         file = cached(repository, "model.safetensors", "open_clip_model.safetensors")
         source = {"file": str(file), "custom_load": False} if file else {"hf_hub_id": repository}

@@ -48,7 +48,10 @@ class Classifier(nn.Module):
         #: In a function, since a transform may be a module, which is no part of the model.
         self.transform = cache(lambda: transform or transform_of(self.module))
         if isinstance(model, nn.Module):
-            self.module = plain_copy(unwrapped(model)) if to_adapt else unwrapped(model)
+            model = unwrapped(model)
+            # An older torch would compile our hooks into such a part, and miss them afterwards.
+            has_wrapped_parts = any(unwrapped(part) is not part for part in model.modules())
+            self.module = plain_copy(model) if to_adapt or has_wrapped_parts else model
         elif hasattr(model, "fit") and hasattr(model, "predict"):
             self.module = Estimator(model)
         else:

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from domainbed_icrm.methods.blockwise import Blockwise
 from domainbed_icrm.methods.predictor import BatchFormSettings
 from domainbed_icrm.networks.layers import Shape
+from domainbed_icrm.own_model.unwrapping import without_optimizers
 from domainbed_icrm.settings import BOOLEAN, Hparams, JobSettings, Setting, optional
 
 
@@ -77,7 +77,5 @@ class Adapter:
 
 @torch.inference_mode(False)  # A tensor that is made in that mode can have no gradient.
 def working_copy(model: nn.Module) -> nn.Module:
-    """In eval mode. An optimizer's state is twice the size of the weights, and of no use here."""
-    held = (value for module in model.modules() for value in vars(module).values())
-    network = copy.deepcopy(model, {id(v): None for v in held if isinstance(v, Optimizer)})
-    return network.eval().requires_grad_(False)
+    """In eval mode."""
+    return copy.deepcopy(model, without_optimizers(model)).eval().requires_grad_(False)

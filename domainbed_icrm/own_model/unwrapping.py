@@ -18,13 +18,19 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
 
 
+def without_optimizers(model: nn.Module) -> dict[int, Any]:
+    """A memo for `deepcopy`. An optimizer's state is twice the size of the weights."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    return {id(value): None for value in held if isinstance(value, Optimizer)}
+
+
 @torch.inference_mode(False)
 def plain_copy(model: nn.Module) -> nn.Module:
     """Uncompiled, and in float32 or better: half precision rounds an adapter's steps away.
 
     It shares the weights that need no conversion.
     """
-    kept: dict[int, Any] = {}
+    kept = without_optimizers(model)
     for tensor in chain(model.parameters(), model.buffers()):
         kept[id(tensor)] = tensor
         if tensor.dtype in (torch.float16, torch.bfloat16):
@@ -32,8 +38,6 @@ def plain_copy(model: nn.Module) -> nn.Module:
             kept[id(tensor)] = (
                 nn.Parameter(precise) if isinstance(tensor, nn.Parameter) else precise
             )
-    for module in model.modules():
-        kept |= {id(v): None for v in vars(module).values() if isinstance(v, Optimizer)}
     plain = copy.deepcopy(model, kept)
     for module in list(plain.modules()):
         # Such a function would go on calling the original's layers.

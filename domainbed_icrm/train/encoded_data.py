@@ -39,7 +39,7 @@ def for_backbone(
     """`stored` are a trained model's readers, which then serve in place of new ones."""
     dataset = dataset if stored is None else _as_in_training(dataset.read_as(stored), stored)
     kept = {type(reader): reader for reader in stored or ()}
-    are_pictures = all(isinstance(e, PictureEnvironment) and e.plain for e in dataset.datasets)
+    are_pictures = _has_plain_pictures(dataset)
     version = hparams.get("job_format", JOB_FORMAT)
     if not (name := encoder_of(hparams)):
         name = timm_of(hparams) if version > 1 and hparams.get("weights") != "none" else None
@@ -70,12 +70,16 @@ def for_backbone(
     return _over(dataset, frozen_environments, frozen, (frozen.width,))
 
 
+def _has_plain_pictures(dataset: EnvironmentDataset) -> bool:
+    return all(isinstance(env, PictureEnvironment) and env.plain for env in dataset.datasets)
+
+
 def _as_in_training(dataset: EnvironmentDataset, stored: Sequence[Reader]) -> EnvironmentDataset:
     """Data without a reader of its own, such as pictures, for a model of other data."""
     if dataset.readers or not stored:
         return dataset
     first, own = stored[0], dataset.preprocessing
-    are_pictures = all(isinstance(e, PictureEnvironment) and e.plain for e in dataset.datasets)
+    are_pictures = _has_plain_pictures(dataset)
     if isinstance(first, Pixels) and are_pictures and own != first.preprocessing:
         return _with_preprocessing(dataset, first.preprocessing)
     if isinstance(first, Pixels | Resized | Frozen | Tokens):

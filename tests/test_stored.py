@@ -12,8 +12,10 @@ import torch
 import domainbed_icrm as icrm
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.jobs.launchers.slurm_queue import Submitted
 from domainbed_icrm.train.job_data import reload_data
-from tests.helpers import ROOT, cli, records
+from tests.encoders import reviews
+from tests.helpers import ROOT, cli, records, train
 
 STORED = ROOT / "tests" / "stored"
 VERSIONS = sorted(STORED.glob("v*"))
@@ -134,3 +136,28 @@ def test_a_model_of_format_1_knows_its_data_under_other_roles(own_data):
     data = icrm.Domains.from_arrays(file["x"], file["y"], file["domain"], test="2")
     with pytest.raises(icrm.UserError, match="trained or chosen on 2"):
         icrm.evaluate(icrm.load("arrays.safetensors"), data)
+
+
+@pytest.mark.parametrize("encoder", ["bert", "vit"])
+@pytest.mark.parametrize("use", ["frozen", "tuned"])
+def test_a_model_of_format_1_on_an_encoder_gives_its_logits(encoder, use, monkeypatch):
+    monkeypatch.chdir(STORED / "encoders_v1")
+    pixels = np.arange(4 * 3 * 16 * 16).reshape(4, 3, 16, 16) * 7919 % 251 / 250
+    x, name = reviews(48)[0][:4] if encoder == "bert" else pixels, f"{encoder}-{use}.safetensors"
+    expected = torch.tensor(json.loads(Path("logits.json").read_text())[name])
+    torch.testing.assert_close(icrm.load(name).predict(x), expected)
+
+
+def test_a_stored_end_point_continues_as_the_longer_job_did(tmp_path):
+    stored, flags = (
+        shutil.copytree(STORED / "ended_v1", tmp_path / "copy"),
+        ["--checkpoint_freq", 2],
+    )
+    flags += ["--continue_from", stored / "short"]
+    train(tmp_path / "new", "ERM", "GaussianShift", *flags, steps=5, lr_schedule="constant").ok()
+    found, expected = ([r["loss"] for r in records(f)] for f in (tmp_path / "new", stored / "long"))
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_slurms_stored_ids_are_read():
+    assert Submitted(STORED / "ended_v1" / "slurm_logs").ids == {"short": "17_0", "long": "17_1"}

@@ -359,3 +359,15 @@ def test_scikit_learns_classifiers_score_as_they_do_themselves():
         table = icrm.evaluate(estimator, data, [0], metrics="accuracy")
         assert table.value.item() == pytest.approx(expected)
         assert expected > 50
+
+
+def test_a_few_labels_that_count_up_are_not_taken_for_the_first_of_many_outputs():
+    y = torch.arange(60) % 7
+    data = Domains.from_arrays(
+        nn.functional.one_hot(y, 100)[..., None], y, y * 0, channels_last=False
+    )
+    model = nn.Flatten()
+    with pytest.raises(UserError, match=r"100 outputs.*range\(100\)"):
+        icrm.evaluate(model, data, [0], metrics="accuracy")
+    table = icrm.evaluate(model, data, [0], metrics="accuracy", class_names=range(100))
+    assert list(table.value) == [100]

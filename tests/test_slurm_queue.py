@@ -71,3 +71,11 @@ def test_a_damaged_list_of_submitted_jobs_is_refused(slurm, tmp_path):
     slurm()
     (tmp_path / "out/slurm_logs/submitted.json").write_text("{")
     sweep(tmp_path / "out", "--command_launcher", "slurm").refused("submitted.json", "Delete it")
+
+
+def test_no_file_of_a_submission_holds_a_token(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    assert slurm()
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {".pkl", ".sh"} <= {path.suffix for path in files}
+    assert not [path for path in files if b"hf_made_up" in path.read_bytes()]

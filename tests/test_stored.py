@@ -138,13 +138,16 @@ def test_a_model_of_format_1_knows_its_data_under_other_roles(own_data):
         icrm.evaluate(icrm.load("arrays.safetensors"), data)
 
 
-@pytest.mark.parametrize("encoder", ["bert", "vit"])
+@pytest.mark.parametrize(
+    ("encoder", "library"), [("bert", ""), ("vit", ""), ("vit", "-transformers4")]
+)
 @pytest.mark.parametrize("use", ["frozen", "tuned"])
-def test_a_model_of_format_1_on_an_encoder_gives_its_logits(encoder, use, monkeypatch):
+def test_a_model_of_format_1_on_an_encoder_gives_its_logits(encoder, library, use, monkeypatch):
     monkeypatch.chdir(STORED / "encoders_v1")
     pixels = np.arange(4 * 3 * 16 * 16).reshape(4, 3, 16, 16) * 7919 % 251 / 250
-    x, name = reviews(48)[0][:4] if encoder == "bert" else pixels, f"{encoder}-{use}.safetensors"
-    expected = torch.tensor(json.loads(Path("logits.json").read_text())[name])
+    x = reviews(48)[0][:4] if encoder == "bert" else pixels
+    name = f"{encoder}-{use}{library}.safetensors"
+    expected = torch.tensor(json.loads(Path(f"logits{library}.json").read_text())[name])
     torch.testing.assert_close(icrm.load(name).predict(x), expected)
 
 

@@ -34,6 +34,12 @@ def output_names(labels: Sequence[str], width: int, names: Sequence[str] | None)
         if not are_numbers or any(name.lstrip("-").isdigit() for name in names):
             return found
     if are_numbers and max(map(int, labels)) < width:
+        if max(map(int, labels)) <= len(labels) < width / 10:
+            raise UserError(
+                f"The model has {width:,} outputs, and the labels ({listing(labels)}) may be its "
+                f"first ones, or may number a few of its classes anew. For the first, pass "
+                f"class_names=range({width}). For the second: {_NAME_THEM}"
+            )
         if 2 * len(labels) < width:
             notices.caveat(
                 f"The model has {width:,} outputs and the data {len(labels):,} classes. The label "

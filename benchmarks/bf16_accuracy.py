@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 import domainbed_icrm as icrm
+from domainbed_icrm.core.devices import autocast
 from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.train.devices import autocast
-from domainbed_icrm.train.job_data import reload_data
+from domainbed_icrm.jobs.rescoring import reload_data
 
 if __name__ == "__main__":
     model = icrm.load(sys.argv[1])
@@ -24,5 +24,5 @@ if __name__ == "__main__":
         with autocast(precision, torch.device("cpu")):
             scores = [evaluator.score(split, sizes) for split in splits]
         predictions.append(np.concatenate([score.predictions for score in scores], 1))
-        print(precision, sizes, (100 * np.mean([score.accuracy for score in scores], 0)).round(2))
+        print(precision, sizes, (100 * np.mean([score.values for score in scores], 0)).round(2))
     print(f"{np.mean(predictions[0] != predictions[1]):.2%} of predictions differ")

@@ -19,7 +19,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from domainbed_icrm import default_hparams, records
+from domainbed_icrm import default_hparams
+from domainbed_icrm.core import records
 from domainbed_icrm.jobs.folder import JobFolder
 
 SIZES = [0, 25, 50, 75, 100]

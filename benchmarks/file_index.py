@@ -26,7 +26,7 @@ WARM_LIMIT_SECONDS = 10
 def write_images(folder: Path, count: int) -> None:
     from PIL import Image
 
-    from domainbed_icrm.data.scan import SETTLING_NS
+    from domainbed_icrm.data.folders import SETTLING_NS
 
     picture = io.BytesIO()
     Image.radial_gradient("L").resize((32, 32)).save(picture, "JPEG")

@@ -14,13 +14,12 @@ import torch
 from timing import in_new_process, median_seconds, peak_megabytes
 
 import domainbed_icrm as icrm
-from domainbed_icrm.data.environment import ArrayEnvironment
+from domainbed_icrm.core.process import keep_freed_memory
+from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.data.preprocessing import greyscale
-from domainbed_icrm.data.splits import Split
 from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.methods.base import adam
-from domainbed_icrm.train.job_args import JobArgs
-from domainbed_icrm.train.process import keep_freed_memory
 from domainbed_icrm.train.training import Training
 
 SIZES = [0, 25, 50, 75, 100]
@@ -48,7 +47,9 @@ def evaluate(n_envs: int, n_queries: int) -> dict[str, float]:
 
 def step_seconds(fused: bool = True, **hparams: object) -> float:
     chosen = json.dumps({"preset": "quick", "envs_per_step": 0, **hparams})
-    training = Training(JobArgs(None, "RotatedDigits", "ICRM", hparams=chosen), torch.device("cpu"))
+    training = Training(
+        JobArgs(None, "RotatedDigits", "ICRM", hparams=chosen).experiment(), torch.device("cpu")
+    )
     if not fused:
         training.algorithm.optimizer = adam(training.algorithm.network, training.hparams)
     steps = itertools.count()  # A feed loads several steps at once.

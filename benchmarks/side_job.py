@@ -1,19 +1,40 @@
-"""One measurement for whole_jobs.py. It uses only what version 0.1 has too."""
+"""One measurement for whole_jobs.py. It runs on any release, so it builds jobs by the command."""
 
 import json
 import sys
 import tempfile
 import time
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
-from domainbed_icrm.run.job_args import JobArgs
-from domainbed_icrm.run.process import keep_freed_memory
-from domainbed_icrm.run.training import Training
 from timing import median_seconds
 
+import domainbed_icrm
 from domainbed_icrm.cli.main import main
+
+HOME = "run" if domainbed_icrm.__version__ < "0.2" else "train"
+Training = import_module(f"domainbed_icrm.{HOME}.training").Training
+
+
+class Built(BaseException):
+    """Ends a job at its first step, and carries its `Training`."""
+
+
+def built(device: str, data_dir: str, dataset: str, algorithm: str, *flags: str) -> Any:
+    def stop(training: Any, number: int) -> None:
+        raise Built(training)
+
+    step, Training.step = Training.step, stop
+    flags += ("--dataset", dataset, "--data_dir", data_dir, "--algorithm", algorithm)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            sys.exit(main(["train", *flags, "--device", device, "--output_dir", folder]))
+    except Built as stopped:
+        return stopped.args[0]
+    finally:
+        Training.step = step
 
 
 def now(device: str) -> float:
@@ -27,7 +48,7 @@ def job(device: str, data_dir: str, algorithm: str, hparams: str, period: str) -
     count, step = int(period), Training.step
     began, ended = [], []
 
-    def timed(training: Training, number: int) -> Any:
+    def timed(training: Any, number: int) -> Any:
         if number % count == 1:
             began.append(now(device))
         losses = step(training, number)
@@ -51,9 +72,8 @@ def pictures(
     device: str, data_dir: str, hparams: str, workers: str, count: str
 ) -> dict[str, float]:
     """Seconds for a step from files that have been read before, and for one with no loading."""
-    keep_freed_memory()
-    args = JobArgs(data_dir, "ImageDomains", "ERM", hparams=hparams)
-    training = Training(args, torch.device(device), None, int(workers))
+    flags = ("--hparams", hparams, "--workers", workers)
+    training = built(device, data_dir, "ImageDomains", "ERM", *flags)
     size, shape = training.hparams["batch_size"], training.data.dataset.input_shape
     x = torch.rand(size, *shape, device=device)
     fixed = [(x, x.new_zeros(size, dtype=torch.int64))] * len(training.data.indices("train"))
@@ -76,7 +96,7 @@ def arithmetic(device: str, data_dir: str) -> dict[str, float]:
     """The operations of a default ICRM step, and how many a matrix product does in a second."""
     from torch.utils.flop_counter import FlopCounterMode
 
-    training = Training(JobArgs(data_dir, "FEMNIST", "ICRM"), torch.device(device))
+    training = built(device, data_dir, "FEMNIST", "ICRM")
     with FlopCounterMode(display=False) as counter:
         training.step(0)
     found = {"step": counter.get_total_flops()}

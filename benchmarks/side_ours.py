@@ -12,12 +12,11 @@ import torch
 from timing import median_seconds
 from torch.utils.flop_counter import FlopCounterMode
 
-from domainbed_icrm.data.environment import ArrayEnvironment
-from domainbed_icrm.data.splits import Split
+from domainbed_icrm.core.devices import autocast, has_fast_bf16
+from domainbed_icrm.core.process import keep_freed_memory
+from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.train.devices import autocast, has_fast_bf16
-from domainbed_icrm.train.job_args import JobArgs
-from domainbed_icrm.train.process import keep_freed_memory
+from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.train.training import Training
 
 CPU = torch.device("cpu")
@@ -31,7 +30,7 @@ RENAMED = {
 
 def training_of(data_dir: str, preset: str, algorithm: str = "ICRM") -> Training:
     hparams = json.dumps({"preset": preset})
-    return Training(JobArgs(data_dir, "FEMNIST", algorithm, hparams=hparams), CPU)
+    return Training(JobArgs(data_dir, "FEMNIST", algorithm, hparams=hparams).experiment(), CPU)
 
 
 def loading_share(training: Training) -> float:
@@ -100,7 +99,7 @@ def time_work(data_dir: str, folder: str) -> dict[str, Any]:
         result[precision] = {"training": step / len(x), "evaluation": scoring / 400}
 
     result["gflop"] = gflop_per_image(model, batches[0])
-    with mock.patch("domainbed_icrm.networks.same_conv.WIDE", 10**9):
+    with mock.patch("domainbed_icrm.networks.small.WIDE", 10**9):
         result["direct_gflop"] = gflop_per_image(model, batches[0])
     square = torch.randn(2048, 2048)
     result["peak_gflops"] = 2 * 2048**3 / 1e9 / median_seconds(lambda: square @ square, 5)

@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from timing import in_new_process, peak_megabytes
 
-from domainbed_icrm.train.job_args import JobArgs
+from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.train.training import Training
 
 
@@ -31,8 +31,8 @@ def table(n_rows: int) -> pd.DataFrame:
 def first_step(path: str) -> dict[str, float]:
     before, started = peak_megabytes(), time.perf_counter()
     args = JobArgs(path, "TableDomains", "ICRM", hparams='{"preset": "quick"}')
-    training = Training(args, torch.device("cpu"))
-    assert training.source.overlap  # A job compares its splits before it starts.
+    training = Training(args.experiment(), torch.device("cpu"))
+    assert training.original.overlap  # A job compares its splits before it starts.
     training.step(0)
     return {"seconds": time.perf_counter() - started, "megabytes": peak_megabytes() - before}
 

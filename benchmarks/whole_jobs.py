@@ -1,8 +1,9 @@
-"""Whole jobs of version 0.1 and of today's code, side by side, on one GPU or on the CPU.
+"""Whole jobs of an earlier commit and of today's code, side by side, on one GPU or on the CPU.
 
     python benchmarks/whole_jobs.py --data_dir DATA [--earlier COMMIT_OR_WHEEL]
 
-DATA holds FEMNIST. A commit is built into a wheel, which needs git and hatchling.
+DATA holds FEMNIST. A commit is built into a wheel, which needs git and hatchling. The targets for
+a GPU are set against the default commit.
 """
 
 import argparse

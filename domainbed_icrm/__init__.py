@@ -8,9 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from domainbed_icrm import moved
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.version import __version__
+from domainbed_icrm.notices import Caveat, IcrmWarning
 
 if TYPE_CHECKING:
     from domainbed_icrm.api import adapt, evaluate, fit, load, results, save, zero_shot
@@ -20,8 +19,11 @@ else:
     importlib.import_module("domainbed_icrm.adapt")
     del globals()["adapt"]
 
+__version__ = "0.3.0"
 __all__ = [
+    "Caveat",
     "Domains",
+    "IcrmWarning",
     "UserError",
     "__version__",
     "adapt",
@@ -37,8 +39,6 @@ __all__ = [
     "zero_shot",
 ]
 
-moved.install()
-
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
@@ -52,27 +52,27 @@ def __dir__() -> list[str]:
 
 def default_hparams(algorithm: str, dataset: str, **chosen: Any) -> dict[str, Any]:
     """The default hyperparameters; keywords, such as `preset="quick"`, act as `--hparams` does."""
-    from domainbed_icrm.catalogue.hparams import resolve
+    from domainbed_icrm.core.hparams import resolve
 
     return resolve(algorithm, dataset, chosen)
 
 
 def random_hparams(algorithm: str, dataset: str, seed: int, **chosen: Any) -> dict[str, Any]:
     """One draw of the random search."""
-    from domainbed_icrm.catalogue.hparams import resolve
+    from domainbed_icrm.core.hparams import resolve
 
     return resolve(algorithm, dataset, chosen, seed)
 
 
 def get_algorithm_class(name: str) -> Any:
     """A class built as `cls(input_shape, num_classes, num_domains, hparams)`."""
-    from domainbed_icrm.catalogue import registry
+    from domainbed_icrm.core import registry
 
     return registry.algorithm(name).load()
 
 
 def get_dataset_class(name: str) -> Any:
     """A class built as `cls(data_dir, test_envs, hparams)`."""
-    from domainbed_icrm.catalogue import registry
+    from domainbed_icrm.core import registry
 
     return registry.dataset(name).load()

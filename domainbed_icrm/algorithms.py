@@ -12,13 +12,14 @@ FLAGSHIP = "ICRM"
 
 
 def _method(name: str, summary: str, distributed: bool = True, **more: Any) -> AlgorithmEntry:
-    target = f"domainbed_icrm.methods.{name.lower()}:{name}"
+    target = f"domainbed_icrm.methods.{more.pop('module', name.lower())}:{name}"
     more |= {"has_settings": True, "any_envs": True, "distributed": distributed}
     return AlgorithmEntry(name, target, summary, **more)
 
 
 @hookimpl
 def domainbed_algorithms() -> list[AlgorithmEntry]:
+    penalised: Any = {"module": "penalised", "distributed": False, "stand_in": True}
     return [
         _method("ICRM", "a GPT-2 that predicts from unlabeled context", attends=True),
         _method(
@@ -39,8 +40,8 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
             not_wrappable="it trains nothing",
         ),
         _method("ERM", "empirical risk minimisation", stand_in=True),
-        _method("IRM", "invariant risk minimisation", distributed=False, stand_in=True),
-        _method("VREx", "variance risk extrapolation", distributed=False, stand_in=True),
+        _method("IRM", "invariant risk minimisation", **penalised),
+        _method("VREx", "variance risk extrapolation", **penalised),
     ]
 
 

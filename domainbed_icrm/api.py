@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from os import PathLike
@@ -13,48 +13,40 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from domainbed_icrm import notices
+from domainbed_icrm import eval_context, notices
 from domainbed_icrm.adapt.adaptation import Adaptation
-from domainbed_icrm.catalogue import hparams as hyperparameters
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.domains import Domains
+from domainbed_icrm.adapt.base import Adapter
+from domainbed_icrm.core import registry
+from domainbed_icrm.core.backbones import OwnBackbone
+from domainbed_icrm.core.devices import Resources, choose_device
+from domainbed_icrm.core.hparams import parse
+from domainbed_icrm.core.hub import Transform
+from domainbed_icrm.core.own_model import OwnPredictor
+from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.core.task import Task
+from domainbed_icrm.domains import Domains, Holdout
+from domainbed_icrm.entries import AlgorithmEntry, MetricEntry
 from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.evaluation.scenario import parse_scenario
+from domainbed_icrm.eval_context import Evaluation, is_usual, open_evaluator
+from domainbed_icrm.evaluation.inputs import is_its_own, predictor_and_data, without_seen
+from domainbed_icrm.evaluation.scenario import Scenario, as_scenario
+from domainbed_icrm.evaluation.scores import Metric
+from domainbed_icrm.evaluation.search import Grid, check_searched, choose_settings
+from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.job import train_in_folder
-from domainbed_icrm.jobs.models import check_checkpoint_name, load_model
-from domainbed_icrm.jobs.rescoring import evaluator_for, is_usual
+from domainbed_icrm.jobs.rescoring import check_checkpoint_name, load_model
+from domainbed_icrm.methods.base import Method, steps_by_its_loss
 from domainbed_icrm.methods.clip_zeroshot import USUAL_TEMPLATE
-from domainbed_icrm.methods.state import leaving_no_trace
-from domainbed_icrm.own_model.classifier import Classifier, OwnMethod
-from domainbed_icrm.own_model.pictures import Transform
-from domainbed_icrm.report.select.results import load_results
-from domainbed_icrm.report.tables import formats
-from domainbed_icrm.scored import for_own_model, for_scoring, is_its_own, without_seen
-from domainbed_icrm.settings import CONTEXT_SIZES, JobSettings
-from domainbed_icrm.train import introduction, model_file
-from domainbed_icrm.train.devices import Resources, choose_device
-from domainbed_icrm.train.distributed import Group
-from domainbed_icrm.train.job_args import JobArgs
-from domainbed_icrm.train.loop import Loop
-from domainbed_icrm.train.memory_store import MemoryStore
-from domainbed_icrm.train.recording import (
-    history_line,
-    pooled_over_tests,
-    score_tests,
-    warn_if_in_vain,
-    with_unshared,
-)
-from domainbed_icrm.train.trained_model import TrainedModel
+from domainbed_icrm.model import TrainedModel, zero_shot_model
+from domainbed_icrm.settings import BELOW_ONE, Hparam, JobSettings
+from domainbed_icrm.storage import model_file
+from domainbed_icrm.train.experiment import Experiment
+from domainbed_icrm.train.loop import train_in_memory
+from domainbed_icrm.train.recording import history_line, warn_if_idle
+from domainbed_icrm.train.trackers import TrackerSettings
+from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
-from domainbed_icrm.train.validation import (
-    Grid,
-    check_searched,
-    grid_of,
-    searched,
-    searched_by_default,
-)
-from domainbed_icrm.train.zero_shot import zero_shot_model
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -65,13 +57,13 @@ ALL = "(all)"
 
 
 def fit(
-    algorithm: str,
+    algorithm: str | type,
     data: Domains,
     *,
     seed: int = 0,
     trial_seed: int = 0,
     hparams_seed: int = 0,
-    holdout_fraction: float = JobArgs.holdout_fraction,
+    holdout_fraction: float = Holdout.fraction,
     checkpoint: str = "selected",
     device: str | torch.device = "auto",
     workers: int | None = None,
@@ -81,39 +73,78 @@ def fit(
 ) -> TrainedModel:
     """Train, and give the checkpoint that was best on validation data, or the "last".
 
-    Other keywords are hyperparameters. It writes nothing unless given `output_dir`, which is then
-    a job's folder: the same call resumes it, and `results` reads it.
+    `algorithm` is a name or a class. Other keywords are hyperparameters, and `backbone` may be a
+    torch module. It writes nothing unless given `output_dir`, which is then a job's folder: the
+    same call resumes it, and `results` reads it.
     """
     check_checkpoint_name(checkpoint)
     resources = Resources(str(device), progress=progress, **_plain({"workers": workers}))
+    given: dict[str, Any] = {} if isinstance(algorithm, str) else {"algorithm": algorithm}
     with _leaving_the_process_alone(resources.device) as place, torch.enable_grad():
-        numbers = {"seed": seed, "trial_seed": trial_seed, "hparams_seed": hparams_seed}
-        began = JobFolder(Path(output_dir).expanduser()).last_record() if output_dir else {}
+        if not isinstance(backbone := hparams.get("backbone", ""), str | PathLike):
+            given["backbone"], hparams["backbone"] = backbone, OwnBackbone.of(backbone)
+        source = _trainable(data).source
+        folder = None if output_dir is None else Path(output_dir).expanduser()
+        began = JobFolder(folder).last_record() if folder else {}
         if began and began.get("hparams", {}).get("job_format", 1) == 1:
-            data = _domains(data).as_in_format_1()
-        args = _domains(data).job(algorithm, _plain(hparams), **_plain(numbers))
-        args = replace(args, holdout_fraction=holdout_fraction).checked()
-        if output_dir is not None:
+            source = source.in_format_1()
+        numbers = _seeds(seed=seed, trial_seed=trial_seed, hparams_seed=hparams_seed)
+        numbers |= _plain({"holdout_fraction": holdout_fraction})
+        Hparam(0, rule=BELOW_ONE).check("holdout_fraction", numbers["holdout_fraction"])
+        experiment = Experiment(
+            _method(algorithm), source, source.options | _plain(hparams), **numbers
+        )
+        if folder:
             data.check_has_tests()
-            folder = Path(output_dir).expanduser()
-            train_in_folder(replace(args, output_dir=str(folder)), resources)
-            return load(folder, checkpoint, str(place))
-        for tracker in filter(hparams.get, ("tensorboard", "wandb")):
+            job = JobArgs.from_mapping(experiment.described() | {"output_dir": str(folder)})
+            train_in_folder(replace(experiment, command=job.to_dict()), resources)
+            return load(folder, checkpoint, str(place), **given)
+        for tracker in filter(hparams.get, TrackerSettings.specs()):
             raise UserError(f"{tracker} writes into a job's folder: give output_dir.")
-        training = Training(args, place, Group(alone=True), resources.workers_for(place))
-        introduction.warn(training)
-        store = MemoryStore()
-        Loop(training, store).run(progress)
-        history = [history_line(record) for record in store.records]
-        return TrainedModel(store.models[checkpoint] | {"history": history}).to(place)
+        training = Training(experiment, place, Group(alone=True), resources.workers_for(place))
+        return TrainedModel(train_in_memory(training, checkpoint, progress), **given).to(place)
+
+
+def _method(algorithm: Any) -> AlgorithmEntry:
+    if isinstance(algorithm, str):
+        return registry.algorithm(algorithm)
+    if not (isinstance(algorithm, type) and issubclass(algorithm, torch.nn.Module)):
+        raise UserError(
+            f"algorithm must be a name or a class, such as a subclass of Method, not {algorithm!r}."
+        )
+    # A Method has these two by inheritance, but they are only placeholders.
+    needed = ("update", "predict")
+    if issubclass(algorithm, Method):
+        needed = ("loss" if steps_by_its_loss(algorithm) else "update", "answer")
+    for name in needed:
+        if getattr(algorithm, name, None) in (None, Method.loss, Method.answer):
+            raise UserError(f"{algorithm.__name__} must define `{name}`.")
+    return registry.algorithm_of_class(algorithm)
+
+
+def _trainable(given: object) -> Domains:
+    if "train" not in (data := _domains(given)).roles:
+        raise UserError("data has no training domain: its split, or test and val, take them all.")
+    data.task.check_trainable()
+    if not data.dataset.fixed_split and not data.source.test_envs:
+        first = data.dataset.ENVIRONMENTS[0]
+        notices.warn(f"The test domain is the first, {first!r}; test= names another.")
+    return data
+
+
+def _seeds(**given: Any) -> dict[str, Any]:
+    for name, seed in (seeds := _plain(given)).items():
+        if type(seed) is not int or not 0 <= seed < 2**32:
+            raise UserError(f"{name} must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
+    return seeds
 
 
 def evaluate(
     model: Any,
     data: Domains,
     context_sizes: Sequence[int] | None = None,
-    scenario: str | None = None,
-    metrics: Sequence[str] | str | None = None,
+    scenario: str | Scenario | type[Scenario] | None = None,
+    metrics: str | Metric | Sequence[str | Metric] | Mapping[str, Metric] | None = None,
     *,
     search: bool | dict[str, Sequence[Any]] | None = None,
     seen: str = "refuse",
@@ -126,105 +157,120 @@ def evaluate(
     """Score the test domains: the columns environment, scenario, context, metric and value.
 
     By default with the model's own sizes and trial, the data's usual scenario, and every metric.
-    Fractions, such as accuracy, are in percent. An adaptation's settings are first chosen on the
-    validation data, unless `search` is False, and `attrs["search"]` says how. Examples that the
-    model was trained or chosen on are refused, unless `seen` is "skip" or "mark".
+    A metric is a name, or a function of logits and labels. Named fractions, such as accuracy, are
+    in percent. An adaptation's settings are first chosen on the validation data, unless `search`
+    is False, and `attrs["search"]` says how. Examples that the model was trained or chosen on are
+    refused, unless `seen` is "skip" or "mark".
 
     The model may be a torch module or a scikit-learn classifier of one's own. `class_names` then
     name its outputs, and `transform` turns a picture into its input.
     """
+    adaptation = model if isinstance(model, Adaptation) else None
+    base = (adaptation.classifier or adaptation.model) if adaptation else model
+    ours = base if isinstance(base, TrainedModel) else None
+    hparams = adaptation.hparams if adaptation else ours.hparams if ours else {}
+    sizes = JobSettings(hparams).context_sizes if context_sizes is None else context_sizes
+    sizes = _plain({"context_sizes": sizes})["context_sizes"]
+    JobSettings.named("context_sizes")["context_sizes"].check("context_sizes", sizes)
+    usual_seed = ours.args["trial_seed"] if ours else 0
+    seed = _seeds(trial_seed=usual_seed if trial_seed is None else trial_seed)["trial_seed"]
+    resources = Resources(progress=progress, **_plain({"workers": workers}))
+    asked, found = _values_to_try(search, adaptation), None
+
+    with _leaving_the_process_alone(), notices.collecting() as caveats:
+        predictor, data = predictor_and_data(base, _domains(data), class_names, transform)
+        data, marked = without_seen(data, ours, seen)
+        entries = _metrics(metrics, data.task)
+        chosen = as_scenario(scenario) if scenario else None
+        chosen = None if chosen and is_usual(chosen, data) else chosen
+        if adaptation:
+            predictor = adaptation.episodic(predictor)
+        elif isinstance(predictor, OwnPredictor) and chosen and chosen.queries_meet:
+            predictor.uses_context = True  # Its batch is a context, even if it takes no other.
+        with open_evaluator(predictor, hparams, data, seed, resources) as evaluator:
+            # Under its own scenario, a model that was trained to adapt has chosen already.
+            if asked is not None or (search is None and (adaptation or chosen) and max(sizes)):
+                trained_with = ours.args["hparams"] if ours else None
+                fixed = adaptation.chosen if adaptation else parse(trained_with)
+                evaluator, found = choose_settings(
+                    evaluator, hparams, data, sizes, chosen, fixed, asked
+                )
+            functions = {name: entry.load() for name, entry in entries.items()}
+            unshared = is_its_own(data, ours) and data.task.metric in entries and not marked
+            evaluation = eval_context.evaluate(
+                evaluator, data, sizes, chosen, functions, False, unshared
+            )
+            table = _table(evaluation, chosen, evaluator.form, entries, marked)
+        warn_if_idle(adaptation.name if adaptation else "The method", evaluation.outcomes)
+
+    table = table if seen == "mark" else table.drop(columns="seen")
+    if metrics is None:  # Some are undefined, such as AUROC with more than two classes.
+        table = table[table.groupby("metric").value.transform("count") > 0].reset_index(drop=True)
+    table.attrs["notes"] = list(dict.fromkeys([*data.dataset.notes, *caveats]))
+    table.attrs.update({"search": found} if found else {})
+    return table
+
+
+def _metrics(given: Any, task: Task) -> dict[str, MetricEntry]:
+    given = [given] if isinstance(given, str) or callable(given) else given
+    given = given or [
+        name for name in registry.metrics_of(task.name) if not registry.is_marked(name)
+    ]
+    entries: dict[str, MetricEntry] = {}
+    for name, metric in given.items() if isinstance(given, Mapping) else (("", m) for m in given):
+        if not (isinstance(metric, str) or callable(metric)):
+            raise UserError(f"A metric must be a name or a function, not {metric!r}.")
+        entry = registry.entry_of("metric", metric)
+        if not isinstance(entry, MetricEntry):
+            entry = MetricEntry(entry.name, entry.target, percent=False)
+        if entries.setdefault(name or entry.name, entry) != entry:
+            raise UserError(f"Two metrics are called {entry.name}. Pass a dict that names each.")
+    return entries
+
+
+def _table(
+    evaluation: Evaluation,
+    scenario: Scenario | None,
+    form: str,
+    metrics: Mapping[str, MetricEntry],
+    marked: set[int],
+) -> DataFrame:
     import pandas as pd
 
-    adaptation = model if isinstance(model, Adaptation) else None
-    trained = adaptation.model if adaptation else model
-    ours = trained if isinstance(trained, TrainedModel) else None
-    if ours and (class_names is not None or transform):
-        raise UserError("class_names and transform are for your own model; this one has its own.")
-    with _leaving_the_process_alone(), notices.collecting() as caveats:
-        if ours:
-            scored, method = for_scoring(_domains(data), ours), ours.method
-        else:
-            classifier = (adaptation and adaptation.classifier) or Classifier(trained)
-            scored, method = for_own_model(_domains(data), classifier, class_names, transform)
-        scored, marked = without_seen(scored, data.entry.name, ours, seen)
-        usual_seed = ours.args["trial_seed"] if ours else 0
-        seed = usual_seed if trial_seed is None else _plain({"seed": trial_seed})["seed"]
-        hparams = ours.hparams if ours else {}
-        start, grid, notes = None, _grid(search, adaptation), {}
-        if adaptation:
-            method = start = adaptation.as_method(method)
-            hparams = adaptation.hparams
-        sizes = JobSettings(hparams).context_sizes if context_sizes is None else context_sizes
-        sizes = _plain({"context_sizes": sizes})["context_sizes"]
-        hyperparameters.check_value("context_sizes", sizes, CONTEXT_SIZES)
-        names = [metrics] if isinstance(metrics, str) else metrics or registry.names("metric")
-        entries = {entry.name: entry for entry in map(registry.metric, names)}
-        chosen = parse_scenario(scenario) if scenario else None
-        resources = Resources(progress=progress, **_plain({"workers": workers}))
-        with evaluator_for(method, hparams, scored, seed, resources) as evaluator:
-            chosen = None if chosen and is_usual(chosen, scored) else chosen
-            if isinstance(method, OwnMethod) and chosen and chosen.queries_meet:
-                method.uses_context = True  # Its batch is a context, even if it takes no other.
-            if start and grid:
-                evaluator, notes["search"] = searched(
-                    evaluator, start, grid, scored, max(sizes), chosen
-                )
-            elif search is None and (adaptation or chosen):  # Otherwise the job has chosen.
-                fixed = (
-                    adaptation.chosen
-                    if adaptation
-                    else hyperparameters.parse(ours.args["hparams"] if ours else None)
-                )
-                size = max(JobSettings(hparams).context_sizes) if max(sizes) else 0
-                evaluator, found = searched_by_default(
-                    evaluator, hparams, fixed, scored, size or max(sizes), chosen
-                )
-                notes |= {"search": found} if found else {}
-            functions = {name: entry.load() for name, entry in entries.items()}
-            scores = score_tests(evaluator, scored, sizes, chosen, functions)
-        if is_its_own(scored, ours) and "accuracy" in entries and not marked:
-            scores = with_unshared(scores, scored)
-        warn_if_in_vain(adaptation.name if adaptation else "The method", evaluator.outcomes)
-        if repeating := [
-            scored.environments[i].name for i, s in scores.items() if s.repeated_context
-        ]:
-            notices.caveat(
-                f"Too few examples, so some contexts hold repeats: {listing(repeating)}."
-            )
-    rows = []
-    units = {name: 100 if entry.percent else 1 for name, entry in entries.items()}
-    for index, score in scores.items():
-        env = scored.environments[index]
-        usual = "batch" if evaluator.form == "batch" else "natural" if env.ordered else "iid"
-        label = chosen.label if chosen else usual
+    environments, sizes, rows = evaluation.data.environments, evaluation.sizes, []
+    if names := [environments[i].name for i, s in evaluation.scores.items() if s.repeated_context]:
+        notices.caveat(f"Too few examples, so some contexts hold repeats: {listing(names)}.")
+    units = {name: 100 if entry.percent else 1 for name, entry in metrics.items()}
+    for index, score in evaluation.scores.items():
+        env = environments[index]
+        usual = "batch" if form == "batch" else "natural" if env.ordered else "iid"
+        label = scenario.label if scenario else usual
         for column, size in enumerate(sizes):
             for name, values in score.metrics.items():
                 value = values[column] * units.get(name, 100)
                 rows.append((env.name, label, size, name, value, index in marked))
-    for name, values in pooled_over_tests(scores, scored).items():
-        for size, value in zip(sizes, values, strict=True) if name in entries else ():
-            rows.append((ALL, label, size, f"pooled_{name}", 100 * value, bool(marked)))
-    columns = ["environment", "scenario", "context", "metric", "value", "seen"]
-    table = pd.DataFrame(rows, columns=columns)[columns[: 5 + (seen == "mark")]]
-    if metrics is None:  # Such as AUROC, with more than two classes.
-        table = table[table.groupby("metric").value.transform("count") > 0].reset_index(drop=True)
-    table.attrs.update(notes, notes=list(dict.fromkeys([*scored.dataset.notes, *caveats])))
-    return table
+    for name, values in evaluation.pooled.items():
+        if name in metrics and isinstance(metrics[name].target, str):  # A user's may be a namesake.
+            for size, value in zip(sizes, values, strict=True):
+                rows.append((ALL, label, size, f"pooled_{name}", units[name] * value, bool(marked)))
+    return pd.DataFrame(
+        rows, columns=["environment", "scenario", "context", "metric", "value", "seen"]
+    )
 
 
-def _grid(search: object, adaptation: Adaptation | None) -> Grid:
+def _values_to_try(search: object, adaptation: Adaptation | None) -> Grid | None:
     if search is False or search is None:
-        return {}
+        return None
     if search is not True and not isinstance(search, dict):
         raise UserError("search must be True, or a dict with a list of values for each setting.")
     given = {} if search is True else _plain({"search": search})["search"]
     check_searched(given, [type(adaptation.adapter)] if adaptation else [])
-    return grid_of(type(adaptation.adapter), given, adaptation.chosen) if adaptation else {}
+    return given
 
 
 def adapt(
     model: Any,
-    method: str,
+    method: str | type[Adapter],
     *,
     source: Any = None,
     transform: Transform | None = None,
@@ -232,7 +278,9 @@ def adapt(
 ) -> Adaptation:
     """A test-time method on a trained model, or on any module from inputs to logits.
 
-    It works on a copy. `source` is a sample of the training inputs, for a method that reads
+    `method` is a name or a class. It works on a copy.
+
+    `source` is a sample of the training inputs, for a method that reads
     those. `transform` turns a picture into a module's input. Other keywords are its settings.
     """
     inner = model.method if isinstance(model, TrainedModel) else None
@@ -258,18 +306,27 @@ def save(model: TrainedModel, path: Location) -> None:
     model.save(path)
 
 
-def load(job_dir: Location, checkpoint: str = "selected", device: str = "cpu") -> TrainedModel:
+def load(
+    job_dir: Location,
+    checkpoint: str = "selected",
+    device: str = "cpu",
+    *,
+    algorithm: type | None = None,
+    backbone: Any = None,
+) -> TrainedModel:
     """A file that `save` wrote, or a job's "selected" or "last" checkpoint, in eval mode.
 
-    No pickled code is executed.
+    No pickled code is executed. So where `fit` had a class or a module of your own, give that
+    `algorithm`, or a `backbone` with the same layers.
     """
+    check_checkpoint_name(checkpoint)
     path = Path(job_dir).expanduser()
     with _leaving_the_process_alone(str(device)) as place:
         if path.is_file():
-            return TrainedModel(model_file.read(path)).to(place)
+            return TrainedModel(model_file.read(path), None, algorithm, backbone).to(place)
         if not path.exists():
             raise UserError(f"There is no {path}. Name a saved model, or one job's folder.")
-        model = load_model(path, checkpoint, str(place))
+        model = load_model(path, checkpoint, str(place), algorithm=algorithm, backbone=backbone)
     with suppress(OSError):
         for line in JobFolder(path).results.read_bytes().splitlines():
             with suppress(ValueError, LookupError, TypeError, AttributeError):  # `results` warns.
@@ -286,6 +343,9 @@ def results(
     """What `collect --format csv` prints for a sweep or a job. `attrs["notes"]` has its notes."""
     import pandas as pd
 
+    from domainbed_icrm.report import formats
+    from domainbed_icrm.report.results import load_results
+
     rules, names = ([given] if isinstance(given, str) else given for given in (selection, metrics))
     with _leaving_the_process_alone():
         found = load_results(Path(folder).expanduser(), rules, None, pool_code, names)
@@ -294,7 +354,7 @@ def results(
         for warning in found.warnings:
             notices.warn(formats.printable(warning))
         for note in table.attrs["notes"]:
-            notices.note(formats.printable(note))
+            notices.caveat(formats.printable(note))
     return table
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from domainbed_icrm.catalogue import own_data
-from domainbed_icrm.catalogue.presets import (
+from domainbed_icrm.core import presets
+from domainbed_icrm.core.presets import (
     OFFICIAL_SELECTION,
     Defaults,
     colored_mnist_shift,
@@ -35,7 +35,7 @@ _CATALOGUE = [
     ),
     _dataset(
         "RareGroupRotatedMNIST",
-        "sources.rare_group_rotated_mnist",
+        "sources.mnist",
         "MNIST at 14 angles, the larger ones rare in training",
         rare_groups,
         small_images=True,
@@ -44,7 +44,7 @@ _CATALOGUE = [
     ),
     _dataset(
         "RotatedDigits",
-        "sources.rotated_digits",
+        "sources.mnist",
         "5,000 real digits at 12 angles; no download",
         handwriting(envs_per_step=0, quick_steps=2000, train_holdout=True),
         small_images=True,
@@ -125,28 +125,28 @@ _CATALOGUE = [
         "Amazon",
         "host.wilds.datasets",
         "WILDS product reviews; an environment is a reviewer",
-        own_data.texts(max_tokens=512, train_holdout=False, select_by=OFFICIAL_SELECTION["Amazon"]),
+        presets.texts(max_tokens=512, train_holdout=False, select_by=OFFICIAL_SELECTION["Amazon"]),
         n_train_envs=1252,
     ),
     _dataset(
         "CivilComments",
         "host.wilds.datasets",
         "WILDS online comments; an environment is an identity that they mention",
-        own_data.texts(
+        presets.texts(
             max_tokens=300, train_holdout=False, select_by=OFFICIAL_SELECTION["CivilComments"]
         ),
         n_train_envs=9,
     ),
     _dataset(
         "ColoredCOCO",
-        "sources.coco_backgrounds",
+        "sources.coco",
         "COCO objects on colours that give the class away in training",
         domainbed_pictures(image_size=64, backbone="resnet8", weights="none"),
         n_train_envs=2,
     ),
     _dataset(
         "COCOPlaces",
-        "sources.coco_backgrounds",
+        "sources.coco",
         "COCO objects in places that give the class away in training",
         domainbed_pictures(image_size=64, backbone="resnet8", weights="none"),
         n_train_envs=2,
@@ -169,14 +169,14 @@ _CATALOGUE = [
         "ImageDomains",
         "data.images.domains",
         "your own images: folders, list files or a CSV manifest",
-        own_data.images,
+        presets.images,
         fixed_split=None,
     ),
     _dataset(
         "TableDomains",
         "data.tables.routes",
         "your own CSV or Parquet table",
-        own_data.tables,
+        presets.tables,
         fixed_split=None,
         small_images=True,
     ),
@@ -184,7 +184,7 @@ _CATALOGUE = [
         "ArrayDomains",
         "data.tables.routes",
         "your own .npz of signals, features or images",
-        own_data.arrays,
+        presets.array_files,
         fixed_split=None,
         small_images=True,
     ),
@@ -192,7 +192,7 @@ _CATALOGUE = [
         "TextDomains",
         "data.tables.routes",
         "your own texts, in a CSV or Parquet table",
-        own_data.text_files,
+        presets.text_files,
         fixed_split=None,
     ),
 ]

@@ -1,57 +1,78 @@
-"""`Domains`: the data that `fit` and `evaluate` take."""
+"""`Domains`: labelled examples in domains, each for training, validation or testing."""
 
 from __future__ import annotations
 
-import copy
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.catalogue import hparams as hyperparameters
-from domainbed_icrm.catalogue import own_data, presets, registry
-from domainbed_icrm.catalogue.encoders import encoder_of
-from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
-from domainbed_icrm.data.tables import routes
-from domainbed_icrm.data.tables.groups import as_names, roles_by_name
-from domainbed_icrm.data.tables.reading import Given, read
-from domainbed_icrm.data.torch_dataset import adopt
-from domainbed_icrm.entries import DatasetEntry
-from domainbed_icrm.errors import UserError, listing, nearest
-from domainbed_icrm.methods.state import leaving_no_trace
-from domainbed_icrm.records import GIVEN_IN_PYTHON, Role
-from domainbed_icrm.settings import Hparams
-from domainbed_icrm.train.job_args import JobArgs
-from domainbed_icrm.train.job_data import load_dataset
+from domainbed_icrm.core import hparams as hyperparameters
+from domainbed_icrm.core import presets, registry
+from domainbed_icrm.core.hashing import fingerprint, seed_hash
+from domainbed_icrm.core.records import GIVEN_IN_PYTHON, Overlap, Role
+from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.core.task import Task
+from domainbed_icrm.data import leaks
+from domainbed_icrm.data.base import EnvironmentDataset
+from domainbed_icrm.data.contents import content_digest, with_labels
+from domainbed_icrm.data.environment import Environment, Split, official_parts
+from domainbed_icrm.data.features import for_backbone
+from domainbed_icrm.data.leaks import Seen
+from domainbed_icrm.data.readers import Reader
+from domainbed_icrm.data.source import InMemory, Registered, Source
+from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.settings import Hparams, ReaderSettings
+
+if TYPE_CHECKING:
+    from domainbed_icrm.data.tables.reading import Given
 
 #: Python's short names for options of the reader.
 _SHORT = {"features": "feature_columns", "categorical": "categorical_columns"}
 #: Options that are a job's hyperparameters too, and so may also be given to `fit`.
-_OF_A_JOB = own_data.STANDARDIZE | own_data.SPLITTING
-_OF_THE_READER = own_data.LABELS | own_data.FEATURES | own_data.CHANNELS
+_OF_A_JOB = presets.STANDARDIZE | presets.SPLITTING
+_OF_THE_READER = presets.LABELS | presets.FEATURES | presets.CHANNELS
+#: Training accuracy is only watched, never reported, so it is taken on a fixed sample.
+SAMPLED_ENVIRONMENTS = 16
+SAMPLED_EXAMPLES = 200
+#: In ordered data, a quarter of a held-out stretch's length lies unused before it, up to this.
+MAX_GAP = 1000
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """How the domains are divided: DomainBed's trial, and its two shares."""
+
+    trial_seed: int = 0
+    #: The share of a domain that is held out, to choose checkpoints.
+    fraction: float = 0.2
+    #: The share of a test domain that is set aside as unlabeled examples.
+    unlabeled_fraction: float = 0
+
+    @staticmethod
+    def of(args: dict[str, Any]) -> Holdout:
+        """From a record's `args`."""
+        names = ("trial_seed", "holdout_fraction", "uda_holdout_fraction")
+        return Holdout(*(args[name] for name in names if name in args))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Domains:
-    """Labelled examples in domains. Each domain is for training, validation or testing."""
+    """What `fit` and `evaluate` take. Each reads the `source` again as its model needs it."""
 
-    entry: DatasetEntry
-    #: As loaded with the defaults. A job loads it again, with its own image size and seed.
-    sample: EnvironmentDataset
-    data_dir: str | None = None
-    #: For a dataset whose domains have no fixed roles; None leaves it to DomainBed's default.
-    test_envs: list[int] | None = None
-    #: Hyperparameters that it takes to read the data, such as `encoding`.
-    options: Hparams | None = None
-    #: The same data as the jobs of format 1 named it, where that differs.
-    in_format_1: Callable[[], Domains] | None = None
+    source: Source
+    dataset: EnvironmentDataset
+    roles: list[Role]
+    #: For each environment, its non-empty splits by part: "in", and maybe "out" and "uda".
+    splits: list[dict[str, Split]]
+    #: How many examples are in no split, as copies of others.
+    n_copies: int = 0
 
     @staticmethod
     def from_arrays(
@@ -70,10 +91,12 @@ class Domains:
         `split` holds train, val or test for each row. Without it, `test` and `val` name domains,
         and the rest train. With `order`, such as a time, an example's context is what came before.
         """
+        from domainbed_icrm.data.tables import routes  # It takes pandas, which most jobs do not.
+
         given = routes.of_arrays(x, {"label": y, "domain": domain, "split": split, "order": order})
         shape = given.x.shape[1:]
-        shape = (shape[-1], *shape[:-1]) if options.get("channels_last") else shape
-        return _given(lambda _: given, presets.arrays(shape), options, test, val)
+        shape = (shape[-1], *shape[:-1]) if ReaderSettings(options).channels_last else shape
+        return _in_memory(given, tuple(shape), options, test, val)
 
     @staticmethod
     def from_texts(
@@ -88,9 +111,11 @@ class Domains:
         **options: Any,
     ) -> Domains:
         """As `from_arrays`, for a list of texts. The backbone is a Hugging Face encoder."""
+        from domainbed_icrm.data.tables import routes
+
         keys = {"label": y, "domain": domain, "split": split, "order": order}
         given = routes.of_texts(texts, keys)
-        return _given(lambda _: given, own_data.texts(), options, test, val)
+        return _in_memory(given, None, options, test, val)
 
     @staticmethod
     def from_frame(
@@ -108,13 +133,15 @@ class Domains:
 
         Columns of texts, and those in `categorical`, are categories. Values may be missing.
         """
+        from domainbed_icrm.data.tables import routes
+
         named = {"label": label, "domain": domain, "split": split, "order": order}
         columns = {
             f"{meaning}_column": name if name is None or name is False else str(name).strip()
             for meaning, name in named.items()
         }
         route = partial(routes.of_frame, routes.copy_of(frame))
-        return _given(route, presets.vectors, options, test, val, columns)
+        return _in_memory(route, (frame.shape[1],), options, test, val, columns)
 
     @staticmethod
     def from_folder(
@@ -123,7 +150,7 @@ class Domains:
         """From `domain/class/image` folders, or a CSV manifest of images."""
         options = {name: value for name, value in options.items() if value is not None}
         return Domains.from_name(
-            registry.PREFIX + "ImageDomains", path, test=test, val=val, **options
+            registry.built_in("ImageDomains"), path, test=test, val=val, **options
         )
 
     @staticmethod
@@ -139,6 +166,8 @@ class Domains:
 
         Other keywords are hyperparameters that the dataset reads.
         """
+        from domainbed_icrm.data.tables.groups import as_names
+
         entry = registry.dataset(name)
         folder = None if data_dir is None else str(Path(data_dir).expanduser())
         if entry.needs_data_dir and folder is None:
@@ -147,136 +176,252 @@ class Domains:
         options = {
             _SHORT[k] if k in _SHORT and _SHORT[k] in usual else k: v for k, v in options.items()
         }
-        by_position = partial(_by_position, entry, folder, options, test, val)
+        source = Registered(entry=entry, data_dir=folder, options=options)
         if test is None or "test_domains" not in usual or "test_domains" in options:
-            return by_position()
+            return Domains.of(source.with_roles(test, val))
         # A file of rows gets the roles from its reader, exactly as a frame does.
         roles = {"test_domains": as_names(test), "val_domains": as_names(val) or None}
-        return replace(_by_position(entry, folder, options | roles), in_format_1=by_position)
+        return Domains.of(replace(source, options=options | roles, has_named_roles=True))
 
-    def as_in_format_1(self) -> Domains:
-        return self.in_format_1() if self.in_format_1 else self
+    @staticmethod
+    def of(source: Source, dataset: EnvironmentDataset | None = None) -> Domains:
+        """Whole domains. Without `dataset`, the source is read with the default hyperparameters."""
+        dataset = source.read_as_usual() if dataset is None else dataset
+        source.check_test_envs(len(dataset))
+        tests = source.test_envs or [0]
+        roles: list[Role] = [
+            env.role or ("test" if i in tests else "train")
+            for i, env in enumerate(dataset.datasets)
+        ]
+        return Domains(source, dataset, roles, [{"in": Split.whole(e)} for e in dataset.datasets])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The source is the smaller part, and all else of a user's `Domains` follows from it."""
+        return Domains.of, (self.source,)
 
     def __repr__(self) -> str:
-        roles, dataset = self.roles, self.sample
+        roles, dataset = self.roles, self.dataset
         counts = ", ".join(f"{roles.count(role)} {role}" for role in dict.fromkeys(roles))
         examples = sum(map(len, dataset.datasets))
         return (
             f"Domains({counts}; {examples:,} examples of shape {tuple(dataset.input_shape)}; "
-            f"classes {listing(dataset.class_names)})"
+            f"{self.task})"
         )
 
     @property
-    def roles(self) -> list[Role]:
-        tests = self.test_envs or [0]
-        return [
-            e.role or ("test" if i in tests else "train")
-            for i, e in enumerate(self.sample.datasets)
-        ]
+    def task(self) -> Task:
+        return self.dataset.task
 
-    def job(self, algorithm: str, chosen: Hparams, **seeds: int) -> JobArgs:
-        """The arguments with which `domainbed-icrm train` would do the same."""
-        for name, seed in seeds.items():
-            if type(seed) is not int or not 0 <= seed < 2**32:
-                raise UserError(
-                    f"{name} must be a whole number from 0 to {2**32 - 1}, not {seed!r}."
-                )
-        if "train" not in self.roles:
-            raise UserError(
-                "data has no training domain: its split, or test and val, take them all."
+    @cached_property
+    def has_integer_inputs(self) -> bool:
+        with leaving_no_trace():
+            return not self.dataset[0].load(np.arange(1)).is_floating_point()
+
+    @property
+    def environments(self) -> list[Environment]:
+        return self.dataset.datasets
+
+    @property
+    def originals(self) -> list[Environment]:
+        return [env.original() for env in self.environments]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint
+
+    @cached_property
+    def content(self) -> str | None:
+        return None if self.dataset.covers_content else content_digest(self.originals)
+
+    @cached_property
+    def files(self) -> str | None:
+        """A digest of every image file's bytes, of which the fingerprint samples only a few."""
+        if self.originals[0].in_memory or not self.originals[0].files():
+            return None
+        pairs = zip(leaks.keys_of(self.dataset) or [], self.originals, strict=False)
+        return fingerprint(*(np.sort(with_labels(keys, env.labels)) for keys, env in pairs))
+
+    @cached_property
+    def overlap(self) -> Overlap | None:
+        return None if self._keys is None else leaks.find_overlap(self._keys, self.roles)
+
+    @cached_property
+    def shared(self) -> dict[int, np.ndarray]:
+        """If there is an overlap: which of each test environment's scored examples are in it."""
+        if not (self._keys and self.overlap and self.overlap["examples"]):
+            return {}
+        others = [keys for keys, role in zip(self._keys, self.roles, strict=True) if role != "test"]
+        tests = {i: self._keys[i][self.splits[i]["in"].indices] for i in self.indices("test")}
+        found = np.isin(np.concatenate(list(tests.values())), np.concatenate(others))
+        return dict(
+            zip(tests, np.split(found, np.cumsum([*map(len, tests.values())])), strict=False)
+        )
+
+    @cached_property
+    def _keys(self) -> list[np.ndarray] | None:
+        used = [[split.indices for split in parts.values()] for parts in self.splits]
+        return leaks.keys_of_copies(self.dataset, used if self.n_copies else None)
+
+    @cached_property
+    def seen(self) -> Seen:
+        splits = [
+            (i, split)
+            for i, parts in enumerate(self.splits)
+            if self.roles[i] != "test"
+            for split in parts.values()
+        ]
+        return Seen.of(self.dataset, splits)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What the reader of a table must know about the data."""
+        found = list(self.dataset.notes)
+        if self.n_copies:
+            found.append(
+                f"Against train/test overlap, {self.n_copies:,} copies of examples that are scored "
+                "are left out of training and validation. With drop_copies false they stay."
             )
-        if self.sample.num_classes < 2:
-            raise UserError(f"y has only the class {self.sample.class_names[0]!r}; it takes two.")
-        if not self.sample.fixed_split and not self.test_envs:
-            first = self.sample.ENVIRONMENTS[0]
-            notices.note(f"The test domain is the first, {first!r}; test= names another.")
-        return self.args(algorithm, chosen, **seeds)
+        if self.overlap is None:
+            found.append("The dataset does not show its files, so its splits were not compared.")
+        return found
+
+    @cached_property
+    def unseen_classes(self) -> list[str]:
+        if "test" not in self.roles:
+            return []
+        return self.task.unseen(self.targets("train"), self.targets("test"))
+
+    def targets(self, role: Role) -> np.ndarray:
+        return np.concatenate([split.labels for split in self.parts(role, "in")])
 
     def check_has_tests(self) -> None:
         if "test" not in self.roles:
             raise UserError("data has no test domain, which this needs. Give it split= or test=.")
 
-    def args(self, algorithm: str, chosen: Hparams, **seeds: int) -> JobArgs:
-        values = (self.options or {}) | chosen
-        given = self.entry if self.entry.name == GIVEN_IN_PYTHON else None
-        text = json.dumps(values) if values else None
-        args = JobArgs(
-            self.data_dir, self.entry.name, algorithm, hparams=text, test_envs=self.test_envs
-        )
-        return replace(args, given_data=given, **seeds)  # type: ignore[arg-type]
+    def indices(self, role: Role) -> list[int]:
+        return [i for i, its_role in enumerate(self.roles) if its_role == role]
+
+    def parts(self, role: Role, part: str) -> list[Split]:
+        return [self.splits[i][part] for i in self.indices(role) if part in self.splits[i]]
+
+    def over(self, dataset: EnvironmentDataset) -> Domains:
+        """The same roles and splits, of other environments with the same rows."""
+        splits = [
+            {part: replace(split, env=env) for part, split in parts.items()}
+            for env, parts in zip(dataset.datasets, self.splits, strict=True)
+        ]
+        return replace(self, dataset=dataset, splits=splits)
+
+    def validation(self) -> list[Split]:
+        """What chooses checkpoints and settings."""
+        return self.parts("val", "in") or self.parts("train", "out")
+
+    def spare(self) -> list[Split]:
+        """Where a lone test environment finds another's examples."""
+        return (self.parts("val", "in") or self.parts("train", "in"))[:1]
+
+    def scored_splits(self) -> Iterator[tuple[int, Split]]:
+        return iter(self._scored)
+
+    @cached_property
+    def _scored(self) -> list[tuple[int, Split]]:
+        """The same objects at every checkpoint, by which the evaluator knows its plans."""
+        train, scored = self.indices("train"), []
+        sampled = train[:: -(-len(train) // SAMPLED_ENVIRONMENTS)]
+        for i, parts in enumerate(self.splits):
+            for split in parts.values():
+                if self.roles[i] != "train" or split.part != "in":
+                    scored.append((i, split))
+                elif i in sampled:
+                    scored.append((i, split.sample(SAMPLED_EXAMPLES)))
+        return scored
 
 
-def _by_position(
-    entry: DatasetEntry, folder: str | None, options: Hparams, test: Any = None, val: Any = None
+def for_training(
+    source: Source,
+    hparams: Hparams,
+    holdout: Holdout,
+    seed: int = 0,
+    readers: Sequence[Reader] | None = None,
 ) -> Domains:
-    """Roles go to the loaded environments, as with `--test_envs`."""
-    args = JobArgs(folder, entry.name, BASELINE, hparams=json.dumps(options))
-    with leaving_no_trace():
-        sample = load_dataset(args, args.resolve_hparams())
-    if test is None and val is None:
-        return Domains(entry, sample, folder, None, options)
-    if sample.fixed_split:
-        raise UserError(f"{entry.name} fixes each domain's role, so leave out test and val.")
-    roles = roles_by_name(sample.ENVIRONMENTS, test, val)
-    if val is None:
-        tests = [i for i, role in enumerate(roles) if role == "test"]
-        return Domains(entry, sample, folder, tests or None, options)
-    unseen = [i for i, role in enumerate(roles) if role != "train"]
-
-    def build(root: str | None, test_envs: Sequence[int], hparams: Hparams) -> EnvironmentDataset:
-        return with_roles(adopt(entry.load()(root, unseen, hparams), entry.from_host), roles)
-
-    given = replace(entry, name=GIVEN_IN_PYTHON, target=build, fixed_split=True)
-    return Domains(given, with_roles(sample, roles), folder, None, options)
+    """`readers` are a trained model's. Without them, the training environments fit new ones."""
+    dataset, is_given = source.read(hparams, seed), source.name == GIVEN_IN_PYTHON
+    if dataset.untrainable:
+        raise UserError(dataset.untrainable)
+    if dataset.is_users and not is_given:
+        leaks.check_trainable(dataset, source.data_dir)
+    data = divided(Domains.of(source, for_backbone(dataset, hparams, readers)), holdout, hparams)
+    if "train" in data.roles and not data.parts("train", "in"):
+        raise UserError(
+            "Every training example is a copy of a test or validation example. If equal examples "
+            "are usual in this data, set drop_copies to false."
+        )
+    # Tables need a test environment, but a model that is fitted in Python does not.
+    for role in ("train",) if is_given else ("train", "test"):
+        if role not in data.roles:
+            raise UserError(f"{source.name} is left with no {role} environment.")
+    return data
 
 
-def _given(
-    route: Callable[[Hparams], Given],
-    defaults: presets.Defaults,
+def divided(data: Domains, holdout: Holdout, hparams: Hparams) -> Domains:
+    """With DomainBed's splits of each domain, and with copies kept to one side of them."""
+    dataset, roles, settings = data.dataset, data.roles, ReaderSettings(hparams)
+    holds_out = "val" not in roles if settings.train_holdout is None else settings.train_holdout
+
+    def part_of(
+        split: Split, share: float, seed: int, part: str, trains: bool
+    ) -> tuple[Split, Split]:
+        count = int(len(split) * share)
+        if not split.env.ordered or settings.job_format == 1:
+            return split.divide(count, seed, part)
+        # Neighbours in time are nearly copies, so a random part would be as good as trained on.
+        return split.divide_in_time(count, part, min(count // 4, MAX_GAP) * trains)
+
+    splits = []
+    for i, env in enumerate(dataset.datasets):
+        seed = seed_hash(holdout.trial_seed, 0 if dataset.SHARED_EXAMPLES else i)
+        held, kept = [], Split.whole(env)
+        out = None
+        if env.official:
+            kept, out = official_parts(env, roles[i] == "train")
+            if env.role is None and roles[i] == "test":  # Scored whole, under both of the keys.
+                out = replace(kept, part="out")
+        if out is not None:
+            held.append(out)
+        elif env.role is None or (env.role == "train" and holds_out):
+            out, kept = part_of(kept, holdout.fraction, seed, "out", roles[i] == "train")
+            held.append(out)
+        if roles[i] == "test" and (env.role is None or holdout.unlabeled_fraction):
+            uda, kept = part_of(kept, holdout.unlabeled_fraction, seed, "uda", False)
+            held.append(uda)
+        splits.append({split.part: split for split in (kept, *held) if len(split)})
+    if settings.drop_copies and (keys := leaks.keys_of_copies(dataset)):
+        return Domains(data.source, dataset, roles, *leaks.apart(splits, roles, keys))
+    return replace(data, splits=splits)
+
+
+def _in_memory(
+    rows: Given | Callable[[Hparams], Given],
+    shape: tuple[int, ...] | None,
     options: Hparams,
     test: Any,
     val: Any,
     columns: Hparams | None = None,
 ) -> Domains:
-    """Data in memory, behind an entry. The reader's options are part of the data, not of a job."""
+    from domainbed_icrm.data.tables.groups import as_names
+
     chosen = {_SHORT.get(name, name): value for name, value in options.items() if value is not None}
     for name, value in chosen.items():
         if not (spec := (_OF_A_JOB | _OF_THE_READER).get(name)):
             known = [*_SHORT, *_OF_A_JOB, *_OF_THE_READER]
             raise UserError(f"Domains has no option {name!r}.{nearest(name, known)}")
         chosen[name] = as_names(value) if name in _SHORT.values() else np.array(value).tolist()
-        hyperparameters.check_value(name, chosen[name], spec.rule)
+        spec.check(name, chosen[name])
     of_a_job = {name: chosen.pop(name) for name in _OF_A_JOB if name in chosen}
     roles = {"test_domains": test, "val_domains": val}
     fixed = dict.fromkeys(_OF_THE_READER) | chosen | (columns or {})
     fixed |= {name: None if names is None else as_names(names) for name, names in roles.items()}
-    built: dict[object, EnvironmentDataset] = {}
-
-    def build(root: str | None, test_envs: Sequence[int], hparams: Hparams) -> EnvironmentDataset:
-        key = (encoder_of(hparams), *map(hparams.get, ("job_format", "standardize", "max_tokens")))
-        if key not in built:
-            built[key] = read(route(hparams | fixed), hparams | fixed)
-        return built[key]
-
-    entry = DatasetEntry(
-        GIVEN_IN_PYTHON,
-        build,
-        fixed_split=True,
-        needs_data_dir=False,
-        small_images=True,
-        defaults=lambda preset: defaults(preset) | _OF_A_JOB,
-    )
     try:
-        sample = build(None, [], hyperparameters.values(BASELINE, entry, of_a_job))
+        return Domains.of(InMemory(rows=rows, shape=shape, reader_options=fixed, options=of_a_job))
     finally:
         notices.forget()
-    return Domains(entry, sample, options=of_a_job, in_format_1=lambda: Domains(entry, sample))
-
-
-def with_roles(source: EnvironmentDataset, roles: Sequence[Role]) -> EnvironmentDataset:
-    dataset = copy.copy(source)
-    dataset.datasets = [copy.copy(env) for env in source.datasets]
-    for env, role in zip(dataset.datasets, roles, strict=True):
-        env.role = role
-    dataset.fingerprint = fingerprint(source.fingerprint, list(roles))
-    return dataset

@@ -160,6 +160,8 @@ class MetricEntry(Entry):
     higher_is_better: bool = True
     #: True if it is a fraction, which tables show in percent.
     percent: bool = True
+    #: The name of the `Task` that it applies to.
+    task: str = "classification"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,13 +197,13 @@ class Host(Protocol):
         """The algorithms or datasets that its sweep runs when none are named."""
 
     def environment_names(self) -> Mapping[str, Sequence[str]]:
-        """Of each of its datasets whose source spells them out."""
+        """The environments' names, for each dataset whose source spells them out."""
 
     def hparam_names(self) -> frozenset[str]:
         """Every hyperparameter that its code reads."""
 
     def own_hparams(self) -> frozenset[str]:
-        """Those to which it gives a meaning of its own."""
+        """The hyperparameters to which it gives a meaning of its own."""
 
     def quotes(self, word: str) -> bool:
         """True if its code holds `word` as a text."""

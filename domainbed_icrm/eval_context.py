@@ -1,33 +1,41 @@
 """The one context-aware evaluator.
 
-Accuracy at context size k: every example of a split is scored exactly once, given k unlabeled
+A score at context size k: every example of a split is scored exactly once, given k unlabeled
 examples that a scenario chooses. docs/protocol.md has the rules in full.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_icrm.adapt.session import Session
+from domainbed_icrm.adapt.base import Session
+from domainbed_icrm.core import records
+from domainbed_icrm.core.devices import Resources, autocast
+from domainbed_icrm.core.predictor import BatchFormSettings, Predictor, evaluating, like_weights
+from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.loading import Loader
-from domainbed_icrm.data.splits import Split
+from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import UserError, out_of_memory_means
-from domainbed_icrm.evaluation.metrics import Metric
-from domainbed_icrm.evaluation.packing import Round
-from domainbed_icrm.evaluation.passes import Answered, Passes
-from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage, block_size
-from domainbed_icrm.evaluation.scenarios import InBatches, Other, Usual
-from domainbed_icrm.evaluation.tally import Score, Scoresheet, checked_plan
-from domainbed_icrm.methods.predictor import Predictor, evaluating
-from domainbed_icrm.methods.state import leaving_no_trace
+from domainbed_icrm.evaluation.passes import Answered, Passes, Round
+from domainbed_icrm.evaluation.scenario import Scenario, Stage
+from domainbed_icrm.evaluation.scenarios import IID, InBatches, Natural, Usual
+from domainbed_icrm.evaluation.scores import Metric, Score, Scoresheet, checked_plan
+from domainbed_icrm.notices import progress_bar
+from domainbed_icrm.settings import Hparams, JobSettings
 
-__all__ = ["Block", "Evaluator", "Score", "block_size", "form_of", "plan_blocks"]
+__all__ = ["Evaluation", "Evaluator", "Score", "evaluate", "form_of", "is_usual", "open_evaluator"]
 
-#: A job has two: its test environments, and the rest.
+import math
+from functools import cached_property
+
+#: A job has two plans: its test environments, and the rest.
 MAX_KEPT_PLANS, MAX_KEPT_INDICES = 2, 2**23
 
 
@@ -79,23 +87,13 @@ class Evaluator:
             alone = self.start(splits, [0], metrics=metrics, keep_logits=keep_logits)
             return lambda: [score.at_every_size(len(sizes)) for score in alone()]
         stage = Stage(splits, self.trial_seed, spare)
-        sheet = Scoresheet(stage, len(sizes), metrics or {}, keep_logits)
+        sheet = Scoresheet(stage, self.method.task, len(sizes), metrics or {}, keep_logits)
         for answered in self._run(stage, sizes, scenario):
             sheet.add(answered)
         return sheet.scores
 
-    def score(self, split: Split, sizes: Sequence[int], other: Split | None = None) -> Score:
-        """With `other`, the contexts come from that split instead."""
-        return self.score_all([split], sizes, *_drawing_on(other))[0]
-
-    def logits(
-        self, split: Split, sizes: Sequence[int], other: Split | None = None
-    ) -> Iterator[tuple[Block, Tensor]]:
-        """Each block, with its logits [columns, queries, classes]. Use it up before going on."""
-        scenario, spare = _drawing_on(other)
-        for blocks, logits in self._run(Stage([split], self.trial_seed, spare), sizes, scenario):
-            for number, block in enumerate(blocks):
-                yield _within_splits(block, split, other), logits[:, number, : len(block.queries)]
+    def score(self, split: Split, sizes: Sequence[int]) -> Score:
+        return self.score_all([split], sizes)[0]
 
     def _run(
         self, stage: Stage, sizes: Sequence[int], scenario: Scenario | None
@@ -152,24 +150,84 @@ class Evaluator:
         self._packed = dict(list(self._packed.items())[1 - MAX_KEPT_PLANS :]) | {key: kept}
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    """The scores of the test domains. Reading them waits for the device."""
+
+    data: Domains
+    sizes: Sequence[int]
+    #: An adapter's steps, as `Session.outcomes` counts them.
+    outcomes: dict[str, int]
+    _pending: Callable[[], list[Score]]
+    _with_unshared: bool
+
+    @cached_property
+    def scores(self) -> dict[int, Score]:
+        """By the index of the environment."""
+        data = self.data
+        scores = dict(zip(data.indices("test"), self._pending(), strict=True))
+        for i, shared in data.shared.items() if self._with_unshared else ():
+            targets = data.splits[i]["in"].labels[~shared]
+            scores[i].metrics[records.UNSHARED] = [
+                data.task.score(at_size[~shared], targets) if len(targets) else math.nan
+                for at_size in scores[i].predictions
+            ]
+        return scores
+
+    @cached_property
+    def pooled(self) -> dict[str, list[float]]:
+        """The metrics over all test examples at once, if there are several domains."""
+        if len(self.scores) < 2:
+            return {}
+        kept = np.concatenate([score.for_pooling for score in self.scores.values()], 1)
+        return self.data.task.pooled(kept, self.data.targets("test"))
+
+
+def evaluate(
+    evaluator: Evaluator,
+    data: Domains,
+    sizes: Sequence[int],
+    scenario: Scenario | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    keep_logits: bool = False,
+    with_unshared: bool = True,
+) -> Evaluation:
+    """Scores the test domains, for Python, for a job's checkpoints and for the command alike.
+
+    With `with_unshared`, a domain that shares examples with training is also scored without them.
+    """
+    tests = data.parts("test", "in")
+    pending = evaluator.start(tests, sizes, scenario, data.spare(), metrics, keep_logits)
+    return Evaluation(data, sizes, dict(evaluator.outcomes), pending, with_unshared)
+
+
 def form_of(method: Predictor, hparams: Mapping[str, Any]) -> str:
     """One `--hparams` serves a whole sweep, and only some of its methods have a batch form."""
     has_one = method.overrides("answer_together")
-    return hparams.get("eval_form", "protocol") if has_one else "protocol"
+    return BatchFormSettings(dict(hparams)).eval_form if has_one else "protocol"
 
 
-def plan_blocks(
-    split: Split, sizes: Sequence[int], trial_seed: int, other: Split | None = None
-) -> Iterator[Block]:
-    """The blocks that `Evaluator.score` scores."""
-    scenario, spare = _drawing_on(other)
-    for block in (scenario or Usual()).plan(Stage([split], trial_seed, spare), sizes):
-        yield _within_splits(block, split, other)
+@contextmanager
+def open_evaluator(
+    method: Predictor, hparams: Hparams, data: Domains, trial_seed: int, resources: Resources
+) -> Iterator[Evaluator]:
+    device = like_weights(method).device
+    loader = Loader(data.environments, resources.workers_for(device), device)
+    for env in data.environments:
+        env.work_on(device, resources.workers_for(device))
+    precision = JobSettings(hparams).precision
+    bar = progress_bar("Scoring", None, show=resources.progress, unit=" passes")
+    with loader, autocast(precision, device), bar:
+        form, width, source = (
+            form_of(method, hparams),
+            resources.eval_batch_size,
+            data.parts("train", "in"),
+        )
+        yield Evaluator(method, trial_seed, loader, width, form, bar.update, source)
 
 
-def _drawing_on(other: Split | None) -> tuple[Scenario | None, list[Split]]:
-    return (None, []) if other is None else (Other(), [other])
-
-
-def _within_splits(block: Block, split: Split, other: Split | None) -> Block:
-    return block if other is None else replace(block, context=block.context - len(split))
+def is_usual(scenario: Scenario, data: Domains) -> bool:
+    """True if the job's own records were scored in this way."""
+    return all(
+        type(scenario) is (Natural if s.env.ordered else IID) for s in data.parts("test", "in")
+    )

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from domainbed_icrm.errors import UserError
+
 if TYPE_CHECKING:
     from numpy.random import RandomState
     from typing_extensions import Self
@@ -18,12 +20,12 @@ Hparams = dict[str, Any]
 T = TypeVar("T")
 
 PRESETS = ("paper", "release", "quick", "tuned")
-#: Those with small networks and budgets. `tuned` is `quick` wherever it has no value of its own.
+#: The presets with small networks and budgets. `tuned` is `quick` where it has no value.
 FOR_A_CPU = ("quick", "tuned")
 MAX_CONTEXT = 4096
 MAX_CONTEXT_SIZES = 256
 MAX_WORKERS = 256
-#: Of the rules by which a job reads, divides and seeds. A stored job keeps its own.
+#: The version of the rules by which a job reads, divides and seeds. A stored job keeps its own.
 JOB_FORMAT = 2
 
 
@@ -73,8 +75,19 @@ CONTEXT_SIZES = Rule(
 )
 
 
+NAMES = Rule(
+    "a name or a list of names",
+    lambda names: all(type(n) in (str, int) for n in (names if type(names) is list else [names])),
+)
+NUMBERS = Rule(
+    "a number or a list of numbers",
+    lambda codes: all(map(number().accepts, codes if type(codes) is list else [codes])),
+)
+COLUMN_OR_NONE = Rule("a column's name, or false for none", lambda v: v is False or TEXT.accepts(v))
+
+
 def rule_like(default: object) -> Rule | None:
-    """For a hyperparameter that states no rule."""
+    """The rule of a hyperparameter that states none."""
     return {bool: BOOLEAN, int: number(), float: number(), str: TEXT}.get(type(default))
 
 
@@ -95,6 +108,10 @@ class Hparam:
     #: A dataset's: a method's own default does not replace it. A stand-in's: it also goes to the
     #: method of that name in DomainBed.
     firm: bool = False
+
+    def check(self, name: str, value: object) -> None:
+        if (rule := self.rule or rule_like(self.default)) and not rule.accepts(value):
+            raise UserError(f"The hyperparameter {name} must be {rule.expected}, not {value!r}.")
 
 
 def override(specs: dict[str, Hparam], newer: Mapping[str, Hparam]) -> dict[str, Hparam]:
@@ -162,16 +179,21 @@ class Settings:
                 specs = override(specs, fields_of(kind, preset))
         return specs
 
+    @classmethod
+    def named(cls, *names: str) -> dict[str, Hparam]:
+        """Some of its settings, in the form that hooks and datasets give them."""
+        return {name: getattr(cls, name).spec(PRESETS[0]) for name in names}
+
     def check(self, algorithm: AlgorithmEntry) -> None:
         """Raise `UserError` if the values do not fit together. Runs before any job is made."""
 
     def unused(self) -> dict[str, str]:
-        """Those that other values leave without effect, each with the reason."""
+        """The settings that other values leave without effect, each with the reason."""
         return {}
 
 
 def fields_of(kind: type, preset: str = PRESETS[0]) -> dict[str, Hparam]:
-    """Those that the class declares itself."""
+    """The settings that the class declares itself."""
     return {name: v.spec(preset) for name, v in vars(kind).items() if isinstance(v, Setting)}
 
 
@@ -198,7 +220,7 @@ class DomainBedSettings(Settings):
 
 
 class JobSettings(DomainBedSettings):
-    """Those of every job. A method's settings extend it, and so can read these too."""
+    """The settings of every job. A method's settings extend it, and so can read these too."""
 
     preset = Setting(PRESETS[0], one_of(*PRESETS), release="release", quick="quick", tuned="tuned")
     context_sizes = Setting([0, 25, 50, 75, 100], CONTEXT_SIZES)
@@ -222,6 +244,10 @@ class JobSettings(DomainBedSettings):
     context_variety = Setting(0.0, SHARE)
     keep_optimizer = Setting[bool | None](None, optional(BOOLEAN))
 
+    def n_minibatches(self, n_train: int) -> int:
+        """How many of the training environments a batch samples."""
+        return min(self.envs_per_step or n_train, n_train)
+
     def unused(self) -> dict[str, str]:
         unused = {} if self.env_augmentation else {"env_transforms": "env_augmentation is 0"}
         if self.lr_schedule != "constant":
@@ -231,3 +257,36 @@ class JobSettings(DomainBedSettings):
                 weight = start.replace("penalty_anneal_iters", "lambda")
                 unused[weight] = f"it applies from step {step} ({start}), after the last"
         return unused
+
+
+class BackboneSettings(JobSettings):
+    """Any method can take these, but only some list them among their defaults."""
+
+    freeze_backbone = Setting(False, BOOLEAN)
+
+
+def _unset(rule: Rule) -> Setting[Any]:
+    return Setting(None, optional(rule))
+
+
+class ReaderSettings(JobSettings):
+    """How data is read. A dataset lists those that it takes; the others have these values."""
+
+    file, images, encoding = _unset(TEXT), _unset(TEXT), _unset(TEXT)
+    layout = _unset(one_of("folders", "lists", "table"))
+    input_column, label_column, domain_column = _unset(TEXT), _unset(TEXT), _unset(TEXT)
+    split_column, order_column = _unset(COLUMN_OR_NONE), _unset(COLUMN_OR_NONE)
+    test_domains, val_domains = _unset(NAMES), _unset(NAMES)
+    feature_columns, categorical_columns = _unset(NAMES), _unset(NAMES)
+    # These five say what is meant where the data has two readings.
+    missing_labels = _unset(one_of("drop", "keep"))
+    task = _unset(one_of("classification"))
+    decimal = _unset(one_of(".", ","))
+    missing_values = _unset(NUMBERS)
+    channels_last = _unset(BOOLEAN)
+    standardize = Setting(True, BOOLEAN)
+    drop_copies = Setting(False, BOOLEAN)
+    image_size = Setting(224, integer(8, 2048))
+    #: Whether a picture may be mirrored, in training or by a test-time method.
+    mirror = Setting(False, BOOLEAN)
+    max_tokens = Setting(256, integer(4, 8192))

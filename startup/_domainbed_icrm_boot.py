@@ -25,7 +25,7 @@ class Finder:
         if name not in WATCHED:
             return None
         try:
-            from domainbed_icrm.startup.finder import find_spec
+            from domainbed_icrm.startup import find_spec
         except ModuleNotFoundError:  # An editable install whose clone has moved.
             return None
         return find_spec(name, path, self)

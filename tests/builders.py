@@ -1,13 +1,19 @@
 """Small algorithms and data, built in memory."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 import domainbed_icrm as icrm
-from domainbed_icrm.data.environment import ArrayEnvironment
-from domainbed_icrm.data.splits import Split
+from domainbed_icrm.core import registry
+from domainbed_icrm.core.foreign import as_predictor
+from domainbed_icrm.data.environment import ArrayEnvironment, Split
+from domainbed_icrm.domains import for_training
 from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.methods.scoring import as_method
+from domainbed_icrm.evaluation.scenario import Stage
+from domainbed_icrm.evaluation.scenarios import Other, Usual
+from domainbed_icrm.train.experiment import Experiment
 
 SHAPE = (1, 20, 20)
 CLASSES = 3
@@ -58,15 +64,33 @@ def split_of(x, y=None, name="env"):
     return Split.whole(ArrayEnvironment(name, "test", x.numpy(), y.numpy()))
 
 
-def all_logits(algorithm, split, sizes, other=None, classes=CLASSES, **options):
+def drawing_on(other):
+    """The scenario and the spare splits that take each context from `other`."""
+    return (None, []) if other is None else (Other(), [other])
+
+
+def plan_blocks(split, sizes, trial_seed, other=None):
+    """The blocks that the evaluator scores. A context's rows are those of its own split."""
+    scenario, spare = drawing_on(other)
+    for block in (scenario or Usual()).plan(Stage([split], trial_seed, spare), sizes):
+        yield replace(block, context=block.context - len(split) * len(spare))
+
+
+def all_logits(algorithm, split, sizes, other=None, **options):
     """[sizes, examples, classes] from the evaluator."""
-    shape = split.env.rows.shape[1:]
-    result = torch.full((len(sizes), len(split), classes), torch.nan)
-    evaluator = Evaluator(as_method(algorithm, shape), **options)
-    for block, logits in evaluator.logits(split, sizes, other):
-        for (column, _), values in zip(block.columns, logits, strict=True):
-            result[column, block.queries] = values.cpu()
-    return result
+    evaluator = Evaluator(as_predictor(algorithm, split.env.rows.shape[1:]), **options)
+    [score] = evaluator.score_all([split], sizes, *drawing_on(other), keep_logits=True)
+    return torch.from_numpy(score.logits)
+
+
+def experiment_of(data, name, chosen, **seeds):
+    return Experiment(registry.algorithm(name), data.source, data.source.options | chosen, **seeds)
+
+
+def data_of(experiment):
+    return for_training(
+        experiment.source, experiment.hparams(), experiment.holdout, experiment.seed
+    )
 
 
 def same(first, second):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from domainbed_icrm import notices
 from domainbed_icrm.jobs.launchers import local
 from tests.forks import write_fork
 from tests.helpers import ROOT, cli, forget_host
@@ -62,6 +63,14 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("ICRM_TEST_DATA does not name a folder of real data samples")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def printed(capsys):
+    """`capsys`, with notes and warnings printed as a command prints them."""
+    notices.forget()
+    with notices.printed():
+        yield capsys
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from domainbed_icrm.train.job_args import JobArgs
+from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.train.training import Training
 from tests.helpers import tiny
 
@@ -17,7 +17,9 @@ META = torch.device("meta")
 
 
 def training_on(device, name="ICRM", dataset="RotatedDigits", data_dir=None, **hparams):
-    return Training(JobArgs(data_dir, dataset, name, hparams=tiny(**hparams)), torch.device(device))
+    return Training(
+        JobArgs(data_dir, dataset, name, hparams=tiny(**hparams)).experiment(), torch.device(device)
+    )
 
 
 class Operations(TorchDispatchMode):

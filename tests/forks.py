@@ -2,7 +2,7 @@
 
 import importlib
 
-from domainbed_icrm.catalogue import registry
+from domainbed_icrm.core import registry
 
 SCRIPT = """
 import argparse

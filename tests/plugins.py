@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import types
 
-from domainbed_icrm.catalogue import registry
+from domainbed_icrm.core import registry
 from domainbed_icrm.hooks import hookimpl
 from tests.helpers import ROOT
 

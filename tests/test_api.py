@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
+from domainbed_icrm.core import state
 from domainbed_icrm.errors import DivergedError
-from domainbed_icrm.methods import state
 from domainbed_icrm.train.training import Training
 from tests.builders import same
 from tests.helpers import TINY, cli, records, train
@@ -76,10 +76,10 @@ def test_a_folder_of_images_gives_the_commands_job_and_scores(tmp_path):
     assert chosen.record["icrm"]["roles"] == ["test", "train", "val"]
 
 
-def test_scoring_a_training_domain_is_refused(tmp_path, capsys):
+def test_scoring_a_training_domain_is_refused(tmp_path, printed):
     write_pictures(tmp_path, domains="abc")
     model = icrm.fit("ERM", Domains.from_folder(tmp_path), **QUICK)
-    assert "The test domain is the first, 'a'" in capsys.readouterr().err
+    assert "The test domain is the first, 'a'" in printed.readouterr().err
     with pytest.raises(UserError, match="trained or chosen on c"):
         icrm.evaluate(model, Domains.from_folder(tmp_path, test="c"))
 
@@ -308,13 +308,13 @@ def test_one_domain_trains_and_has_nothing_to_test(tmp_path):
     assert not (tmp_path / "job").exists()
 
 
-def test_labels_may_be_texts_and_new_data_may_lack_a_class(capsys):
+def test_labels_may_be_texts_and_new_data_may_lack_a_class(printed):
     x, y, domain = sites()
     names = np.array(["well", "ill"])[y]
     names[-1] = "odd"
     model = icrm.fit("ERM", Domains.from_arrays(x, names, domain, test=5), preset="quick", steps=50)
     assert model.class_names == ["ill", "odd", "well"]
-    assert re.search(r"warning: .*odd", capsys.readouterr().err)
+    assert re.search(r"warning: .*odd", printed.readouterr().err)
     well = x[names == "well"]
     scores = icrm.evaluate(
         model,
@@ -344,7 +344,7 @@ def test_every_row_lands_once_in_its_own_environment_with_its_own_label(rows):
     y, domain, split, order = zip(*rows, strict=True)
     dataset = Domains.from_arrays(
         np.arange(len(rows)), y, domain, split, order, standardize=False, features=0
-    ).sample
+    ).dataset
     assert dataset.class_names == [str(label) for label in sorted(set(y))]
     numbers = [[int(x) for x, _ in env] for env in dataset]
     assert sorted(n for part in numbers for n in part) == list(range(len(rows)))
@@ -369,7 +369,7 @@ def test_numpy_torch_lists_and_frames_are_the_same_data():
         Domains.from_frame(frame, label="y", domain="site", split="split"),
         Domains.from_frame(frame.astype({"site": "category", "y": "Int64"}), "y", "site", "split"),
     ]
-    prints = [data.sample.fingerprint for data in forms]
+    prints = [data.dataset.fingerprint for data in forms]
     assert (len(set(prints[:3])), len(set(prints[3:]))) == (1, 1)
     model = icrm.fit("ERM", forms[3], **QUICK)
     assert torch.equal(model.predict(frame[frame.columns[::-1]]), model.predict(X))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 
 import pytest
@@ -10,7 +11,7 @@ from domainbed_icrm.cli.main import parser_of
 from domainbed_icrm.host.domainbed.flags import SCRIPTS, expand_abbreviations
 from tests.helpers import ROOT, cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 #: A sweep of these reads the file even to plan.
 OWN_FILES = ("ArrayDomains", "TextDomains")
 by_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -55,7 +56,25 @@ def test_the_api_example_runs(tmp_path, monkeypatch, capsys):
 def test_the_plugin_page_quotes_the_examples():
     for block in blocks(ROOT / "docs" / "plugins.md", "python"):
         name, code = block.removeprefix("# ").split("\n", 1)
-        assert code in (ROOT / "examples" / name.split("/")[0] / name).read_text()
+        assert code in (ROOT / "examples" / name.rpartition("/")[0] / name).read_text()
+
+
+def test_the_method_from_nothing_and_its_companions_do_what_they_say(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = runpy.run_path(str(ROOT / "examples" / "from_nothing.py"))
+    own, misled, recentred = (
+        found[name].groupby("context").value.mean() for name in ("own", "misled", "recentred")
+    )
+    assert own[50] < 0.05 < 0.15 < min(own[0], misled[50])
+    assert recentred[50] < recentred[0] - 0.1
+
+
+@pytest.mark.slow
+def test_the_readmes_snippet_runs_as_pasted_and_context_helps():
+    (code,) = blocks(ROOT / "README.md", "python")
+    exec(code, names := {})
+    accuracy = names["scores"].groupby("context").value.mean()
+    assert accuracy[50] > accuracy[0] > 80
 
 
 @pytest.mark.slow
@@ -91,7 +110,7 @@ def test_other_commands_parse_and_links_lead_somewhere(page):
 
 def test_the_sweeps_plan_the_jobs_that_the_manual_counts(host, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("domainbed_icrm.cli.sweep.memory_by_job", lambda jobs: [None] * len(jobs))
+    monkeypatch.setattr("domainbed_icrm.jobs.memory.memory_by_job", lambda jobs: [None] * len(jobs))
     counts = set()
     for page in PAGES:
         for command in commands(page, "console"):

@@ -10,10 +10,11 @@ import torch
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains
 from domainbed_icrm.adapt import views
-from domainbed_icrm.train import validation
-from domainbed_icrm.train.job_args import JobArgs
+from domainbed_icrm.evaluation import search as validation
+from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.train.training import Training
 from tests import encoders
+from tests.builders import experiment_of
 from tests.data.layouts import open_dataset
 from tests.forks import ALGORITHMS
 from tests.helpers import TINY, cli, records, sweep, train
@@ -26,7 +27,7 @@ from tests.report.sweeps import arguments, means, record, text, write_job
 def test_each_trial_has_its_own_weights_and_batches(seed):
     data = of_frame(noise(20), val="C")
     jobs = [
-        Training(data.job("ERM", TINY, seed=seed, trial_seed=t), torch.device("cpu"))
+        Training(experiment_of(data, "ERM", TINY, seed=seed, trial_seed=t), torch.device("cpu"))
         for t in range(3)
     ]
     assert len({job.algorithm.classifier.weight.sum().item() for job in jobs}) == 3
@@ -37,7 +38,7 @@ def test_a_sweep_keeps_domainbeds_seeds(tmp_path, in_process):
     sweep(tmp_path, "--algorithms", "ERM", "--n_trials", 2).ok()
     for done in tmp_path.glob("*/done"):
         args = JobArgs.from_mapping(json.loads((done.parent / "job.json").read_text())["args"])
-        assert args.training_seed == args.seed
+        assert args.experiment().training_seed == args.seed
 
 
 def test_one_model_under_three_trials_numbers_makes_no_interval(tmp_path):
@@ -65,7 +66,7 @@ def test_trials_with_one_and_the_same_difference_make_no_interval(tmp_path):
 
 def budget(name, dataset="GaussianShift", data_dir=None, **chosen):
     args = JobArgs(data_dir, dataset, name, hparams=json.dumps(chosen))
-    return Training(args, torch.device("cpu")).budget
+    return Training(args.experiment(), torch.device("cpu")).budget
 
 
 @pytest.mark.parametrize("preset", ["quick", "paper"])
@@ -180,9 +181,9 @@ def test_lame_does_not_collapse_on_real_digits():
 @pytest.fixture
 def searches(monkeypatch):
     """The size of each search that runs."""
-    sizes, search = [], validation.searched
+    sizes, search = [], validation._searched
     monkeypatch.setattr(
-        validation, "searched", lambda *args: sizes.append(args[4]) or search(*args)
+        validation, "_searched", lambda *args: sizes.append(args[5]) or search(*args)
     )
     return sizes
 

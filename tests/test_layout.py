@@ -1,4 +1,4 @@
-"""The shape of the package: who may name a method, and what earlier programs may import."""
+"""The shape of the package: who may name a method, and what programs may import."""
 
 import ast
 import pickle
@@ -9,10 +9,9 @@ from functools import cache
 import pytest
 
 import domainbed_icrm as icrm
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.moved import MOVED
+from domainbed_icrm.core import registry
 from tests.builders import inputs, same, trained
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT
 from tests.plugins import ALGORITHMS, registered
 
 PACKAGE = ROOT / "domainbed_icrm"
@@ -45,37 +44,32 @@ def test_only_its_own_file_and_the_catalogue_name_a_method(name):
     assert naming <= {*CATALOGUES, "/".join(own) + ".py", *helpers}
 
 
-def test_the_first_releases_modules_give_todays_objects():
-    for old, places in MOVED.items():
-        module = pkgutil.resolve_name(f"domainbed_icrm.{old}:")
-        for place in places[:1]:
-            now = vars(pkgutil.resolve_name(f"domainbed_icrm.{place}:"))
-            assert all(getattr(module, name) is now[name] for name in now if name[0] != "_")
+#: The paths that the manual and the examples show, each with names that must be defined there.
+DOCUMENTED = {
+    "entries": "AlgorithmEntry DatasetEntry MetricEntry",
+    "settings": "Settings Setting Hparam Rule",
+    "hooks": "domainbed_algorithms domainbed_hparams",
+    "eval_context": "Evaluator",
+    "data.base": "EnvironmentDataset",
+    "data.batch": "Batch",
+    "data.feed": "Feed",
+    "data.transforms": "Shift",
+    "evaluation.scenario": "Scenario Scene",
+    "methods.base": "Method",
+    "methods.icrm": "ICRM",
+    "networks.backbone": "build_backbone",
+    "adapt.base": "Adapter",
+    "adapt.tent": "TENT",
+    "train.trainers": "Trainer GradientTrainer",
+    "report.attention": "draw_attention",
+}
 
 
-@pytest.mark.slow
-def test_a_program_for_the_first_release_runs(tmp_path):
-    code = """
-import torch
-import domainbed_icrm as icrm
-from domainbed_icrm import registry
-from domainbed_icrm.data.base import EnvironmentDataset
-from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.hooks import AlgorithmEntry, DatasetEntry, Hparam, Rule, hookimpl
-from domainbed_icrm.hparams import number
-from domainbed_icrm.methods.base import Method, Minibatches, adam, evaluating
-from domainbed_icrm.methods.tent import TENT
-from domainbed_icrm.networks.backbone import Backbone, build_backbone
-from domainbed_icrm.report.attention import draw_attention
-from domainbed_icrm.run.training import JobArgs, Training
-
-args = JobArgs(None, "GaussianShift", "ICRM", hparams='{"preset":"quick"}')
-job = Training(args, torch.device("cpu"))
-score = Evaluator(job.method).score(job.data.parts("test", "in")[0], [0, 25])
-print(len(job.samplers["minibatches"].draw(0)[0].rows), score.predictions.shape)
-print(TENT is icrm.get_algorithm_class("TENT"), callable(icrm.adapt))
-"""
-    assert python("-c", code, cwd=tmp_path).ok().out == "32 (2, 1000)\nTrue True\n"
+@pytest.mark.parametrize("path", DOCUMENTED)
+def test_a_documented_path_is_the_real_home_of_its_names(path):
+    for name in DOCUMENTED[path].split():
+        found = pkgutil.resolve_name(f"domainbed_icrm.{path}:{name}")
+        assert found.__module__ == f"domainbed_icrm.{path}"
 
 
 @pytest.mark.parametrize("name", ["TENT", "ERM_MAP"])

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import results_page
-from domainbed_icrm.report.tables.formats import CSV_COLUMNS
+from domainbed_icrm.report.formats import CSV_COLUMNS
 from tests.helpers import records, train
 
 TABLE = "| Method | Worst at 4 | Paper |\n| --- | --- | --- |\n| ERM | stale | 12.3 |\n"

@@ -10,19 +10,27 @@ from torch.testing import assert_close
 
 import domainbed_icrm as icrm
 from domainbed_icrm.adapt.base import Adapter
-from domainbed_icrm.catalogue import registry
+from domainbed_icrm.core import registry
 from domainbed_icrm.data.feed import Feed
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.eval_context import plan_blocks
 from domainbed_icrm.hooks import AdapterEntry, AlgorithmEntry, FeedEntry, MetricEntry, TrainerEntry
+from domainbed_icrm.jobs.args import JobArgs
+from domainbed_icrm.jobs.rescoring import reload_data
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.icrm import ICRM, ICRMSettings
 from domainbed_icrm.settings import Setting, number
-from domainbed_icrm.train.job_args import JobArgs
-from domainbed_icrm.train.job_data import reload_data
 from domainbed_icrm.train.trainers import GradientTrainer
 from domainbed_icrm.train.training import Training
-from tests.builders import all_logits, build, inputs, minibatches, same, split_of, trained
+from tests.builders import (
+    all_logits,
+    build,
+    inputs,
+    minibatches,
+    plan_blocks,
+    same,
+    split_of,
+    trained,
+)
 from tests.helpers import ROOT, cli, records, tiny, train
 from tests.plugins import example, offering
 from tests.report.sweeps import means, text
@@ -144,7 +152,7 @@ def test_an_entry_chooses_its_feed_and_trainer():
     parts = {"feeds": [FeedEntry("first", FirstRows)], "trainers": [TrainerEntry("signs", Signs)]}
     with offering(algorithms=[entry], **parts):
         args = JobArgs(None, "GaussianShift", "Odd", hparams=tiny(envs_per_step=0))
-        training = Training(args, torch.device("cpu"))
+        training = Training(args.experiment(), torch.device("cpu"))
         first = training.data.parts("train", "in")[0]
         assert torch.equal(training.feeds[0].batch(5).x[:8], first.env.load(first.indices[:8]))
         before = training.algorithm.classifier.bias.detach().clone()

@@ -9,18 +9,16 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from domainbed_icrm import notices, records
-from domainbed_icrm.adapt.adapted import Adapted, WithoutContext
-from domainbed_icrm.adapt.base import AdapterSettings
-from domainbed_icrm.adapt.session import Session
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.catalogue.hparams import check_value
+from domainbed_icrm import notices
+from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Session
+from domainbed_icrm.adapt.episodic import Episodic, WithoutContext
+from domainbed_icrm.core import records, registry
+from domainbed_icrm.core.hub import Transform
+from domainbed_icrm.core.own_model import Classifier
+from domainbed_icrm.core.predictor import Predictor, as_inputs, blame_inputs, check_finite
+from domainbed_icrm.data.pictures import are_pictures, transformed
 from domainbed_icrm.errors import UserError, nearest
-from domainbed_icrm.methods.base import Method
-from domainbed_icrm.methods.inputs import as_inputs, blame_inputs, check_finite
-from domainbed_icrm.own_model.classifier import Classifier
-from domainbed_icrm.own_model.pictures import Transform, are_pictures, transformed
-from domainbed_icrm.settings import Hparams, rule_like
+from domainbed_icrm.settings import Hparams
 
 
 class Adaptation:
@@ -29,8 +27,8 @@ class Adaptation:
     def __init__(
         self,
         model: Any,
-        method: Method | None,
-        name: str,
+        method: Predictor | None,
+        adapter: str | type[Adapter],
         chosen: Hparams,
         source: Any = None,
         transform: Transform | None = None,
@@ -42,15 +40,17 @@ class Adaptation:
             self.session.source = partial(
                 _batches, check_finite(self._inputs(source, "source"), "source")
             )
-        entry = registry.find("adapter", name)
+        entry = registry.entry_of("adapter", adapter)
         self.name, self._class, self.chosen = entry.name, entry.load(), chosen
+        if not (isinstance(self._class, type) and issubclass(self._class, Adapter)):
+            raise UserError(f"method must be a name or a subclass of Adapter, not {adapter!r}.")
         specs = self._class.settings.specs() | AdapterSettings.specs()
         for key, value in chosen.items():
             if key not in specs:
                 raise UserError(f"{self.name} has no setting {key!r}.{nearest(key, specs)}")
-            check_value(key, value, specs[key].rule or rule_like(specs[key].default))
+            specs[key].check(key, value)
         self.hparams = dict(getattr(model, "hparams", {}) if method else {}) | chosen
-        self._plain = WithoutContext(method) if method else self.classifier
+        self._plain: Any = WithoutContext(method) if method else self.classifier
         self.adapter = self._class(self._plain, self.hparams)
 
     def __repr__(self) -> str:
@@ -87,8 +87,8 @@ class Adaptation:
     def _watched(self) -> Iterator[None]:
         with self.session.active(), torch.no_grad():
             yield
-        if sentence := records.in_vain(self.session.outcomes):
-            notices.warn(f"{self.name} {sentence}", about=f"{self.name} in vain")
+        if sentence := records.idle_sentence(self.session.outcomes):
+            notices.warn(f"{self.name} {sentence}", about=f"{self.name} idle")
 
     def predict(self, x: Any, context: Any = None) -> Tensor:
         """Logits, after all that was observed; or, with `context`, after that alone.
@@ -106,8 +106,8 @@ class Adaptation:
 
     __call__ = predict
 
-    def as_method(self, base: Method) -> Adapted:
-        return Adapted(base, self._class, self.hparams)
+    def episodic(self, base: Predictor) -> Episodic:
+        return Episodic(base, self._class, self.hparams)
 
     def _inputs(self, x: Any, name: str) -> Tensor:
         if self._method:

@@ -1,17 +1,44 @@
 """What the test-time methods share."""
 
 import copy
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.methods.blockwise import Blockwise
-from domainbed_icrm.methods.predictor import BatchFormSettings
-from domainbed_icrm.networks.layers import Shape
-from domainbed_icrm.own_model.unwrapping import without_optimizers
+from domainbed_icrm.core.own_model import without_optimizers
+from domainbed_icrm.core.predictor import BatchFormSettings, Blockwise, Shape
 from domainbed_icrm.settings import BOOLEAN, Hparams, JobSettings, Setting, optional
+
+
+@dataclass
+class Session:
+    #: From a count and a batch size to random training inputs, if they are at hand.
+    source: Callable[[int, int], Iterator[Tensor]] | None = None
+    #: "batches" observed; of those, "idle" ones changed nothing, and "reset" ones undid all.
+    outcomes: Counter[str] = field(default_factory=Counter)
+    #: For what depends only on the weights and on `source`.
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+_current: ContextVar[Session] = ContextVar("session")
+
+
+def session() -> Session:
+    return _current.get(None) or Session()
 
 
 class AdapterSettings(BatchFormSettings):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.adapt import descent, norms, views
+from domainbed_icrm.adapt import descent, layers, views
 from domainbed_icrm.adapt.base import working_copy
 from domainbed_icrm.settings import BELOW_ONE, BOOLEAN, Setting, integer, number
 
@@ -37,7 +37,7 @@ class CoTTA(descent.Descent, isolates=True):
         return views.view(x, self.rng, "edge", blur_and_noise=True, mirror=self.settings.mirror)
 
     def update(self, x: Tensor) -> Tensor:
-        with norms.of_the_batch(self.teacher), norms.of_the_batch(self.anchor):
+        with layers.of_the_batch(self.teacher), layers.of_the_batch(self.anchor):
             settings, target = self.settings, self._target(x)
         loss = (
             descent.symmetric_cross_entropy if settings.cotta_symmetric else descent.cross_entropy
@@ -65,7 +65,7 @@ class CoTTA(descent.Descent, isolates=True):
         ).mean(0)
 
     def settle(self, x: Tensor) -> None:
-        norms.blend_statistics(self.teacher, self.source, x, 1.0)
+        layers.blend_statistics(self.teacher, self.source, x, 1.0)
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:

@@ -5,9 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_icrm import notices
-from domainbed_icrm.adapt import descent, norms
-from domainbed_icrm.adapt.base import working_copy
-from domainbed_icrm.adapt.session import session
+from domainbed_icrm.adapt import descent, layers
+from domainbed_icrm.adapt.base import session, working_copy
 from domainbed_icrm.settings import JobSettings, Setting, number
 
 FISHER_EXAMPLES = 2000
@@ -45,9 +44,8 @@ class EATA(descent.Descent, isolates=True):
             session().outcomes["idle"] += 1
             return logits
         loss = ((margin - entropy.detach()).exp() * entropy)[kept].mean()
-        if (
-            self.usual is not None and settings.eata_fisher_weight
-        ):  # Before that, nothing has moved.
+        if self.usual is not None and settings.eata_fisher_weight:
+            # Before that, nothing has moved.
             terms = zip(self._fisher(), self.weights, self.trained, strict=False)
             drift = sum((fisher * (now - then.detach()) ** 2).sum() for fisher, now, then in terms)
             loss = loss + settings.eata_fisher_weight * drift
@@ -69,7 +67,7 @@ class EATA(descent.Descent, isolates=True):
             weights = [weight.requires_grad_() for weight in self.moving(network)]
             sums, count = [torch.zeros_like(weight) for weight in weights], 0
             for x in source(FISHER_EXAMPLES, self.batch_size):
-                with norms.of_the_batch(network):
+                with layers.of_the_batch(network):
                     logits, count = network(x), count + 1
                 loss = F.cross_entropy(logits, logits.argmax(1))
                 slopes = torch.autograd.grad(loss, weights, materialize_grads=True)

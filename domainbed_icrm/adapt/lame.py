@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_icrm.adapt import head
+from domainbed_icrm.adapt import layers
 from domainbed_icrm.settings import JobSettings, Setting, integer, number, one_of
 
 MAX_ROUNDS, TOLERANCE = 100, 1e-8
-#: Of the affinities that are held at once.
+#: At most so many affinities are held at once.
 MAX_ENTRIES = 2**22
 #: Distances that differ by less differ by rounding.
 TIE = 1e-5
@@ -20,7 +20,7 @@ class LAMESettings(JobSettings):
     lame_weight = Setting(1.0, number(0))
 
 
-class LAME(head.OnFeatures, isolates=True):
+class LAME(layers.OnFeatures, isolates=True):
     """Pulls the predictions of rows with similar features together. No weight changes.
 
     A query is solved together with the batch that was observed last, and with no other query.
@@ -56,7 +56,7 @@ class LAME(head.OnFeatures, isolates=True):
         return torch.cat(found)
 
     def _read(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        _, features, logits = head.read(type(self).__name__, self.network, x)
+        _, features, logits = layers.read(type(self).__name__, self.network, x)
         precise = torch.promote_types(logits.dtype, torch.float32)
         return F.normalize(features.to(precise), dim=1), (
             logits.to(precise).softmax(1) + 1e-10
@@ -64,9 +64,8 @@ class LAME(head.OnFeatures, isolates=True):
 
     def _affinity(self, distances: Tensor) -> Tensor:
         count, n_rows = self.settings.lame_neighbours, distances.shape[1]
-        if (
-            self.settings.lame_affinity == "rbf"
-        ):  # Its pull grows with the batch, until one class wins.
+        if self.settings.lame_affinity == "rbf":
+            # Its pull grows with the batch, until one class wins.
             nearest = distances.kthvalue(min(count, n_rows), 2).values
             sigma = nearest.mean(1).clamp_min(1e-12)[:, None, None]  # It is 0 for identical rows.
             return (-((distances / sigma) ** 2) / 2).exp()

@@ -5,8 +5,9 @@ import re
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.adapt import descent, norms
-from domainbed_icrm.adapt.session import session
+from domainbed_icrm.adapt import descent
+from domainbed_icrm.adapt.base import session
+from domainbed_icrm.adapt.layers import norms
 from domainbed_icrm.settings import JobSettings, Setting, number
 
 #: The top of a ResNet and of a ViT stays as it is. timm, torchvision and Hugging Face name it so.
@@ -32,7 +33,7 @@ class SAR(descent.Descent, isolates=True):
 
     @classmethod
     def moving(cls, model: nn.Module) -> list[nn.Parameter]:
-        layers = list(norms.norms(model).items())
+        layers = list(norms(model).items())
         if layers and layers[-1][0].rpartition(".")[2] in FINAL_NORMS:
             layers.pop()
         return descent.scales_and_shifts(layer for name, layer in layers if not TOP.search(name))

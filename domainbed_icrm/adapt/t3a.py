@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_icrm.adapt import head
+from domainbed_icrm.adapt import layers
 from domainbed_icrm.adapt.descent import entropy
 from domainbed_icrm.settings import JobSettings, Setting, integer, optional
 
@@ -13,7 +13,7 @@ class T3ASettings(JobSettings):
     t3a_supports = Setting[int | None](20, optional(integer(1)))
 
 
-class T3A(head.OnFeatures, isolates=True):
+class T3A(layers.OnFeatures, isolates=True):
     """Replaces the linear head by the mean of each class's most certain features."""
 
     settings = T3ASettings()
@@ -26,7 +26,7 @@ class T3A(head.OnFeatures, isolates=True):
 
     @torch.no_grad()
     def step(self, x: Tensor) -> Tensor:
-        layer, features, logits = head.read(type(self).__name__, self.network, x)
+        layer, features, logits = layers.read(type(self).__name__, self.network, x)
         earlier = self.supports or (layer.weight, layer(layer.weight))
         vectors, scores = torch.cat([earlier[0], features]), torch.cat([earlier[1], logits])
         order = entropy(scores).argsort(stable=True)
@@ -41,5 +41,5 @@ class T3A(head.OnFeatures, isolates=True):
         self.step(x)
 
     def predict(self, x: Tensor) -> Tensor:
-        _, features, logits = head.read(type(self).__name__, self.network, x)
+        _, features, logits = layers.read(type(self).__name__, self.network, x)
         return logits if self.supports is None else features @ self.templates.T

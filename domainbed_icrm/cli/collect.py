@@ -5,14 +5,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from domainbed_icrm.core.files import write_text
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.files import write_text
-from domainbed_icrm.report.select.choice_of_rows import arrange
-from domainbed_icrm.report.select.results import Results, load_results
-from domainbed_icrm.report.select.selection import RULES
-from domainbed_icrm.report.tables import formats
-from domainbed_icrm.report.tables.excerpts import excerpt
-from domainbed_icrm.report.tables.sections import Section, sections, validation_sections
+from domainbed_icrm.report import formats
+from domainbed_icrm.report.results import Results, arrange, load_results
+from domainbed_icrm.report.runs import RULES
+from domainbed_icrm.report.tables import Section, excerpt, sections, validation_sections
 
 #: format -> its writer, and the copy that DomainBed leaves in the folder
 FORMATS = {
@@ -101,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"{shaping[0]} shapes tables, and the CSV is one list of all figures.")
     results = read_results(args)
     if args.paired:
-        from domainbed_icrm.report.tables.gains import paired  # Loads scipy.
+        from domainbed_icrm.report.gains import paired  # Loads scipy.
 
         print(*map(formats.printable, paired(results, *args.paired)), sep="\n")
     elif kind == "csv":
@@ -123,7 +121,7 @@ def _shaped(results: Results, args: argparse.Namespace) -> list[Section]:
     if args.table or args.columns or args.validation:
         shown = excerpt(shown, args.table, args.columns)
     if args.bold:
-        from domainbed_icrm.report.tables.bold import embolden  # Loads scipy.
+        from domainbed_icrm.report.gains import embolden  # Loads scipy.
 
         for table in (table for section in shown for table in section.tables):
             embolden(table)

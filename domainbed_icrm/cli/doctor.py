@@ -8,17 +8,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.catalogue.declarations import plugin_specs
-from domainbed_icrm.catalogue.hparam_owners import contested
-from domainbed_icrm.catalogue.registry import PREFIX
+from domainbed_icrm import __version__
+from domainbed_icrm.core import registry
+from domainbed_icrm.core.files import cache_root
+from domainbed_icrm.core.hparams import plugin_specs
+from domainbed_icrm.core.registry import contested
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.files import cache_root
 from domainbed_icrm.host.domainbed import checkout
-from domainbed_icrm.host.domainbed.fork_flags import SCRIPT_OF, fork_flags
-from domainbed_icrm.host.domainbed.seams import SEAMS
-from domainbed_icrm.host.wilds.runner_hook import unrecognised
-from domainbed_icrm.version import __version__
+from domainbed_icrm.host.domainbed.checkout import SEAMS
+from domainbed_icrm.host.domainbed.flags import SCRIPT_OF, fork_flags
+from domainbed_icrm.host.wilds.patch import unrecognised
 
 WILDS_SCRIPTS = ("examples/run_expt.py", "run_expt.py")
 EXTRAS = {
@@ -40,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from domainbed_icrm.train.devices import choose_device, has_fast_bf16
+    from domainbed_icrm.core.devices import choose_device, has_fast_bf16
 
     fault, device, clashes = _hook_fault(), choose_device(), _clashes()
     model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
@@ -116,11 +115,12 @@ def _given_way() -> Iterator[str]:
         for owner, entry in registry.owned_entries(kind):
             ours = owner == registry.DISTRIBUTION
             if ours and not entry.stand_in and not registry.is_built_in(kind, entry.name):
-                yield f"the {kind} {entry.name} is another's; ours is {PREFIX}{entry.name}"
+                ours = registry.built_in(entry.name)
+                yield f"the {kind} {entry.name} is another's; ours is {ours}"
             elif not ours and entry.name in registry.host_entries(kind):
                 yield f"the {kind} {entry.name} is the checkout's, which hides that of {owner}"
     for name in sorted(contested(plugin_specs())):
-        yield f"the hyperparameter {name} is the checkout's; ours is {PREFIX}{name}"
+        yield f"the hyperparameter {name} is the checkout's; ours is {registry.built_in(name)}"
 
 
 def _hook_fault() -> str | None:

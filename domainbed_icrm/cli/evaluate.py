@@ -7,13 +7,13 @@ from tqdm import tqdm
 
 from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.catalogue import hparams, registry
-from domainbed_icrm.catalogue.declarations import at_test_time
 from domainbed_icrm.cli.arguments import add_resource_flags
+from domainbed_icrm.core import hparams, registry
+from domainbed_icrm.core.files import subfolders
+from domainbed_icrm.core.hparams import at_test_time
 from domainbed_icrm.errors import DivergedError, UserError
-from domainbed_icrm.files import subfolders
 from domainbed_icrm.jobs.folder import JobFolder
-from domainbed_icrm.settings import CONTEXT_SIZES, Hparams
+from domainbed_icrm.settings import CONTEXT_SIZES, Hparam, Hparams
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,12 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.context_sizes:
-        hparams.check_value("context_sizes", args.context_sizes, CONTEXT_SIZES)
+        Hparam(None, rule=CONTEXT_SIZES).check("context_sizes", args.context_sizes)
     overrides = _overrides(args.hparams)
     wanted = [registry.algorithm(name).name for name in args.algorithms or []]
     if args.scenario and args.context_from != "same":
         raise UserError("--context_from other is --scenario other. Give only one of them.")
-    text = args.scenario or (registry.PREFIX + "other" if args.context_from == "other" else None)
+    text = args.scenario or (registry.built_in("other") if args.context_from == "other" else None)
     work = _work(args.input_dir, wanted, args.on or [])
     if args.export_predictions:
         _check_one_submission(work, text)
@@ -68,11 +68,11 @@ def run(args: argparse.Namespace) -> int:
     for key in [key for key in overrides if not any(key in keys for keys in own.values())]:
         notices.warn(f"The hyperparameter {key} is not used by {scored}, so it has no effect.")
 
+    from domainbed_icrm.core.devices import Resources
     from domainbed_icrm.evaluation.scenario import parse_scenario
+    from domainbed_icrm.evaluation.search import check_searched, grid_of
     from domainbed_icrm.jobs.rescoring import Request, rescore
-    from domainbed_icrm.train.devices import Resources
     from domainbed_icrm.train.recording import summary
-    from domainbed_icrm.train.validation import check_searched, grid_of
 
     scenario = parse_scenario(text) if text else None
     search = None if args.search is None else hparams.parse(args.search, "--search")
@@ -107,7 +107,7 @@ def _overrides(text: str | None) -> Hparams:
     for name, value in chosen.items():
         if name not in specs:
             raise UserError(f"{name} cannot change after training; {', '.join(specs)} can.")
-        hparams.check_value(name, value, specs[name].rule)
+        specs[name].check(name, value)
     return chosen
 
 
@@ -123,7 +123,7 @@ def _work(input_dir: Path, wanted: list[str], on: list[str]) -> list[tuple[JobFo
     bases = {name if name in present else registry.algorithm(name).name for name in on}
     if missing := [name for name in [*wanted, *sorted(bases)] if name not in {*present, *adapters}]:
         raise UserError(f"{input_dir} holds no finished job of {missing[0]}.")
-    baselines = present & {BASELINE, registry.PREFIX + BASELINE}
+    baselines = present & {BASELINE, registry.built_in(BASELINE)}
     sources = {n: bases or baselines | (present & {n}) or present for n in adapters}
     return [
         (folder, name)

@@ -4,8 +4,8 @@ import argparse
 import textwrap
 from typing import get_args
 
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.catalogue.registry import Kind
+from domainbed_icrm.core import registry
+from domainbed_icrm.core.registry import Kind
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,10 +19,11 @@ def run(args: argparse.Namespace) -> int:
         for owner, entry in registry.owned_entries(kind):
             ours = owner == registry.DISTRIBUTION
             if not (entry.name in from_host and (entry.stand_in or not ours)):
-                name = registry.PREFIX * (ours and not registry.is_built_in(kind, entry.name))
+                is_hidden = ours and not registry.is_built_in(kind, entry.name)
+                name = registry.built_in(entry.name) if is_hidden else entry.name
                 aliases = f" (also {', '.join(entry.aliases)})" if entry.aliases else ""
                 origin = "" if owner == registry.DISTRIBUTION else f" [{owner}]"
-                print(f"  {name + entry.name:23}{entry.summary}{aliases}{origin}")
+                print(f"  {name:23}{entry.summary}{aliases}{origin}")
         for pattern, summary in _patterns(kind):
             print(f"  {pattern:23}{summary}")
         host = registry.host()

@@ -10,11 +10,10 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from domainbed_icrm import notices
+from domainbed_icrm import __version__, notices
 from domainbed_icrm.algorithms import BASELINE, FLAGSHIP
 from domainbed_icrm.errors import SignalledError, UserError, nearest
 from domainbed_icrm.host.domainbed.flags import expand_abbreviations
-from domainbed_icrm.version import __version__
 
 COMMANDS = {
     "demo": f"{BASELINE} against {FLAGSHIP} on rotated digits, in a few minutes",
@@ -32,7 +31,8 @@ INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with notices.printed():
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -65,12 +65,12 @@ def _dispatch(argv: list[str]) -> int:
     rest = expand_abbreviations(name, rest)
     args, unknown = parser.parse_known_args(rest)
     if getattr(args, "config", None):  # The command line has the last word.
-        from domainbed_icrm.cli.config_file import flags_in
+        from domainbed_icrm.cli.arguments import flags_in
 
         file = [*flags_in(args.config, parser), f"--config={args.config}"]
         args, unknown = parser.parse_known_args([*file, *rest])
     if unknown:
-        from domainbed_icrm.host.domainbed.fork_flags import fork_flags_among, refusal
+        from domainbed_icrm.host.domainbed.flags import fork_flags_among, refusal
 
         if own := fork_flags_among(name, unknown):
             raise UserError(refusal(name, own[0]))

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from domainbed_icrm import notices, records
+from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.catalogue import hparams, registry
+from domainbed_icrm.core import hparams, records, registry
 from domainbed_icrm.errors import UserError, listing
 
 MAX_NAMED_FAILURES = 20
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     values = hparams.resolve(BASELINE, entry.name, hparams.parse(args.hparams))
 
     from domainbed_icrm.data.leaks import check_trainable
-    from domainbed_icrm.sources.prepare.recipe import Request, prepare, recipe_of
+    from domainbed_icrm.sources.recipe import Request, prepare, recipe_of
 
     dataset_class = entry.load()
     request = Request(
@@ -127,8 +127,8 @@ def _warn_of_leaks(source: Any, pixel_keys: list[list[int]] | None, drops_copies
             [c for c, r in zip(classes, roles, strict=True) if r == role]
             for role in ("train", "test")
         )
-        if unseen := leaks.unseen_classes(train, test):
-            notices.warn(leaks.unseen_warning([dataset.class_names[c] for c in unseen]))
+        if test and (unseen := dataset.task.unseen(np.concatenate(train), np.concatenate(test))):
+            notices.warn(leaks.unseen_warning(unseen))
         return
     n_having = np.bincount(np.concatenate(classes))
     lone = [(env, own[n_having[own] == 1]) for env, own in zip(envs, classes, strict=True)]

@@ -9,10 +9,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from domainbed_icrm.algorithms import BASELINE, FLAGSHIP
-from domainbed_icrm.catalogue import hparams, registry
-from domainbed_icrm.catalogue.registry import Kind
 from domainbed_icrm.cli.arguments import (
     add_continue_flag,
     add_experiment_flags,
@@ -20,19 +19,24 @@ from domainbed_icrm.cli.arguments import (
     gpu_count,
     whole_number,
 )
+from domainbed_icrm.core import hparams, registry
+from domainbed_icrm.core.files import write_error
+from domainbed_icrm.core.process import share_compiled_code, starting_up
+from domainbed_icrm.core.registry import Kind
 from domainbed_icrm.entries import LauncherEntry
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.files import write_error
-from domainbed_icrm.jobs import sweep_plan, sweep_status
 from domainbed_icrm.jobs.continuing import earlier_jobs
-from domainbed_icrm.jobs.folder import JobBusyError, State
-from domainbed_icrm.jobs.grid import points_of
-from domainbed_icrm.jobs.launchers.options import LaunchOptions
-from domainbed_icrm.jobs.memory import memory_by_job
-from domainbed_icrm.jobs.rehearsal import rehearse
-from domainbed_icrm.jobs.respelling import in_their_earlier_folders
-from domainbed_icrm.jobs.sweep import Job, Sweep, one_of_each
-from domainbed_icrm.train.process import share_compiled_code
+from domainbed_icrm.jobs.folder import (
+    JobBusyError,
+    State,
+    add_to_plan,
+    counts,
+    show_folder,
+    show_jobs,
+)
+from domainbed_icrm.jobs.launchers.local import LaunchOptions
+from domainbed_icrm.jobs.preflight import preflight
+from domainbed_icrm.jobs.sweep import Job, Sweep, in_their_earlier_folders, one_of_each, points_of
 
 TO_RUN = (State.WAITING, State.INTERRUPTED, State.FAILED)
 
@@ -80,7 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.command == "status" and not (args.datasets or args.algorithms):
-        return sweep_status.show_folder(args.output_dir)
+        return show_folder(args.output_dir)
     if hparams.parse(args.hparams).get("compile"):
         share_compiled_code()
     launcher, options = _launcher(args.command_launcher), _launch_options(args)
@@ -95,12 +99,12 @@ def run(args: argparse.Namespace) -> int:
     jobs = in_their_earlier_folders(jobs, args.output_dir)
     states = [job.folder.state() for job in jobs]
     estimating = args.dry_run and args.command == "launch"
-    memory = memory_by_job(jobs) if estimating else [None] * len(jobs)
+    memory = _memory(jobs) if estimating else [None] * len(jobs)
     for job, state, estimate in zip(jobs, states, memory, strict=True):
         print(f"{state}: {job}" + (f", {estimate or 'memory unknown'}" if estimating else ""))
     if args.command == "status":
-        return sweep_status.show([job.folder for job in jobs])
-    print(sweep_status.counts(states))
+        return show_jobs([job.folder for job in jobs])
+    print(counts(states))
     if known := [(estimate, job) for estimate, job in zip(memory, jobs, strict=True) if estimate]:
         estimate, job = max(known, key=lambda pair: pair[0].n_bytes)
         print(f"The largest job, {job.args.algorithm} on {job.args.dataset}, needs {estimate}.")
@@ -121,11 +125,11 @@ def run(args: argparse.Namespace) -> int:
     if deleting:
         return _delete(chosen)
     done = [job for job, state in zip(jobs, states, strict=True) if state is State.DONE]
-    rehearse(chosen, done, launcher.waits)  # Any other launcher may send jobs where the data is.
+    preflight(chosen, done, launcher.waits)  # Any other launcher may send jobs where the data is.
     for job in done:
         job.folder.restore_done()
     with nullcontext() if chosen else suppress(UserError):  # A finished sweep may be read-only.
-        sweep_plan.remember(args.output_dir, [job.folder.path.name for job in jobs])
+        add_to_plan(args.output_dir, [job.folder.path.name for job in jobs])
     if chosen:
         for job in chosen:  # As in the host, whose launchers may write into them.
             try:
@@ -136,7 +140,7 @@ def run(args: argparse.Namespace) -> int:
     if not launcher.waits:
         print(f"Handed {len(chosen)} jobs to the launcher {launcher.name}.")
         return 0
-    status = sweep_status.show([job.folder for job in jobs], all_should_have_run=True)
+    status = show_jobs([job.folder for job in jobs], all_should_have_run=True)
     print(f"Tables: domainbed-icrm collect --input_dir {shlex.quote(str(args.output_dir))}")
     return status
 
@@ -254,3 +258,10 @@ def _delete(jobs: Sequence[Job]) -> int:
             raise write_error(job.folder.path, error) from error
     print(f"Deleted {deleted} jobs.")
     return 0
+
+
+def _memory(jobs: Sequence[Job]) -> list[Any]:
+    with starting_up():
+        from domainbed_icrm.jobs.memory import memory_by_job
+
+        return memory_by_job(jobs)

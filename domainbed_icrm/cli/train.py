@@ -3,17 +3,17 @@
 import argparse
 import sys
 
-from domainbed_icrm.catalogue import hparams
 from domainbed_icrm.cli.arguments import (
     add_continue_flag,
     add_experiment_flags,
     add_resource_flags,
     whole_number,
 )
+from domainbed_icrm.core import hparams
+from domainbed_icrm.core.process import share_compiled_code, starting_up
+from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.continuing import begin_from
 from domainbed_icrm.jobs.folder import BUSY, JobBusyError
-from domainbed_icrm.train.job_args import JobArgs
-from domainbed_icrm.train.process import share_compiled_code, starting_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +42,8 @@ def run(args: argparse.Namespace) -> int:
     if hparams.parse(job.hparams).get("compile"):
         share_compiled_code()
     with starting_up():
+        from domainbed_icrm.core.devices import Resources
         from domainbed_icrm.jobs.job import run_job
-        from domainbed_icrm.train.devices import Resources
 
     resources = Resources(args.device, args.threads, args.workers, args.eval_batch_size)
     try:

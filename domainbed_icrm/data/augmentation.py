@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from domainbed_icrm.data.picture_cache import Decoded
-from domainbed_icrm.data.transfer import per_channel, to_device
+from domainbed_icrm.core.devices import per_channel, to_device
+from domainbed_icrm.data.cache import Decoded
 
 AREA, JITTER, CROP_ATTEMPTS = (0.7, 1.0), 0.3, 10
 MARGIN = 1.1

@@ -1,19 +1,19 @@
 """The base of this package's datasets."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
+from domainbed_icrm.core.records import Role
+from domainbed_icrm.core.task import Classification, Task
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.preprocessing import Preprocessing
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.records import Role
 
-#: Of a user's own data.
+#: The limits for a user's own data.
 MAX_DOMAINS, MAX_CLASSES = 10_000, 100_000
 
 
@@ -29,7 +29,7 @@ class EnvironmentDataset:
     N_WORKERS = 0
     #: Names, where they are known without the data. Instances always have them.
     ENVIRONMENTS: Sequence[str] = ()
-    #: Of a table's columns.
+    #: The names of a table's columns.
     feature_names: list[str] | None = None
     #: What turned its raw data into its inputs, in order.
     readers: Sequence[Reader] = ()
@@ -54,7 +54,7 @@ class EnvironmentDataset:
         self,
         environments: Sequence[Environment],
         input_shape: tuple[int, ...],
-        class_names: Sequence[str],
+        class_names: Sequence[str] | Task,
         fingerprint: str,
         preprocessing: Preprocessing | None = None,
         variant: str | None = None,
@@ -64,8 +64,12 @@ class EnvironmentDataset:
         self.datasets = list(environments)
         self.ENVIRONMENTS = [env.name for env in environments]
         self.input_shape = input_shape
-        self.class_names = list(class_names)
-        self.num_classes = len(class_names)
+        self.task = class_names if isinstance(class_names, Task) else Classification.of(class_names)
+        for env in environments:
+            self.task.check_targets(env.labels, f"The environment {env.name}")
+        # These two are DomainBed's names for what the task says.
+        self.class_names = list(getattr(self.task, "class_names", ()))
+        self.num_classes = self.task.n_outputs
         self.fingerprint = fingerprint
         self.preprocessing = preprocessing
         self.variant = variant
@@ -99,15 +103,6 @@ class EnvironmentDataset:
 
     def __len__(self) -> int:
         return len(self.datasets)
-
-
-def fingerprint(*parts: object) -> str:
-    """A short digest of arrays and plain values. Give it nothing that varies between machines."""
-    digest = hashlib.sha256()
-    for part in parts:
-        is_array = isinstance(part, np.ndarray)
-        digest.update(np.ascontiguousarray(part).data if is_array else repr(part).encode())
-    return digest.hexdigest()[:12]
 
 
 def data_folder(root: str | Path | None, dataset: str) -> Path:

@@ -20,7 +20,7 @@ class Batch:
     x: Tensor
     #: [examples]
     y: Tensor
-    #: Of each group.
+    #: The number of examples in each group.
     sizes: tuple[int, ...]
     #: True if each group is drawn from all environments; otherwise it is from one.
     pooled: bool = False

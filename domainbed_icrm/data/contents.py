@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from domainbed_icrm.data.base import fingerprint
+from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.data.cache import cached_arrays
 from domainbed_icrm.data.environment import Environment
+from domainbed_icrm.data.folders import stamp
 from domainbed_icrm.data.pictures import MappedEnvironment
-from domainbed_icrm.data.scan import stamp
 from domainbed_icrm.errors import UserError
 
 EXAMPLES_AT_ONCE = 1024
@@ -30,7 +30,7 @@ def in_chunks(env: Environment) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def first_non_finite(env: Environment) -> int | None:
-    """Of an environment in memory. The others are checked as they load."""
+    """Looks only at an environment in memory. The others are checked as they load."""
     if env.in_memory and env.stored(np.arange(1)).dtype.kind == "f":
         for indices, x in in_chunks(env):
             if not (finite := np.isfinite(x).reshape(len(x), -1).all(1)).all():

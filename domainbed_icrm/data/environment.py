@@ -1,17 +1,16 @@
-"""An environment: labelled examples that load by index."""
+"""An environment: labelled examples that load by index. A split is a part of one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from domainbed_icrm import notices
+from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.preprocessing import Preprocessing
-from domainbed_icrm.errors import UserError
-from domainbed_icrm.records import Role
 
 #: The subject of the warning, by which a job that diverges finds its cause.
 NON_FINITE = "inputs that are not finite"
@@ -37,7 +36,7 @@ class Converting:
 
 
 class Environment(ABC):
-    """Also a torch dataset of (x, y), as DomainBed expects.
+    """It is also a torch dataset of (x, y), as DomainBed expects.
 
     `role` is None where `--test_envs` decides it. An environment that is not `in_memory` is
     pickled to the worker processes, so it should hold paths rather than open files.
@@ -53,9 +52,8 @@ class Environment(ABC):
         self.name = name
         self.role = role
         given = np.asarray(labels)
-        if given.dtype.kind == "f" and not (np.isfinite(given) & (given == given.round())).all():
-            raise UserError(f"The environment {name} has labels that are not whole numbers.")
-        self.labels = given.astype(np.int64)
+        whole = given.dtype.kind != "f" or (np.isfinite(given) & (given == given.round())).all()
+        self.labels: np.ndarray = given.astype(np.int64 if whole else np.float32)
 
     @abstractmethod
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
@@ -70,7 +68,7 @@ class Environment(ABC):
         return self.load(indices).numpy()
 
     def table(self) -> Table | None:
-        """With one, the examples can live on a GPU. It must give what `load` gives."""
+        """With a table, the examples can live on a GPU. It must give what `load` gives."""
         return None
 
     def files(self) -> list[str] | None:
@@ -78,18 +76,18 @@ class Environment(ABC):
         return None
 
     def original(self) -> "Environment":
-        """The one whose examples these are, before a backbone's reading of them."""
+        """The environment whose examples these are, before a backbone's reading of them."""
         return self
 
     def work_on(self, device: torch.device | None, workers: int) -> None:
-        """Tells one that computes its inputs what it may use."""
+        """Sets the device and the workers with which any features are computed."""
         return
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        label = int(self.labels[index])
+        label = self.labels[index].item()
         return self.load(np.array([index]))[0], label
 
 
@@ -148,3 +146,68 @@ def non_finite(env: Environment, index: int) -> str:
         f"Example {index} of the environment {env.name} holds NaN or infinity. "
         "Fill in or remove such values."
     )
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    env: Environment
+    #: "in", "out" or "uda", as in DomainBed's records.
+    part: str
+    indices: np.ndarray
+
+    @staticmethod
+    def whole(env: Environment) -> "Split":
+        return Split(env, "in", np.arange(len(env)))
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.env.labels[self.indices]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def divide(self, count: int, seed: int, part: str) -> tuple["Split", "Split"]:
+        """`count` examples named `part`, and the rest: the division that DomainBed makes."""
+        order = np.random.RandomState(seed).permutation(len(self))
+        taken, rest = (self.indices[rows] for rows in np.split(order, [count]))
+        if self.env.ordered:
+            taken, rest = np.sort(taken), np.sort(rest)
+        return Split(self.env, part, taken), replace(self, indices=rest)
+
+    def divide_in_time(self, count: int, part: str, gap: int = 0) -> tuple["Split", "Split"]:
+        """The last `count` examples named `part`, and those that end `gap` examples before them."""
+        start = len(self) - count
+        return Split(self.env, part, self.indices[start:]), replace(
+            self, indices=self.indices[: max(1, start - gap)]
+        )
+
+    def sample(self, limit: int) -> "Split":
+        """A fixed sample of at most `limit` examples."""
+        if self.env.ordered:
+            return replace(self, indices=self.indices[:limit])
+        return self if len(self) <= limit else self.divide(limit, 0, self.part)[0]
+
+
+def official_parts(env: Environment, trains: bool) -> tuple[Split, Split | None]:
+    """What is trained on or scored, and what is held out, by the splits that came with it.
+
+    As in Dassl: a training domain validates on its `val` split, or else on its `test` split, and
+    any other domain is scored on its `test` split, or else whole.
+    """
+    whole, own = np.arange(len(env)), env.official
+    if not trains:
+        return Split(env, "in", own.get("test", whole)), None
+    kept = own.get("train", np.setdiff1d(whole, own.get("val", [])))
+    held = np.setdiff1d(own.get("val", own.get("test", whole[:0])), kept)
+    return Split(env, "in", kept), Split(env, "out", held) if len(held) else None
+
+
+class Derived(Environment):
+    """Another environment's examples, read in another way."""
+
+    def __init__(self, source: Environment) -> None:
+        super().__init__(source.name, source.role, source.labels)
+        self.source, self.ordered, self.official = source, source.ordered, source.official
+
+    def original(self) -> Environment:
+        return self.source.original()

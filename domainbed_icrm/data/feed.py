@@ -7,12 +7,97 @@ from typing import ClassVar
 import numpy as np
 import torch
 
+from domainbed_icrm.core.devices import to_device
 from domainbed_icrm.data.batch import Batch
+from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.loading import Loader
-from domainbed_icrm.data.sampling import Draw, class_weights
-from domainbed_icrm.data.splits import Split
-from domainbed_icrm.data.transfer import to_device
-from domainbed_icrm.data.variety import varied
+from domainbed_icrm.errors import UserError
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One minibatch. For each example: its split, its index there, and its augmentation seed."""
+
+    splits: np.ndarray
+    rows: np.ndarray
+    seeds: np.ndarray
+    #: Examples with equal ones belong to one new environment. The feed fills it in.
+    shifts: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, mask: np.ndarray) -> "Draw":
+        shifts = None if self.shifts is None else self.shifts[mask]
+        return Draw(self.splits[mask], self.rows[mask], self.seeds[mask], shifts)
+
+
+def class_weights(split: Split) -> np.ndarray:
+    weights = 1 / np.bincount(split.labels)[split.labels]
+    return weights / weights.sum()
+
+
+def shard(draws: Sequence[Draw], unit: int, rank: int, n_ranks: int) -> list[Draw]:
+    """One process's share of a step, dealt out in runs of `unit` examples (sequences)."""
+    shares, dealt = [], 0
+    for draw in draws:
+        units = dealt + np.arange(len(draw)) // unit
+        shares.append(draw.take(units % n_ranks == rank))
+        dealt = units[-1] + 1
+    if dealt < n_ranks:
+        raise UserError(
+            f"A step has {dealt} sequences, too few for {n_ranks} processes. "
+            "Raise batch_size or envs_per_step."
+        )
+    return [share for share in shares if len(share)]
+
+
+#: As the scenarios' defaults: the Dirichlet's concentration, and the share of foreign examples.
+ALPHA, FOREIGN = 0.1, 0.5
+
+
+def varied(
+    draw: Draw,
+    splits: Sequence[Split],
+    weights: Sequence[np.ndarray | None],
+    share: float,
+    length: int,
+    repeats: bool,
+    rng: np.random.Generator,
+) -> Draw:
+    """With `shifts` for each sequence of `length`, and `share` of the sequences drawn anew.
+
+    `weights` are how likely each split's examples are in a plain draw.
+    """
+    numbers, rows, shifts = draw.splits.copy(), draw.rows.copy(), np.empty(len(draw), np.int64)
+    for places in np.split(np.arange(len(draw)), range(length, len(draw), length)):
+        shifts[places], foreign_shift = rng.integers(2**31, size=2)
+        own, kind = numbers[places[0]], rng.random()
+        if kind >= share or (numbers[places] != own).any():  # Pooled ones are mixed already.
+            continue
+        if kind < share / 2 or len(splits) == 1:
+            rows[places] = _label_shifted(splits[own], weights[own], len(places), repeats, rng)
+            continue
+        places = places[rng.random(len(places)) < FOREIGN]
+        others = (own + rng.integers(1, len(splits), len(places))) % len(splits)
+        new = rng.integers([len(splits[other]) for other in others]) if len(places) else places
+        if not repeats:
+            first = np.unique(new * len(splits) + others, return_index=True)[1]
+            places, others, new = places[first], others[first], new[first]
+        numbers[places], rows[places], shifts[places] = others, new, foreign_shift
+    return Draw(numbers, rows, draw.seeds, shifts)
+
+
+def _label_shifted(
+    split: Split, weights: np.ndarray | None, count: int, repeats: bool, rng: np.random.Generator
+) -> np.ndarray:
+    """On average a class is as common as in a plain draw, or a model would learn a false prior."""
+    codes = np.unique(split.labels, return_inverse=True)[1]
+    usual = np.bincount(codes, weights)
+    shares = rng.dirichlet(ALPHA * len(usual) * usual / usual.sum())
+    chances = (shares[codes] + 1e-12) * class_weights(split)
+    return rng.choice(len(split), count, repeats or count > len(split), chances / chances.sum())
+
 
 #: A step leaves the processor's caches cold, which doubles the cost of loading a small batch.
 #: So in-memory data is loaded for several steps in a row, up to these limits.
@@ -77,7 +162,7 @@ class Feed:
         return draws
 
     def rows(self, split: int, rng: np.random.Generator) -> np.ndarray:
-        """Of `splits[split]`. No example twice, unless it is smaller than the batch."""
+        """Draws rows of `splits[split]`, none twice unless it is smaller than the batch."""
         if self.class_balanced:
             return rng.choice(self.sizes[split], self.batch_size, True, self.weights[split])
         rows = self.distinct_rows(split, rng)

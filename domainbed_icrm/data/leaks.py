@@ -1,17 +1,153 @@
-"""Ways in which a dataset's split can flatter or wrong a method."""
+"""Test examples that training has seen: finding them, and keeping them apart."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
+from typing import Any
 
 import numpy as np
+import torch
 
+from domainbed_icrm.core.records import Overlap, Role
 from domainbed_icrm.data.base import EnvironmentDataset
-from domainbed_icrm.data.contents import content_keys
-from domainbed_icrm.data.copies import with_mixed_labels
-from domainbed_icrm.data.environment import Environment
-from domainbed_icrm.data.layout import some
+from domainbed_icrm.data.contents import content_keys, row_keys, with_labels
+from domainbed_icrm.data.environment import Environment, Split
+from domainbed_icrm.data.folders import some
 from domainbed_icrm.errors import UnreadableDataError
-from domainbed_icrm.records import Overlap, Role
+
+#: How common each value is, is read off so many rows.
+SAMPLE = 50_000
+#: Of the rows that count as copies, about this share at most is equal by chance.
+FALSE_DISCOVERIES = 0.05
+
+Parts = dict[str, Split]
+
+
+def by_chance(keys: np.ndarray, labels: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Which rows of a table equal another by chance, as rows of a few categories often do.
+
+    A row is a copy if it occurs far more often than its values' frequencies explain. Columns that
+    depend on each other fool that test, so the labels check it: a copy has its original's label.
+    """
+    _, first, group, sizes = np.unique(
+        keys, return_index=True, return_inverse=True, return_counts=True
+    )
+    if not len(repeated := np.flatnonzero(sizes > 1)):
+        return np.zeros(len(keys), bool)
+    twins = len(keys) * _probability(values, first[repeated], first)
+    others = sizes[repeated] - 1
+    log_factorials = np.log(np.arange(1, sizes.max())).cumsum()
+    # The leading term of Poisson's tail, and then Benjamini and Hochberg's rule.
+    log_p = others * np.log(twins + 1e-300) - log_factorials[others - 1]
+    log_p[twins >= 1] = 0
+    limits = np.log(FALSE_DISCOVERIES * np.arange(1, len(repeated) + 1) / len(first))
+    copied = repeated[log_p <= limits[np.sort(log_p) <= limits].max(initial=-np.inf)]
+    last = np.empty_like(first)
+    last[group] = np.arange(len(keys))
+    n_conflicts = np.count_nonzero(labels[first[copied]] != labels[last[copied]])
+    usual = 1 - np.square(np.bincount(labels) / len(labels)).sum()
+    is_chance = sizes > 1
+    is_chance[copied] = n_conflicts > max(2, usual * len(copied) / 4)
+    return is_chance[group] | with_mixed_labels(keys, labels)
+
+
+def with_mixed_labels(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Which examples occur again and again with various labels, as a blank does: no copies."""
+
+    def counts(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)
+        return group, sizes
+
+    group, sizes = counts(keys)
+    if sizes.max() < 4:
+        return np.zeros(len(keys), bool)
+    pair, pair_sizes = counts(group * (labels.max() + 1) + labels)
+    commonest = np.zeros_like(sizes)
+    np.maximum.at(commonest, group, pair_sizes[pair])
+    return ((sizes >= 4) & (commonest <= 0.7 * sizes))[group]
+
+
+def _probability(values: np.ndarray, rows: np.ndarray, distinct: np.ndarray) -> np.ndarray:
+    """That another row has all the values of each of `rows`, were the columns independent."""
+    rng, found = np.random.default_rng(0), np.ones(len(rows))
+    sample = rng.choice(len(values), min(SAMPLE, len(values)), replace=False)
+    for column in values.T:
+        own, seen = (np.nan_to_num(column[at], nan=np.inf, posinf=np.inf) for at in (rows, sample))
+        known, counts = np.unique(seen, return_counts=True)
+        place = known.searchsorted(own).clip(max=len(known) - 1)
+        found *= np.where(known[place] == own, counts[place], 1) / len(sample)
+        # Measurements with many digits have gaps that are far wider than their resolution.
+        gaps = np.diff(known[np.isfinite(known)])
+        if len(gaps) > 0.9 * min(len(sample), len(distinct)) > 10:
+            # That does not hold for a gap, or for a whole number such as a usual 0.
+            found[own != own.round()] *= gaps.min() / np.median(gaps)
+        if found.max() < 1e-30:
+            break
+    return found
+
+
+def apart(
+    splits: Sequence[Parts], roles: Sequence[Role], keys: Sequence[np.ndarray]
+) -> tuple[list[Parts], int]:
+    """The splits with no example on two sides, and how many examples that has removed.
+
+    Copies of test examples leave validation and training, and copies of validation examples leave
+    training. Within the training environments, all copies go to the side of the first.
+    """
+    splits, flat = [dict(parts) for parts in splits], np.sort(np.concatenate(keys))
+    if (flat[1:] != flat[:-1]).all():
+        return splits, 0
+    n_before = sum(len(split) for parts in splits for split in parts.values())
+
+    def places(role: Role, *names: str) -> list[tuple[int, str]]:
+        return [(i, n) for i, r in enumerate(roles) for n in names if r == role and n in splits[i]]
+
+    def keys_at(where: list[tuple[int, str]]) -> np.ndarray:
+        return np.concatenate([keys[0][:0], *(keys[i][splits[i][n].indices] for i, n in where)])
+
+    def among(where: list[tuple[int, str]], others: np.ndarray) -> list[np.ndarray]:
+        ends = np.cumsum([len(splits[i][name]) for i, name in where])
+        return np.split(np.isin(keys_at(where), others), ends)[:-1]
+
+    def remove(where: list[tuple[int, str]], others: np.ndarray) -> None:
+        for (i, name), is_copy in zip(where, among(where, others), strict=True):
+            splits[i][name] = replace(splits[i][name], indices=splits[i][name].indices[~is_copy])
+
+    training = places("train", "in", "out")
+    remove([*places("val", "in"), *training], keys_at(places("test", "in", "out")))
+    remove(training, keys_at(places("val", "in")))
+    # A later stretch, and a part that came with the data, must stay what they are.
+    movable = [
+        i
+        for i, _ in places("train", "out")
+        if not (splits[i]["out"].env.ordered or splits[i]["out"].env.official)
+    ]
+    if movable and len(movable) == len(places("train", "out")):
+        _to_the_first_copys_side([splits[i] for i in movable], [keys[i] for i in movable])
+    remove(places("train", "in"), keys_at(places("train", "out")))
+    splits = [{name: split for name, split in parts.items() if len(split)} for parts in splits]
+    return splits, n_before - sum(len(split) for parts in splits for split in parts.values())
+
+
+def _to_the_first_copys_side(splits: list[Parts], keys: list[np.ndarray]) -> None:
+    """Removing them instead would leave training almost none of an oversampled class."""
+    indices = [np.concatenate([parts["in"].indices, parts["out"].indices]) for parts in splits]
+    held = np.concatenate(
+        [
+            np.arange(len(own)) >= len(parts["in"])
+            for own, parts in zip(indices, splits, strict=True)
+        ]
+    )
+    flat = np.concatenate([env[own] for env, own in zip(keys, indices, strict=True)])
+    # First in the data, not in its split: that would always be the training side.
+    order = np.argsort(np.concatenate(indices), kind="stable")
+    _, first, group = np.unique(flat[order], return_index=True, return_inverse=True)
+    held[order] = held[order][first][group]
+    ends = np.cumsum([len(own) for own in indices])
+    for parts, own, is_held in zip(splits, indices, np.split(held, ends), strict=False):
+        parts["in"] = replace(parts["in"], indices=own[~is_held])
+        parts["out"] = replace(parts["out"], indices=own[is_held])
+
 
 #: A record names this many pairs of environments, those that share most.
 MAX_PAIRS = 100
@@ -47,7 +183,7 @@ def keys_of_copies(
 
 
 def check_trainable(dataset: EnvironmentDataset, source: object) -> None:
-    """Of a user's files. Data that is only scored needs none of this."""
+    """Checks a user's files. Data that is only scored needs none of this."""
     roles = {env.role for env in dataset.datasets}
     if None not in roles and (absent := [role for role in ("train", "test") if role not in roles]):
         raise UnreadableDataError(
@@ -109,9 +245,76 @@ def overlap_example(overlap: Overlap, environments: Sequence[Environment]) -> st
     return f"For example, {second} equals {first}."
 
 
-def unseen_classes(trained: Sequence[np.ndarray], tested: Sequence[np.ndarray]) -> list[int]:
-    return np.setdiff1d(np.concatenate(tested), np.concatenate(trained)).tolist()
-
-
 def unseen_warning(names: list[str]) -> str:
     return f"Training never sees the classes {some(names, 10)}, which the test data has."
+
+
+#: Of a published dataset, only so many hashes are kept, since a sweep has thousands of models.
+SAMPLED_KEYS = 2048
+#: Some pictures are also hashed as inputs, by which they are known when they come as arrays.
+SAMPLED_FILES = 64
+
+
+@dataclass(frozen=True)
+class Seen:
+    #: A hash of each example with its label, and of each whole environment.
+    keys: np.ndarray
+    #: The share of the examples that equal another by chance.
+    chance: float
+    #: False if `keys` are a sample.
+    complete: bool
+
+    @staticmethod
+    def of(dataset: EnvironmentDataset, splits: Sequence[tuple[int, Split]]) -> "Seen":
+        """`splits` come with their environments' indices."""
+        found, chance, complete = [np.empty(0, np.int64)], 0.0, dataset.is_users
+        if keys := keys_of(dataset):
+            labelled = {i: with_labels(keys[i], split.env.labels) for i, split in splits}
+            each = np.concatenate([labelled[i][split.indices] for i, split in splits])
+            if dataset.by_chance:
+                equal = np.concatenate([dataset.by_chance[i][split.indices] for i, split in splits])
+                counts = np.unique(each[equal], return_counts=True)[1]
+                chance = float(counts[counts > 1].sum() / len(each))
+            found += [np.unique(each)[: None if complete else SAMPLED_KEYS]]
+            found += map(_of_environment, labelled.values())
+        if dataset.preprocessing:
+            in_memory = dataset.datasets[0].original().in_memory
+            count = -(-(SAMPLED_KEYS if in_memory else SAMPLED_FILES) // len(splits))
+            found += [_of_inputs(split.sample(count)) for _, split in splits]
+        return Seen(np.unique(np.concatenate(found)), chance, complete)
+
+    def stored(self) -> dict[str, Any]:
+        return vars(self) | {"keys": torch.from_numpy(self.keys)}
+
+    @staticmethod
+    def restored(stored: Mapping[str, Any]) -> "Seen":
+        return Seen(stored["keys"].numpy(), stored["chance"], stored["complete"])
+
+    def among(self, split: Split, keys: np.ndarray | None, as_inputs: bool) -> np.ndarray:
+        """Which of the split's examples may have been seen. `keys` are those of its environment."""
+        found, everything = np.zeros(len(split), bool), np.ones(len(split), bool)
+        if keys is not None:
+            labelled = with_labels(keys, split.env.labels)
+            if self._has(_of_environment(labelled)):
+                return everything
+            found = self._has(labelled[split.indices])
+        # New examples meet old ones by chance about as often as the old ones met each other.
+        usual = min(10 * self.chance, (1 + self.chance) / 2) * len(found) + 3 * (self.chance > 0)
+        if found.sum() > usual and self.complete and not as_inputs:
+            return found
+        is_in_sample = found.sum() > usual or (as_inputs and self._has(_of_inputs(split)).any())
+        return everything if is_in_sample else ~everything
+
+    def _has(self, keys: np.ndarray) -> np.ndarray:
+        return self.keys.searchsorted(keys, "right") > self.keys.searchsorted(keys)
+
+
+def _of_environment(labelled: np.ndarray) -> np.ndarray:
+    """One key, whatever the examples' order."""
+    return row_keys(labelled.sum(keepdims=True)[None])
+
+
+def _of_inputs(split: Split) -> np.ndarray:
+    parts = np.array_split(split.indices, -(-len(split) // 256))
+    keys = [row_keys(split.env.original().load(part).numpy()) for part in parts]
+    return with_labels(np.concatenate(keys), split.labels)

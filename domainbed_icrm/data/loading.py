@@ -1,23 +1,180 @@
 """Loading examples onto a device, from memory, from the picture cache or through workers."""
 
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import pairwise
+from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image, ImageFile
 from torch import Tensor
 from typing_extensions import Self
 
-from domainbed_icrm.data.environment import Environment
-from domainbed_icrm.data.picture_cache import Decoded
+from domainbed_icrm import notices
+from domainbed_icrm.core.devices import to_device
+from domainbed_icrm.data.cache import Decoded
+from domainbed_icrm.data.environment import Environment, Split, Table
 from domainbed_icrm.data.pictures import PictureEnvironment, Pictures, Pipeline
-from domainbed_icrm.data.resident import Resident, Run
-from domainbed_icrm.data.splits import Split
-from domainbed_icrm.data.transfer import to_device
-from domainbed_icrm.data.workers import Answer, Workers, received
+
+#: The data's share of the device's free memory. The rest is for the step, and for other jobs.
+MAX_SHARE = 1 / 8
+
+#: Neighbouring examples of one environment, as indices into it.
+Run = tuple[Environment, np.ndarray]
+
+
+def room_on(device: torch.device | None) -> float:
+    return MAX_SHARE * torch.cuda.mem_get_info(device)[0] if device and device.type == "cuda" else 0
+
+
+@dataclass(frozen=True)
+class Form:
+    table: Table
+    #: Equal for tables whose rows can be stacked and finished together.
+    kind: Hashable
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Resident:
+    """Rows come from the device or from the host, and are the same either way."""
+
+    def __init__(self, candidates: Sequence[Environment], device: torch.device | None) -> None:
+        self.candidates, self.device = candidates, device
+        self._forms: dict[int, tuple[Environment, Form | None]] = {}
+        self._rows: dict[Hashable, Tensor | None] = {}
+        self._starts: dict[int, int] = {}
+
+    def form(self, env: Environment) -> Form | None:
+        if id(env) not in self._forms:
+            form = None
+            if table := env.table():
+                row = torch.from_numpy(table.read(np.arange(1)))[0]
+                form = Form(table, (table.finish, row.shape, row.dtype), row.shape, row.dtype)
+            self._forms[id(env)] = env, form
+        return self._forms[id(env)][1]
+
+    def rows(self, runs: Sequence[Run], form: Form) -> Tensor:
+        """On the device. All the runs are of `form`'s kind."""
+        if form.kind not in self._rows:
+            self._rows[form.kind] = self._upload(form)
+        held = self._rows[form.kind]
+        if held is not None and all(id(env) in self._starts for env, _ in runs):
+            places = np.concatenate([self._starts[id(env)] + indices for env, indices in runs])
+            return held[to_device(torch.from_numpy(places), self.device)]
+        rows = np.concatenate([self._read(env, indices) for env, indices in runs])
+        return to_device(torch.from_numpy(rows), self.device)
+
+    def _read(self, env: Environment, indices: np.ndarray) -> np.ndarray:
+        form = self.form(env)
+        assert form
+        return form.table.read(indices)
+
+    def _upload(self, form: Form) -> Tensor | None:
+        if not (room := room_on(self.device)):
+            return None
+        alike = [
+            env for env in self.candidates if (own := self.form(env)) and own.kind == form.kind
+        ]
+        count = sum(map(len, alike))
+        if count * np.prod(form.shape) * form.dtype.itemsize > room:
+            return None
+        held, start = torch.empty(count, *form.shape, dtype=form.dtype, device=self.device), 0
+        for env in alike:
+            self._starts[id(env)] = start
+            for indices in np.split(np.arange(len(env)), range(4096, len(env), 4096)):
+                held[start : start + len(indices)] = torch.from_numpy(self._read(env, indices))
+                start += len(indices)
+        return held
+
+
+TERM_GRACE_SECONDS = 30
+
+#: A result, and what the worker would have said.
+Answer = tuple[Any, list[notices.Notice]]
+
+_worker_environments: Sequence[Environment] = ()
+
+
+class Workers:
+    """No process starts before the first call, so in-memory and cached data start none."""
+
+    def __init__(self, environments: Sequence[Environment], count: int) -> None:
+        self.environments, self.count = environments if count else [], count
+        self._slots = {id(env): slot for slot, env in enumerate(self.environments)}
+        self._pool: ProcessPoolExecutor | None = None
+
+    def serve(self, env: Environment) -> bool:
+        if id(env) in self._slots and self._pool is None:
+            self._prepare()
+        return id(env) in self._slots
+
+    def call(self, env: Environment, name: str, *args: object) -> Future[Answer]:
+        """A method of an environment that they `serve`. A tensor comes back as an array."""
+        assert self._pool
+        return self._pool.submit(_call, self._slots[id(env)], name, *args)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+    def _prepare(self) -> None:
+        try:
+            packed = pickle.dumps(self.environments)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            # DomainBed forks its workers, so its datasets may hold a lambda or an open file.
+            notices.note(f"The data cannot be sent to workers ({error}), so none is started.")
+            self.environments, self._slots = [], {}
+            return
+        # Spawned, since a forked worker would inherit the job's lock and torch's threads.
+        spawn = multiprocessing.get_context("spawn")
+        settings = (packed, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)
+        self._pool = ProcessPoolExecutor(self.count, spawn, _start_worker, settings)
+
+
+def received(answer: Answer) -> Any:
+    result, untold = answer
+    for notice in untold:
+        notices.tell(notice)
+    return result
+
+
+def _start_worker(packed: bytes, truncated_images: bool, max_pixels: int | None) -> None:
+    global _worker_environments
+    _worker_environments = pickle.loads(packed)
+    # The host sets these for its datasets when it is imported, which may not happen here.
+    ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = truncated_images, max_pixels
+    torch.set_num_threads(1)
+    # A signal to the whole process group is the job's to handle: it saves, then ends the pool.
+    # A broken pool also ends its workers by SIGTERM, so they obey it after a while.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    leave = threading.Timer(TERM_GRACE_SECONDS, os._exit, [1])
+    leave.daemon = True
+    signal.signal(signal.SIGTERM, lambda *_: None if leave.is_alive() else leave.start())
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        wait([parent.sentinel])
+        os._exit(1)
+
+
+def _call(slot: int, name: str, *args: object) -> Answer:
+    with notices.held() as untold:
+        result = getattr(_worker_environments[slot], name)(*args)
+    # As numpy, so that it travels by pipe: containers have little shared memory.
+    return result.numpy() if isinstance(result, Tensor) else result, untold
+
 
 #: Waits for a load and gives its result.
 Pending = Callable[[], Tensor]

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,16 +18,17 @@ from torch import Tensor
 from typing_extensions import Self
 
 from domainbed_icrm import notices
+from domainbed_icrm.core.devices import blank_bytes
+from domainbed_icrm.core.hub import Transform
+from domainbed_icrm.core.records import Role
 from domainbed_icrm.data import augmentation
 from domainbed_icrm.data.augmentation import Augmentation
-from domainbed_icrm.data.environment import ItemEnvironment, Table
-from domainbed_icrm.data.picture_cache import Decoded, PictureCache
-from domainbed_icrm.data.preprocessing import Preprocessing, eight_bit
-from domainbed_icrm.data.scan import stamp
-from domainbed_icrm.data.transfer import blank_bytes
+from domainbed_icrm.data.cache import Decoded, PictureCache
+from domainbed_icrm.data.environment import Derived, ItemEnvironment, Table
+from domainbed_icrm.data.folders import stamp
+from domainbed_icrm.data.preprocessing import Preprocessing, applied, eight_bit
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.records import Role
-from domainbed_icrm.settings import Hparams
+from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
 
 CUT_SHORT = "cut short"
 
@@ -71,10 +73,12 @@ class Pipeline:
     def of(
         cls, hparams: Hparams, augmentation: Augmentation | None = None, crop: bool = False
     ) -> "Pipeline":
-        chosen = (augmentation or Augmentation()) if hparams["data_augmentation"] else None
+        chosen = (
+            (augmentation or Augmentation()) if JobSettings(hparams).data_augmentation else None
+        )
         if chosen and not hparams.get("mirror", True):
             chosen = replace(chosen, flip=0.0)
-        return cls(Preprocessing(hparams["image_size"], crop=crop), chosen)
+        return cls(Preprocessing(ReaderSettings(hparams).image_size, crop=crop), chosen)
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
@@ -268,3 +272,26 @@ class MappedEnvironment(PictureEnvironment, plain=True):
 
     def table(self) -> Table | None:
         return Table(self.rows.read, self.pipeline) if self.plain and self.has_input_size else None
+
+
+def are_pictures(x: Any) -> bool:
+    is_list = isinstance(x, list | tuple) and bool(x)
+    return is_list and all(isinstance(item, Image.Image | str | PathLike) for item in x)
+
+
+def transformed(picture: Image.Image | str | PathLike[str], transform: Transform) -> Tensor:
+    if isinstance(picture, Image.Image):
+        return applied(transform, eight_bit(picture, "RGB"))
+    return applied(transform, open_image(Path(picture)))
+
+
+class Transformed(Derived, ItemEnvironment):
+    #: No worker loads it, since a transform is often a lambda, which cannot be sent to one.
+    in_memory = True
+
+    def __init__(self, source: PictureEnvironment, transform: Transform) -> None:
+        super().__init__(source)
+        self.picture, self.transform = source.picture, transform
+
+    def item(self, index: int, augment: bool) -> Tensor:
+        return transformed(self.picture(index), self.transform)

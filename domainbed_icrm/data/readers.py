@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from domainbed_icrm.core.devices import per_channel
 from domainbed_icrm.data.preprocessing import Preprocessing
-from domainbed_icrm.data.transfer import per_channel
 from domainbed_icrm.errors import UserError
 
 #: No usual normalisation takes a pixel further from 0.
@@ -24,7 +24,7 @@ class Reader(ABC):
 
     @abstractmethod
     def __call__(self, x: Any, name: str) -> Tensor:
-        """Of a batch. `name` is what an error calls it."""
+        """Reads a batch. `name` is what an error calls it."""
 
     def is_one(self, x: Any) -> bool:
         """True if `x` is a single example, not a batch."""
@@ -36,7 +36,7 @@ class Reader(ABC):
 
 @dataclass
 class OfTensors(Reader):
-    #: Of one example.
+    #: The shape of one example.
     shape: Sequence[int]
 
     def is_one(self, x: Any) -> bool:
@@ -153,7 +153,7 @@ class Pixels(Reader):
 class Resized(OfTensors):
     """Images that are tensors already, as a vision encoder takes them."""
 
-    #: Of each channel: times `gain`, plus `offset`, is an intensity from 0 to 1.
+    #: A channel times its `gain`, plus its `offset`, is an intensity from 0 to 1.
     gain: Sequence[float]
     offset: Sequence[float]
     size: int

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm import notices
-from domainbed_icrm.catalogue.encoders import encoder_of
-from domainbed_icrm.catalogue.hub import from_hub
-from domainbed_icrm.data.base import fingerprint
+from domainbed_icrm.core.backbones import encoder_of
+from domainbed_icrm.core.hashing import fingerprint
+from domainbed_icrm.core.hub import from_hub
+from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.environment import Environment
-from domainbed_icrm.data.layout import check_text
+from domainbed_icrm.data.folders import check_text
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.records import Role
-from domainbed_icrm.settings import Hparams
+from domainbed_icrm.settings import Hparams, ReaderSettings
 
 #: No token is this long, so the rest of a huge text need not be read.
 CHARACTERS_PER_TOKEN = 100
@@ -31,9 +31,9 @@ class Tokens(Reader):
 
     encoder: str
     max_tokens: int
-    #: Of the vocabulary that a model was trained with.
+    #: A digest of the vocabulary that a model was trained with.
     digest: str | None = None
-    #: Of the table that the texts came from.
+    #: The column of the table that the texts came from.
     column: str | None = None
 
     @staticmethod
@@ -43,7 +43,7 @@ class Tokens(Reader):
                 f"Texts need a Hugging Face encoder as the backbone, not {hparams['backbone']}. "
                 'For example, "backbone": "distilbert/distilbert-base-uncased".'
             )
-        return Tokens(encoder, hparams["max_tokens"], column=column)
+        return Tokens(encoder, ReaderSettings(hparams).max_tokens, column=column)
 
     def is_one(self, x: Any) -> bool:
         return isinstance(x, str)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -11,10 +12,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.data.splits import Split
+from domainbed_icrm.core import registry
+from domainbed_icrm.core.hashing import seed_hash
+from domainbed_icrm.data.environment import Split
 from domainbed_icrm.errors import UserError, nearest
-from domainbed_icrm.seeding import seed_hash
 from domainbed_icrm.settings import Hparams, Settings, rule_like
 
 MAX_BLOCK = 256
@@ -51,7 +52,7 @@ class Stage:
         self.starts = np.cumsum([0, *map(len, self.splits)])
         self.labels = np.concatenate([split.labels for split in self.splits])
         self.environments = [split.env for split in self.splits]
-        #: Of each row, in its environment.
+        #: Each row's index in its environment.
         self.indices = np.concatenate([split.indices for split in self.splits])
 
     def scenes(self) -> Iterator[Scene]:
@@ -61,7 +62,7 @@ class Stage:
         return np.arange(self.starts[number], self.starts[number + 1])
 
     def numbers(self, rows: np.ndarray) -> np.ndarray:
-        """Of each row's split."""
+        """The number of each row's split."""
         return self.starts.searchsorted(rows, "right") - 1
 
     def locate(self, rows: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray | slice]]:
@@ -79,7 +80,7 @@ class Scene:
     def __init__(self, stage: Stage, number: int) -> None:
         self.stage, self.number, split = stage, number, stage.splits[number]
         self.rows = stage.rows(number)
-        #: Of every row of the stage. A scenario may read them; the method never does.
+        #: The labels of every row of the stage. A scenario may read them; the method never does.
         self.labels = stage.labels
         self.ordered = split.env.ordered
         #: It depends on the trial and the environment alone, so all methods meet the same draws.
@@ -103,6 +104,9 @@ class Scenario:
     settings = Settings()
     #: True if a query may be in the context, its own or a neighbour's. Tables then say so.
     queries_meet: ClassVar[bool] = False
+    #: For a subclass whose `__init__` does not call this one.
+    hparams: Hparams = {}  # noqa: RUF012
+    label = ""
 
     def __init__(self, options: Hparams | None = None, label: str = "") -> None:
         self.hparams, self.label = options or {}, label
@@ -147,9 +151,8 @@ def block_size(n: int) -> int:
 
 def parse_scenario(text: str) -> Scenario:
     """`NAME[:key=value,...]`. Its label spells out the defaults, so equal ones have one label."""
-    prefix = registry.PREFIX * text.startswith(registry.PREFIX)
-    name, _, listed = text.removeprefix(prefix).partition(":")
-    entry = registry.find("scenario", prefix + name.strip())
+    name, _, listed = (part.strip() for part in registry.unmarked(text).partition(":"))
+    entry = registry.find("scenario", registry.built_in(name) if registry.is_marked(text) else name)
     scenario_class = entry.load()
     specs = scenario_class.settings.specs()
     given: Hparams = {}
@@ -167,12 +170,35 @@ def parse_scenario(text: str) -> Scenario:
         given[key] = value
     settings = type(scenario_class.settings)(given)
     options = {key: getattr(settings, key) for key in specs}
+    return scenario_class(options, _label(entry.name, settings))
+
+
+def as_scenario(given: str | Scenario | type[Scenario]) -> Scenario:
+    """From a name with any options, an object, or a class."""
+    if isinstance(given, str):
+        return parse_scenario(given)
+    scenario = given() if isinstance(given, type) and issubclass(given, Scenario) else given
+    if not isinstance(scenario, Scenario):
+        raise UserError(f"scenario must be a name or a Scenario, not {given!r}.")
+    kind, specs = type(scenario), scenario.settings.specs()
+    for key, value in scenario.hparams.items():
+        if key not in specs:
+            raise UserError(f"The scenario {kind.__name__} has no {key!r}.{nearest(key, specs)}")
+        specs[key].check(key, value)
+    scenario = copy.copy(scenario)
+    scenario.label = scenario.label or _label(kind.__name__, scenario.settings)
+    return scenario
+
+
+def _label(name: str, settings: Settings) -> str:
+    specs = settings.specs()
+    options = {key: getattr(settings, key) for key in specs}
     shown = [
         f"{key}={_spelt(value)}"
         for key, value in options.items()
         if value != specs[key].default or (value is not None and value is not False)
     ]
-    return scenario_class(options, ":".join(filter(None, [entry.name, ",".join(shown)])))
+    return ":".join(filter(None, [name, ",".join(shown)]))
 
 
 def _spelt(value: object) -> str:

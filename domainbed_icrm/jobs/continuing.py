@@ -6,13 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from domainbed_icrm import records
-from domainbed_icrm.catalogue import hparams
+from domainbed_icrm.core import hparams, records
+from domainbed_icrm.core.files import subfolders, write_error, write_text
+from domainbed_icrm.core.records import Record
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.files import subfolders, write_error, write_text
+from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
-from domainbed_icrm.records import Record
-from domainbed_icrm.train.job_args import JobArgs
 
 
 def earlier_jobs(jobs: Sequence[JobArgs], folder: Path) -> list[JobFolder]:
@@ -84,7 +83,7 @@ def _steps_of(args: JobArgs) -> int:
 
 def begin_from(earlier: Path, args: JobArgs) -> None:
     """Give a job that has not begun the earlier one's records, best weights and resume point."""
-    from domainbed_icrm.train import checkpoints
+    from domainbed_icrm.storage import checkpoints
 
     folder = JobFolder(Path(args.output_dir))
     if folder.path.resolve() == earlier.resolve():

@@ -1,7 +1,9 @@
-"""The files of one job, and the state that they show."""
+"""The files of a job and of a sweep, and the state that they show."""
 
 import json
-from collections.abc import Iterator
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -10,9 +12,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from domainbed_icrm import notices, records
+from domainbed_icrm import notices
+from domainbed_icrm.core import records
+from domainbed_icrm.core.files import subfolders, write_error, write_text
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.files import write_error, write_text
 
 FORMAT = 1
 #: The exit statuses of `train`, besides 0, 2 for bad input and 128 + a signal's number.
@@ -122,7 +125,7 @@ class JobFolder:
         return record if isinstance(record, dict) and "args" in record else {}
 
     def is_done(self) -> bool:
-        """Also if the `done` file was lost, as when it was not copied."""
+        """True also if the `done` file was lost, as when it was not copied."""
         if self.done.exists():
             return True
         if self.resume_point.exists() or not (record := self.last_record()):
@@ -183,3 +186,85 @@ class JobFolder:
             return True
         except UserError:  # A read-only copy of a sweep: nothing runs in it.
             return False
+
+
+PLAN_FORMAT = 1
+PLAN = "sweep.json"
+
+
+def planned_jobs(output_dir: Path) -> list[str]:
+    """The jobs' folder names."""
+    return _read_plan(output_dir / PLAN) or []
+
+
+def add_to_plan(output_dir: Path, names: Iterable[str]) -> None:
+    path = output_dir / PLAN
+    earlier = _read_plan(path)
+    try:
+        output_dir.mkdir(parents=True, exist_ok=True)
+        if earlier is None:
+            path.replace(path.with_name(f"{PLAN}.damaged"))
+    except OSError as error:
+        raise write_error(output_dir, error) from error
+    write_text(
+        path, json.dumps({"format": PLAN_FORMAT, "jobs": sorted({*(earlier or []), *names})})
+    )
+
+
+def _read_plan(path: Path) -> list[str] | None:
+    """None if it is damaged."""
+    try:
+        plan = json.loads(path.read_bytes())
+        if plan["format"] <= PLAN_FORMAT:
+            if not isinstance(plan["jobs"], list):
+                raise TypeError("its jobs are not a list")
+            return [str(name) for name in plan["jobs"]]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        notices.warn(
+            f"{path} is damaged or unreadable ({error!r}), so jobs that were planned and never "
+            "started are not counted. Launching the sweep again writes a new one."
+        )
+        return None
+    raise UserError(f"{path} is from a newer domainbed-icrm (format {plan['format']}). Upgrade it.")
+
+
+MAX_SHOWN = 20
+_CAUSES = {
+    State.INTERRUPTED: "it was stopped or killed part-way; launch again to continue it",
+    State.WAITING: "it never started; see the launcher's output",
+}
+
+
+def counts(states: Iterable[State]) -> str:
+    tally = Counter(states)
+    return f"{tally.total()} jobs: " + ", ".join(f"{tally[s]} {s}" for s in State) + "."
+
+
+def show_folder(output_dir: Path) -> int:
+    if not output_dir.is_dir():
+        raise UserError(f"There is no folder {output_dir}. Name the sweep's --output_dir.")
+    found = [JobFolder(path) for path in subfolders(output_dir)]
+    names = {f.path.name for f in found if f.status_file.exists() or f.out_log.exists()}
+    return show_jobs(
+        [JobFolder(output_dir / name) for name in sorted({*names, *planned_jobs(output_dir)})]
+    )
+
+
+def show_jobs(folders: Sequence[JobFolder], all_should_have_run: bool = False) -> int:
+    """Print the counts, and each bad job's cause and log. Gives 1 if a job failed."""
+    states = [folder.state() for folder in folders]
+    print(counts(states), flush=True)
+    failures = {State.FAILED, *(_CAUSES if all_should_have_run else ())}
+    bad = [(f, s) for f, s in zip(folders, states, strict=True) if s in {*failures, State.DIVERGED}]
+    for folder, state in bad[:MAX_SHOWN]:
+        status = folder.status()
+        args = status.get("args", {})
+        job = f"{args['algorithm']} on {args['dataset']}" if args else folder.path.name
+        print(f"{state}: {job}: {status.get('cause') or _CAUSES[state]}", file=sys.stderr)
+        if folder.err_log.exists():
+            print(f"  log: {folder.err_log}", file=sys.stderr)
+    if len(bad) > MAX_SHOWN:
+        print(f"... and {len(bad) - MAX_SHOWN} more", file=sys.stderr)
+    return int(not failures.isdisjoint(states))

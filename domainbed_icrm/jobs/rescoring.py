@@ -1,41 +1,91 @@
-"""Scoring a finished job again, with no training."""
+"""Loading a finished job's model, and scoring it again with no training."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from domainbed_icrm import notices, records
-from domainbed_icrm.adapt.adapted import Adapted
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.catalogue.hparam_owners import for_checkout
-from domainbed_icrm.catalogue.hparams import parse, selects_last, with_defaults
-from domainbed_icrm.data.loading import Loader
-from domainbed_icrm.data.splits import Split
+import numpy as np
+
+from domainbed_icrm import notices
+from domainbed_icrm.adapt.episodic import Episodic
+from domainbed_icrm.core import records, registry
+from domainbed_icrm.core.devices import Resources, choose_device
+from domainbed_icrm.core.files import atomic_write, write_error, write_text
+from domainbed_icrm.core.hashing import fingerprint
+from domainbed_icrm.core.hparams import parse, selects_last, with_defaults
+from domainbed_icrm.core.process import keep_freed_memory
+from domainbed_icrm.core.records import Record, Rescoring
+from domainbed_icrm.core.registry import for_checkout
+from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.data.environment import Split
+from domainbed_icrm.data.features import for_backbone
+from domainbed_icrm.data.readers import Reader
+from domainbed_icrm.data.source import Registered
+from domainbed_icrm.domains import Domains, Holdout, for_training
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.eval_context import Evaluator, form_of
+from domainbed_icrm.eval_context import Evaluator, is_usual, open_evaluator
 from domainbed_icrm.evaluation.scenario import Scenario
-from domainbed_icrm.evaluation.scenarios import IID, Natural, Other
-from domainbed_icrm.evaluation.tally import Score
-from domainbed_icrm.files import write_text
+from domainbed_icrm.evaluation.scenarios import Other
+from domainbed_icrm.evaluation.scores import Score
+from domainbed_icrm.evaluation.search import choose_settings
+from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
-from domainbed_icrm.jobs.models import load_model
 from domainbed_icrm.jobs.same_job import refuse_other_data
-from domainbed_icrm.jobs.saved_logits import save_logits
-from domainbed_icrm.methods.inputs import like_weights
-from domainbed_icrm.methods.predictor import Predictor
-from domainbed_icrm.records import Evaluation, Record
+from domainbed_icrm.model import TrainedModel
 from domainbed_icrm.settings import Hparams, JobSettings
-from domainbed_icrm.train.cost import cost_of
-from domainbed_icrm.train.devices import Resources, autocast, choose_device
-from domainbed_icrm.train.encoded_data import for_backbone
-from domainbed_icrm.train.job_data import JobData, reload_data
-from domainbed_icrm.train.process import keep_freed_memory
-from domainbed_icrm.train.progress_bar import progress_bar
-from domainbed_icrm.train.recording import facts_of, score_job, warn_if_in_vain
-from domainbed_icrm.train.trained_model import TrainedModel
-from domainbed_icrm.train.validation import grid_of, searched, searched_by_default
+from domainbed_icrm.storage import checkpoints
+from domainbed_icrm.train.recording import cost_of, facts_of, score_job, warn_if_idle
+
+
+def check_checkpoint_name(checkpoint: str) -> None:
+    if checkpoint not in ("selected", "last"):
+        raise UserError(f'The checkpoint must be "selected" or "last", not {checkpoint!r}.')
+
+
+def model_path(folder: JobFolder, checkpoint: str) -> Path:
+    check_checkpoint_name(checkpoint)
+    path = folder.selected_model if checkpoint == "selected" else folder.last_model
+    if path.is_file():
+        return path
+    if folder.last_model.is_file():
+        raise UserError(f'{folder.path} has only its last checkpoint; ask for checkpoint "last".')
+    raise UserError(
+        f"There is no {path}. Name the folder of one finished job, "
+        "which must have run without --skip_model_save."
+    )
+
+
+def load_model(
+    job_dir: str | PathLike[str],
+    checkpoint: str = "selected",
+    device: str = "cpu",
+    overrides: Hparams | None = None,
+    **classes: Any,
+) -> TrainedModel:
+    saved = checkpoints.load(model_path(JobFolder(Path(job_dir)), checkpoint))
+    return TrainedModel(saved, overrides, **classes).to(choose_device(device))
+
+
+def reload_data(
+    args: dict[str, Any],
+    hparams: Hparams,
+    data_dir: str | None = None,
+    readers: Sequence[Reader] | None = None,
+) -> Domains:
+    """The data of a job that has run, optionally from another folder."""
+    if args.get("val_envs"):
+        raise UserError("The job has a fork's --val_envs, whose splits only the fork can make.")
+    if args["dataset"] == records.GIVEN_IN_PYTHON:
+        raise UserError("The job's data was given in Python. Score it there, with `evaluate`.")
+    job, entry = JobArgs.from_mapping(args), registry.dataset(args["dataset"])
+    source = Registered(entry=entry, data_dir=data_dir or job.data_dir, test_envs=job.test_envs)
+    with leaving_no_trace():
+        return for_training(source, hparams, Holdout.of(job.to_dict()), job.seed, readers)
 
 
 @dataclass(frozen=True)
@@ -71,15 +121,15 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
         method = adapted(model, name)
         hparams = method.hparams
     # A default may have changed since, but the weights were chosen by this.
-    hparams["select_by"] = details.get("selection", {}).get("metric", "accuracy")
+    hparams["select_by"] = details.get("selection", {}).get("metric", model.task.metric)
     data = reload_data(model.args, hparams, request.data_dir, model.readers)
     refuse_other_data(folder, trained, data, "Point --data_dir at the same data.")
     device = choose_device(resources.device)
     if device.type == "cpu":
         keep_freed_memory()
     scenario = None if request.scenario and is_usual(request.scenario, data) else request.scenario
-    sizes = sorted(request.context_sizes or hparams["context_sizes"])
-    evaluation: Evaluation = {
+    sizes = sorted(request.context_sizes or JobSettings(hparams).context_sizes)
+    evaluation: Rescoring = {
         "trained_as": model.args["algorithm"],
         "selection": "last" if checkpoint == "last" else records.default_selection(data.roles),
         "context_from": "other" if type(scenario) is Other else "same",
@@ -101,20 +151,16 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
         print(f"Wrote {path}")
 
     with (
-        evaluator_for(method, hparams, data, model.args["trial_seed"], resources) as evaluator,
+        open_evaluator(method, hparams, data, model.args["trial_seed"], resources) as evaluator,
         notices.collecting() as caveats,
     ):
-        adapter = request.search is not None and getattr(method, "adapter_class", None)
-        if adapter and (grid := grid_of(adapter, request.search or {}, request.overrides)):
-            start = Adapted(model.method, adapter, hparams)
-            evaluator, evaluation["search"] = searched(
-                evaluator, start, grid, data, sizes[-1], scenario
+        # Under its own scenario, a job that trains to adapt has chosen already.
+        if request.search is not None or name != model.args["algorithm"] or scenario:
+            asked, fixed = request.search, {*request.overrides}
+            fixed |= set(parse(model.args.get("hparams")) if asked is None else ())
+            evaluator, search = choose_settings(
+                evaluator, hparams, data, sizes, scenario, fixed, asked
             )
-        elif name != model.args["algorithm"] or scenario:  # Otherwise the job has chosen.
-            fixed = {*request.overrides, *parse(model.args.get("hparams"))}
-            # At the job's own size, so that asking for other sizes changes no result.
-            size = max(hparams["context_sizes"]) or sizes[-1]
-            evaluator, search = searched_by_default(evaluator, hparams, fixed, data, size, scenario)
             if search:
                 evaluation["search"] = search
         if "search" in evaluation:
@@ -129,7 +175,7 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
         keep = save if request.logits_to else None
         record = score_job(evaluator, data, hparams, n_steps, sizes, scenario, known, keep)
         record[records.KEY] |= cost_of(evaluator, data, sizes[-1], scenario)
-    warn_if_in_vain(name, record[records.KEY].get("adaptation", {}))
+    warn_if_idle(name, record[records.KEY].get("adaptation", {}))
     caveats += details.get("caveats", [])
     record[records.KEY] |= {"evaluation": evaluation, **facts_of(data, caveats)}
     if details:  # The row belongs with the jobs that it was trained beside.
@@ -148,43 +194,17 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
     return record
 
 
-def adapted(model: TrainedModel, name: str, chosen: Hparams | None = None) -> Adapted:
+def adapted(model: TrainedModel, name: str, chosen: Hparams | None = None) -> Episodic:
     """The model under the adapter that the algorithm `name` stands for."""
     adapter = registry.adapter_behind(name)
     if adapter is None:
         raise UserError(f"{name} is no test-time method, so it cannot adapt another's weights.")
     hparams = with_defaults(name, model.args["dataset"], model.hparams | (chosen or {}))
-    return Adapted(model.method, adapter.load(), hparams)
-
-
-@contextmanager
-def evaluator_for(
-    method: Predictor, hparams: Hparams, data: JobData, trial_seed: int, resources: Resources
-) -> Iterator[Evaluator]:
-    device = like_weights(method).device
-    loader = Loader(data.environments, resources.workers_for(device), device)
-    for env in data.environments:
-        env.work_on(device, resources.workers_for(device))
-    precision = JobSettings(hparams).precision
-    bar = progress_bar("Scoring", None, show=resources.progress, unit=" passes")
-    with loader, autocast(precision, device), bar:
-        form, width, source = (
-            form_of(method, hparams),
-            resources.eval_batch_size,
-            data.parts("train", "in"),
-        )
-        yield Evaluator(method, trial_seed, loader, width, form, bar.update, source)
-
-
-def is_usual(scenario: Scenario, data: JobData) -> bool:
-    """True if the job's own records were scored in this way."""
-    return all(
-        type(scenario) is (Natural if s.env.ordered else IID) for s in data.parts("test", "in")
-    )
+    return Episodic(model.method, adapter.load(), hparams)
 
 
 def _export(
-    evaluator: Evaluator, data: JobData, model: TrainedModel, sizes: list[int], folder: Path
+    evaluator: Evaluator, data: Domains, model: TrainedModel, sizes: list[int], folder: Path
 ) -> None:
     splits = {i: data.splits[i]["in"] for i in [*data.indices("val"), *data.indices("test")]}
     if more := data.dataset.only_exported():
@@ -234,3 +254,40 @@ def _identity(line: str) -> object:
         return record["args"]["algorithm"], how, details["context_sizes"]
     except (ValueError, KeyError, TypeError, AttributeError):
         return line
+
+
+LOGITS_FORMAT = 1
+
+
+def save_logits(
+    folder: Path,
+    about: Mapping[str, object],
+    data: Domains,
+    sizes: Sequence[int],
+    tests: Mapping[int, Score],
+) -> Path:
+    """The name begins with `about`'s first three values, and differs whenever any of it does."""
+    splits = [data.splits[i]["in"] for i in tests]
+    arrays = {
+        "format": np.array(LOGITS_FORMAT),
+        "about": np.array(json.dumps(about)),
+        "context_sizes": np.array(sizes),
+        "class_names": np.array(data.dataset.class_names),
+        "logits": np.concatenate([s.logits for s in tests.values() if s.logits is not None], 1),
+        "label": np.concatenate([split.labels for split in splits]),
+        "environment": np.repeat([s.env.name for s in splits], [len(s) for s in splits]),
+        "index": np.concatenate([split.indices for split in splits]),
+    }
+    if all(files := [split.env.files() or [] for split in splits]):
+        arrays["path"] = np.array(
+            [own[i] for own, s in zip(files, splits, strict=True) for i in s.indices]
+        )
+    words = re.findall(r"[A-Za-z0-9_]+", " ".join(map(str, list(about.values())[:3])))
+    path = folder / f"{'-'.join(words)[:150]}-{fingerprint(dict(about), list(sizes))}.npz"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise write_error(folder, error) from error
+    with atomic_write(path) as file:
+        np.savez(file, **arrays)  # type: ignore[arg-type]
+    return path

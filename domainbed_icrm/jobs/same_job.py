@@ -2,15 +2,17 @@
 
 import torch
 
-from domainbed_icrm import notices, records
-from domainbed_icrm.catalogue.hparam_owners import for_plugins
+from domainbed_icrm import __version__, notices
+from domainbed_icrm.core import records, registry
+from domainbed_icrm.core.records import Origin, Record
+from domainbed_icrm.core.registry import for_plugins
+from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import UnreadableDataError, UserError
+from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
-from domainbed_icrm.methods.state import leaving_no_trace
-from domainbed_icrm.records import Origin, Record
-from domainbed_icrm.train.distributed import Group
-from domainbed_icrm.train.job_args import JobArgs
-from domainbed_icrm.train.job_data import JobData
+from domainbed_icrm.train.experiment import Experiment
+from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
 
 
@@ -20,7 +22,7 @@ def refuse_other_arguments(folder: JobFolder, args: JobArgs) -> None:
     if not stored or not has_work:
         return
     differing = args.differences(stored)
-    if args.dataset_entry.fixed_split:
+    if args.dataset == records.GIVEN_IN_PYTHON or registry.dataset(args.dataset).fixed_split:
         differing = [name for name in differing if name != "test_envs"]
     if differing == ["steps"]:
         raise UserError(
@@ -35,7 +37,7 @@ def refuse_other_arguments(folder: JobFolder, args: JobArgs) -> None:
 
 
 def refuse_other_data(
-    folder: JobFolder, record: Record, data: JobData, remedy: str, same_seed: bool = True
+    folder: JobFolder, record: Record, data: Domains, remedy: str, same_seed: bool = True
 ) -> None:
     """The host's own records do not say what their data was."""
     details = record.get(records.KEY, {})
@@ -54,7 +56,7 @@ def refuse_other_data(
             )
 
 
-def rebuilt(args: JobArgs, record: Record) -> Training | None:
+def rebuilt(experiment: Experiment, record: Record) -> Training | None:
     """A finished job, as it began. None if its data or code is gone, since it needs neither.
 
     A user's file that is there and cannot be read is not the one that was trained on: an error.
@@ -62,7 +64,7 @@ def rebuilt(args: JobArgs, record: Record) -> Training | None:
     earlier = for_plugins(record.get("hparams", {})) if records.KEY in record else None
     with notices.held(), leaving_no_trace():
         try:
-            return Training(args, torch.device("cpu"), Group(alone=True), earlier=earlier)
+            return Training(experiment, torch.device("cpu"), Group(alone=True), earlier=earlier)
         except UnreadableDataError:
             raise
         except Exception:
@@ -70,8 +72,11 @@ def rebuilt(args: JobArgs, record: Record) -> Training | None:
 
 
 def warn_of_other_code(folder: JobFolder, record: Record, now: Origin) -> None:
-    then = record.get(records.KEY, {}).get("origin", now)
-    if (then["code"], then["own_code"]) != (now["code"], now["own_code"]):
+    details = record.get(records.KEY, {})
+    then = details.get("origin", now)
+    # Between releases this package's code changes, and a stored job's results do not.
+    is_edited = then["own_code"] != now["own_code"] and details["version"] == __version__
+    if then["code"] != now["code"] or is_edited:
         notices.warn(
             f"The code of {record['args']['algorithm']} has changed since the job in "
             f"{folder.path} ran. What is there came from the earlier code."

@@ -1,23 +1,80 @@
-"""Planning a sweep: DomainBed's jobs, seeds and folder names."""
+"""Planning a sweep: DomainBed's jobs, seeds and folder names, over any grid of values."""
 
 import hashlib
 import json
+import math
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
-from domainbed_icrm.catalogue import registry
+from domainbed_icrm import notices
+from domainbed_icrm.core import hparams, records, registry
+from domainbed_icrm.core.files import subfolders
+from domainbed_icrm.core.hashing import seed_hash
+from domainbed_icrm.core.registry import for_plugins
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.jobs.folder import JobFolder
-from domainbed_icrm.jobs.grid import texts_by_algorithm
-from domainbed_icrm.seeding import seed_hash
+from domainbed_icrm.jobs.args import JobArgs
+from domainbed_icrm.jobs.folder import JobFolder, planned_jobs
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.train.job_args import JobArgs
+
+MAX_POINTS = 10_000
+_FORM = """write it as '{"lr": [0.001, 0.01], "n_layer": [2, 4]}', or as a list of such"""
+
+
+def points_of(text: str | None, chosen: Hparams) -> list[Hparams]:
+    """Every combination of an object's lists; of several objects, those of each."""
+    if not text:
+        return [{}]
+    given = hparams.parse(f'{{"grids": {text}}}', "--grid")["grids"]
+    grids = given if isinstance(given, list) else [given]
+    if not grids or not all(isinstance(grid, dict) for grid in grids):
+        raise UserError(f"--grid must be a JSON object; {_FORM}.")
+    for name, values in (pair for grid in grids for pair in grid.items()):
+        if not (isinstance(values, list) and values):
+            raise UserError(f"--grid needs a list of values for {name!r}; {_FORM}.")
+        if name in chosen:
+            raise UserError(f"{name!r} is in both --hparams and --grid. Leave it out of one.")
+    if (count := sum(math.prod(map(len, grid.values())) for grid in grids)) > MAX_POINTS:
+        raise UserError(f"--grid has {count:,} combinations; the limit is {MAX_POINTS:,}.")
+    return [dict(zip(g, values, strict=True)) for g in grids for values in product(*g.values())]
+
+
+def texts_by_algorithm(
+    text: str | None, points: Sequence[Hparams], algorithms: Sequence[str], dataset: str
+) -> Mapping[str, list[str | None]]:
+    """Each algorithm's `--hparams`. It is not run again for a key that only the others have.
+
+    Nor is it for a point that only spells out its defaults, if the empty point is there too.
+    """
+    if not any(points):
+        return dict.fromkeys(algorithms, [text])  # noqa: RUF024
+    chosen = hparams.parse(text)
+    preset = {key: chosen[key] for key in chosen.keys() & {"preset"}}
+    own = {name: hparams.values(name, dataset, preset).keys() for name in algorithms}
+    anyones = set().union(*own.values())
+
+    def spelt(point: Mapping[str, Any], algorithm: str) -> str | None:
+        foreign = anyones - own[algorithm] - {"freeze_backbone"}  # Any method can take that.
+        kept = {key: value for key, value in point.items() if key not in foreign}
+        return json.dumps(chosen | kept, sort_keys=True) if kept else text
+
+    def distinct(algorithm: str) -> list[str | None]:
+        texts = list(dict.fromkeys(spelt(point, algorithm) for point in points))
+        if text not in texts:
+            return texts
+        found = {
+            t: hparams.defaults_and_a_draw(algorithm, dataset, hparams.parse(t)) for t in texts
+        }
+        return [t for t in texts if t == text or found[t] != found[text]]
+
+    return {name: distinct(name) for name in algorithms}
+
 
 MAX_JOBS = 200_000
 TRAIN = ("-m", "domainbed_icrm", "train")
@@ -77,7 +134,7 @@ class Sweep:
     task: str
     holdout_fraction: float
     single_test_envs: bool
-    #: Of `--grid`: values on top of `hparams`.
+    #: The points of `--grid`, which are values on top of `hparams`.
     points: Sequence[Hparams] = ()
 
     def jobs(self) -> list[Job]:
@@ -135,10 +192,8 @@ class Sweep:
             return [[]]
         names = getattr(entry.load(), "ENVIRONMENTS", None)
         if entry.fixed_split is None or not names:
-            from domainbed_icrm.train.job_data import load_dataset
-
             args = JobArgs(self.data_dir, dataset, self.algorithms[0], hparams=text)
-            loaded = load_dataset(args, args.resolve_hparams())
+            loaded = args.experiment().source.read(args.resolve_hparams())
             if loaded.fixed_split:
                 return [[]]
             names = loaded.ENVIRONMENTS
@@ -158,3 +213,70 @@ def folder_name(train_args: dict[str, Any]) -> str:
 def one_of_each(jobs: Sequence[Job]) -> Iterator[Job]:
     """One job for each dataset, algorithm and point of the grid."""
     return iter({job.kind: job for job in jobs}.values())
+
+
+SPELT = ("data_dir", "hparams")
+
+
+def in_their_earlier_folders(jobs: Sequence[Job], output_dir: Path) -> list[Job]:
+    known = {*planned_jobs(output_dir), *(path.name for path in subfolders(output_dir))}
+    new = {job.folder.path.name for job in jobs if not job.folder.has_started()}
+    strangers = known - {job.folder.path.name for job in jobs} if new else set()
+    asked = {(job.kind[0], job.kind[2]): job for job in jobs}
+    datasets = {dataset for dataset, _ in asked}
+    spellings: dict[tuple[Any, ...], list[JobFolder]] = {}
+    for folder in (JobFolder(output_dir / name) for name in sorted(strangers)):
+        if (stored := folder.stored_args()).get("dataset") in datasets:
+            key = (stored["dataset"], *map(stored.get, SPELT))
+            spellings.setdefault(key, []).append(folder)
+    same = {
+        kind: [
+            k[1:] for k, own in spellings.items() if k[0] == kind[0] and _means_the_same(job, own)
+        ]
+        for kind, job in asked.items()
+    }
+
+    def placed(job: Job) -> Job:
+        names = [
+            folder_name(_with_spelling(job.train_args, *spelling))
+            for spelling in same[job.kind[0], job.kind[2]]
+            if job.folder.path.name in new
+        ]
+        folders = [JobFolder(output_dir / name) for name in names if name in strangers]
+        if not folders:
+            return job
+        notices.note("Some jobs are there under another spelling of --data_dir or --hparams.")
+        return replace(job, folder=max(folders, key=lambda f: (f.is_done(), f.has_started())))
+
+    return list(map(placed, jobs))
+
+
+def _with_spelling(
+    train_args: dict[str, Any], data_dir: str | None, text: str | None
+) -> dict[str, Any]:
+    rest = {name: value for name, value in train_args.items() if name != "hparams"}
+    return rest | {"data_dir": data_dir} | ({} if text is None else {"hparams": text})
+
+
+def _means_the_same(job: Job, folders: Sequence[JobFolder]) -> bool:
+    args, stored = job.args, folders[0].stored_args()
+    with suppress(UserError):
+        if hparams.parse(args.hparams) != hparams.parse(stored.get("hparams")):
+            return False
+        places = {
+            Path(text or "").expanduser().resolve()
+            for text in (args.data_dir, stored.get("data_dir"))
+        }
+        if len(places) == 1:
+            return True
+        # One folder may hold sweeps on several sets of the user's data, so only content can tell.
+        for folder in folders:
+            if records.KEY in (record := folder.last_record()):
+                from domainbed_icrm.jobs.rescoring import reload_data
+                from domainbed_icrm.jobs.same_job import refuse_other_data
+
+                began = hparams.as_begun(args.algorithm, for_plugins(record["hparams"]))
+                data = reload_data(record["args"], args.resolve_hparams() | began, args.data_dir)
+                refuse_other_data(folder, record, data, remedy="")
+                return True
+    return False

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from domainbed_icrm.core.predictor import BatchFormSettings, Blockwise, Shape
 from domainbed_icrm.data.batch import Batch
-from domainbed_icrm.methods.blockwise import Blockwise
 from domainbed_icrm.methods.erm import ERM
-from domainbed_icrm.methods.predictor import BatchFormSettings
-from domainbed_icrm.networks.layers import Backbone, Shape
+from domainbed_icrm.networks.layers import Backbone
 from domainbed_icrm.networks.small import context_layers
 from domainbed_icrm.settings import MAX_CONTEXT, Hparams, Setting, integer, optional
 

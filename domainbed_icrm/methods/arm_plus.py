@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_icrm.methods.blockwise import over_blocks
+from domainbed_icrm.core.predictor import over_blocks
 from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork
 
 

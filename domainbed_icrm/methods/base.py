@@ -1,20 +1,21 @@
-"""What the methods share: DomainBed's `update`, derived from a loss."""
+"""What the methods share: DomainBed's `update`, derived from a loss; and wrappers."""
 
+import copy
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from domainbed_icrm.core import registry
+from domainbed_icrm.core.devices import HAS_FUSED_ADAM
+from domainbed_icrm.core.predictor import Predictor, Shape, evaluating
+from domainbed_icrm.core.task import Classification, Task
 from domainbed_icrm.data.batch import Batch, Minibatches
-from domainbed_icrm.methods.predictor import Predictor, evaluating
-from domainbed_icrm.methods.stream import Stream
-from domainbed_icrm.networks.layers import Shape
-from domainbed_icrm.settings import Hparams
-from domainbed_icrm.torch_versions import HAS_FUSED_ADAM
+from domainbed_icrm.settings import Hparams, JobSettings
 
-__all__ = ["Loss", "Losses", "Method", "Minibatches", "adam", "evaluating", "logged"]
+__all__ = ["Loss", "Losses", "Method", "Minibatches", "Wrapper", "evaluating", "logged"]
 
 #: The objective, alone or under "loss" beside other numbers to record.
 Loss = Tensor | Mapping[str, Tensor]
@@ -24,7 +25,7 @@ Losses = dict[str, float | Tensor]
 class Method(Predictor):
     """A subclass defines `loss` and `answer`. It may define `encode`, or an `update` of its own."""
 
-    #: Faster, but it rounds differently from the optimizers of DomainBed's algorithms.
+    #: The fused kernel is faster, but it rounds differently from DomainBed's optimizers.
     fused_adam: ClassVar[bool] = False
     #: Consecutive examples that must stay together when a step is shared out.
     sequence_length = 1
@@ -95,10 +96,6 @@ class Method(Predictor):
                 totals[name] = totals[name] + term.detach() if name in totals else term.detach()
         return totals
 
-    def stream(self, window: int | None = None, stride: int = 1) -> Stream:
-        """For inputs that arrive one by one: each has the up to `window` before it as context."""
-        return Stream(self, window, stride)
-
 
 def steps_by_its_loss(algorithm: Any) -> bool:
     """True for a `Method`, or its class, that has no `update` of its own."""
@@ -118,7 +115,29 @@ def logged(value: Tensor) -> float | Tensor:
     return value.item() if value.is_cpu else value.detach()
 
 
-def adam(network: torch.nn.Module, hparams: Hparams, fused: bool | None = None) -> torch.optim.Adam:
-    """For a subclass with an `update` of its own."""
-    lr, decay = hparams["lr"], hparams["weight_decay"]
-    return torch.optim.Adam(network.parameters(), lr, weight_decay=decay, fused=fused)
+class Wrapper(nn.Module):
+    """The class of a `WrapperEntry`. A subclass defines `update` and `predict`."""
+
+    settings = JobSettings()
+    task: Task = Classification()
+    base_name: ClassVar[str]
+    #: Its base predicts for it.
+    is_wrapper = True
+
+    @classmethod
+    @cache
+    def around(cls, name: str, base_name: str) -> type["Wrapper"]:
+        return type(name, (cls,), {"base_name": base_name, "__module__": cls.__module__})
+
+    def __init__(
+        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        super().__init__()
+        self.hparams = hparams
+        self.input_shape = tuple(input_shape)
+        base_class = registry.algorithm(self.base_name).load()
+        self.base: Any = base_class(input_shape, num_classes, num_domains, hparams)
+
+    def export(self) -> nn.Module:
+        """A copy of the base that needs nothing of the wrapper."""
+        return copy.deepcopy(self.base)

@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from domainbed_icrm.catalogue.encoders import CLIP, encoder_of
+from domainbed_icrm.core.backbones import CLIP, encoder_of
+from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.methods.base import Losses, Method
 from domainbed_icrm.networks.clip import towers
-from domainbed_icrm.networks.layers import Shape
 from domainbed_icrm.settings import (
     PRESETS,
     TEXT,
+    BackboneSettings,
     Hparam,
     Hparams,
     JobSettings,
@@ -50,7 +51,7 @@ class ZeroShotSettings(JobSettings):
         return super().specs(dataset, preset) | {k: Hparam(v, firm=True) for k, v in own.items()}
 
     def check(self, algorithm: AlgorithmEntry) -> None:
-        if not self.hparams["freeze_backbone"]:
+        if not BackboneSettings(self.hparams).freeze_backbone:
             raise UserError(f"{algorithm.name}: zero-shot CLIP is frozen, and trains nothing.")
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.base import Loss, Method
 from domainbed_icrm.networks.backbone import build_backbone
-from domainbed_icrm.networks.layers import Shape
 from domainbed_icrm.settings import Hparams
 
 
@@ -27,7 +26,7 @@ class ERM(Method, stateless=True):
         self.network = nn.Sequential(self.featurizer, self.classifier)
 
     def loss(self, batch: Batch) -> Loss:
-        return F.cross_entropy(self.logits(batch), batch.y)
+        return self.task.loss(self.logits(batch), batch.y)
 
     def logits(self, batch: Batch) -> Tensor:
         return self.network(batch.x)

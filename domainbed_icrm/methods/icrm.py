@@ -5,30 +5,26 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from typing_extensions import Self
 
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.catalogue.backbones import is_pretrained
-from domainbed_icrm.catalogue.encoders import is_frozen_encoder
-from domainbed_icrm.catalogue.presets import fixed, table6
+from domainbed_icrm.core import registry
+from domainbed_icrm.core.backbones import is_frozen_encoder, is_pretrained
+from domainbed_icrm.core.predictor import Blockwise, Shape, Stream, is_over_blocks, over_blocks
+from domainbed_icrm.core.presets import fixed, table6
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Loss, Method
-from domainbed_icrm.methods.blockwise import Blockwise, is_over_blocks, over_blocks
-from domainbed_icrm.methods.stream import Stream
 from domainbed_icrm.networks.backbone import build_backbone
 from domainbed_icrm.networks.gpt2 import GPT2Head, GPT2Settings, Memory
-from domainbed_icrm.networks.layers import Shape
 from domainbed_icrm.settings import (
     BOOLEAN,
     FOR_A_CPU,
     MAX_CONTEXT,
     PRESETS,
+    BackboneSettings,
     Hparam,
     Hparams,
-    JobSettings,
     Setting,
     integer,
 )
@@ -37,12 +33,11 @@ from domainbed_icrm.settings import (
 TOKEN_COST = 1 / 8
 
 
-class ICRMSettings(GPT2Settings, JobSettings):
+class ICRMSettings(GPT2Settings, BackboneSettings):
     context_length = Setting(100, integer(1, MAX_CONTEXT), quick=31)
     batch_size = Setting[int](lambda hparams: hparams["context_length"] + 1)
     sequences_per_pass = Setting(0, integer(0))
     freeze_bn = Setting[bool](is_pretrained)
-    freeze_backbone = Setting(False, BOOLEAN)
     compile = Setting(False, BOOLEAN)
 
     @classmethod
@@ -142,7 +137,7 @@ class ICRM(Method, stateless=True):
         return self.network.featurizer
 
     def loss(self, batch: Batch) -> Loss:
-        return F.cross_entropy(self.logits(batch), batch.y)
+        return self.task.loss(self.logits(batch), batch.y)
 
     def logits(self, batch: Batch) -> Tensor:
         """Each of the batch's groups is a sequence, and all have one length."""

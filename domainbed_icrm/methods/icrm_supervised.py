@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.methods.blockwise import over_blocks
+from domainbed_icrm.core.predictor import Shape, over_blocks
 from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork
-from domainbed_icrm.networks.layers import Shape
 from domainbed_icrm.settings import Hparams
 
 

@@ -18,7 +18,7 @@ class LayerSettings(Settings):
     map_init_scale = Setting(1e-4, number(0))
 
 
-class Adapter(nn.Module):
+class LayerAdapter(nn.Module):
     """A 1 x 1 map A beside a layer (residual: Wx + Ax) or after it (serial: (I + A)(Wx + b)).
 
     As a matrix, A mixes channels. In channel form it scales each; where a residual adapter's layer
@@ -65,7 +65,7 @@ class Adapter(nn.Module):
 class _Link:
     """Hides an adapter from its layer's `parameters()`, so the base never trains it."""
 
-    adapter: Adapter
+    adapter: LayerAdapter
 
 
 class AdaptedLayer:
@@ -89,11 +89,11 @@ class AdaptedLinear(AdaptedLayer, nn.Linear):
         return F.linear(x, *self.folded())
 
 
-def attach(backbone: nn.Module, hparams: Hparams, rng: torch.Generator) -> dict[Any, Adapter]:
+def attach(backbone: nn.Module, hparams: Hparams, rng: torch.Generator) -> dict[Any, LayerAdapter]:
     """Give an adapter to each convolution or, where there is none, to each linear layer."""
     for plain, adapted in ((nn.Conv2d, AdaptedConv2d), (nn.Linear, AdaptedLinear)):
         layers: list[Any] = [layer for layer in backbone.modules() if isinstance(layer, plain)]
-        adapters = {layer: Adapter(layer, hparams, rng) for layer in layers}
+        adapters = {layer: LayerAdapter(layer, hparams, rng) for layer in layers}
         for layer, adapter in adapters.items():
             kind = type(layer)
             if kind.forward is not plain.forward:

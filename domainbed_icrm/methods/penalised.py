@@ -1,15 +1,16 @@
-"""A risk plus a penalty across environments, whose weight jumps from 1 after a warm-up."""
+"""Stand-ins for DomainBed's IRM and VREx: a risk plus a penalty across environments."""
 
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from domainbed_icrm.catalogue.presets import is_quick_colored_mnist
+from domainbed_icrm.core.predictor import Shape
+from domainbed_icrm.core.presets import is_quick_colored_mnist
+from domainbed_icrm.core.task import Task
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.methods.base import Loss
 from domainbed_icrm.methods.erm import ERM
-from domainbed_icrm.networks.layers import Shape
 from domainbed_icrm.settings import PRESETS, Hparam, Hparams, JobSettings, number
 
 
@@ -73,3 +74,39 @@ class PenalisedERM(ERM):
     def _load_from_state_dict(self, *args: Any, **named: Any) -> None:
         super()._load_from_state_dict(*args, **named)
         self.steps_begun = int(self.update_count)
+
+
+class IRMSettings(PenaltySettings):
+    prefix, usual_weight = "irm", 1e2
+
+
+class IRM(PenalisedERM, stateless=True):
+    settings = IRMSettings()
+    phase = PenalisedERM.is_warm
+
+    def risk_and_penalty(self, outputs: Minibatches) -> tuple[Tensor, Tensor]:
+        terms = [(self.task.loss(z, y), _squared_slope(self.task, z, y)) for z, y in outputs]
+        risk, penalty = (torch.stack(term).mean() for term in zip(*terms, strict=True))
+        return risk, penalty
+
+
+def _squared_slope(task: Task, logits: Tensor, y: Tensor) -> Tensor:
+    """The risk's slope in a scale on the logits, squared without bias by using two halves."""
+    scale = logits.new_ones((), requires_grad=True)
+    halves = (task.loss(logits[start::2] * scale, y[start::2]) for start in (0, 1))
+    even, odd = (torch.autograd.grad(risk, scale, create_graph=True)[0] for risk in halves)
+    return even * odd
+
+
+class VRExSettings(PenaltySettings):
+    prefix, usual_weight = "vrex", 1e1
+
+
+class VREx(PenalisedERM, stateless=True):
+    settings = VRExSettings()
+    phase = PenalisedERM.is_warm
+
+    def risk_and_penalty(self, outputs: Minibatches) -> tuple[Tensor, Tensor]:
+        risks = torch.stack([self.task.loss(logits, y) for logits, y in outputs])
+        mean = risks.mean()
+        return mean, (risks - mean).square().mean()

@@ -98,7 +98,7 @@ class GPT2Head(nn.Module):
         return self.read_out(self.gpt2.ln_f(hidden))
 
     def remember(self, tokens: Tensor) -> Memory:
-        """Of contexts [..., length, n_embd]."""
+        """Gives the keys and values of contexts [..., length, n_embd]."""
         if not (length := tokens.shape[-2]):
             return Memory()
         hidden = tokens + self.gpt2.wpe(torch.arange(length, device=tokens.device))

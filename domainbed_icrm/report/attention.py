@@ -1,5 +1,89 @@
-"""The attention figure, for use in Python."""
+"""What a query attends to in its context (the ICRM paper's Figure 2)."""
 
-from domainbed_icrm.report.figures.attention import draw_attention
+from __future__ import annotations
 
-__all__ = ["draw_attention"]
+import math
+from typing import TYPE_CHECKING, Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.report.drawing import COLOURS, COLUMN_WIDTH, in_a_column, look, name
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from domainbed_icrm.model import TrainedModel
+
+MAX_SHOWN = 48
+_ACROSS = 8
+
+
+def draw_attention(
+    model: TrainedModel, query: Tensor, context: Tensor, layer: int = -1, head: int | None = None
+) -> Figure:
+    """The `query` [channels, height, width] beside its `context` [k, channels, height, width].
+
+    Each image shows its weight in `layer`, for one `head` or averaged over all. The heaviest
+    come first, up to 48. Inputs are as `model.predict` takes them.
+    """
+    if query.ndim != 3 or len(query) > 3:
+        raise UserError(f"Attention is drawn over images, not inputs of shape {list(query.shape)}.")
+    if not len(context):
+        raise UserError("Attention needs at least one context example.")
+    every = model.attention(query, context).detach().float().cpu().numpy()
+    for axis, (what, index) in enumerate([("layer", layer), ("head", head or 0)]):
+        if not -every.shape[axis] <= index < every.shape[axis]:
+            raise UserError(f"No {what} {index}: the model has {every.shape[axis]}, from 0.")
+    weights = every[layer].mean(axis=0) if head is None else every[layer, head]
+    inputs = np.concatenate([x.detach().float().cpu().numpy() for x in (context, query[None])])
+    pictures = _pictures(inputs, model)
+    narrow = in_a_column()
+    across, most = (4, 12) if narrow else (_ACROSS, MAX_SHOWN)
+    order = np.argsort(-weights[:-1], kind="stable")[:most]
+    predicted = model.class_names[int(model.predict(query[None], context=context).argmax())]
+    shades = weights / (weights[:-1].max() or 1)
+    down = math.ceil(len(order) / across)
+    with look(narrow):
+        size = (COLUMN_WIDTH, 0.6 + 0.65 * down) if narrow else (9, 0.6 + 0.95 * max(down, 2))
+        figure = Figure(figsize=size)
+        grid = figure.add_gridspec(down, across + 1, width_ratios=[2.2] + [1] * across)
+        axes = figure.add_subplot(grid[:, 0])
+        _show(axes, pictures[-1], f"{weights[-1]:.1%} on itself", COLOURS[0])
+        axes.set_title(name(f"Query, predicted: {predicted}", 14 if narrow else 22))
+        for place, index in enumerate(order):
+            axes = figure.add_subplot(grid[place // across, 1 + place % across])
+            frame = mpl.colormaps["YlOrRd"](float(shades[index]))
+            _show(axes, pictures[index], f"{weights[index]:.1%}", frame)
+        heads = "mean over heads" if head is None else f"head {head % every.shape[1]}"
+        shown = f"the heaviest {len(order)} of " * (len(order) < len(context))
+        title = (
+            f"Attention on {shown}{len(context)} context examples "
+            f"(layer {layer % len(every)}, {heads}); even weights would be {1 / len(weights):.1%}"
+        )
+        figure.suptitle(name(title, 50 if narrow else 200), fontsize="medium" if narrow else None)
+    return figure
+
+
+def _pictures(inputs: np.ndarray, model: TrainedModel) -> np.ndarray:
+    """[n, channels, height, width] -> RGB [n, height, width, 3] from 0 to 1."""
+    x = inputs.transpose(0, 2, 3, 1)
+    if model.preprocessing:
+        x = x * np.array(model.preprocessing.std) + np.array(model.preprocessing.mean)
+        x = 1 - x if model.preprocessing.invert else x
+    else:
+        x = (x - x.min()) / (np.ptp(x) or 1)
+    if x.shape[-1] == 2:  # ColoredMNIST: red and green.
+        x = np.concatenate([x, np.zeros_like(x[..., :1])], axis=-1)
+    return np.broadcast_to(x, (*x.shape[:-1], 3)).clip(0, 1)
+
+
+def _show(axes: Axes, picture: np.ndarray, caption: str, frame: Any) -> None:
+    axes.imshow(picture)
+    axes.set(xticks=[], yticks=[])
+    axes.set_xlabel(caption, fontsize=8)
+    for spine in axes.spines.values():
+        spine.set(visible=True, color=frame, linewidth=3.5)

@@ -13,18 +13,18 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from domainbed_icrm.files import atomic_write, write_error, write_text
-from domainbed_icrm.report.figures.drawing import look
-from domainbed_icrm.report.figures.plates import Plate, model_plates, record_plates
-from domainbed_icrm.report.select.results import Results
-from domainbed_icrm.report.select.scores import Scores
-from domainbed_icrm.report.select.selection import RULES
-from domainbed_icrm.report.tables import gains
-from domainbed_icrm.report.tables.cells import MARKS
-from domainbed_icrm.report.tables.formats import printable
-from domainbed_icrm.report.tables.rerun import chosen_jobs, rerun_commands
-from domainbed_icrm.report.tables.sections import sections
-from domainbed_icrm.version import __version__
+from domainbed_icrm import __version__
+from domainbed_icrm.core.files import atomic_write, write_error, write_text
+from domainbed_icrm.report import gains
+from domainbed_icrm.report.cells import MARKS
+from domainbed_icrm.report.drawing import look
+from domainbed_icrm.report.figures import CaptionedFigure, model_figures, record_figures
+from domainbed_icrm.report.formats import printable
+from domainbed_icrm.report.rerun import chosen_jobs, rerun_commands
+from domainbed_icrm.report.results import Results
+from domainbed_icrm.report.runs import RULES
+from domainbed_icrm.report.scores import Scores
+from domainbed_icrm.report.tables import sections
 
 DPI = 150
 MAX_STEM = 80
@@ -38,19 +38,19 @@ class _Gallery:
     tell: Callable[[str], None]
     taken: set[str] = field(default_factory=set)
 
-    def add(self, plate: Plate, dataset: str) -> dict[str, Any]:
-        shown = {"title": plate.title, "caption": plate.caption}
-        if plate.figure is None:
-            self.tell(f"{dataset}: left out {plate.title!r}. {plate.caption}")
+    def add(self, item: CaptionedFigure, dataset: str) -> dict[str, Any]:
+        shown = {"title": item.title, "caption": item.caption}
+        if item.figure is None:
+            self.tell(f"{dataset}: left out {item.title!r}. {item.caption}")
             return shown
-        words = re.findall(r"[A-Za-z0-9-]+", f"{plate.kind} {dataset[:MAX_STEM]} {plate.suffix}")
+        words = re.findall(r"[A-Za-z0-9-]+", f"{item.kind} {dataset[:MAX_STEM]} {item.suffix}")
         stems = ("_".join(words) + (f"_{n}" if n > 1 else "") for n in count(1))
         stem = next(stem for stem in stems if stem.casefold() not in self.taken)
         self.taken.add(stem.casefold())
-        png = self._save(plate.figure, f"{stem}.png")
-        plate.figure.set_layout_engine("none")  # Laying out takes longer than drawing.
-        self._save(plate.figure, f"{stem}.pdf")
-        width = round(100 * plate.figure.get_figwidth())
+        png = self._save(item.figure, f"{stem}.png")
+        item.figure.set_layout_engine("none")  # Laying out takes longer than drawing.
+        self._save(item.figure, f"{stem}.pdf")
+        width = round(100 * item.figure.get_figwidth())
         return shown | {"stem": stem, "png": base64.b64encode(png).decode(), "width": width}
 
     def _save(self, figure: Figure, name: str) -> bytes:
@@ -80,8 +80,8 @@ def write_report(
     for part, experiment in zip(parts, results.experiments, strict=False):
         scored = results.of(experiment)
         with look(column):
-            plates = chain(record_plates(scored[0]), model_plates(scored[0], data_dir))
-            part["figures"] = [gallery.add(plate, experiment.label) for plate in plates]
+            figures = chain(record_figures(scored[0]), model_figures(scored[0], data_dir))
+            part["figures"] = [gallery.add(item, experiment.label) for item in figures]
         part["rule"] = RULES[scored[0].rule]
         part["gains"] = list(gains.gains(scored[0]))
         part["origins"] = [(RULES[s.rule], rows) for s in scored if (rows := _origins(s))]

@@ -6,19 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from domainbed_icrm.data.base import EnvironmentDataset, data_folder, fingerprint
+from domainbed_icrm.core.hashing import fingerprint
+from domainbed_icrm.data.base import EnvironmentDataset, data_folder
 from domainbed_icrm.data.cache import Arrays, cached_arrays, file_stamps
-from domainbed_icrm.data.layout import missing_data
+from domainbed_icrm.data.folders import missing_data
 from domainbed_icrm.data.pictures import MappedEnvironment, MappedRows, Pipeline
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.sources.corruptions import CIFAR_SPLIT, SEVERITIES, Corrupted, init_generated
-from domainbed_icrm.sources.generated import load_array
-from domainbed_icrm.sources.prepare.archives import Archive
-from domainbed_icrm.sources.prepare.clean import CIFAR_CLASSES
-from domainbed_icrm.sources.prepare.corrupt import make_cifar
-from domainbed_icrm.sources.prepare.download import DRIVE
-from domainbed_icrm.sources.prepare.recipe import Ingredient, Recipe, Variant
+from domainbed_icrm.sources.archives import DRIVE, Archive
+from domainbed_icrm.sources.corruptions import (
+    CIFAR_CLASSES,
+    CIFAR_SPLIT,
+    SEVERITIES,
+    Corrupted,
+    init_generated,
+    make_cifar,
+)
+from domainbed_icrm.sources.recipe import Ingredient, Recipe, Variant, load_array
 
 SHAPE = (32, 32, 3)
 TRAIN_FOLDER, TEST_FOLDER, GENERATED = "CIFAR-10-C-new", "CIFAR-10-C", "CIFAR-10-C-generated"

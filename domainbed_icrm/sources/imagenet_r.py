@@ -4,16 +4,15 @@ import posixpath
 from collections.abc import Sequence
 from importlib.metadata import distribution
 
+from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import data_folder
-from domainbed_icrm.data.file_dataset import FileDataset, Listing, Members
-from domainbed_icrm.data.layout import missing_data, some
+from domainbed_icrm.data.folders import Scan, missing_data, some
+from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Pipeline
-from domainbed_icrm.data.scan import Scan
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.records import Role
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.sources.prepare.archives import Archive
-from domainbed_icrm.sources.prepare.recipe import Recipe
+from domainbed_icrm.sources.archives import Archive
+from domainbed_icrm.sources.recipe import Recipe
 
 FOLDER = "imagenet-r"
 #: timm ships the 200 classes, so labels do not depend on which folders are there.

@@ -3,18 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import data_folder
-from domainbed_icrm.data.file_dataset import FileDataset, Listing, Members
-from domainbed_icrm.data.layout import missing_data
+from domainbed_icrm.data.folders import Scan, missing_data
+from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Augmentation, Pipeline
-from domainbed_icrm.data.scan import Scan
-from domainbed_icrm.data.tables.text import read_text, rows
+from domainbed_icrm.data.tables.csv_files import read_text, rows
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.records import Role
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.sources.prepare.archives import Archive
-from domainbed_icrm.sources.prepare.download import DRIVE
-from domainbed_icrm.sources.prepare.recipe import Recipe
+from domainbed_icrm.sources.archives import DRIVE, Archive
+from domainbed_icrm.sources.recipe import Recipe
 
 NICO_SPLITS = "NICO/mixed_split_corrected"
 NICO_CLASSES = ("animal", "vehicle")

@@ -5,16 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from domainbed_icrm.data.base import data_folder
-from domainbed_icrm.data.file_dataset import FileDataset, Listing, Members
-from domainbed_icrm.data.layout import missing_data, some
+from domainbed_icrm.data.folders import Scan, missing_data, some
+from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Pipeline
-from domainbed_icrm.data.scan import Scan
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.sources.corruptions import TINY_SPLIT, Corrupted, init_generated
-from domainbed_icrm.sources.prepare.archives import Archive
-from domainbed_icrm.sources.prepare.corrupt import make_tiny
-from domainbed_icrm.sources.prepare.download import DRIVE
-from domainbed_icrm.sources.prepare.recipe import Ingredient, Recipe, Variant
+from domainbed_icrm.sources.archives import DRIVE, Archive
+from domainbed_icrm.sources.corruptions import TINY_SPLIT, Corrupted, init_generated, make_tiny
+from domainbed_icrm.sources.recipe import Ingredient, Recipe, Variant
 
 N_CLASSES = 200
 TRAIN_FOLDER, GENERATED = "Tiny-ImageNet-C-new", "Tiny-ImageNet-C-generated"

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm import notices
+from domainbed_icrm.core.state import Snapshot
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.base import Losses, Method, logged
-from domainbed_icrm.methods.snapshot import Snapshot
 from domainbed_icrm.train.schedule import scaled_rates
 
-#: Of a replay's error, relative to what the ordinary step changed; and of its losses.
+#: A replay may differ by this share of what the ordinary step changed, and its losses by this.
 TOLERANCE, LOSS_TOLERANCE = 0.02, 1e-3
 WARM_UP_STEPS = 2
 

@@ -1,5 +1,6 @@
 """The training loop: steps and checkpoints. A `Store` decides what is kept of them."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -8,18 +9,26 @@ from typing import Any, Protocol
 
 import torch
 
-from domainbed_icrm import notices, records
-from domainbed_icrm.catalogue.hparam_owners import for_checkout
-from domainbed_icrm.catalogue.hparams import parse
+from domainbed_icrm import notices
+from domainbed_icrm.core import records
+from domainbed_icrm.core.backbones import with_plain_names
+from domainbed_icrm.core.records import Record
+from domainbed_icrm.core.registry import for_checkout
 from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator, form_of
-from domainbed_icrm.records import Record
-from domainbed_icrm.train.cost import cost_of
-from domainbed_icrm.train.progress_bar import progress_bar
-from domainbed_icrm.train.recording import facts_of, score_job, summary, warn_if_in_vain
+from domainbed_icrm.evaluation.search import choose_settings
+from domainbed_icrm.notices import progress_bar
+from domainbed_icrm.storage.model_file import model_contents
+from domainbed_icrm.train.recording import (
+    cost_of,
+    facts_of,
+    history_line,
+    score_job,
+    summary,
+    warn_if_idle,
+)
 from domainbed_icrm.train.training import Training
-from domainbed_icrm.train.validation import searched_by_default
 
 #: Steps between the looks that make an accelerator, or the other processes, wait.
 SYNC_EVERY = 20
@@ -36,9 +45,8 @@ class Progress:
     steps_done: int = 0
     #: name -> (sum, count) of what `update` reported since the last checkpoint
     losses: dict[str, tuple[float, int]] = field(default_factory=dict)
-    #: The latest record, and how many come before it, which version 0.1 needs to resume.
+    #: The latest record.
     record: Record | None = None
-    earlier_records: int = 0
     best_step: int = -1
     best_score: float = -math.inf
 
@@ -72,7 +80,7 @@ class Loop:
         self.stop_requested = stop_requested
         self.evaluator = Evaluator(
             training.method,
-            training.args.trial_seed,
+            training.experiment.trial_seed,
             training.loader,
             eval_batch_size,
             form_of(training.method, training.hparams),
@@ -101,7 +109,7 @@ class Loop:
 
     def _train(self, show_progress: bool | None) -> None:
         n_steps, first = self.training.n_steps, self.progress.steps_done
-        with progress_bar(self.training.args.algorithm, n_steps, first, show_progress) as bar:
+        with progress_bar(self.training.entry.name, n_steps, first, show_progress) as bar:
             started = time.monotonic()
             while True:
                 done = self.progress.steps_done
@@ -156,7 +164,6 @@ class Loop:
         if self.group.anyone(abandoned):
             self._stop()
         progress = self.progress
-        progress.earlier_records += progress.record is not None
         progress.record, progress.losses = record, {}
         if not self.group.is_main:
             return
@@ -171,14 +178,15 @@ class Loop:
         evaluator, data, hparams, search = self.evaluator, training.data, training.hparams, None
         is_last, size = step == training.n_steps - 1, max(training.settings.context_sizes)
         with training.autocast():
-            if is_last and not training.args.hparams_seed:  # Other draws are a search themselves.
-                chosen = parse(training.args.hparams)
-                evaluator, search = searched_by_default(evaluator, hparams, chosen, data, size)
+            if is_last and not training.experiment.hparams_seed:
+                # Other draws are a search themselves.
+                fixed = training.experiment.chosen
+                evaluator, search = choose_settings(evaluator, hparams, data, [size], fixed=fixed)
                 hparams = hparams | (search["chosen"] if search else {})
             scores = score_job(evaluator, data, hparams, training.n_steps)
             if is_last and "test" in data.roles:
                 scores[records.KEY] |= cost_of(evaluator, data, size, None)
-                warn_if_in_vain(training.args.algorithm, scores[records.KEY].get("adaptation", {}))
+                warn_if_idle(training.entry.name, scores[records.KEY].get("adaptation", {}))
         should_move = is_last and training.settings.lr and training.method.trains
         if should_move and _weight_sum(training) == self._first_weights:
             notices.caveat(
@@ -191,7 +199,7 @@ class Loop:
             "origin": training.origin,
             "unused_hparams": sorted(training.unused),
             **({"search": search} if search else {}),
-            **facts_of(training.source, [*before, *self._caveats]),
+            **facts_of(training.original, [*before, *self._caveats]),
         }
         smallest = min(len(parts["in"]) for parts in training.data.splits if "in" in parts)
         on_gpu = training.device.type == "cuda"
@@ -201,8 +209,8 @@ class Loop:
             "step": step,
             "epoch": step * training.settings.batch_size / smallest,
             "mem_gb": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0,
-            "args": training.args.to_dict(),
-            "hparams": dict(for_checkout(hparams)),
+            "args": training.args,
+            "hparams": with_plain_names(for_checkout(hparams)),
         }
 
     def _abandon_evaluation_if_asked(self) -> None:
@@ -219,3 +227,41 @@ class Loop:
 
 def _weight_sum(training: Training) -> float:
     return sum(float(p.detach().abs().sum()) for p in training.algorithm.parameters())
+
+
+class MemoryStore:
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        #: What the model files would hold, under "selected" and "last".
+        self.models: dict[str, dict[str, Any]] = {}
+
+    def begin(self, training: Training) -> Progress:
+        return Progress()
+
+    def save_checkpoint(self, training: Training, progress: Progress, seconds_left: float) -> None:
+        assert progress.record
+        self.records.append(progress.record)
+        if progress.record["step"] == progress.best_step:
+            self.models["selected"] = copy.deepcopy(self._model(training))
+
+    def settle(self, wait: bool) -> None:
+        """Nothing is written."""
+
+    def save_pause(self, training: Training, progress: Progress) -> None:
+        """There is nowhere to resume from."""
+
+    def save_end(self, training: Training, progress: Progress) -> None:
+        self.models["last"] = self._model(training)
+
+    def _model(self, training: Training) -> dict[str, Any]:
+        return model_contents(
+            training.entry, training.algorithm, training.original, self.records[-1]
+        )
+
+
+def train_in_memory(training: Training, checkpoint: str, progress: bool | None) -> dict[str, Any]:
+    """Gives what the model's file would hold, for the "selected" or the "last" checkpoint."""
+    training.warn()
+    store = MemoryStore()
+    Loop(training, store).run(progress)
+    return store.models[checkpoint] | {"history": list(map(history_line, store.records))}

@@ -1,29 +1,36 @@
-"""Scoring a job's splits, as the part of a record that holds accuracies."""
+"""A checkpoint's record: the scores of a job's splits, and what prediction costs."""
 
 import math
+import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from domainbed_icrm import notices, records
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.evaluation.metrics import Metric, beside_accuracy, pooled_metrics
+from domainbed_icrm import __version__, notices
+from domainbed_icrm.core import records, registry
+from domainbed_icrm.core.devices import PeakMemory
+from domainbed_icrm.core.predictor import like_weights
+from domainbed_icrm.core.records import Cost, Details, Record
+from domainbed_icrm.core.state import unguarded
+from domainbed_icrm.data.environment import Split
+from domainbed_icrm.domains import Domains
+from domainbed_icrm.eval_context import Evaluator, evaluate
 from domainbed_icrm.evaluation.scenario import Scenario
-from domainbed_icrm.evaluation.tally import Score
-from domainbed_icrm.records import Details, Record
+from domainbed_icrm.evaluation.scores import Score, recorded_metrics
+from domainbed_icrm.evaluation.search import pooled
 from domainbed_icrm.settings import Hparams, JobSettings
-from domainbed_icrm.train.job_data import JobData
-from domainbed_icrm.train.validation import pooled
-from domainbed_icrm.version import __version__
 
 
 def score_job(
     evaluator: Evaluator,
-    data: JobData,
+    data: Domains,
     hparams: Hparams,
     n_steps: int,
     test_sizes: Sequence[int] | None = None,
@@ -43,21 +50,18 @@ def score_job(
     rest = [(i, s) for i, s in data.scored_splits() if f"env{i}_{s.part}_acc" not in record]
     rest = [(i, split) for i, split in rest if split not in covered]
     # The device has all of the work before it is waited for.
-    test_scores = evaluator.start(
-        tested, sizes, scenario, data.spare(), beside_accuracy(), bool(with_logits)
-    )
-    adaptation, by_metric = dict(evaluator.outcomes), settings.select_by != "accuracy"
+    metrics, by_metric = recorded_metrics(data.task), settings.select_by != data.task.metric
+    evaluation = evaluate(evaluator, data, sizes, scenario, metrics, bool(with_logits))
     scores = evaluator.score_all([split for _, split in rest], [largest], keep_logits=by_metric)
-    tests = dict(zip(data.indices("test"), test_scores(), strict=True))
-    tests = with_unshared(tests, data)
+    tests = evaluation.scores
     if with_logits:
         with_logits(tests)
     if covered:
         column = sizes.index(largest)
-        record = {f"env{i}_in_acc": s.accuracy[column] for i, s in tests.items()} | record
+        record = {f"env{i}_in_acc": s.values[column] for i, s in tests.items()} | record
     repeated = {i for i, score in tests.items() if score.repeated_context}
     for (i, split), score in zip(rest, scores, strict=True):
-        record[f"env{i}_{split.part}_acc"] = score.accuracy[0]
+        record[f"env{i}_{split.part}_acc"] = score.values[0]
         repeated |= {i} if score.repeated_context else set()
     for i, role in enumerate(data.roles):
         if data.dataset.fixed_split and role != "train" and data.splits[i]:
@@ -70,7 +74,7 @@ def score_job(
         "version": __version__,
         "host": host.commit if host else None,
         "preset": settings.preset,
-        "backbone": settings.backbone,
+        "backbone": str(settings.backbone),
         "precision": settings.precision,
         "fingerprint": data.fingerprint,
         "variant": data.dataset.variant,
@@ -79,7 +83,7 @@ def score_job(
         "roles": data.roles,
         "n_steps": n_steps,
         "context_sizes": sizes,
-        "context_acc": {str(i): score.accuracy for i, score in tests.items()},
+        "context_acc": {str(i): score.values for i, score in tests.items()},
         "repeated_context": sorted(repeated),
         "short_context": [i for i, score in tests.items() if score.short_context],
         "uses_context": evaluator.method.uses_context,
@@ -87,11 +91,11 @@ def score_job(
         "form": evaluator.form,
         "official": _official(data, tests, len(sizes)),
     }
-    details |= _beyond_accuracy(tests)
-    if over_all := pooled_over_tests(tests, data):
+    details |= _metrics_and_curves(tests)
+    if over_all := evaluation.pooled:
         details["pooled"] = {name: list(map(_short, values)) for name, values in over_all.items()}
-    if adaptation:
-        details["adaptation"] = adaptation
+    if evaluation.outcomes:
+        details["adaptation"] = evaluation.outcomes
     if selection := (known or {}).get(records.KEY, {}).get("selection"):
         details["selection"] = selection
     elif by_metric and (splits := data.validation()):
@@ -100,36 +104,6 @@ def score_job(
     if scenario and scenario.queries_meet and evaluator.method.uses_context:
         details["queries_meet"] = True
     return record | {records.KEY: details}
-
-
-def score_tests(
-    evaluator: Evaluator,
-    data: JobData,
-    sizes: Sequence[int],
-    scenario: Scenario | None,
-    metrics: Mapping[str, Metric],
-) -> dict[int, Score]:
-    scores = evaluator.score_all(data.parts("test", "in"), sizes, scenario, data.spare(), metrics)
-    return dict(zip(data.indices("test"), scores, strict=True))
-
-
-def pooled_over_tests(tests: Mapping[int, Score], data: JobData) -> dict[str, list[float]]:
-    """At each size, the metrics that a small environment with few classes says little about."""
-    if len(tests) < 2:
-        return {}
-    labels = np.concatenate([data.splits[i]["in"].labels for i in tests])
-    predictions = np.concatenate([score.predictions for score in tests.values()], 1)
-    margins = [score.margins for score in tests.values() if score.margins is not None]
-    return pooled_metrics(predictions, np.concatenate(margins, 1) if margins else None, labels)
-
-
-def with_unshared(tests: dict[int, Score], data: JobData) -> dict[int, Score]:
-    """Where training shares examples with the test: also the accuracy on the others."""
-    for i, shared in data.shared.items():
-        right = (tests[i].predictions == data.splits[i]["in"].labels)[:, ~shared]
-        values = right.mean(1).tolist() if right.size else [math.nan] * len(right)
-        tests[i] = replace(tests[i], metrics=tests[i].metrics | {records.UNSHARED: values})
-    return tests
 
 
 def _short(value: float) -> float | None:
@@ -145,27 +119,27 @@ def _by_metric(tests: Mapping[int, Score]) -> dict[str, dict[str, list[float | N
     return {k: v for k, v in found.items() if any(x is not None for own in v.values() for x in own)}
 
 
-def _beyond_accuracy(tests: Mapping[int, Score]) -> Any:
+def _metrics_and_curves(tests: Mapping[int, Score]) -> Any:
     found: dict[str, Any] = {"metrics": _by_metric(tests)}
-    for name in ("calibration", "along_stream"):
-        tables = [table for score in tests.values() if (table := getattr(score, name)) is not None]
-        found[name] = np.sum(tables, 0).round(3).tolist() if tables else None
+    for name in {name for score in tests.values() for name in score.curves}:
+        tables = [score.curves[name] for score in tests.values() if name in score.curves]
+        found[name] = np.sum(tables, 0).round(3).tolist()
     return {name: value for name, value in found.items() if value}
 
 
-def warn_if_in_vain(name: str, outcomes: Mapping[str, int]) -> None:
-    if sentence := records.in_vain(outcomes):
-        notices.warn(f"{name} {sentence}", about=f"{name} in vain")
+def warn_if_idle(name: str, outcomes: Mapping[str, int]) -> None:
+    if sentence := records.idle_sentence(outcomes):
+        notices.warn(f"{name} {sentence}", about=f"{name} idle")
 
 
-def facts_of(data: JobData, caveats: Sequence[str]) -> Record:
+def facts_of(data: Domains, caveats: Sequence[str]) -> Record:
     """The part of a record's details that is about the data's content, and what else was met."""
     facts = {"content": data.content, "files": data.files, "overlap": data.overlap}
     said = sorted({*data.caveats, *caveats})
     return facts | {"unseen_classes": data.unseen_classes, "caveats": said}
 
 
-def _official(data: JobData, tests: dict[int, Score], n_sizes: int) -> dict[str, list[float]]:
+def _official(data: Domains, tests: dict[int, Score], n_sizes: int) -> dict[str, list[float]]:
     if any(not np.array_equal(s.indices, np.arange(len(s.env))) for s in data.parts("test", "in")):
         return {}  # A benchmark's own metrics are defined on its whole test set.
     by_size = [
@@ -211,3 +185,56 @@ def history_line(record: Record) -> dict[str, Any]:
                 f"worst@{size}": 100 * min(accuracies),
             }
     return line
+
+
+#: Test environments are taken until there are so many queries, and none gives more.
+QUERIES = 512
+
+
+def cost_of(evaluator: Evaluator, data: Domains, size: int, scenario: Scenario | None) -> Record:
+    """The part of a record's details. A method that cannot be watched loses only that."""
+    try:
+        return {"cost": _measure(evaluator, data, size, scenario)}
+    except Exception as error:
+        notices.warn(f"The cost of prediction could not be measured, so it is left out: {error!r}")
+        return {}
+
+
+def _measure(evaluator: Evaluator, data: Domains, size: int, scenario: Scenario | None) -> Cost:
+    """Scores the sample twice: counting slows the first run, which also warms the second up."""
+    splits: list[Split] = []
+    rest = [split.sample(QUERIES) for split in data.parts("test", "in")]
+    while rest and sum(map(len, splits)) < QUERIES:
+        splits.append(rest.pop(0))
+    own, n_queries = replace(evaluator, heartbeat=lambda: None), sum(map(len, splits))
+    device = like_weights(evaluator.method).device
+    passes: Counter[str] = Counter()
+
+    def count(_: nn.Module, inputs: tuple[Tensor], output: object) -> None:
+        if inputs and isinstance(output, Tensor):
+            passes["forward"] += (rows := len(inputs[0]))
+            if output.requires_grad:
+                output.register_hook(lambda _: passes.update(backward=rows))
+
+    score = partial(own.score_all, splits, [size], scenario, [*rest[:1], *data.spare()])
+    with unguarded(evaluator.method):
+        with _backbone(evaluator.method).register_forward_hook(count), PeakMemory(device) as memory:
+            score()
+        forward, backward, started = passes["forward"], passes["backward"], time.perf_counter()
+        score()  # It ends by waiting for the device.
+        seconds = time.perf_counter() - started
+    return {
+        "context": size,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "seconds_per_query": float(f"{seconds / n_queries:.3g}"),
+        "forward_per_query": round(forward / n_queries, 2),
+        "backward_per_query": round(backward / n_queries, 2),
+        "peak_bytes": memory.peak,
+    }
+
+
+def _backbone(method: nn.Module) -> nn.Module:
+    """In a model without one, its last layer with weights."""
+    layers = list(method.modules())
+    named = [layer for layer in layers if "backbone_name" in vars(layer)]
+    return (named or [m for m in reversed(layers) if list(m.parameters(recurse=False))])[0]

@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_step
 
-from domainbed_icrm.torch_versions import before_step
+from domainbed_icrm.core.devices import before_step
 
 WARM_UP = 0.15
 

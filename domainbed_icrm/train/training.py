@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -11,36 +10,34 @@ import torch
 
 from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.catalogue.encoders import encoder_of, timm_of
-from domainbed_icrm.catalogue.hparams import as_begun
+from domainbed_icrm.core import records, registry
+from domainbed_icrm.core.backbones import encoder_of, timm_of
+from domainbed_icrm.core.devices import autocast, choose_precision, repeatable_kernels
+from domainbed_icrm.core.foreign import as_predictor
+from domainbed_icrm.core.hparams import ANY_ENVS, as_begun
+from domainbed_icrm.core.records import Origin
+from domainbed_icrm.core.state import leaving_no_trace, seed_everything
+from domainbed_icrm.data import leaks
 from domainbed_icrm.data.contents import first_non_finite
-from domainbed_icrm.data.environment import NON_FINITE, non_finite
-from domainbed_icrm.data.feed import Feed
+from domainbed_icrm.data.environment import NON_FINITE, Split, non_finite
+from domainbed_icrm.data.features import through_frozen
+from domainbed_icrm.data.feed import Feed, shard
 from domainbed_icrm.data.loading import Loader
-from domainbed_icrm.data.new_environments import NewEnvironments
-from domainbed_icrm.data.sampling import shard
-from domainbed_icrm.data.splits import Split
+from domainbed_icrm.data.transforms import NewEnvironments
+from domainbed_icrm.domains import Domains, for_training
 from domainbed_icrm.errors import UserError, out_of_memory_means
 from domainbed_icrm.methods.base import Method, steps_by_its_loss
-from domainbed_icrm.methods.scoring import as_method
-from domainbed_icrm.methods.state import leaving_no_trace, seed_everything
-from domainbed_icrm.networks.encoders import attention_with_second_derivative
-from domainbed_icrm.networks.in_passes import check_passes
-from domainbed_icrm.records import Origin
+from domainbed_icrm.networks.encoders import attention_with_second_derivative, revision_in_use
+from domainbed_icrm.networks.layers import check_passes
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.train import budget
-from domainbed_icrm.train.devices import autocast, choose_precision, repeatable_kernels
-from domainbed_icrm.train.distributed import Group
-from domainbed_icrm.train.feature_cache import as_features
-from domainbed_icrm.train.job_args import JobArgs
-from domainbed_icrm.train.job_data import JobData, has_integer_inputs, load_data
-from domainbed_icrm.train.origin import origin_of
-from domainbed_icrm.train.stored_readers import revision_in_use
-from domainbed_icrm.train.trainers import trainer_class
-from domainbed_icrm.train.unused import Watched, unused_hparams
+from domainbed_icrm.train.experiment import Experiment
+from domainbed_icrm.train.provenance import Watched, origin_of, unused_hparams, unused_sentence
+from domainbed_icrm.train.trainers import Group, trainer_class
 
 SAMPLED_INPUTS = 20_000
+#: A method that takes every environment at each step is told how not to, from this many on.
+MANY_ENVIRONMENTS = 10
 
 
 class Training:
@@ -50,73 +47,72 @@ class Training:
 
     def __init__(
         self,
-        args: JobArgs,
+        experiment: Experiment,
         device: torch.device,
         group: Group | None = None,
         workers: int = 0,
-        data: JobData | None = None,
+        data: Domains | None = None,
         earlier: Hparams | None = None,
     ) -> None:
         """`earlier` has the values that the job began with, which outlast a change of defaults."""
-        self.device, self.group = device, group or Group()
-        self.entry = entry = registry.algorithm(args.algorithm)
+        self.experiment, self.device, self.group = experiment, device, group or Group()
+        self.entry = entry = experiment.method
         if self.group.size > 1 and not entry.distributed:
             raise UserError(f"{entry.name} runs on one device: its entry is not `distributed`.")
-        self.hparams = hparams = Watched(args.resolve_hparams())
-        self._keep(as_begun(entry.name, earlier or {}))
+        self.hparams = hparams = Watched(experiment.hparams())
+        self._keep(as_begun(entry, earlier or {}))
+        settings, source, seed = self.settings, experiment.source, experiment.seed
         hparams["precision"] = choose_precision(
-            "fp32" if entry.base else hparams["precision"], device
+            "fp32" if entry.base else settings.precision, device
         )
 
-        #: As loaded; `data` may come to hold cached features instead.
-        self.source = self.data = data or load_data(args, hparams)
+        #: The data as it was read. `data` may come to hold cached features instead.
+        self.original = self.data = data or for_training(source, hparams, experiment.holdout, seed)
+        if experiment.adapts_to_tests and not self.data.parts("test", "uda"):
+            raise UserError(
+                "Domain adaptation needs unlabeled examples: raise --uda_holdout_fraction."
+            )
         for env in self.data.environments:
             env.work_on(device, workers)
         dataset, n_train = self.data.dataset, len(self.data.parts("train", "in"))
-        self.args = replace(args, test_envs=self.data.indices("test"))
-        if not dataset.fixed_split and args.test_envs:
-            self.args = args  # The host keeps the order given.
-        self.n_steps: int = args.steps or self.settings.steps or dataset.N_STEPS
+        self.n_steps: int = experiment.steps or settings.steps or dataset.N_STEPS
         self.checkpoint_freq: int = (
-            args.checkpoint_freq or self.settings.checkpoint_freq or dataset.CHECKPOINT_FREQ
+            experiment.checkpoint_freq or settings.checkpoint_freq or dataset.CHECKPOINT_FREQ
         )
         hparams.update(steps=self.n_steps, checkpoint_freq=self.checkpoint_freq)
-
         trainer = trainer_class(entry)
         if not earlier:
-            budget.size_the_step(args, hparams, n_train, trainer.n_batches)
-        self.seed = args.seed if self.settings.job_format == 1 else args.training_seed
-        if (
-            self.seed != args.seed
-        ):  # Otherwise the random state goes on from the data, as the host's.
+            budget.size_the_step(experiment, hparams, n_train, trainer.n_batches)
+
+        self.seed = seed if settings.job_format == 1 else experiment.training_seed
+        if self.seed != seed:  # Otherwise the random state goes on from the data, as the host's.
             seed_everything(self.seed)
-        self.algorithm: Any = entry.load()(
-            dataset.input_shape, dataset.num_classes, n_train, hparams
-        )
-        self.method = as_method(self.algorithm.to(device), dataset.input_shape)
+        task, shape = self.data.task, dataset.input_shape
+        self.algorithm: Any = entry.load()(shape, task.n_outputs, n_train, hparams)
+        self.method = as_predictor(self.algorithm.to(device), shape, task)
         sample = cache(self._sample)
         for module in self.algorithm.modules():
             if hasattr(module, "meet_data"):
                 module.meet_data(dataset.class_names, sample)
         self._read = set(hparams.read)
-        if self.method.overrides("loss", Method):
+        if isinstance(self.method, Method) and self.method.overrides("loss", Method):
             self._read |= {"lr", "weight_decay"}  # Its optimizer is made on first use.
         self.method.check_context_size(max(self.settings.context_sizes))
-        if has_integer_inputs(dataset):
+        if self.data.has_integer_inputs:
             self.method.takes_integers = True
         self._check_inputs()
         if self.settings.examples_per_pass:
             with leaving_no_trace(self.algorithm):
                 check_passes(self.algorithm, device)
 
+        self._cache_features(workers)
         self.loader = Loader(self.data.environments, workers, device)
-        self._cache_features()
         self.trainer = trainer(self.algorithm, hparams, device, self.group)
         #: The labelled batches of a step, and then any unlabeled test examples.
         self.feeds = self._feeds()
         consumed = trainer.n_batches * self.feeds[0].examples_per_step()
         self.budget = budget.measure(
-            self.algorithm, self.source.parts("train", "in"), consumed, hparams
+            self.algorithm, self.original.parts("train", "in"), consumed, hparams
         )
 
     def step(self, step: int) -> Mapping[str, Any]:
@@ -127,7 +123,7 @@ class Training:
             return self.trainer.step(step, batches, list(extra.groups(extra.x)) if extra else None)
 
     def _sample(self) -> torch.Tensor:
-        """Of the training inputs."""
+        """A sample of the training inputs."""
         splits = self.data.parts("train", "in")
         parts = (split.sample(-(-SAMPLED_INPUTS // len(splits))) for split in splits)
         return torch.cat([part.env.load(part.indices) for part in parts]).to(self.device)
@@ -159,27 +155,48 @@ class Training:
     def autocast(self) -> Any:
         return autocast(self.settings.precision, self.device)
 
-    @property
-    def samplers(self) -> dict[str, Feed]:
-        """The feeds, by the argument of `update` that each fills."""
-        names = [*("minibatches", "outer")[: self.trainer.n_batches], "unlabeled"]
-        return dict(zip(names, self.feeds, strict=False))
+    @cached_property
+    def args(self) -> dict[str, Any]:
+        """What its records say of it. DomainBed keeps the order of the test environments given."""
+        given = None if self.data.dataset.fixed_split else self.experiment.source.test_envs
+        return self.experiment.described() | {"test_envs": given or self.data.indices("test")}
+
+    def warn(self, of_unused: bool = True) -> None:
+        """Warns of whatever would make its numbers mean something other than was meant."""
+        data, name, n_train = self.original, self.entry.name, len(self.data.indices("train"))
+        if not self.entry.any_envs and n_train >= MANY_ENVIRONMENTS:
+            notices.status(
+                f"note: {name} gets {self.settings.batch_size} examples from each of all "
+                f"{n_train} environments at each step, since a method may take list position for "
+                f"the environment. {ANY_ENVS}"
+            )
+        for caveat in data.caveats:
+            notices.caveat(caveat)
+        if data.overlap and data.overlap["examples"]:
+            sentence = records.overlap_sentence(data.overlap, data.dataset.ENVIRONMENTS, data.roles)
+            notices.warn(f"{sentence} {leaks.overlap_example(data.overlap, data.originals)}")
+        if data.unseen_classes:
+            notices.warn(leaks.unseen_warning(data.unseen_classes))
+        for key, reason in self.unused.items() if of_unused else ():
+            notices.warn(unused_sentence(key, reason, f"{name} on {data.source.name}"))
 
     @cached_property
     def backbone_revision(self) -> str | None:
         hparams = dict(self.hparams)
         name = encoder_of(hparams) or timm_of(hparams)
-        return name and revision_in_use(name, hparams["weights"])
+        return name and revision_in_use(name, JobSettings(hparams).weights)
 
     @cached_property
     def origin(self) -> Origin:
-        return origin_of(self.args, self.hparams, self.algorithm, [self.trainer, self.feeds[0]])
+        return origin_of(
+            self.experiment, self.hparams, self.algorithm, [self.trainer, self.feeds[0]]
+        )
 
     @cached_property
     def unused(self) -> dict[str, str]:
         parts = [self.trainer, self.feeds[0]]
         return unused_hparams(
-            self.args, self.hparams, self._read, self.algorithm, parts, self.budget
+            self.experiment, self.hparams, self._read, self.algorithm, parts, self.budget
         )
 
     def _keep(self, earlier: Hparams) -> None:
@@ -192,7 +209,8 @@ class Training:
                 "envs_per_step",
             ):
                 notices.note(f"{name} stays {earlier[name]!r}, the default when this job began.")
-            self.hparams[name] = earlier[name]
+            if earlier[name] != dict(self.hparams)[name]:  # An equal name may lack a user's module.
+                self.hparams[name] = earlier[name]
 
     def _check_inputs(self) -> None:
         """Otherwise the job would seem to diverge. A method may take NaN for a missing value."""
@@ -204,20 +222,22 @@ class Training:
                     raise UserError(non_finite(env, index))
                 notices.warn(non_finite(env, index), about=NON_FINITE)
 
-    def _cache_features(self) -> None:
-        backbone = self.method.frozen_backbone()
+    def _cache_features(self, workers: int) -> None:
+        backbone = self.method.frozen_backbone() if isinstance(self.method, Method) else None
         if backbone is None or len(self.method.input_shape) == 1:
             return
         if self.settings.data_augmentation and not all(e.in_memory for e in self.data.environments):
             raise UserError("freeze_backbone caches features: set data_augmentation to false.")
-        self.data = as_features(self.data, backbone, self.loader)
+        self.data = self.data.over(through_frozen(self.data.dataset, backbone))
+        for env in self.data.environments:
+            env.work_on(self.device, workers)
 
     def _feeds(self) -> list[Feed]:
         settings, group = self.settings, self.group
         common: dict[str, Any] = {"seed": self.seed, "batch_size": int(settings.batch_size)}
         common |= {"envs_per_step": settings.envs_per_step, "n_steps": self.n_steps}
         common |= {"loader": self.loader, "device": self.device}
-        splits, length = self.data.parts("train", "in"), self.method.sequence_length
+        splits, length = self.data.parts("train", "in"), getattr(self.method, "sequence_length", 1)
         labelled: dict[str, Any] = {
             "class_balanced": settings.class_balanced,
             "variety": settings.context_variety,
@@ -232,7 +252,7 @@ class Training:
         if group.size > 1:
             feeds[0].deal = partial(shard, unit=length, rank=group.rank, n_ranks=group.size)
             feeds[0].deal(feeds[0].draw(0))  # Too small a step is refused before any is taken.
-        if self.args.task == "domain_adaptation":
+        if self.experiment.adapts_to_tests:
             feeds.append(Feed(self.data.parts("test", "uda"), stream=len(feeds), **common))
         return feeds
 

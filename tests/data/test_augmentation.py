@@ -13,9 +13,9 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import functional as F
 
 from domainbed_icrm.data.augmentation import Augmentation, apply, choose
-from domainbed_icrm.data.image_folder import as_pictures
 from domainbed_icrm.data.pictures import Pictures, Pipeline
 from domainbed_icrm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from domainbed_icrm.data.torch_dataset import as_pictures
 from tests.devices import needs_gpu
 from tests.pictures import write_pictures
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
-from domainbed_icrm.train.job_data import load_data
+from tests.builders import data_of, experiment_of
 from tests.data.layouts import settle
 from tests.helpers import cli, records, sweep, train
 from tests.noise import accuracy, fit, is_chance, noise, of_csv, of_frame, train_on_csv
@@ -22,8 +22,7 @@ from tests.report.sweeps import means, text
 
 
 def splits_of(data, **hparams):
-    args = data.job("ERM", hparams)
-    return load_data(args, args.resolve_hparams())
+    return data_of(experiment_of(data, "ERM", hparams))
 
 
 def rows_in(splits):

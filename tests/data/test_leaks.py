@@ -11,7 +11,7 @@ from PIL import Image
 
 from domainbed_icrm.data.contents import content_keys
 from domainbed_icrm.data.feed import Feed
-from domainbed_icrm.data.images.manifest import read_manifest
+from domainbed_icrm.data.images.layouts import read_manifest
 from domainbed_icrm.data.leaks import find_overlap
 from tests.builders import inputs, split_of
 from tests.helpers import cli, records, train

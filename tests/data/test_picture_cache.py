@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from domainbed_icrm import UserError
-from domainbed_icrm.data import picture_cache
+from domainbed_icrm.data import cache as picture_cache
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.pictures import FileEnvironment
 from tests.data.layouts import open_dataset, put

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 
 import domainbed_icrm as icrm
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.eval_context import plan_blocks
-from tests.builders import all_logits, inputs, split_of
+from domainbed_icrm.core import registry
+from tests.builders import all_logits, inputs, plan_blocks, split_of
 from tests.data.layouts import leaf_file
 from tests.helpers import cli, records, train
 from tests.report.sweeps import tidy
@@ -65,9 +64,7 @@ def logits(name, preset, folder):
     job = run(folder, name, preset, lr=0, map_lr=0, tent_lr=1e-3, **published)
     model = icrm.load(job, "last")
     split = split_of(inputs(8, shape=model.input_shape).sigmoid())
-    return (
-        all_logits(model.algorithm, split, [0, 2, 5], classes=62)[:, [0, 7], 0].flatten().tolist()
-    )
+    return all_logits(model.algorithm, split, [0, 2, 5])[:, [0, 7], 0].flatten().tolist()
 
 
 def hyperparameters(preset, dataset, folder):

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 
-from domainbed_icrm import records
+from domainbed_icrm.core import records
 from domainbed_icrm.jobs.folder import JobFolder
 from tests.helpers import cli
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from domainbed_icrm.report.figures import arena
-from domainbed_icrm.report.select.results import load_results
-from domainbed_icrm.report.tables.scenarios import by_scenario
+from domainbed_icrm.report import plots
+from domainbed_icrm.report.results import load_results
+from domainbed_icrm.report.tables import by_scenario
 from tests.helpers import cli, records, train
 from tests.report.sweeps import means, text
 
@@ -52,16 +52,16 @@ def test_the_stream_and_reliability_figures_add_up_to_the_accuracy(folder, score
     accuracy = np.mean(list(record["context_acc"].values()))  # The environments have one size.
     for counts, *_, right in (record["along_stream"], record["calibration"]):
         assert sum(right) / sum(counts) == pytest.approx(accuracy)
-    line = arena.along_the_stream(scores).axes[0].lines[0]
+    line = plots.along_the_stream(scores).axes[0].lines[0]
     assert len(line.get_xdata()) == 20
     assert line.get_ydata().mean() == pytest.approx(100 * accuracy, abs=0.2)
     counts, confidence, right = np.array(records(folder / "ERM")[-1]["icrm"]["calibration"])
-    (label,) = arena.reliability(scores).axes[0].texts
+    (label,) = plots.reliability(scores).axes[0].texts
     assert label.get_text() == f"ECE {100 * np.abs(confidence - right).sum() / counts.sum():.1f}"
 
 
 def test_the_cost_figure_has_a_point_for_each_method(folder, scores):
-    points = [line.get_xydata()[0] for line in arena.accuracy_against_cost(scores).axes[1].lines]
+    points = [line.get_xydata()[0] for line in plots.accuracy_against_cost(scores).axes[1].lines]
     adapted = means(folder, metric="avg", context=7)
     assert [y for _, y in points] == pytest.approx(
         [adapted[name] for name in ("ERM", "ICRM", "T3A")]

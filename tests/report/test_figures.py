@@ -8,10 +8,10 @@ import torch
 
 from domainbed_icrm import UserError
 from domainbed_icrm.data.environment import ArrayEnvironment
-from domainbed_icrm.report.figures import plots
-from domainbed_icrm.report.figures.attention import draw_attention
-from domainbed_icrm.report.figures.probe import probe
-from domainbed_icrm.report.select.results import load_results
+from domainbed_icrm.report import plots
+from domainbed_icrm.report.attention import draw_attention
+from domainbed_icrm.report.figures import probe
+from domainbed_icrm.report.results import load_results
 from tests.report.sweeps import arguments, record, write_job
 
 

@@ -5,8 +5,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from domainbed_icrm.report.figures import drawing, plots
-from domainbed_icrm.report.select.results import load_results
+from domainbed_icrm.report import drawing, plots
+from domainbed_icrm.report.results import load_results
 from tests.helpers import cli
 from tests.report.sweeps import arguments, collect, means, record, text, write_job
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_icrm.report.tables.formats import spreadsheet_text
+from domainbed_icrm.report.formats import spreadsheet_text
 from tests.report.sweeps import arguments, collect, record, tidy, write_job
 
 NAME = "=1+1|<b>$x^2_{&}#%\\input{no}~`é中\n\x1b"

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from domainbed_icrm.report.select.results import load_results
-from domainbed_icrm.report.tables.gains import gains, paired_interval
+from domainbed_icrm.report.gains import gains, paired_interval
+from domainbed_icrm.report.results import load_results
 from tests.report.sweeps import arguments, record, write_job
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from domainbed_icrm.report.figures.plates import model_plates
-from domainbed_icrm.report.select.results import load_results
-from domainbed_icrm.report.tables.rerun import rerun_commands
+from domainbed_icrm.report.figures import model_figures
+from domainbed_icrm.report.rerun import rerun_commands
+from domainbed_icrm.report.results import load_results
 from tests.helpers import TINY, cli, tiny, train
 from tests.report.sweeps import arguments, record, tidy, write_job
 
@@ -101,14 +101,14 @@ def test_attention_and_the_probe_need_the_jobs_own_data(tmp_path):
     train(job, "ICRM", "ImageDomains", "--data_dir", data, steps=1, image_size=16).ok()
     scores = load_results(job).scores[0]
     moved = data.rename(tmp_path / "moved")
-    attention, probe = model_plates(scores, str(moved))
+    attention, probe = model_figures(scores, str(moved))
     assert len(attention.figure.axes) == 1 + max(TINY["context_sizes"])
     assert probe.figure.axes[0].lines[-1].get_ydata()[0] == 50
-    (missing,) = model_plates(scores, None)
+    (missing,) = model_figures(scores, None)
     assert missing.figure is None
     assert str(data) in missing.caption
     (moved / "x" / "a" / "0.png").unlink()
-    (changed,) = model_plates(scores, str(moved))
+    (changed,) = model_figures(scores, str(moved))
     assert changed.figure is None
     assert "fingerprint" in changed.caption
 

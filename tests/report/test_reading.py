@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_icrm import UserError, records
-from domainbed_icrm.jobs import sweep_plan
-from domainbed_icrm.jobs.folder import State
-from domainbed_icrm.records import Details
-from domainbed_icrm.report.select.results import load_results
-from domainbed_icrm.report.tables.formats import as_csv, as_text
+from domainbed_icrm import UserError
+from domainbed_icrm.core import records
+from domainbed_icrm.core.records import Details
+from domainbed_icrm.jobs.folder import State, add_to_plan
+from domainbed_icrm.report.formats import as_csv, as_text
+from domainbed_icrm.report.results import load_results
 from tests.helpers import python
 from tests.report.sweeps import (
     arguments,
@@ -122,7 +122,7 @@ def test_a_running_draw_marks_its_row(tmp_path):
 def test_jobs_that_have_not_started_are_missed(tmp_path):
     seeds = [(0, 0), (0, 1), (1, 0)]
     jobs = [write_job(tmp_path, record(arguments(trial=t, draw=d))) for t, d in seeds]
-    sweep_plan.remember(tmp_path, [*(job.path.name for job in jobs), "waiting"])
+    add_to_plan(tmp_path, [*(job.path.name for job in jobs), "waiting"])
     assert "1 of the sweep's 4 jobs have not started" in collect(tmp_path).err
     assert "chosen among 1 to 2 hyperparameter draws" in text(tmp_path)
 

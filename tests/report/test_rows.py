@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_icrm.report.select.setups import distinct_labels
+from domainbed_icrm.report.setups import distinct_labels
 from tests.report.sweeps import (
     arguments,
     collect,
@@ -173,7 +173,12 @@ def test_an_evaluation_of_the_hosts_job_names_its_own_context_size(tmp_path):
         erm | {"args": erm["args"] | {"algorithm": "TENT"}, "hparams": {"context_sizes": [0, 10]}},
         uses_context=True,
         context_acc={"0": [0.2, 0.6]},
-        evaluation={"trained_as": "ERM", "selection": "last", "context_from": "same"},
+        evaluation={
+            "trained_as": "ERM",
+            "selection": "last",
+            "context_from": "same",
+            "overrides": {},
+        },
     )
     write_job(tmp_path, erm, evaluations=[tent])
     found = means(tmp_path, "--selection", "last", metric="ood", context=10)

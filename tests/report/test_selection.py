@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_icrm import records
+from domainbed_icrm.core import records
 from domainbed_icrm.host.domainbed.checkout import Checkout
-from domainbed_icrm.report.select.results import load_results
-from domainbed_icrm.report.select.scores import estimate
+from domainbed_icrm.report.results import load_results
+from domainbed_icrm.report.scores import estimate
 from tests.report.sweeps import (
     arguments,
     collect,

@@ -10,26 +10,28 @@ from functools import partial
 from pathlib import Path
 
 from domainbed_icrm import notices
-from domainbed_icrm.catalogue.own_data import COLUMNS
+from domainbed_icrm.core.presets import COLUMNS
 from domainbed_icrm.data.base import data_folder
-from domainbed_icrm.data.file_dataset import FileDataset, Listing, Members
-from domainbed_icrm.data.images.folders import (
+from domainbed_icrm.data.folders import LayoutError, Scan, composed, is_stray, some
+from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
+from domainbed_icrm.data.images.layouts import (
+    HEADINGS,
+    LIST_FOLDERS,
     PLAIN,
     Found,
     deeper_folders,
+    is_list,
+    lists_in,
     plain_folders,
+    read_lists,
+    read_manifest,
     wrong_layout,
 )
-from domainbed_icrm.data.images.lists import LIST_FOLDERS, is_list, lists_in, read_lists
-from domainbed_icrm.data.images.manifest import HEADINGS, read_manifest
-from domainbed_icrm.data.layout import composed, is_stray, some
 from domainbed_icrm.data.pictures import Pipeline
-from domainbed_icrm.data.scan import LayoutError, Scan
 from domainbed_icrm.data.tables import names
-from domainbed_icrm.data.tables.headings import Wanted, find_header
-from domainbed_icrm.data.tables.text import read_text
+from domainbed_icrm.data.tables.csv_files import Wanted, find_header, read_text
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.settings import Hparams
+from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
 
 #: The value of `layout` or `images` that chooses it -> what it is, and how to read it
 Readings = dict[str, tuple[str, Callable[[], Found]]]
@@ -41,7 +43,7 @@ class ImageDomains(FileDataset):
     is_users = True
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
-        source = data_folder(root, "ImageDomains") / (hparams["images"] or "")
+        source = data_folder(root, "ImageDomains") / (ReaderSettings(hparams).images or "")
         if not (source.is_dir() or source.is_file()):
             raise wrong_layout(source)
         folder, name = (source, "") if source.is_dir() else (source.parent, source.name)
@@ -63,11 +65,11 @@ class ImageDomains(FileDataset):
 
 def _in_file(scan: Scan, options: Hparams, name: str) -> Found:
     scan.watch(name)
-    if is_list(scan.root / name, options["encoding"]):
-        files = lists_in(scan, ("",), options["encoding"])
+    if is_list(scan.root / name, ReaderSettings(options).encoding):
+        files = lists_in(scan, ("",), ReaderSettings(options).encoding)
         scan.notes.append(f"A list is one domain, so all beside it are read: {some(files)}.")
-        return read_lists(scan, files, options["encoding"])
-    manifest = read_manifest(scan.root / name, options["encoding"], options)
+        return read_lists(scan, files, ReaderSettings(options).encoding)
+    manifest = read_manifest(scan.root / name, ReaderSettings(options).encoding, options)
     if manifest.unused_columns:
         scan.notes.append(f"Columns that are not read: {some(manifest.unused_columns)}.")
     if manifest.n_tied:
@@ -79,7 +81,7 @@ def _in_file(scan: Scan, options: Hparams, name: str) -> Found:
 
 def _in_folder(scan: Scan, options: Hparams) -> Found:
     """Plain folders of domains and classes come first. Among other readings the user decides."""
-    layout, readings = options["layout"], _in_files(scan, options)
+    layout, readings = ReaderSettings(options).layout, _in_files(scan, options)
     refusal: UserError = UserError(f'{scan.root} holds nothing that "layout": "{layout}" can read.')
     if layout in (None, "folders"):
         try:
@@ -108,13 +110,15 @@ def _in_folder(scan: Scan, options: Hparams) -> Found:
 
 def _in_files(scan: Scan, options: Hparams) -> Readings:
     readings: Readings = {}
-    encoding = options["encoding"]
+    encoding = ReaderSettings(options).encoding
     if files := lists_in(scan, LIST_FOLDERS, encoding):
         read = partial(read_lists, scan, files, encoding)
         readings['"layout": "lists"'] = (f"the lists {some(files, 3)}", read)
     for path in sorted(scan.root.glob("*.[cCtT][sS][vV]")):
         scan.watch(path.name)
-        if not is_stray(path.name) and (options["layout"] == "table" or _is_table(path, options)):
+        if not is_stray(path.name) and (
+            ReaderSettings(options).layout == "table" or _is_table(path, options)
+        ):
             read = partial(_in_file, scan, options, path.name)
             readings[f'"images": "{path.name}"'] = (_TABLE + path.name, read)
     return readings
@@ -124,7 +128,7 @@ def _is_table(path: Path, options: Hparams) -> bool:
     """It needs only a column of paths: whatever else it lacks is then named."""
     with suppress(UserError):
         wanted = Wanted({"path": HEADINGS["path"]}, options)
-        return bool(find_header(path, read_text(path, options["encoding"]), wanted))
+        return bool(find_header(path, read_text(path, ReaderSettings(options).encoding), wanted))
     return False
 
 
@@ -153,9 +157,9 @@ def _listing(scan: Scan, source: Path, found: Found, options: Hparams) -> Listin
         return f"line {min(lines[i] for i in own)}" if lines else rows[own[0]].path, len(own)
 
     names.check_limits(source, classes, domains)
-    if options["job_format"] != 1:
+    if JobSettings(options).job_format != 1:
         trained = {row.label for row in rows if row.role == "train"} if rows[0].role else None
-        choice = options["missing_labels"]
+        choice = ReaderSettings(options).missing_labels
         if missing := names.missing_names(source, domains_of, domains, trained, find, choice):
             rest = [r for r in rows if not {("label", r.label), ("domain", r.domain)} & {*missing}]
             if not rest:
@@ -163,7 +167,8 @@ def _listing(scan: Scan, source: Path, found: Found, options: Hparams) -> Listin
             known = found.classes and [c for c in found.classes if ("label", c) not in missing]
             found = replace(found, rows=rest, classes=known, lines=[])
             return _listing(scan, source, found, options | {"missing_labels": "keep"})
-        if found.lines and not options["task"]:  # Folders and lists hold classes by their nature.
+        if found.lines and not ReaderSettings(options).task:
+            # Folders and lists hold classes by their nature.
             names.check_classes(source, classes)
     scan.notes += names.check_spellings(source, domains, domains_of)
     label_of = {name: label for label, name in enumerate(classes)}

@@ -13,8 +13,15 @@ from torch import Tensor
 
 from domainbed_icrm import notices
 from domainbed_icrm.data.readers import Reader, spread
-from domainbed_icrm.data.tables import codes
-from domainbed_icrm.data.tables.cells import Cells, is_numeric
+from domainbed_icrm.data.tables.cells import (
+    LARGE_CODE,
+    USUAL_MISSING,
+    Cells,
+    category_names,
+    category_places,
+    is_listed,
+    is_numeric,
+)
 from domainbed_icrm.errors import UserError, listing
 
 MAX_CATEGORIES = 100
@@ -44,7 +51,7 @@ class Columns(Reader):
     ) -> dict[str, dict[str, Any]]:
         """The value of `columns`, from the training `rows` alone."""
         return {
-            name: _of_categories(values[rows], codes.category_names(cells.levels[name], version))
+            name: _of_categories(values[rows], category_names(cells.levels[name], version))
             if name in cells.levels
             else _of_numbers(values[rows].astype(float), standardize)
             for name, values in cells.columns()
@@ -99,12 +106,12 @@ class Columns(Reader):
         for heading in self._coded:
             about, own = self.columns[heading], cells.values[:, self._places[heading]]
             if "missing" in about:
-                own[codes.is_listed(own, about["missing"])] = np.nan
+                own[is_listed(own, about["missing"])] = np.nan
             elif not about["categories"]:
                 own[:] = -1
             else:
                 texts, where = cells.levels[heading], f"{name}: the column {heading!r}"
-                places = codes.category_places(
+                places = category_places(
                     texts, about["categories"], self.version, heading in cells.numeric, where
                 )
                 own[:] = places[own.astype(int)]
@@ -130,8 +137,8 @@ class Columns(Reader):
             given, out = values[first : first + count, places], inputs[first : first + count]
             scaled = (given - mean) / std
             if self.finds_missing and (far := np.abs(scaled) > FAR_OUT).any():
-                far[far] = codes.is_listed(given[far], codes.USUAL_MISSING)
-                scaled[far & (np.abs(given) >= codes.LARGE_CODE)] = np.nan
+                far[far] = is_listed(given[far], USUAL_MISSING)
+                scaled[far & (np.abs(given) >= LARGE_CODE)] = np.nan
             gaps = np.isnan(scaled)
             with np.errstate(over="ignore"):
                 out[:, starts] = np.where(gaps, 0, scaled)
@@ -157,7 +164,7 @@ class Columns(Reader):
 
     @cached_property
     def _numbers(self) -> tuple[np.ndarray, ...]:
-        """Of the columns of numbers: place, first input, whether gaps are marked, mean and std."""
+        """For each numeric column: place, first input, whether gaps are marked, mean and std."""
         own = {name: about for name, about in self.columns.items() if "mean" in about}
         places = (np.array([of[name] for name in own], int) for of in (self._places, self.starts))
         kinds = {"has_gaps": bool, "mean": float, "std": float}

@@ -14,12 +14,18 @@ import numpy as np
 import pandas as pd
 
 from domainbed_icrm.data.base import data_folder
-from domainbed_icrm.data.layout import is_stray, some
+from domainbed_icrm.data.folders import is_stray, some
 from domainbed_icrm.data.tables.columns import as_frame
-from domainbed_icrm.data.tables.headings import Wanted, find_header, folded
-from domainbed_icrm.data.tables.text import check_size, read_text, refuse_other_formats
+from domainbed_icrm.data.tables.csv_files import (
+    Wanted,
+    check_size,
+    find_header,
+    folded,
+    read_text,
+    refuse_other_formats,
+)
 from domainbed_icrm.errors import NoDataError, UserError, import_extra
-from domainbed_icrm.settings import Hparams
+from domainbed_icrm.settings import Hparams, ReaderSettings
 
 PARQUET = (".parquet", ".pq")
 TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *PARQUET)
@@ -32,7 +38,7 @@ Located = tuple[pd.DataFrame, dict[str, int], list[str]]
 
 
 def the_file(root: str | None, dataset: str, hparams: Hparams, endings: tuple[str, ...]) -> Path:
-    path = data_folder(root, dataset) / (hparams["file"] or "")
+    path = data_folder(root, dataset) / (ReaderSettings(hparams).file or "")
     if path.is_file():
         return path
     if not path.is_dir():
@@ -78,7 +84,7 @@ def _parquet(path: Path, wanted: Wanted) -> Located:
 
 
 def _csv(path: Path, wanted: Wanted, hparams: Hparams, categorical: Collection[str]) -> Located:
-    text = read_text(path, hparams["encoding"])
+    text = read_text(path, ReaderSettings(hparams).encoding)
     header = find_header(path, text[:HEAD], wanted)
     first_line, _ = next(header.body, (0, None))
     if not first_line:

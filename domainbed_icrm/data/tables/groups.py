@@ -11,14 +11,14 @@ import numpy as np
 import pandas as pd
 
 from domainbed_icrm import notices
-from domainbed_icrm.data.layout import tidy
+from domainbed_icrm.core.records import ROLES, Role
+from domainbed_icrm.core.task import as_name
+from domainbed_icrm.data.folders import tidy
 from domainbed_icrm.data.tables import names
-from domainbed_icrm.data.tables.cells import as_name
-from domainbed_icrm.data.tables.headings import roles_of
-from domainbed_icrm.data.tables.order import order_keys
+from domainbed_icrm.data.tables.csv_files import roles_of
+from domainbed_icrm.data.tables.names import order_keys
 from domainbed_icrm.errors import UserError, listing, nearest
-from domainbed_icrm.records import ROLES, Role
-from domainbed_icrm.settings import Hparams
+from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
 
 #: Each row's position among the names, and the names.
 Coded = tuple[np.ndarray, list[str]]
@@ -79,7 +79,7 @@ def read_groups(
 ) -> tuple[Groups, np.ndarray | None]:
     """`keys` maps each meaning to its column. Also gives the rows that stay, unless all do."""
     # Jobs of format 1 took names from Python as they were, and refused less in files.
-    checked = options["job_format"] > 1
+    checked = JobSettings(options).job_format > 1
     spelling = names.plain if checked else names.tidied if isinstance(source, Path) else None
     meanings = [meaning for meaning in ("label", "domain", "split") if meaning in keys]
     coded = {meaning: _coded(source, keys[meaning], meaning, spelling) for meaning in meanings}
@@ -97,10 +97,10 @@ def read_groups(
     domains_of = defaultdict(set)
     for pair in np.unique(labels * len(domains) + places).tolist():
         domains_of[classes[pair // len(domains)]].add(domains[pair % len(domains)])
-    declared = bool(options.get("task")) or _says_classes(keys["label"])
+    declared = bool(ReaderSettings(options).task) or _says_classes(keys["label"])
     if checked:
         trained = None if roles is None else {classes[c] for c in np.unique(labels[roles == 0])}
-        choice = options.get("missing_labels")
+        choice = ReaderSettings(options).missing_labels
         if missing := names.missing_names(source, domains_of, domains, trained, find, choice):
             kept = np.flatnonzero(~np.any([rows_with(*which) for which in missing], 0))
             if not len(kept):
@@ -133,7 +133,7 @@ def roles_by_name(domains: Sequence[str], test: Any, val: Any, suffix: str = "")
 
 
 def as_names(given: Any) -> list[str]:
-    """Of an argument that takes none, one or several."""
+    """The names in an argument that takes none, one or several."""
     several = isinstance(given, set | frozenset | range) or np.ndim(given) > 0
     return list(map(as_name, given if several else [] if given is None else [given]))
 
@@ -162,7 +162,11 @@ def _roles(
     source: Source, coded: Mapping[str, Coded], options: Hparams, find: names.Find
 ) -> np.ndarray | None:
     """None leaves a file's to `--test_envs`. Data from Python always has its own."""
-    test, val, in_file = options["test_domains"], options["val_domains"], isinstance(source, Path)
+    test, val, in_file = (
+        ReaderSettings(options).test_domains,
+        ReaderSettings(options).val_domains,
+        isinstance(source, Path),
+    )
     suffix = "_domains" * in_file
     if "split" in coded:
         if test is not None or val is not None:

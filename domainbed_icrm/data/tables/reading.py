@@ -10,19 +10,19 @@ import numpy as np
 import pandas as pd
 
 from domainbed_icrm import notices
-from domainbed_icrm.catalogue.encoders import encoder_of
-from domainbed_icrm.data.layout import some
+from domainbed_icrm.core.backbones import encoder_of
+from domainbed_icrm.data.folders import some
 from domainbed_icrm.data.readers import Scaling
-from domainbed_icrm.data.tables import cells, codes, names
+from domainbed_icrm.data.tables import cells, names
 from domainbed_icrm.data.tables.cells import Cells
 from domainbed_icrm.data.tables.columns import MAX_CATEGORIES, Columns
+from domainbed_icrm.data.tables.csv_files import OPTIONAL, folded
 from domainbed_icrm.data.tables.groups import Groups, Source, as_names, read_groups
-from domainbed_icrm.data.tables.headings import OPTIONAL, folded
 from domainbed_icrm.data.tables.rows import ArrayRows, RowDataset, TableRows, TextRows
 from domainbed_icrm.data.tables.screening import KEEP, leaking_columns
 from domainbed_icrm.data.texts import Tokens, as_texts
 from domainbed_icrm.errors import UserError, nearest
-from domainbed_icrm.settings import Hparams
+from domainbed_icrm.settings import Hparams, ReaderSettings
 
 _WITH_UNITS = re.compile(r"[-+]?[^\w\s]?\s?\d[\d.,'\s]*[^\w\s]?")
 #: A feature whose class means follow the labels this closely shows that those are amounts.
@@ -49,23 +49,24 @@ class Given:
 
 def read(given: Given, options: Hparams, unseen: Collection[int] = ()) -> RowDataset:
     """`unseen` are the environments that do not train, where the data gives them no role."""
+    settings = ReaderSettings(options)
     with notices.collecting() as notes:
         groups, kept = read_groups(given.source, given.keys, options)
         groups, x = _with_class_names(given, groups), given.x
         if isinstance(x, pd.DataFrame) and not given.is_array:
-            listed = as_names(options.get("feature_columns"))
+            listed = as_names(settings.feature_columns)
             for meaning, key in given.keys.items():
                 x = x.assign(**{key.name: key}) if meaning != "label" and key.name in listed else x
         if kept is not None:
             x = x[kept] if isinstance(x, np.ndarray) else x.iloc[kept]
         if isinstance(x, pd.Series):
             dataset: RowDataset = _texts(given.source, groups, x, options)
-        elif isinstance(x, np.ndarray) or (given.is_array and options["job_format"] == 1):
+        elif isinstance(x, np.ndarray) or (given.is_array and settings.job_format == 1):
             dataset = _arrays(given.source, groups, x, options, groups.training(unseen))
         else:
             dataset = _table(replace(given, x=x), groups, options, groups.training(unseen))
     dataset.is_users, dataset.notes, dataset.kept_rows = True, notes, kept
-    if options["job_format"] > 1:  # Only a model of format 1 needs them to know its data again.
+    if settings.job_format > 1:  # Only a model of format 1 needs them to know its data again.
         dataset.contents = ()
     return dataset
 
@@ -82,10 +83,11 @@ def _arrays(
     source: Source, groups: Groups, x: Any, options: Hparams, rows: np.ndarray
 ) -> ArrayRows:
     x = np.ascontiguousarray(x, np.float32)
-    scaled = not encoder_of(options) and options["standardize"]  # An encoder has its own scale.
-    if options["job_format"] == 1:
+    settings = ReaderSettings(options)
+    scaled = not encoder_of(options) and settings.standardize  # An encoder has its own scale.
+    if settings.job_format == 1:
         return ArrayRows(groups, x, Scaling.fit(x, rows) if scaled else None)
-    last = options.get("channels_last")
+    last = settings.channels_last
     doubtful = x.shape[1] > x.shape[2] if x.ndim == 3 else x.shape[-1] <= 4 < x.shape[1]
     if last is None and doubtful:
         raise UserError(
@@ -97,7 +99,8 @@ def _arrays(
 
 
 def _table(given: Given, groups: Groups, options: Hparams, rows: np.ndarray) -> TableRows:
-    source, frame, version = str(given.source), given.x, min(options["job_format"], 2)
+    settings = ReaderSettings(options)
+    source, frame, version = str(given.source), given.x, min(settings.job_format, 2)
     assert isinstance(frame, pd.DataFrame)
     listed = named_columns(source, frame.columns, options, "feature_columns")
     offered = listed or _offered(given, version)
@@ -109,7 +112,7 @@ def _table(given: Given, groups: Groups, options: Hparams, rows: np.ndarray) -> 
     declared = [name for name in declared if name in offered]
     features = frame if offered == list(frame.columns) else frame[offered]
     if version > 1 or isinstance(given.source, Path):
-        features = cells.with_numbers(features, declared, options.get("decimal"), source)
+        features = cells.with_numbers(features, declared, settings.decimal, source)
     if len(offered) < frame.shape[1]:  # A model that was trained with others finds them too.
         others = frame.loc[:, ~frame.columns.isin(offered) & ~frame.columns.duplicated()]
         frame = pd.concat([features, others.set_axis(features.index)], axis=1)
@@ -118,7 +121,7 @@ def _table(given: Given, groups: Groups, options: Hparams, rows: np.ndarray) -> 
     table = Cells.of(features, {*declared, *cells.of_categories(features)}, source)
     missing, left_out, untrainable = {}, {}, None
     if version > 1:
-        missing = _mark_missing(table, options.get("missing_values"))
+        missing = _mark_missing(table, settings.missing_values)
         domains = [own for *_, own in groups.members]
         left_out = leaking_columns(table, groups.labels, domains, {*listed, *declared}, source)
         if len(left_out) == len(table.names):  # A model of one's own may still be scored on them.
@@ -130,14 +133,14 @@ def _table(given: Given, groups: Groups, options: Hparams, rows: np.ndarray) -> 
         table = table.without(left_out)
         if groups.may_be_scores and names.are_many_numbers(groups.classes):
             names.check_classes(given.source, groups.classes, _has_trend(table, groups))
-    standardize = version == 1 or options["standardize"]
+    standardize = version == 1 or settings.standardize
     columns = Columns.statistics(table, rows, standardize, version)
     for name, about in columns.items():
         if name in missing and "mean" in about:
             about["missing"] = missing[name]
         if name in table.levels:
             _check_categories(features[name], table, about["categories"], rows, source, version)
-    finds_missing = version > 1 and standardize and options.get("missing_values") is None
+    finds_missing = version > 1 and standardize and settings.missing_values is None
     reader = Columns(columns, version, offered if left_out else None, given.named, finds_missing)
     if not given.named and not (left_out or table.levels):  # As for any other array.
         contents = [table.values.shape, np.nan_to_num(table.values, nan=np.inf).astype("<f4")]
@@ -151,7 +154,7 @@ def _table(given: Given, groups: Groups, options: Hparams, rows: np.ndarray) -> 
 def named_columns(
     source: object, headings: Collection[str], options: Hparams, option: str
 ) -> list[str]:
-    """Those that an option lists. Case and punctuation make no difference."""
+    """The columns that an option lists. Case and punctuation make no difference."""
     if not (wanted := as_names(options.get(option))):
         return []
     known, found = {folded(name): name for name in headings} | {n: n for n in headings}, []
@@ -189,9 +192,9 @@ def _mark_missing(table: Cells, chosen: Any) -> dict[str, list[float]]:
     for name, values in table.columns():
         if name in table.levels:
             continue
-        own = codes.missing_codes(values) if chosen is None else np.ravel(chosen).tolist()
+        own = cells.missing_codes(values) if chosen is None else np.ravel(chosen).tolist()
         if own:
-            found[name], gaps = own, codes.is_listed(values, own)
+            found[name], gaps = own, cells.is_listed(values, own)
             values[gaps] = np.nan
             met.append(f"{', '.join(f'{c:.10g}' for c in own)} in {name!r} ({gaps.sum():,} rows)")
     if found and chosen is None:
@@ -216,7 +219,7 @@ def _check_categories(
     column: pd.Series, table: Cells, known: list[str], rows: np.ndarray, source: str, version: int
 ) -> None:
     texts = table.levels[column.name]
-    is_known = np.isin(np.array(codes.category_names(texts, version), object), known)
+    is_known = np.isin(np.array(cells.category_names(texts, version), object), known)
     if is_known[table.values[rows, table.names.index(column.name)].astype(int)].mean() >= 0.5:
         return
     if not cells.holds_numbers(column) and all(map(_WITH_UNITS.fullmatch, sorted(texts)[-20:])):
@@ -237,10 +240,10 @@ def _contents(table: Cells, columns: Mapping[str, Any], version: int) -> Iterato
     for name, values in sorted(table.columns(), key=lambda column: column[0]):
         yield name
         if name in table.levels:
-            spelt = codes.category_names(table.levels[name], version)
+            spelt = cells.category_names(table.levels[name], version)
         elif "categories" in columns[name]:  # Training has none of its numbers.
             distinct, values = np.unique(values, return_inverse=True)
-            spelt = codes.category_names(list(map(cells.as_name, distinct)), 1)
+            spelt = cells.category_names(list(map(cells.as_name, distinct)), 1)
         else:
             yield np.where(np.isnan(values), np.inf, values + 0.0).astype("<f4")
             continue

@@ -4,20 +4,91 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.tables import files
-from domainbed_icrm.data.tables.arrays import column_of, inputs_of, plain_values
 from domainbed_icrm.data.tables.cells import with_numbers
 from domainbed_icrm.data.tables.columns import as_frame
+from domainbed_icrm.data.tables.csv_files import COMMON, OPTIONAL, Wanted, folded, option_of
 from domainbed_icrm.data.tables.groups import Source, as_names
-from domainbed_icrm.data.tables.headings import COMMON, OPTIONAL, Wanted, folded, option_of
 from domainbed_icrm.data.tables.reading import Given, read
 from domainbed_icrm.data.tables.rows import RowDataset, TableRows
 from domainbed_icrm.data.texts import as_texts
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.settings import Hparams
+from domainbed_icrm.settings import Hparams, ReaderSettings
+
+
+def inputs_of(x: Any, name: str) -> pd.DataFrame | np.ndarray:
+    """A copy: vectors as a table, and signals or images as float32."""
+    if isinstance(x, pd.DataFrame):
+        given = x.reset_index(drop=True)
+    else:
+        try:
+            if isinstance(x, list | tuple) and x and isinstance(x[0], Tensor):
+                x = torch.stack(list(x))
+            if isinstance(x, Tensor):
+                x = x.detach().to("cpu", torch.promote_types(x.dtype, torch.float32))
+            given = (
+                np.ma.filled(x.astype(float), np.nan) if np.ma.isMaskedArray(x) else np.asarray(x)
+            )
+            if given.dtype.kind not in "biufO" + "U" * (given.ndim == 2):
+                raise TypeError(f"it holds {given.dtype}")
+            if given.ndim != 2:
+                with np.errstate(over="ignore"):
+                    given = given.astype(np.float32 if given.ndim > 2 else float)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UserError(
+                f"{name} must be numbers, with one shape for all rows: {error}."
+            ) from error
+    if not given.ndim or not given.size:
+        raise UserError(f"{name} must have a row for each example, but its shape is {given.shape}.")
+    if given.ndim < 3:
+        return as_frame(given).copy()
+    if not (finite := np.isfinite(given).reshape(len(given), -1).all(1)).all():
+        raise UserError(
+            f"{name} holds NaN or infinity in {np.count_nonzero(~finite):,} rows, first in row "
+            f"{finite.argmin()}. Fill in or remove such values."
+        )
+    return given
+
+
+def column_of(values: Any, name: str, x: Any) -> pd.Series:
+    """One value for each row of `x`."""
+    if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+        values = [value.tolist() for value in values]
+    values = values.detach().cpu().tolist() if isinstance(values, Tensor) else values
+    if isinstance(values, pd.Series | pd.Categorical):
+        column = pd.Series(values, copy=True)
+    else:
+        # As objects, or NumPy would turn a missing value among texts into the text "nan".
+        array = np.array(values, None if isinstance(values, np.ndarray) else object)
+        array = array[:, 0] if array.shape[1:] == (1,) else array
+        if array.ndim != 1:
+            raise UserError(
+                f"{name} must have one value for each of the {len(x):,} examples, not the shape "
+                f"{array.shape}."
+            )
+        column = pd.Series(plain_values(array)).infer_objects()
+    if len(column) != len(x):
+        raise UserError(f"{name} has {len(column):,} rows, but x has {len(x):,}.")
+    both_indexed = isinstance(values, pd.Series) and isinstance(x, pd.DataFrame | pd.Series)
+    if both_indexed and not x.index.equals(values.index) and set(x.index) == set(values.index):
+        raise UserError(
+            f"{name} and x have the same index in another order, so their rows may go together by "
+            f"index or by position. Pass {name}.loc[x.index], or {name}.to_numpy()."
+        )
+    return column.reset_index(drop=True).rename(name if column.name is None else column.name)
+
+
+def plain_values(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "S":
+        return np.char.decode(values, "utf-8", "replace")
+    return values.astype(float) if values.dtype.kind == "f" else values  # pandas lacks float16.
+
 
 TEXT_HEADINGS = ("text", "sentence", "review", "comment", "content", "x")
 ARRAY_NAMES = ("x", "inputs", "features", "signals", "images", "data")
@@ -29,7 +100,7 @@ class TableDomains(EnvironmentDataset):
             files.the_file(root, "TableDomains", hparams, files.TABLES),
             Wanted(COMMON, hparams),
         )
-        declared = as_names(hparams["categorical_columns"])
+        declared = as_names(ReaderSettings(hparams).categorical_columns)
         given = _of_columns(path, *files.read_frame(path, wanted, hparams, declared))
         dataset = _read_file(given, hparams, test_envs)
         assert isinstance(dataset, TableRows)
@@ -38,7 +109,7 @@ class TableDomains(EnvironmentDataset):
             """pandas has turned 007 into 7 where only a model knows that these are categories."""
             frame = _of_columns(path, *files.read_frame(path, wanted, hparams, as_text)).x
             frame = frame.loc[:, ~frame.columns.duplicated()]  # type: ignore[union-attr]
-            frame = with_numbers(frame, as_text, hparams["decimal"], str(path))
+            frame = with_numbers(frame, as_text, ReaderSettings(hparams).decimal, str(path))
             return frame if dataset.kept_rows is None else frame.iloc[dataset.kept_rows]
 
         dataset.reopen = reopen
@@ -82,12 +153,11 @@ def copy_of(frame: Any) -> pd.DataFrame:
 
 def of_frame(frame: pd.DataFrame, options: Hparams) -> Given:
     """As in a file, a column may be the split or the order by its heading alone."""
-    listed = set(map(folded, as_names(options["feature_columns"])))
-    has_roles = options["test_domains"] is not None or options["val_domains"] is not None
+    settings = ReaderSettings(options)
+    listed = set(map(folded, as_names(settings.feature_columns)))
+    has_roles = settings.test_domains is not None or settings.val_domains is not None
     for meaning in OPTIONAL:
-        is_off = (
-            meaning in listed or options["job_format"] == 1 or (meaning == "split" and has_roles)
-        )
+        is_off = meaning in listed or settings.job_format == 1 or (meaning == "split" and has_roles)
         if is_off and options[option_of(meaning)] is None:
             options = options | {option_of(meaning): False}
     table = as_frame(frame)

@@ -11,17 +11,17 @@ import numpy as np
 import pandas as pd
 
 from domainbed_icrm import notices
-from domainbed_icrm.data import copies, texts
-from domainbed_icrm.data.base import EnvironmentDataset, fingerprint
+from domainbed_icrm.core.hashing import fingerprint
+from domainbed_icrm.core.records import Role
+from domainbed_icrm.data import leaks, texts
+from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.contents import row_keys
 from domainbed_icrm.data.environment import ArrayEnvironment, Environment
 from domainbed_icrm.data.readers import Pixels, Reader, Scaling
-from domainbed_icrm.data.tables.cells import Cells, numbers
-from domainbed_icrm.data.tables.codes import is_listed
+from domainbed_icrm.data.tables.cells import Cells, is_listed, numbers
 from domainbed_icrm.data.tables.columns import Columns
 from domainbed_icrm.data.tables.groups import Groups
 from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.records import Role
 
 #: The environments, and the shape of an input.
 Read = tuple[Sequence[Environment], tuple[int, ...]]
@@ -139,7 +139,7 @@ class TableRows(RowDataset):
         values = reader.values(cells, self.source)
         keys = row_keys(values)
         self.keys = self._by_environment(keys)
-        self.by_chance = self._by_environment(copies.by_chance(keys, self.groups.labels, values))
+        self.by_chance = self._by_environment(leaks.by_chance(keys, self.groups.labels, values))
         self.feature_names = list(reader.columns) if reader.named else None
         return self._of_inputs(reader.inputs(values, self.source))
 

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from domainbed_icrm.data.contents import row_keys
-from domainbed_icrm.data.copies import by_chance
+from domainbed_icrm.data.leaks import by_chance
 from domainbed_icrm.data.tables.cells import Cells
 from domainbed_icrm.errors import UserError
 

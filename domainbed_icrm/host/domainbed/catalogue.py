@@ -1,6 +1,6 @@
 """The catalogue of what is known about DomainBed's own algorithms and datasets."""
 
-from domainbed_icrm.catalogue.presets import colored_mnist, mirror
+from domainbed_icrm.core.presets import colored_mnist, mirror
 from domainbed_icrm.entries import AlgorithmEntry, DatasetEntry
 
 CLASSES = "domainbed_icrm.host.domainbed.classes"

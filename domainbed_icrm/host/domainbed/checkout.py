@@ -1,4 +1,4 @@
-"""A DomainBed checkout or fork: the seams that it has, and the names that are its own."""
+"""A DomainBed checkout or fork: its seams, its own names, and its registration as the host."""
 
 import ast
 import contextlib
@@ -7,19 +7,78 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import cache, cached_property
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
+from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.entries import Entry, LauncherEntry
+from domainbed_icrm.entries import BackboneEntry, Entry, Host, LauncherEntry
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.host.domainbed import catalogue, seams
-from domainbed_icrm.host.domainbed.source import PACKAGE, Source
+from domainbed_icrm.hooks import hookimpl
+from domainbed_icrm.host.domainbed import catalogue
+from domainbed_icrm.host.domainbed.catalogue import CLASSES
+from domainbed_icrm.host.domainbed.source import PACKAGE, Source, takes
 from domainbed_icrm.settings import Hparams
+
+#: Why a module lacks the seam, or None if it has it.
+Check = Callable[[Source, str], str | None]
+
+
+def _algorithms(source: Source, module: str) -> str | None:
+    for name in ("Algorithm", BASELINE):
+        members = source.members(module, name)
+        build, update = members.get("__init__"), members.get("update")
+        if isinstance(build, ast.FunctionDef) and not takes(build.args, 5):
+            return f"{name} is not built from (input_shape, num_classes, num_domains, hparams)"
+        if isinstance(update, ast.FunctionDef) and not _takes_minibatches(update.args):
+            return f"{name}.update takes ({ast.unparse(update.args)}), not a list of minibatches"
+    return None if source.definitions(module) else "it defines nothing"
+
+
+def _takes_minibatches(arguments: ast.arguments) -> bool:
+    names = [argument.arg for argument in arguments.args]
+    return takes(arguments, 2) or (takes(arguments, 3) and names[2].startswith(("unl", "uda")))
+
+
+def _datasets(source: Source, module: str) -> str | None:
+    if not source.definitions(module).keys() & {"DATASETS", "get_dataset_class"}:
+        return "it has neither DATASETS nor get_dataset_class"
+    builds = [source.members(module, n).get("__init__") for n in source.listed(module, "DATASETS")]
+    fits = [takes(build.args, 4) for build in builds if isinstance(build, ast.FunctionDef)]
+    return "no dataset is built from (root, test_envs, hparams)" if fits and not any(fits) else None
+
+
+def _function(name: str, *parameters: str) -> Check:
+    def check(source: Source, module: str) -> str | None:
+        arguments = source.function(module, name)
+        fits = arguments and takes(arguments, len(parameters))
+        return None if fits else f"it has no {name}({', '.join(parameters)})"
+
+    return check
+
+
+def _launchers(source: Source, module: str) -> str | None:
+    return None if "REGISTRY" in source.definitions(module) else "it has no REGISTRY"
+
+
+#: By module, within the package.
+SEAMS: dict[str, Check] = {
+    "algorithms": _algorithms,
+    "datasets": _datasets,
+    "hparams_registry": _function("default_hparams", "algorithm", "dataset"),
+    "networks": _function("Featurizer", "input_shape", "hparams"),
+    "command_launchers": _launchers,
+}
+
+
+def why_missing(source: Source, seam: str) -> str | None:
+    module = f"{PACKAGE}.{seam}"
+    return SEAMS[seam](source, module) if source.path(module) else "there is no such module"
+
 
 #: True while we ask for the checkout's own values. One of its functions may call the other.
 asking_host = ContextVar("asking_host", default=False)
@@ -84,7 +143,7 @@ class Checkout:
     def why_missing(self, seam: str) -> str | None:
         if seam not in self._missing:
             try:
-                self._missing[seam] = seams.why_missing(self.source, seam)
+                self._missing[seam] = why_missing(self.source, seam)
             except SyntaxError as error:  # To pass it over would run a stand-in in its place.
                 raise UserError(f"{error.filename} does not parse: {error}") from error
         return self._missing[seam]
@@ -182,7 +241,7 @@ class Checkout:
             sys.path.append(str(self.root))  # A console script does not search the current folder.
         try:
             if name == "datasets":
-                from domainbed_icrm.host.wilds.offline import skip_version_check
+                from domainbed_icrm.host.wilds import skip_version_check
 
                 skip_version_check()
             return importlib.import_module(f"{PACKAGE}.{name}")
@@ -243,3 +302,39 @@ class Checkout:
             self.module("command_launchers").REGISTRY[name](commands)
 
         return LauncherEntry(name, launch, waits=name in ("local", "multi_gpu"))
+
+
+@hookimpl
+def domainbed_host() -> Host | None:
+    return find()
+
+
+@hookimpl
+def domainbed_check_hparams(algorithm: str) -> None:
+    found = locate()
+    if (
+        found
+        and (cause := found.why_missing("algorithms"))
+        and found.claims("algorithm", algorithm)
+    ):
+        notices.note(
+            f"This {algorithm} is a plugin's, not that of {found.root}, whose domainbed.algorithms "
+            f"is not recognised: {cause}."
+        )
+
+
+@hookimpl
+def domainbed_backbones() -> list[BackboneEntry]:
+    summary = "what DomainBed's Featurizer gives for the input's shape"
+    return [BackboneEntry("host", f"{CLASSES}:host_backbone", summary, pretrained=True)]
+
+
+@hookimpl
+def domainbed_unused_hparams(hparams: Hparams) -> dict[str, str]:
+    if hparams["backbone"] != "host":
+        cause = f'it is for DomainBed\'s own network, and "backbone" is {hparams["backbone"]!r}'
+        return dict.fromkeys(("resnet18", "resnet50_augmix", "vit", "dinov2"), f"{cause}; set that")
+    unused = {"weights": "DomainBed's own network has no choice of weights"}
+    if hparams.get("resnet18") and hparams.get("resnet50_augmix"):
+        unused["resnet18"] = 'resnet50_augmix overrides it; set "backbone" to "resnet18"'
+    return unused

@@ -6,10 +6,9 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from domainbed_icrm.catalogue import hparams, registry
-from domainbed_icrm.catalogue.declarations import plugin_specs
-from domainbed_icrm.catalogue.hparam_owners import contested, for_checkout, for_plugins
-from domainbed_icrm.catalogue.registry import PREFIX, Kind
+from domainbed_icrm.core import hparams, registry
+from domainbed_icrm.core.hparams import plugin_specs
+from domainbed_icrm.core.registry import Kind, contested, for_checkout, for_plugins
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.domainbed import checkout
 from domainbed_icrm.host.domainbed.checkout import LISTS, asking_host
@@ -30,7 +29,7 @@ def is_plugins(kind: Kind, name: object) -> bool:
     found = checkout.locate()
     if not isinstance(name, str) or found is None:
         return False
-    if name.startswith(PREFIX):
+    if registry.is_marked(name):
         return True
     try:
         entry = registry.plugin_entry(kind, name)
@@ -76,7 +75,7 @@ def _spellings(kind: Kind) -> Iterator[str]:
     for owner, entry in registry.owned_entries(kind):
         yield from (entry.name, *entry.aliases)
         if owner == registry.DISTRIBUTION:
-            yield PREFIX + entry.name
+            yield registry.built_in(entry.name)
 
 
 def _publish(module: ModuleType, kind: Kind, names: list[str], own_code: bool) -> None:
@@ -165,7 +164,7 @@ def _plugins_view(given: object) -> Hparams | None:
     """None unless these hyperparameters choose the backbone in a plugin's terms."""
     if not isinstance(given, dict):
         return None
-    if PREFIX + "backbone" in given:
+    if registry.built_in("backbone") in given:
         return for_plugins(given)
     if "backbone" not in given:
         return None

@@ -21,7 +21,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from domainbed_icrm.host.wilds.offline import skip_version_check
+from domainbed_icrm.host.wilds import skip_version_check
 
 
 def import_wilds(module: str) -> Any:

@@ -8,21 +8,20 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from domainbed_icrm.core.files import write_error, write_text
+from domainbed_icrm.core.records import ROLES, Role
 from domainbed_icrm.data.base import EnvironmentDataset, data_folder
-from domainbed_icrm.data.file_dataset import FileDataset, Listing, Members
-from domainbed_icrm.data.layout import missing_data
+from domainbed_icrm.data.folders import Scan, missing_data
+from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Pipeline
-from domainbed_icrm.data.scan import Scan
 from domainbed_icrm.data.tables.groups import Groups
 from domainbed_icrm.data.tables.rows import TextRows
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.files import write_error, write_text
 from domainbed_icrm.host.wilds.compat import import_wilds, open_dataset, without_torch_scatter
-from domainbed_icrm.records import ROLES, Role
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.sources.prepare.archives import GB, Archive
-from domainbed_icrm.sources.prepare.recipe import Recipe
+from domainbed_icrm.sources.archives import GB, Archive
+from domainbed_icrm.sources.recipe import Recipe
 
 #: (wilds' split, environment) -> wilds' indices. Its other splits are named as our roles are.
 Rows = dict[tuple[Any, str], np.ndarray]
@@ -111,7 +110,7 @@ class FromWilds(EnvironmentDataset):
             ) from error
 
     def _domains(self) -> tuple[np.ndarray, Sequence[str] | None]:
-        """Of each of wilds' examples; and their names, if they have any."""
+        """The domain of each of wilds' examples; and the domains' names, if they have any."""
         wilds = self._wilds
         domains = wilds.metadata_array[:, wilds.metadata_fields.index(self.DOMAIN)].numpy()
         return domains, (wilds.metadata_map or {}).get(self.DOMAIN)
@@ -128,7 +127,7 @@ class FromWilds(EnvironmentDataset):
 
     @cached_property
     def _rows(self) -> Rows:
-        """Of each environment, in order."""
+        """The rows of each environment, in order."""
         rows = self._rows_of(ROLES)
         for role in set(ROLES) - {split for split, _ in rows}:
             raise UserError(
@@ -139,7 +138,7 @@ class FromWilds(EnvironmentDataset):
 
     @cached_property
     def _more_rows(self) -> Rows:
-        """Of `only_exported`."""
+        """The rows of `only_exported`."""
         return self._rows_of(IN_DISTRIBUTION)
 
     def _in_wilds_order(
@@ -166,7 +165,7 @@ def _as_roles(rows: Rows) -> Rows:
 
 
 class WildsEnvironments(FromWilds, FileDataset):
-    """Of images. The index spares a job the reading of wilds' tables until it scores."""
+    """A dataset of images. The index spares a job the reading of wilds' tables until it scores."""
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
         self._locate(root)
@@ -183,7 +182,7 @@ class WildsEnvironments(FromWilds, FileDataset):
         return FileDataset(folder, lambda scan: self._list(scan, rows), self._pipeline, key="id")
 
     def _image_paths(self) -> Sequence[str]:
-        """Of each of wilds' examples, relative to the dataset's folder."""
+        """The file of each of wilds' examples, relative to the dataset's folder."""
         return list(self._wilds._input_array)
 
     def _list(self, scan: Scan, rows: Rows) -> Listing:

@@ -10,21 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.catalogue.registry import PREFIX
+from domainbed_icrm.core import registry
+from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape
 from domainbed_icrm.data.batch import Batch
-from domainbed_icrm.data.environment import ArrayEnvironment
-from domainbed_icrm.data.splits import Split
+from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.entries import BackboneEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.hooks import hookimpl
 from domainbed_icrm.host.wilds.compat import import_wilds
 from domainbed_icrm.methods.base import Method
-from domainbed_icrm.methods.blockwise import Blockwise
-from domainbed_icrm.methods.predictor import Predictor
 from domainbed_icrm.networks.encoders import EncoderBackbone
-from domainbed_icrm.networks.layers import Shape
 from domainbed_icrm.settings import Hparams
 
 SingleModelAlgorithm: Any = import_module("algorithms.single_model_algorithm").SingleModelAlgorithm
@@ -183,7 +179,7 @@ class Encoded(Predictor):
 
 
 def context_fields(train: Any, fields: Sequence[str]) -> list[str]:
-    """Those of `--groupby_fields` that do not give the label away, as `y` would."""
+    """The `--groupby_fields` that do not give the label away, as `y` would."""
 
     def decides_the_label(field: str) -> bool:
         values = train.metadata_array[:, train.metadata_fields.index(field)]
@@ -200,7 +196,7 @@ def context_fields(train: Any, fields: Sequence[str]) -> list[str]:
 
 def _method(config: Any, kind: type[Method], n_classes: int, n_groups: int) -> Method:
     example, hparams = config.icrm_example, config.icrm_hparams
-    if config.model.startswith(PREFIX):
+    if registry.is_marked(config.model):
         return kind(tuple(example.shape), n_classes, n_groups, hparams)
 
     def featurizer(input_shape: Shape, hparams: Hparams) -> EncoderBackbone:

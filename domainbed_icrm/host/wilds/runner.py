@@ -11,12 +11,181 @@ from typing import Any
 import torch
 from torch import nn
 
-from domainbed_icrm.catalogue import registry
-from domainbed_icrm.catalogue.registry import PREFIX
-from domainbed_icrm.host.wilds.patch import added_dataset
-from domainbed_icrm.host.wilds.runner_hook import as_a_command
-from domainbed_icrm.torch_versions import HAS_SAFE_GLOBALS
-from domainbed_icrm.train.unpickling import numpy_scalars
+from domainbed_icrm.algorithms import BASELINE
+from domainbed_icrm.core import hparams as hyperparameters
+from domainbed_icrm.core import registry
+from domainbed_icrm.core.backbones import encoder_of
+from domainbed_icrm.core.devices import HAS_SAFE_GLOBALS
+from domainbed_icrm.core.hparams import declared, plugin_specs
+from domainbed_icrm.entries import DatasetEntry
+from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.host.wilds.patch import added_dataset, as_a_command
+from domainbed_icrm.methods.base import Method, steps_by_its_loss
+from domainbed_icrm.settings import MAX_CONTEXT, Hparam, Hparams, integer
+from domainbed_icrm.storage.checkpoints import numpy_scalars
+
+#: What every job has, and still means something where WILDS does the training.
+OF_THE_NETWORK = {"preset", "weights", "feature_dropout", "resnet_dropout", "freeze_bn"}
+OF_THE_NETWORK |= {"freeze_backbone"}
+#: Ours -> the flag that takes its place
+FLAGS = {
+    "lr": "--lr",
+    "weight_decay": "--weight_decay",
+    "batch_size": "--batch_size",
+    "envs_per_step": "--n_groups_per_batch",
+    "steps": "--n_epochs",
+    "lr_schedule": "--scheduler",
+    "backbone": "--model " + registry.built_in("NAME"),
+    "sequences_per_pass": "--gradient_accumulation_steps",
+    "context_sizes": "--model_kwargs context_size=N",
+}
+USUAL_CONTEXT, USUAL_GROUPS, USUAL_EPOCHS = 100, 2, 10
+#: Flags that came with WILDS 2, which forks leave out, with the values that turn them off.
+_IF_A_FORK_LACKS_THEM: dict[str, Any] = {"unlabeled_split": None, "pretrained_model_path": None}
+_IF_A_FORK_LACKS_THEM |= {"load_featurizer_only": False, "gradient_accumulation_steps": 1}
+_OF_WILDS = DatasetEntry("WILDS", "", needs_data_dir=False)
+
+
+def populate(
+    config: Any,
+    utils: ModuleType,
+    original: Callable[[Any], Any],
+    dataset: str | None,
+    our_method: bool,
+) -> Any:
+    """`dataset` is None for one of WILDS's. What the user gave always stays."""
+    vars(config).update(_IF_A_FORK_LACKS_THEM | vars(config))
+    entry = registry.dataset(dataset) if dataset else _OF_WILDS
+    algorithm = config.algorithm if our_method else BASELINE
+    if our_method:
+        _check_method(config)
+    our_model = registry.is_marked(config.model) if config.model else bool(dataset)
+    size = config.model_kwargs.pop("context_size", None) if our_method else None
+    chosen = _chosen(config, algorithm, our_model)
+    if config.model and our_model:
+        chosen["backbone"] = registry.unmarked(config.model)
+    options = {k: v for k, v in config.dataset_kwargs.items() if dataset and k != "test_envs"}
+    usual = hyperparameters.values(algorithm, entry, options | chosen)
+    n_groups = config.n_groups_per_batch or usual["envs_per_step"] or USUAL_GROUPS
+    if our_method:
+        chosen |= _sequences(config, usual["batch_size"], n_groups, size)
+        utils.algorithm_defaults[config.algorithm] = {
+            "train_loader": "group",
+            "eval_loader": "standard",
+        }
+        utils.algorithm_defaults[config.algorithm] |= {"uniform_over_groups": True}
+    if not our_model:  # WILDS trains its models' BatchNorm.
+        chosen.setdefault("freeze_bn", False)
+    hparams = hyperparameters.resolve(algorithm, entry, options | chosen)
+    if hparams["env_augmentation"] or hparams["context_variety"]:
+        raise UserError(
+            f"The preset {hparams['preset']} makes new environments in training, which "
+            "run_expt.py does not. Use preset=quick, or `domainbed-icrm train`."
+        )
+    if our_model:
+        config.model = registry.built_in(hparams["backbone"])
+        utils.model_defaults[config.model] = {}
+        if config.pretrained_model_path or config.load_featurizer_only:
+            raise UserError(f"{config.model} takes its weights from --model_kwargs weights=FILE.")
+        if encoder_of(hparams) and (config.transform or not dataset):
+            raise UserError(
+                f"{config.model} has its own preprocessing, which only this package's datasets "
+                "give it, and only without --transform."
+            )
+    if dataset:
+        defaults = _dataset_defaults(hparams, n_groups) | _inputs(config, entry, hparams, our_model)
+        utils.dataset_defaults[config.dataset] = defaults
+        of_data = {key: hparams[key] for key in OF_THE_NETWORK & chosen.keys()}
+        of_data |= {"backbone": hparams["backbone"]} if our_model else {}
+        config.dataset_kwargs = config.dataset_kwargs | {"hparams": of_data}
+        config.dataset_kwargs["inputs"] = "rgb" if config.transform or not our_model else "tensors"
+    config = original(config)
+    if our_method and config.loss_function != "cross_entropy":
+        raise UserError(
+            f"{config.algorithm} is for classification by cross-entropy, and this has the loss "
+            f"{config.loss_function}."
+        )
+    config.icrm_hparams = hparams
+    return config
+
+
+def _check_method(config: Any) -> None:
+    name, kind = config.algorithm, registry.algorithm(config.algorithm).load()
+    if getattr(kind, "uses_labels", False):
+        raise UserError(f"{name} reads its context's labels, which WILDS's scores must not use.")
+    if not (steps_by_its_loss(kind) and kind.encode is not Method.encode):
+        raise UserError(
+            f"run_expt.py takes methods that have a `loss` and encode each input alone, which "
+            f"{name} does not. It runs on WILDS's datasets with `domainbed-icrm train`."
+        )
+    if config.unlabeled_split or (isinstance(config.device, list) and len(config.device) > 1):
+        raise UserError(f"Here {name} takes neither --unlabeled_split nor several devices.")
+    if config.train_loader == "standard":
+        raise UserError(f"{name} draws its own batches by group. Leave out --train_loader.")
+
+
+def _chosen(config: Any, algorithm: str, our_model: bool) -> Hparams:
+    """Our hyperparameters, taken out of `--model_kwargs`. The rest is for WILDS's model."""
+    own = declared(algorithm, "", "paper") - declared(BASELINE, "", "paper")
+    allowed = (own | OF_THE_NETWORK) - FLAGS.keys()
+    if not our_model:
+        allowed -= {"weights", "feature_dropout", "resnet_dropout"}
+    for key in config.model_kwargs.keys() - allowed:
+        if key in FLAGS:
+            raise UserError(f"In run_expt.py, give {key} as {FLAGS[key]}.")
+        if our_model or key in plugin_specs():
+            hint = nearest(key, [*allowed, "context_size"])
+            raise UserError(f"--model_kwargs has {key!r}, which nothing here reads.{hint}")
+    return {
+        key: config.model_kwargs.pop(key) for key in sorted(allowed & config.model_kwargs.keys())
+    }
+
+
+def _sequences(config: Any, usual_length: int, n_groups: int, size: int | None) -> Hparams:
+    """A batch is one sequence from each of its groups."""
+    config.n_groups_per_batch = n_groups
+    config.batch_size = config.batch_size or n_groups * usual_length
+    length, rest = divmod(config.batch_size, n_groups)
+    if rest or length < 2:
+        raise UserError(
+            f"--batch_size {config.batch_size} must be --n_groups_per_batch ({n_groups}) times the "
+            "length of a sequence, which is at least 2."
+        )
+    config.context_size = min(USUAL_CONTEXT, length - 1, usual_length - 1) if size is None else size
+    Hparam(0, rule=integer(0, MAX_CONTEXT)).check("context_size", config.context_size)
+    return {"batch_size": length, "context_sizes": [config.context_size]}
+
+
+def _dataset_defaults(hparams: Hparams, n_groups: int) -> dict[str, Any]:
+    rates = [f"dann_{part}_lr" for part in ("classifier", "featurizer", "discriminator")]
+    return dict.fromkeys(["lr", *rates], hparams["lr"]) | {
+        "split_scheme": "official",
+        "groupby_fields": ["environment"],
+        "no_group_logging": True,
+        "loss_function": "cross_entropy",
+        "algo_log_metric": "accuracy",
+        "process_outputs_function": "multiclass_logits_to_pred",
+        "val_metric": "acc_avg",
+        "val_metric_decreasing": False,
+        "optimizer": "Adam",
+        "weight_decay": hparams["weight_decay"],
+        "scheduler": {"one_cycle": "cosine_schedule_with_warmup"}.get(hparams["lr_schedule"]),
+        "n_epochs": USUAL_EPOCHS,
+        "n_groups_per_batch": n_groups,
+        "batch_size": n_groups * int(hparams["batch_size"]),
+        "irm_lambda": 1.0,
+        "dann_penalty_weight": 0.1,
+    }
+
+
+def _inputs(config: Any, entry: DatasetEntry, hparams: Hparams, our_model: bool) -> dict[str, Any]:
+    """WILDS's models take what its own transforms give."""
+    if "max_tokens" in hparams:
+        return {} if our_model else {"transform": "bert", "max_token_length": hparams["max_tokens"]}
+    side = hparams.get("image_size") or (entry.input_shape or (0,))[-1]
+    resolution = {"target_resolution": (side, side)} if side else {}
+    return resolution if our_model else resolution | {"transform": "image_base"}
+
 
 Run = Callable[[], None]
 _added: set[str] = set()
@@ -26,7 +195,7 @@ class Models(list[str]):
     """`--model icrm:NAME` is a backbone of ours."""
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or str(name).startswith(PREFIX)
+        return super().__contains__(name) or registry.is_marked(str(name))
 
 
 def add_names(module: ModuleType, run: Run) -> None:
@@ -49,7 +218,6 @@ def add_defaults(module: ModuleType, run: Run) -> None:
         )
         if not (dataset or config.algorithm in _added or _is_ours(config.model)):
             return original(config)
-        from domainbed_icrm.host.wilds.config import populate
 
         with as_a_command():
             return populate(config, module, original, dataset, config.algorithm in _added)
@@ -102,4 +270,4 @@ def add_models(module: ModuleType, run: Run) -> None:
 
 
 def _is_ours(model: str | None) -> bool:
-    return bool(model and model.startswith(PREFIX))
+    return bool(model and registry.is_marked(model))

@@ -10,17 +10,17 @@ from PIL import Image
 from torch import Tensor
 
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.catalogue import hparams as hyperparameters
-from domainbed_icrm.catalogue import registry
+from domainbed_icrm.core import hparams as hyperparameters
+from domainbed_icrm.core import registry
 from domainbed_icrm.data.base import EnvironmentDataset
+from domainbed_icrm.data.environment import official_parts
+from domainbed_icrm.data.features import for_backbone
 from domainbed_icrm.data.pictures import PictureEnvironment
-from domainbed_icrm.data.splits import official_parts
 from domainbed_icrm.data.texts import TextEnvironment
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.wilds.compat import import_wilds, without_torch_scatter
-from domainbed_icrm.sources.prepare.recipe import Request, prepare, recipe_of
-from domainbed_icrm.train.encoded_data import for_backbone
+from domainbed_icrm.sources.recipe import Request, prepare, recipe_of
 
 WILDSDataset: Any = import_wilds("datasets.wilds_dataset").WILDSDataset
 

@@ -46,8 +46,8 @@ def scores(code, low=95, seed=0):
 )
 def test_a_code_for_a_missing_value_is_a_gap(code, low):
     coded, plain = (of_frame(scores(value, low)) for value in (code, np.nan))
-    assert coded.sample.fingerprint == plain.sample.fingerprint
-    assert f"Read as missing: {code} in 'f0'" in coded.sample.notes[0]
+    assert coded.dataset.fingerprint == plain.dataset.fingerprint
+    assert f"Read as missing: {code} in 'f0'" in coded.dataset.notes[0]
     model = fit(coded, steps=5)
     assert model.predict(scores(code, low)).equal(fit(plain, steps=5).predict(scores(np.nan, low)))
 
@@ -57,13 +57,13 @@ def test_a_code_for_a_missing_value_is_a_gap(code, low):
 )
 def test_the_same_numbers_among_their_like_are_measurements(values):
     data = of_frame(noise().assign(f0=np.random.default_rng(0).choice(values, 800)))
-    assert not data.sample.readers[0].columns["f0"]["has_gaps"]
-    assert not data.sample.notes
+    assert not data.dataset.readers[0].columns["f0"]["has_gaps"]
+    assert not data.dataset.notes
 
 
 def test_missing_values_names_the_codes_or_none():
     def gaps(frame, codes):
-        return of_frame(frame, missing_values=codes).sample.readers[0].columns["f0"]["has_gaps"]
+        return of_frame(frame, missing_values=codes).dataset.readers[0].columns["f0"]["has_gaps"]
 
     assert gaps(scores(0), 0)
     assert not gaps(scores(-9999), [])
@@ -81,4 +81,4 @@ def test_a_code_that_only_a_new_site_uses_is_a_gap_too(code):
 
 def test_dates_are_one_category_in_a_frame_and_in_its_file(tmp_path):
     frame = noise(20).assign(day=pd.to_datetime(["2024-01-01", "2024-01-02"] * 40))
-    assert of_csv(frame, tmp_path).sample.fingerprint == of_frame(frame).sample.fingerprint
+    assert of_csv(frame, tmp_path).dataset.fingerprint == of_frame(frame).dataset.fingerprint

@@ -1,7 +1,6 @@
 """A frame, a CSV file, a Parquet file and arrays with one content are one dataset."""
 
 import io
-import json
 import tracemalloc
 import zipfile
 
@@ -22,7 +21,7 @@ pytest.importorskip("pyarrow")
 
 
 def content(data):
-    dataset = data.sample
+    dataset = data.dataset
     environments = [
         (
             env.name,
@@ -96,8 +95,8 @@ def test_generated_tables_are_one_dataset_by_all_four_routes(
     declared = [f"x{i}" for i, kind in enumerate(kinds) if kind in ("codes", "numeric codes")]
     found = [route() for route in every_route(frame, tmp_path_factory.getbasetemp(), declared)]
     assert [content(data) for data in found] == [content(found[0])] * 4
-    assert len({data.sample.fingerprint for data in found[:3]}) == 1
-    assert sum(map(len, found[0].sample)) == n
+    assert len({data.dataset.fingerprint for data in found[:3]}) == 1
+    assert sum(map(len, found[0].dataset)) == n
 
 
 def test_the_routes_train_one_model_and_score_it_alike(tmp_path):
@@ -114,7 +113,7 @@ def test_the_routes_train_one_model_and_score_it_alike(tmp_path):
 def test_a_name_with_a_space_is_the_same_domain():
     frame = noise(20)
     frame.loc[70:, "domain"] = "D "
-    assert [len(env) for env in of_frame(frame).sample if env.role == "test"] == [20]
+    assert [len(env) for env in of_frame(frame).dataset if env.role == "test"] == [20]
 
 
 def relabelled(*names):
@@ -164,7 +163,7 @@ def test_a_label_with_two_readings_is_refused_until_an_option_says_which(
 
 @pytest.mark.parametrize("names", [(-1, 1), (-1, 0, 1), ("+", "-"), range(62), range(1, 27)])
 def test_usual_classes_need_no_option(names):
-    assert of_frame(relabelled(*names)(noise())).sample.num_classes == len(names)
+    assert of_frame(relabelled(*names)(noise())).dataset.num_classes == len(names)
 
 
 def test_two_spellings_of_a_class_are_refused_in_a_frame_too():
@@ -177,7 +176,7 @@ def test_a_y_beside_a_target_is_refused_with_both_names(tmp_path):
     frame = noise(20).rename(columns={"label": "target"}).assign(y=[0, 1, 2, 3] * 20)
     with pytest.raises(UserError, match="'y' and 'target'"):
         of_csv(frame, tmp_path)
-    assert of_csv(frame, tmp_path, label_column="target").sample.num_classes == 2
+    assert of_csv(frame, tmp_path, label_column="target").dataset.num_classes == 2
 
 
 def test_signals_with_more_channels_than_readings_must_say_which_way_round_they_are():
@@ -190,7 +189,7 @@ def test_signals_with_more_channels_than_readings_must_say_which_way_round_they_
         Domains.from_arrays(x, y, domain)
     last = Domains.from_arrays(x, y, domain, test=1, channels_last=True)
     first = Domains.from_arrays(x.transpose(0, 2, 1), y, domain, test=1)
-    assert last.sample.input_shape == first.sample.input_shape == (3, 64)
+    assert last.dataset.input_shape == first.dataset.input_shape == (3, 64)
     assert (
         fit(last, steps=2)
         .predict(x)
@@ -250,7 +249,7 @@ def test_half_of_a_surrogate_pair_is_refused_with_its_row():
 def test_a_spreadsheets_numbers_name_domains(tmp_path):
     rows = [f"{i % 3 + 7}.00E+00,{i % 2}.00E+00,{i * i % 17}" for i in range(60)]
     path = put(tmp_path / "t.csv", "\n".join(["domain,label,f", *rows]))
-    dataset = Domains.from_name("TableDomains", path, test_domains=[8]).sample
+    dataset = Domains.from_name("TableDomains", path, test_domains=[8]).dataset
     assert (dataset.ENVIRONMENTS, dataset.class_names) == (["7", "9", "8"], ["0", "1"])
 
 
@@ -268,7 +267,7 @@ def test_another_machines_paths_find_the_images_beside_the_list(tmp_path, start,
         )
     lines = [f"{start}/{domain}/{i}.png,{i % 2},{domain}\n" for domain, i in rows]
     put(tmp_path / "all.csv", "path,label,domain\n" + "".join(lines))
-    dataset = Domains.from_folder(tmp_path, layout=layout).sample
+    dataset = Domains.from_folder(tmp_path, layout=layout).dataset
     assert [env.picture(i).getpixel((0, 0))[0] for env in dataset for i in range(4)] == [*range(8)]
 
 
@@ -291,6 +290,4 @@ def test_workers_have_one_limit_in_python_and_in_commands(workers):
 def test_an_unknown_option_is_refused_with_the_nearest():
     with pytest.raises(UserError, match="'standardize'"):
         of_frame(noise(10), standardise=False)
-    assert json.loads(of_frame(noise(10), standardize=False).job("ERM", {}).hparams) == {
-        "standardize": False
-    }
+    assert of_frame(noise(10), standardize=False).source.options == {"standardize": False}

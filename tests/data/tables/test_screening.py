@@ -40,9 +40,9 @@ LEAKS = {
 def test_a_leaking_column_is_left_out_with_a_note_unless_it_is_listed(tmp_path, name):
     frame = by_class().assign(**{name: LEAKS[name]})
     for data in (of_frame(frame), of_csv(frame, tmp_path)):
-        assert data.sample.feature_names == FEATURES
-        assert f"{name!r}" in data.sample.notes[0]
-    assert of_frame(frame, features=["f0", name]).sample.feature_names == ["f0", name]
+        assert data.dataset.feature_names == FEATURES
+        assert f"{name!r}" in data.dataset.notes[0]
+    assert of_frame(frame, features=["f0", name]).dataset.feature_names == ["f0", name]
 
 
 def test_an_array_keeps_its_width_though_a_column_is_left_out():
@@ -61,7 +61,7 @@ def test_a_column_that_is_switched_off_is_no_feature(tmp_path, name):
         of_frame(frame, **{name: False}),
         of_csv(frame, tmp_path, **{f"{name}_column": False}),
     ):
-        assert data.sample.feature_names == FEATURES
+        assert data.dataset.feature_names == FEATURES
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_near_copy_of_the_label_is_refused_with_the_option(column):
     frame = noise().assign(outcome=column)
     with pytest.raises(UserError, match=r"'outcome' nearly repeats the label.*feature_columns"):
         of_frame(frame)
-    assert "outcome" in of_frame(frame, features=["f0", "outcome"]).sample.feature_names
+    assert "outcome" in of_frame(frame, features=["f0", "outcome"]).dataset.feature_names
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_near_copy_of_the_label_is_refused_with_the_option(column):
     ],
 )
 def test_an_ordinary_column_stays(column):
-    assert "x" in of_frame(noise().assign(x=column)).sample.feature_names
+    assert "x" in of_frame(noise().assign(x=column)).dataset.feature_names
 
 
 def test_the_tables_say_what_was_left_out(tmp_path):
@@ -107,9 +107,9 @@ def test_real_tables_lose_no_column_and_no_row(real_data):
         file = np.load(path)
         if "label" in file:
             data = Domains.from_arrays(file["x"], file["label"], file["domain"])
-            assert (data.sample.input_shape, data.sample.notes) == (file["x"].shape[1:], []), path
+            assert (data.dataset.input_shape, data.dataset.notes) == (file["x"].shape[1:], []), path
     heart = Domains.from_frame(*(pd.read_csv(real_data / "heart.csv.gz"), "label", "domain"))
-    assert not heart.sample.notes
+    assert not heart.dataset.notes
 
 
 def test_columns_that_all_repeat_the_label_train_nothing_but_may_be_scored():

@@ -1,0 +1,109 @@
+"""The layers that test-time methods act on: the normalisations, and the last linear layer."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from domainbed_icrm.adapt.base import Adapter
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.networks.layers import batch_norms
+from domainbed_icrm.settings import Hparams
+
+
+def norms(model: nn.Module) -> dict[str, nn.Module]:
+    """The normalisation layers with a scale or a shift, by name."""
+    kinds = (_BatchNorm, nn.LayerNorm, nn.GroupNorm)
+    return {n: m for n, m in model.named_modules() if isinstance(m, kinds) and list(m.parameters())}
+
+
+def lacking(adapter: str, layers: str, hparams: Hparams) -> UserError:
+    name = f"backbone {hparams['backbone']!r}" if "backbone" in hparams else "model"
+    return UserError(
+        f"{adapter} adapts {layers} layers, and the {name} has none here. "
+        "Choose one that has, such as convnet, small_convnet or resnet18."
+    )
+
+
+def check_statistics(adapter: str, model: nn.Module) -> None:
+    if any(layer.running_mean is None for layer in batch_norms(model)):
+        raise UserError(f"{adapter} needs BatchNorm layers that track their statistics.")
+
+
+def has_no_variance(x: Tensor) -> bool:
+    """True for one value in each channel. Normalised by itself, every input would give zeros."""
+    return x.numel() == x.shape[1]
+
+
+@contextmanager
+def of_the_batch(network: nn.Module) -> Iterator[None]:
+    """BatchNorm takes each batch's statistics, or the stored ones where there are none to take."""
+
+    def choose(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        layer.training = not has_no_variance(inputs[0])
+
+    with ExitStack() as hooks:
+        for layer in batch_norms(network):
+            hooks.enter_context(layer.train().register_forward_pre_hook(choose))
+        yield
+
+
+@torch.no_grad()
+def blend_statistics(network: nn.Module, source: nn.Module, x: Tensor, weight: float) -> None:
+    """Move each layer's statistics from `source`'s towards x's, as earlier layers now give it."""
+
+    def blend(trained: Any, layer: Any, inputs: tuple[Tensor]) -> None:
+        seen = inputs[0].to(layer.running_mean.dtype)
+        var, mean = torch.var_mean(seen, [0, *range(2, seen.ndim)], correction=0)
+        share = 0 if weight == 1 and has_no_variance(seen) else weight
+        torch.lerp(trained.running_mean, mean, share, out=layer.running_mean)
+        torch.lerp(trained.running_var, var, share, out=layer.running_var)
+
+    with ExitStack() as hooks:
+        for trained, layer in zip(*map(batch_norms, (source, network)), strict=True):
+            hooks.enter_context(layer.eval().register_forward_pre_hook(partial(blend, trained)))
+        network(x)
+
+
+class Read(NamedTuple):
+    head: nn.Linear
+    features: Tensor
+    logits: Tensor
+
+
+class OnFeatures(Adapter):
+    """An adapter that changes no weight, and works on what the head reads."""
+
+    @classmethod
+    def check(cls, model: nn.Module, hparams: Hparams) -> None:
+        if not any(isinstance(layer, nn.Linear) for layer in model.modules()):
+            raise UserError(f"{cls.__name__} needs a model that ends in a linear layer.")
+
+    def reset(self) -> None:
+        if not hasattr(self, "network"):  # One copy will do.
+            super().reset()
+
+
+@torch.no_grad()
+def read(adapter: str, model: nn.Module, x: Tensor) -> Read:
+    """The head is the linear layer that runs last, wherever it is kept."""
+    last: list[Any] = []
+
+    def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        last[:] = layer, inputs[0]
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+        logits = model(x)
+    own = last[0](last[1]).flatten() if last else logits[:0]  # The model may have overwritten it.
+    if len(own) != logits.numel() or not own.allclose(logits.flatten(), 0, 0, equal_nan=True):
+        raise UserError(
+            f"{adapter} needs the logits to be the output of a linear layer, one for each class."
+        )
+    return Read(last[0], last[1].reshape(len(x), -1), logits)

@@ -1,1 +1,0 @@
-"""What can be named: look-up across plugins and DomainBed, hyperparameters and presets."""

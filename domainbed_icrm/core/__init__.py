@@ -1,0 +1,1 @@
+"""What everything else is built on: tasks, predictors, records and the registry."""

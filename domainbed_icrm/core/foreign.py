@@ -1,0 +1,121 @@
+"""Any algorithm as a `Predictor` whose queries cannot affect one another."""
+
+import inspect
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from domainbed_icrm.core.predictor import Predictor, Shape
+from domainbed_icrm.core.state import UNGUARDED, Snapshot
+from domainbed_icrm.core.task import Task
+
+#: Errors in a row's logits, relative to the largest.
+TOLERANCE, COARSEST_ROUNDING = 1e-4, 0.05
+
+
+def as_predictor(algorithm: Any, input_shape: Shape, task: Task | None = None) -> Predictor:
+    """Any algorithm as a predictor. With `task`, all of its parts are told what a target is."""
+    is_wrapper = getattr(algorithm, "is_wrapper", False)
+    inner = algorithm.base if is_wrapper else algorithm
+    predictor = inner if isinstance(inner, Predictor) else ForeignPredictor(inner, input_shape)
+    for part in [predictor, *[algorithm] * is_wrapper] if task else ():
+        part.task = task
+    return predictor
+
+
+class ForeignPredictor(Predictor):
+    """The host's or a plugin's algorithm. It gets context if its `predict` has that parameter.
+
+    Each call of `predict` starts from the same state, and leaves none behind.
+    """
+
+    def __init__(self, algorithm: Any, input_shape: Shape) -> None:
+        super().__init__(input_shape, getattr(algorithm, "hparams", {}))
+        self.algorithm = algorithm
+        parameters = inspect.signature(predict_of(algorithm)).parameters
+        self.uses_context = self.takes_context = "context" in parameters
+        self._snapshot: Snapshot | None = None
+        self._n_batches = 0
+        #: The context sizes at which it was caught letting queries see each other.
+        self._caught: set[int] = set()
+
+    @contextmanager
+    def guarded(self) -> Iterator[Callable[[], None]]:
+        outer, self._snapshot = self._snapshot, self._snapshot or Snapshot(self.algorithm)
+        try:
+            yield lambda: None  # `_call` has done it.
+        finally:
+            self._snapshot = outer
+
+    def answer(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
+    ) -> Tensor:
+        with self.guarded():
+            if not self.takes_context:
+                return self._isolated(queries, context[:0]).expand(len(sizes), -1, -1)
+            return torch.stack([self._isolated(queries, context[:size]) for size in sizes])
+
+    def _isolated(self, x: Tensor, context: Tensor) -> Tensor:
+        """One batched call if checks show that it is sound; otherwise a call per row."""
+        if len(context) not in self._caught:
+            logits, is_random = self._call(x, context)
+            checked = len(x) > 1 and not UNGUARDED.get()
+            if is_random or (checked and self._rows_meet(x, context, logits)):
+                self._caught.add(len(context))
+        if len(context) in self._caught:
+            # MTL draws noise even in eval mode; a seed from the row's bytes ties it to the row.
+            seeds = (zlib.crc32(row.tobytes()) for row in x.float().cpu().numpy())
+            rows = zip(x.split(1), seeds, strict=True)
+            logits = torch.cat([self._call(row, context, seed)[0] for row, seed in rows])
+        return self.task.outputs(logits)
+
+    def _rows_meet(self, x: Tensor, context: Tensor, logits: Tensor) -> bool:
+        """A batch of another size rounds differently, on a GPU or in bf16 by far more than the
+        tolerance. A batch of the same size with other neighbours does not, so that decides."""
+
+        def changes_among_copies(kept: Sequence[int], filler: int) -> bool:
+            source = torch.full((len(x),), filler)
+            source[list(kept)] = torch.tensor(kept)
+            again = self._call(x[source], context)[0]
+            return max(_errors(again[list(kept)], logits[list(kept)])) > TOLERANCE
+
+        least_sure = int(logits.float().softmax(1).amax(1).argmin())
+        rows = [least_sure, (least_sure + 1 + self._n_batches % (len(x) - 1)) % len(x)]
+        alone = torch.cat([self._call(x[row : row + 1], context)[0] for row in rows])
+        error, worst = max(zip(_errors(alone, logits[rows]), rows, strict=True))
+        if error > COARSEST_ROUNDING or (
+            error > TOLERANCE and changes_among_copies([worst], worst)
+        ):
+            return True
+        # Checking every row triples the cost, so it is done for batch number 1, 2, 4, 8, ...
+        self._n_batches += 1
+        if self._n_batches.bit_count() > 1:
+            return False
+        return any(changes_among_copies(range(start, len(x), 2), start) for start in (0, 1))
+
+    def _call(self, x: Tensor, context: Tensor, seed: int | None = None) -> tuple[Tensor, bool]:
+        """The logits, and whether random numbers were drawn for them."""
+        assert self._snapshot
+        given = {"context": context.clone() if len(context) else None} if self.takes_context else {}
+        try:
+            if seed is not None:
+                self._snapshot.reseed(seed)
+            logits = predict_of(self.algorithm)(x.clone(), **given).clone()
+            return logits, seed is None and self._snapshot.drew_random_numbers()
+        finally:
+            self._snapshot.restore()
+
+
+def predict_of(algorithm: Any) -> Callable[..., Tensor]:
+    """A plain torch module has only its `forward`."""
+    return getattr(algorithm, "predict", algorithm)
+
+
+def _errors(found: Tensor, expected: Tensor) -> list[float]:
+    """For each row, relative to its largest logit."""
+    scale = expected.float().abs().amax(1).clamp_min(1e-2)
+    return ((found.float() - expected.float()).abs().amax(1) / scale).tolist()

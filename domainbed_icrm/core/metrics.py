@@ -1,0 +1,70 @@
+"""Classification's metrics: each is a number from logits [n, classes] and labels [n]."""
+
+import math
+
+import numpy as np
+
+N_BINS = 15
+
+
+def accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
+    return float((logits.argmax(1) == labels).mean())
+
+
+def balanced_accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
+    return by_class(logits.argmax(1), labels)["balanced_accuracy"]
+
+
+def worst_class_accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
+    return by_class(logits.argmax(1), labels)["worst_class_accuracy"]
+
+
+def macro_f1(logits: np.ndarray, labels: np.ndarray) -> float:
+    return by_class(logits.argmax(1), labels)["macro_f1"]
+
+
+def by_class(predicted: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """Over the classes that occur among the labels, as in WILDS.
+
+    With only one they are undefined: a model that never finds a rare class would score in full.
+    """
+    counts = np.bincount(labels)
+    right = np.bincount(labels, predicted == labels)[counts > 0]
+    said = np.bincount(predicted, None, len(counts))[: len(counts)][counts > 0]
+    counts = counts[counts > 0]
+    found = {
+        "balanced_accuracy": (right / counts).mean(),
+        "worst_class_accuracy": (right / counts).min(),
+        "macro_f1": (2 * right / (counts + said)).mean(),
+    }
+    return {name: float(value) if len(counts) > 1 else math.nan for name, value in found.items()}
+
+
+def nll(logits: np.ndarray, labels: np.ndarray) -> float:
+    if labels.max() >= logits.shape[1]:
+        return math.nan
+    below = logits - logits.max(1, keepdims=True)
+    losses = np.log(np.exp(below).sum(1)) - below[np.arange(len(labels)), labels]
+    return float(losses.mean(dtype=float))
+
+
+def calibration(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """[3, bins] of equal width in confidence: examples, their confidences' sum, and right ones."""
+    confidence = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1, dtype=float)
+    bins = np.ceil(confidence * N_BINS).astype(int).clip(1, N_BINS) - 1
+    sums = (None, confidence, logits.argmax(1) == labels)
+    return np.array([np.bincount(bins, weights, N_BINS) for weights in sums])
+
+
+def ece(logits: np.ndarray, labels: np.ndarray) -> float:
+    _, confidence, right = calibration(logits, labels)
+    return float(np.abs(confidence - right).sum() / len(labels))
+
+
+def auroc(logits: np.ndarray, labels: np.ndarray) -> float:
+    if logits.shape[1] != 2 or not 0 < labels.sum() < len(labels):
+        return math.nan
+    scores = logits[:, 1].astype(float) - logits[:, 0]
+    negative, positive = np.sort(scores[labels == 0]), scores[labels == 1]
+    below = negative.searchsorted(positive, "left") + negative.searchsorted(positive, "right")
+    return float(below.mean() / 2 / len(negative))

@@ -1,0 +1,303 @@
+"""A `Predictor` gives outputs from queries and a context. It is all that evaluation uses."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from domainbed_icrm.core.state import Snapshot
+from domainbed_icrm.core.task import Classification, Task
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.settings import Hparams, JobSettings, Setting, one_of
+
+Shape = tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+
+
+@dataclass(frozen=True)
+class Blockwise:
+    """A method's `encode` and `answer`, in a form that the evaluator can batch."""
+
+    encode: Callable[[Tensor], Tensor]
+    #: As `Predictor.answer`, but queries, context and labels have an axis of blocks in front,
+    #: and the logits are [sizes, blocks, queries, classes].
+    answer: Callable[[Tensor, Tensor, Sequence[int], Tensor | None], Tensor]
+    #: How many numbers `encode` gives for an input.
+    width: int
+    #: The memory that one takes in `answer`, where an input in the backbone takes 1.
+    query_cost: float = 1.0
+    context_cost: float = 1.0
+    #: (queries, context, lengths [blocks, queries]) -> [blocks, queries, classes], where each
+    #: query has its own prefix of the context. Overlapping windows then share their work.
+    answer_each: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+
+
+def over_blocks(answer: Function) -> Function:
+    """Marks an `answer` that also takes an axis of blocks. An override lacks the mark."""
+    vars(answer)["over_blocks"] = True
+    return answer
+
+
+def is_over_blocks(answer: Callable[..., Tensor]) -> bool:
+    return getattr(answer, "over_blocks", False)
+
+
+def like_weights(model: nn.Module) -> Tensor:
+    """A tensor with the model's device and type of float, also if it has no parameters."""
+    weights = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
+    return next(weights, torch.zeros(()))
+
+
+def as_inputs(x: Any, name: str, model: nn.Module, keep_integers: bool = False) -> Tensor:
+    """A tensor, an array, a frame or lists -> the model's device, and its type of float."""
+    like = like_weights(model)
+    if not isinstance(x, Tensor):
+        try:
+            array = np.asarray(x)
+            whole = keep_integers and array.dtype.kind in "biu"
+            x = torch.from_numpy(array.astype(np.int64 if whole else np.float64, order="C"))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{name} must be an array of numbers: {error}.") from error
+    return x.to(like.device, like.dtype if x.is_floating_point() else None)
+
+
+def blame_inputs(logits: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    """The logits, unless an input has spoilt them. A method may take NaN for a missing value."""
+    if not logits.isfinite().all():
+        for name, x in inputs.items():
+            check_finite(x, name)
+    return logits
+
+
+def check_finite(x: Tensor, name: str) -> Tensor:
+    if len(rows := (~x.isfinite()).nonzero()):
+        raise UserError(f"{name} holds NaN or infinity, first in row {int(rows[0, 0])}.")
+    return x
+
+
+class BatchFormSettings(JobSettings):
+    """The settings of a method that has `answer_together`."""
+
+    eval_form = Setting("protocol", one_of("protocol", "batch"), test_time=True)
+
+
+class Predictor(nn.Module):
+    """A subclass defines `answer`, and may define `encode`.
+
+    One that is declared with `stateless=True` promises that neither changes it, which spares the
+    evaluator a copy. Its subclasses must promise for themselves.
+    """
+
+    settings = JobSettings()
+    #: Training sets it to the data's.
+    task: Task = Classification()
+    uses_context = True
+    uses_labels = False
+    #: The longest context that it can take, if there is a limit.
+    max_context: int | None = None
+    #: True if its dataset's inputs are integers, such as token ids.
+    takes_integers = False
+    stateless = False
+    #: False for one that has learned nothing from its dataset.
+    trains = True
+
+    def __init_subclass__(cls, stateless: bool = False, **more: Any) -> None:
+        super().__init_subclass__(**more)
+        cls.stateless = stateless
+
+    def __init__(self, input_shape: Shape, hparams: Hparams) -> None:
+        super().__init__()
+        self.input_shape = tuple(input_shape)
+        self.hparams = hparams
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The work on each input that no context affects. The evaluator does it once."""
+        return x
+
+    def answer(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
+    ) -> Tensor:
+        """Logits [sizes, queries, classes], given the first k of `context` for each k in `sizes`.
+
+        Both come from `encode`. No query may affect another's logits.
+        """
+        raise NotImplementedError
+
+    def ask(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
+    ) -> Tensor:
+        """Calls `answer`, which needs its last parameter only if it `uses_labels`."""
+        return self.answer(queries, context, sizes, *[labels] * self.uses_labels)
+
+    def blockwise(self) -> Blockwise | None:
+        """A faster way to the logits of `answer`, if there is one."""
+        return None
+
+    def answer_together(self, x: Tensor) -> Tensor:
+        """Logits for inputs that are their own context, as some methods were published."""
+        raise UserError(f"{type(self).__name__} has no batch form: its queries never meet.")
+
+    def online(self) -> Callable[[Tensor], Tensor]:
+        """A new stream: a function from each batch, in turn, to its logits.
+
+        By default a batch's context is the latest inputs, its own included.
+        """
+        if self.uses_labels:
+            raise UserError(
+                f"{type(self).__name__} reads its context's labels, so it cannot have its own "
+                "batch as context."
+            )
+        seen: list[Tensor] = []
+
+        def step(x: Tensor) -> Tensor:
+            encoded = self.encode(x)
+            seen[:] = [torch.cat([*seen, encoded])[-max(len(x), self.default_window()) :]]
+            return self.answer(encoded, seen[0], [len(seen[0])])[0]
+
+        return step
+
+    def attend(self, x: Tensor, context: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Hidden states [n, width], and each layer's attention [heads, n, len(context) + 1]."""
+        raise UserError(f"{type(self).__name__} does not attend to unlabeled examples.")
+
+    def predict(
+        self, x: Tensor, context: Tensor | None = None, context_labels: Tensor | None = None
+    ) -> Tensor:
+        """Logits for x [n, *input_shape]. Each row sees the context and itself, never another."""
+        self.check_inputs(x, "x")
+        with evaluating(self):
+            queries = self.encode(x)
+            if context is None or not len(context) or not self.uses_context:
+                return self.answer(queries, queries[:0], [0])[0]
+            self.check_inputs(context, "context")
+            self.check_context_size(len(context))
+            self.check_labels(context_labels, len(context))
+            return self.ask(queries, self.encode(context), [len(context)], context_labels)[0]
+
+    def stream(self, window: int | None = None, stride: int = 1) -> "Stream":
+        """For inputs that arrive one by one: each has the up to `window` before it as context."""
+        return Stream(self, window, stride)
+
+    @contextmanager
+    def guarded(self) -> Iterator[Callable[[], None]]:
+        """Gives a function that undoes all that predicting has done; it also runs at the end."""
+        if self.stateless:
+            yield lambda: None
+            return
+        snapshot = Snapshot(self)
+        try:
+            yield snapshot.restore
+        finally:
+            snapshot.restore()
+
+    def overrides(self, name: str, base: type | None = None) -> bool:
+        return getattr(type(self), name) is not getattr(base or Predictor, name)
+
+    def default_window(self) -> int:
+        return self.max_context or max(1, *self.settings.context_sizes)
+
+    def check_inputs(self, x: Tensor, name: str) -> None:
+        if tuple(x.shape[1:]) != self.input_shape or not (
+            x.is_floating_point() or self.takes_integers
+        ):
+            raise UserError(
+                f"{name} must be floats of shape (n, {', '.join(map(str, self.input_shape))}), "
+                f"not {x.dtype} of shape {tuple(x.shape)}."
+            )
+
+    def check_context_size(self, size: int) -> None:
+        if self.max_context is not None and size > self.max_context:
+            raise UserError(
+                f"A context of {size} is longer than the {self.max_context} that this model has "
+                "learned positions for. Use a shorter one, or train with positions set to none."
+            )
+
+    def check_labels(self, labels: Tensor | None, count: int) -> None:
+        if self.uses_labels and (labels is None or labels.shape != (count,)):
+            raise UserError(f"{type(self).__name__} needs one label for each context example.")
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, after which each layer is back in the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+class Stream:
+    """Each input's context is the inputs before it, up to `window` of them.
+
+    A full window drops its oldest `stride` inputs. With stride 1 the context is always the last
+    `window` inputs; a larger stride lets ICRM reuse its keys and values for that many more.
+    """
+
+    #: From raw data, and its name in an error, to inputs.
+    read: Callable[[Any, str], Tensor] | None = None
+    #: From labels as the user has them to columns of the logits.
+    read_labels: Callable[[Any], Tensor] = staticmethod(torch.as_tensor)
+
+    def __init__(self, method: Predictor, window: int | None, stride: int) -> None:
+        self.method = method
+        self.window = method.default_window() if window is None else window
+        self.stride = stride
+        if not 1 <= stride <= self.window:
+            raise UserError(
+                f"A stream needs 1 <= stride <= window, not {stride} and {self.window}."
+            )
+        method.check_context_size(self.window)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the context, as when the environment changes."""
+        self._encoded: list[Tensor] = []
+        self._labels: list[Tensor] = []
+        self._forget()
+
+    def __len__(self) -> int:
+        return len(self._encoded)
+
+    @torch.no_grad()
+    def predict(self, x: Any, labels: Any = None) -> Tensor:
+        """Logits for one input, or for a batch taken in order; x then joins the context.
+
+        For a method that uses `labels`, each joins the context after its input is scored.
+        """
+        x = self.read(x, "x") if self.read else x
+        x = as_inputs(x, "x", self.method, self.method.takes_integers)
+        labels = None if labels is None else self.read_labels(labels)
+        if tuple(x.shape) == self.method.input_shape:
+            return self._in_turn(x[None], None if labels is None else labels.view(1))[0]
+        return self._in_turn(x, labels)
+
+    def _in_turn(self, x: Tensor, labels: Tensor | None) -> Tensor:
+        self.method.check_inputs(x, "x")
+        self.method.check_labels(labels, len(x))
+        logits, device = [], like_weights(self.method).device
+        with evaluating(self.method):
+            for row, encoded in enumerate(self.method.encode(x).split(1)):
+                logits.append(self._score(encoded))
+                self._encoded.append(encoded.clone())
+                if labels is not None:
+                    self._labels.append(labels[row].to(device, copy=True))
+                if len(self) > self.window:
+                    del self._encoded[: self.stride], self._labels[: self.stride]
+                    self._forget()
+        return torch.cat(logits)
+
+    def _score(self, query: Tensor) -> Tensor:
+        context = torch.cat([query[:0], *self._encoded])
+        labels = torch.stack(self._labels) if self._labels else None
+        return self.method.ask(query, context, [len(context)], labels)[0]
+
+    def _forget(self) -> None:
+        """Called when the context loses examples."""

@@ -1,0 +1,173 @@
+"""Listing a user's folders, and saying what was expected there."""
+
+import os
+import posixpath
+import re
+import shlex
+import time
+import unicodedata
+from pathlib import Path
+
+from domainbed_icrm.errors import NoDataError, UserError
+
+_STRAY = {
+    "$recycle.bin",
+    "@eadir",
+    "__macosx",
+    "desktop.ini",
+    "ehthumbs.db",
+    "icon\r",
+    "lost+found",
+    "system volume information",
+    "thumbs.db",
+}
+
+
+def is_stray(name: str) -> bool:
+    """True for hidden files and for what desktop systems leave behind."""
+    return name.startswith(".") or name.lower() in _STRAY
+
+
+def some(names: list[str], shown: int = 5) -> str:
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest
+
+
+def found_near(path: Path) -> str:
+    """What the deepest existing part of `path` holds."""
+    there = next(part for part in (path, *path.absolute().parents) if os.path.exists(part))  # noqa: PTH110
+    try:
+        names = sorted(entry.name for entry in there.iterdir() if not is_stray(entry.name))
+    except NotADirectoryError:
+        return f"the file {there}"
+    except OSError as error:
+        return f"{there}, which cannot be read ({error.strerror})"
+    return f"{there} with {some(names, 8)}" if names else f"{there}, which is empty"
+
+
+def prepare_command(dataset: str, data_dir: Path) -> str:
+    return f"domainbed-icrm prepare {dataset} --data_dir {shlex.quote(str(data_dir))}"
+
+
+def missing_data(dataset: str, data_dir: Path, expected: str | Path) -> UserError:
+    """`expected` is a path under `data_dir`, which may end in a pattern."""
+    path = data_dir / expected
+    return UserError(
+        f"{dataset}: expected {path}, found {found_near(path)}. "
+        f"Run: {prepare_command(dataset, data_dir)}"
+    )
+
+
+def composed(text: str) -> str:
+    """One spelling for accented letters, which macOS stores in another."""
+    return unicodedata.normalize("NFC", text)
+
+
+def tidy(name: str) -> str:
+    return composed(" ".join(name.split()))
+
+
+def check_text(text: str, what: str) -> None:
+    """Half of a surrogate pair is left where an emoji was cut in two, and cannot be written."""
+    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
+        raise UserError(
+            f"{what} holds the lone surrogate {half[0]!a}, which is no character. Remove it, as "
+            'with text.encode(errors="ignore").decode().'
+        )
+
+
+EXTENSIONS = (
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg"),
+    *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
+MAX_FILES = 10_000_000
+#: A time stamp this recent may stay the same through another change: some clocks tick slowly.
+SETTLING_NS = 2 * 10**9
+UNSETTLED = (-1, -1, -1)
+
+
+def stamp(path: str | bytes | Path) -> tuple[int, int, int]:
+    """Changes when the file does, or when the folder gains or loses an entry.
+
+    Copying tools put the time of modification back, but cannot put back the time of change.
+    """
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return (0, 0, 0)
+    return (status.st_mtime_ns, status.st_size, status.st_ctime_ns)
+
+
+class LayoutError(NoDataError):
+    """The images are not where this layout has them."""
+
+
+class Scan:
+    """Paths are text, relative to `root`, with forward slashes."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.stamps: dict[str, tuple[int, int, int]] = {}
+        self.start_again()
+
+    def start_again(self) -> None:
+        """For another reading of the same folder."""
+        #: What the user should know about the data, though it can be used.
+        self.notes: list[str] = []
+        self._not_images: list[str] = []
+        self._images_seen = 0
+
+    def watch(self, path: str) -> None:
+        """Call before reading `path`, so that a change during the reading is noticed too."""
+        if path not in self.stamps:
+            found = stamp(self.root / path)
+            settled = abs(time.time_ns() - found[0]) > SETTLING_NS
+            self.stamps[path] = found if settled else UNSETTLED
+
+    def entries(self, folder: str) -> tuple[list[str], list[str]]:
+        """The names of the subfolders and the paths of the images, both sorted."""
+        self.watch(folder)
+        subfolders, images = [], []
+        try:
+            with os.scandir(self.root / folder) as listing:
+                for entry in listing:
+                    if is_stray(entry.name):
+                        continue
+                    if entry.is_dir():
+                        subfolders.append(entry.name)
+                    elif entry.name.lower().endswith(EXTENSIONS):
+                        images.append(posixpath.join(folder, entry.name))
+                    elif folder:
+                        self._not_images.append(posixpath.join(folder, entry.name))
+        except OSError as error:
+            raise UserError(f"Cannot list {self.root / folder}: {error.strerror}.") from error
+        self._images_seen += len(images)
+        if self._images_seen > MAX_FILES:
+            raise UserError(f"{self.root} holds over {MAX_FILES:,} images, which is the limit.")
+        return sorted(subfolders), sorted(images)
+
+    def classes(self, folder: str) -> dict[str, list[str]]:
+        """The images of each subfolder that has any. Deeper images are refused, not guessed at."""
+        subfolders, loose = self.entries(folder)
+        found = {}
+        for name in subfolders:
+            deeper, images = self.entries(f"{folder}/{name}")
+            if deeper:
+                raise self._misplaced(folder, f"the folder {folder}/{name}/{deeper[0]}")
+            if images:
+                found[name] = images
+        if loose and not found:
+            raise self._misplaced(folder, f"the image {loose[0]} in no class folder")
+        if loose:
+            self.notes.append(f"Left out, as they are in no class folder: {some(loose)}.")
+        return found
+
+    def all_notes(self) -> list[str]:
+        skipped = [f"Left out, as they are not images: {some(sorted(self._not_images))}."]
+        return self.notes + (skipped if self._not_images else [])
+
+    def _misplaced(self, folder: str, found: str) -> LayoutError:
+        return LayoutError(
+            f"Expected {self.root / folder}/<class>/<image>, found {found}. "
+            "Check that --data_dir is at the right level, or move it."
+        )

@@ -1,0 +1,229 @@
+"""Reading CSV files as people and spreadsheets save them, and which column means what."""
+
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from domainbed_icrm.core.records import ROLE_SPELLINGS, Role
+from domainbed_icrm.data.folders import some
+from domainbed_icrm.errors import UserError, nearest
+
+MAX_BYTES = 2**30
+OTHER_ENCODING = 'Save it as CSV in UTF-8, or name its encoding, as in "encoding": "cp1251".'
+#: The first bytes of files that people take for tables, with the way on.
+_OTHER_FORMATS = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or an archive, not text. Save it as CSV",
+    (b"MATLAB",): "a MATLAB file. Read it with scipy.io.loadmat, and use Domains.from_arrays",
+}
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Unless `encoding` says otherwise: UTF-8, UTF-16, or the Western code page of Windows."""
+    from bs4 import UnicodeDammit
+
+    raw = _read_bytes(path)
+    refuse_other_formats(path, raw)
+    try:
+        if encoding:
+            text = raw.decode(encoding)
+        else:
+            text = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    except (LookupError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}. {OTHER_ENCODING}") from error
+    if "\0" in text:
+        raise UserError(f"{path} is not text in a known encoding. {OTHER_ENCODING}")
+    return text.removeprefix("\ufeff").removesuffix("\x1a")
+
+
+def refuse_other_formats(path: Path, start: bytes) -> None:
+    for marks, what in _OTHER_FORMATS.items():
+        if start.startswith(marks):
+            raise UserError(f"{path} is {what}.")
+
+
+def _read_bytes(path: Path) -> bytes:
+    content = io.BytesIO()
+    try:
+        check_size(path, path.stat().st_size)
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            while part := file.read(2**22):
+                content.write(part)
+                check_size(path, content.tell())
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot read {path}: {cause}.") from error
+    return content.getvalue()
+
+
+def check_size(path: Path, n_bytes: int) -> None:
+    if n_bytes > MAX_BYTES:
+        raise UserError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit for a table.")
+
+
+def rows(path: Path, text: str, delimiter: str = ",") -> Iterator[tuple[int, list[str]]]:
+    """The line number and trimmed cells of each row that is not blank."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for row in reader:
+            cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
+            if any(cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: {error}. Is a quote left open?") from error
+
+
+#: meaning -> its usual headings, the preferred one first
+COMMON = {
+    "label": ("label", "class", "labels", "y"),
+    "domain": ("domain", "environment", "env", "domains", "place"),
+    "split": ("split",),
+    "order": ("order",),
+}
+OPTIONAL = ("split", "order")
+#: Beside a column that only its heading makes the label, one of these may be the real one.
+RIVALS = {"label": ("target",), "class": ("target",), "y": ("target", "outcome", "response")}
+#: How files begin that people take for tables, with the way on.
+_OTHER_TEXT_FORMATS = {
+    r"(?im)^@(relation|attribute)\s": "an ARFF file. Read it with scipy.io.arff.loadarff",
+    r"\A\S+( +\d+:\S+)+ *\r?\n": "in libsvm's format. Read it with sklearn's load_svmlight_file",
+    r'\A\s*\[?\s*\{\s*"': "JSON. Read it with pandas.read_json (lines=True for .jsonl)",
+}
+DELIMITERS = ",;\t|"
+MAX_TITLE_ROWS = 50
+#: As in Waterbirds and CelebA.
+NUMBERED_SPLITS: dict[str, Role] = {"0": "train", "1": "val", "2": "test"}
+
+
+def option_of(meaning: str) -> str:
+    return f"{meaning if meaning in COMMON else 'input'}_column"
+
+
+def folded(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.casefold()) or heading
+
+
+@dataclass(frozen=True)
+class Wanted:
+    usual: Mapping[str, Sequence[str]]
+    #: The hyperparameters, which may name a column, or say with `false` that there is none.
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def named(self, meaning: str) -> str | bool | None:
+        return self.options.get(option_of(meaning))
+
+    @property
+    def required(self) -> list[str]:
+        return [m for m in self.usual if m not in OPTIONAL or self.named(m)]
+
+    def among(self, headings: Sequence[str]) -> dict[str, int]:
+        """meaning -> position. A column that is named for one meaning has no other."""
+        plain, found = list(map(folded, headings)), {}
+        for meaning in self.usual:
+            if isinstance(name := self.named(meaning), str) and folded(name) in plain:
+                found[meaning] = (
+                    headings.index(name) if name in headings else plain.index(folded(name))
+                )
+        for meaning, names in self.usual.items():
+            free = [n for n in names if n in plain and plain.index(n) not in found.values()]
+            if self.named(meaning) is None and free:
+                found[meaning] = plain.index(free[0])
+        return found
+
+    def locate(self, source: Path | str, headings: Sequence[str]) -> dict[str, int]:
+        found = self.among(headings)
+        if missing := [meaning for meaning in self.required if meaning not in found]:
+            raise self._lacking(source, headings, missing)
+        for meaning, position in found.items():
+            same = [h for h in headings if folded(h) == folded(headings[position])]
+            if len(same) > 1 and same.count(self.named(meaning)) != 1:  # type: ignore[arg-type]
+                raise UserError(f"{source} has two {meaning} columns. Remove or rename one.")
+            if others := [m for m, at in found.items() if at == position and m != meaning]:
+                raise UserError(f"{option_of(meaning)} and {option_of(others[0])} name one column.")
+        if "label" in found and not self.named("label") and self.options.get("job_format") != 1:
+            label = headings[found["label"]]
+            for other in (h for h in headings if folded(h) in RIVALS.get(folded(label), ())):
+                raise UserError(
+                    f"{source} has the columns {label!r} and {other!r}, and either may be the "
+                    'label. Name it, as in "label_column": "NAME".'
+                )
+        return found
+
+    def _lacking(
+        self, source: Path | str, headings: Sequence[str], missing: list[str]
+    ) -> UserError:
+        seen = some([repr(heading[:40]) for heading in headings], 12) or "an empty file"
+        if isinstance(name := self.named(missing[0]), str):
+            option = option_of(missing[0]) if isinstance(source, Path) else missing[0]
+            return UserError(
+                f"{option} names {name!r:.60}, but {source} has {seen}.{nearest(name, headings)}"
+            )
+        *most, last = self.required
+        numbers = [h for h in headings if re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?|\?", h)]
+        if len(numbers) > len(headings) / 2 and numbers != list(map(str, range(len(numbers)))):
+            return UserError(
+                f"{source} seems to have no header: it begins with {seen}. Add a first line that "
+                f"names the columns, among them {', '.join(most)} and {last}."
+            )
+        example = ", ".join(f'"{option_of(meaning)}": "NAME"' for meaning in missing)
+        return UserError(
+            f"{source}: expected the columns {', '.join(most)} and {last}, found {seen}. "
+            f"Add or rename: {', '.join(missing)}. Or give the hyperparameters {{{example}}}."
+        )
+
+
+@dataclass(frozen=True)
+class Header:
+    cells: list[str]
+    columns: dict[str, int]
+    delimiter: str
+    #: The line number and cells of each later row.
+    body: Iterator[tuple[int, list[str]]]
+
+
+def find_header(path: Path, text: str, wanted: Wanted) -> Header:
+    for start, what in _OTHER_TEXT_FORMATS.items():
+        if re.search(start, text[:100_000]):
+            raise UserError(f"{path} is {what}, and then save it as CSV or use Domains.from_frame.")
+    closest: tuple[tuple[int, int], list[str]] = ((0, 0), [])
+    for delimiter in sorted(DELIMITERS, key=text[:10_000].count, reverse=True):
+        body = rows(path, text, delimiter)
+        for _, cells in islice(body, MAX_TITLE_ROWS + 1):
+            found = wanted.among(cells)
+            if all(meaning in found for meaning in wanted.required):
+                return Header(cells, wanted.locate(path, cells), delimiter, body)
+            if (likeness := (len(found), len(cells) > 1)) > closest[0] or not closest[1]:
+                closest = (likeness, cells)
+    wanted.locate(path, closest[1])
+    raise AssertionError("`locate` refuses a header that lacks a column.")
+
+
+def roles_of(
+    source: Path | str, values: Sequence[str], place: Callable[[str], str]
+) -> dict[str, Role]:
+    """The role of each of a split column's distinct values."""
+    numbers = {value: value.removesuffix(".0") for value in values}
+    if set(numbers.values()) == NUMBERED_SPLITS.keys():
+        return {value: NUMBERED_SPLITS[number] for value, number in numbers.items()}
+    ignore = '"split_column": false' if isinstance(source, Path) else "split=False"
+    remedy = f"Or ignore the column, with {ignore}."
+    if set(numbers.values()) == {"0", "1"}:
+        raise UserError(
+            f"{source}: the splits 0 and 1 may be train and val, or train and test. "
+            f"Write them as words. {remedy}"
+        )
+    for value in values:
+        if value.casefold() not in ROLE_SPELLINGS:
+            raise UserError(
+                f"{source}, {place(value)}: the split must be train, val or test, not "
+                f"{value!r}. {remedy}"
+            )
+    return {value: ROLE_SPELLINGS[value.casefold()] for value in values}

@@ -1,0 +1,213 @@
+"""A model as a predictor, and data as that model must meet it: read as in training, and unseen."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from domainbed_icrm import notices
+from domainbed_icrm.algorithms import BASELINE
+from domainbed_icrm.core import hparams as hyperparameters
+from domainbed_icrm.core import presets, records
+from domainbed_icrm.core.foreign import as_predictor
+from domainbed_icrm.core.hub import Transform
+from domainbed_icrm.core.own_model import PROBED_ROWS, Classifier, Estimator, OwnPredictor
+from domainbed_icrm.core.predictor import Predictor
+from domainbed_icrm.core.task import Task, as_name, names_of, task_of_outputs
+from domainbed_icrm.data import leaks
+from domainbed_icrm.data.base import EnvironmentDataset
+from domainbed_icrm.data.features import for_backbone
+from domainbed_icrm.data.pictures import PictureEnvironment, Transformed
+from domainbed_icrm.data.readers import Pixels
+from domainbed_icrm.data.source import with_roles
+from domainbed_icrm.data.tables.rows import RowDataset, TextRows
+from domainbed_icrm.domains import Domains, Holdout, divided
+from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.model import TrainedModel
+
+SEEN = ("refuse", "skip", "mark")
+
+
+def predictor_and_data(
+    model: Any,
+    data: Domains,
+    class_names: Sequence[Any] | None = None,
+    transform: Transform | None = None,
+) -> tuple[Predictor, Domains]:
+    """`model` is a trained one, any torch module or a scikit-learn classifier.
+
+    The data comes with the splits that the model's own job would score, and in the model's classes.
+    """
+    if isinstance(model, TrainedModel):
+        if class_names is not None or transform:
+            raise UserError(
+                "class_names and transform are for your own model; this one has its own."
+            )
+        data, task = _as_in_training(data, model), model.task
+        if not model.method.trains:  # Its names were not taken from any data.
+            task = task_of_outputs(data.task, task.n_outputs, model.class_names)
+        return model.method, _converted(data, task)
+    classifier = model if isinstance(model, Classifier) else Classifier(model)
+    module, is_sized = classifier.module, "image_size" in data.source.options
+    data = _as_in_training(data, None, partial(_as_given, classifier, transform, is_sized))
+    if isinstance(module, Predictor) or getattr(module, "is_wrapper", False):
+        return as_predictor(module, data.dataset.input_shape), data  # From a loop of one's own.
+    if isinstance(module, Estimator) and isinstance(data.dataset, RowDataset):
+        classifier = Classifier(nn.Identity())
+    tested = data.parts("test", "in")[0]
+    classifier.settle(tested.env.load(tested.indices[:PROBED_ROWS]))
+    names = names_of(module) if class_names is None else [as_name(n) for n in class_names]
+    data = _converted(data, task_of_outputs(data.task, classifier.call.n_classes, names))
+    return OwnPredictor(classifier, data.dataset.input_shape), data
+
+
+def _as_given(
+    classifier: Classifier, transform: Transform | None, is_sized: bool, dataset: EnvironmentDataset
+) -> EnvironmentDataset:
+    module = classifier.module
+    if all(isinstance(env, PictureEnvironment) for env in dataset.datasets):
+        if not (transform := transform or classifier.transform()):
+            if dataset.is_users and not is_sized:
+                raise UserError(
+                    "Nothing says how this model's pictures are to be resized and normalised. "
+                    "Pass its transform, a function from a PIL image to a tensor. For ImageNet's "
+                    "normalisation on pictures stretched to a square, give the data an image_size."
+                )
+            return dataset
+        dataset = copy.copy(dataset)
+        dataset.datasets = [Transformed(env, transform) for env in dataset.datasets]  # type: ignore[arg-type]
+        dataset.input_shape = tuple(dataset[0][0][0].shape)
+        return dataset
+    if transform:
+        raise UserError("transform is for image files, and this data holds none.")
+    if isinstance(module, Estimator) and isinstance(dataset, RowDataset):
+        return dataset.through(module.logits, getattr(module.estimator(), "feature_names_in_", ()))
+    if not isinstance(dataset, TextRows):
+        return dataset.read_as([])
+    if not (name := getattr(module, "name_or_path", None)):
+        return dataset
+    return dataset.read_as([replace(dataset.readers[0], encoder=name)])  # type: ignore[type-var]
+
+
+def _as_in_training(
+    data: Domains,
+    model: TrainedModel | None,
+    read: Callable[[EnvironmentDataset], EnvironmentDataset] | None = None,
+) -> Domains:
+    """Without a trained model, `read` turns the data into inputs."""
+    details, stored = _details(model), model.args if model else {}
+    if model and (model.settings.job_format == 1 or not details.get("fixed_split", True)):
+        earlier = data.source.in_format_1()
+        data = data if earlier is data.source else Domains.of(earlier)
+    source, tests = data.source, stored.get("test_envs")
+    has_no_roles = not data.dataset.fixed_split and not source.test_envs
+    is_namesake = stored.get("dataset") == source.name
+    if has_no_roles and is_namesake and max(tests or [0]) < len(data.dataset):
+        source = replace(source, test_envs=tests)
+    usual = hyperparameters.values(BASELINE, source)
+    of_the_file = {name: usual[name] for name in presets.OF_A_FILE if name in usual}
+    hparams = usual | (model.hparams if model else {}) | of_the_file | source.options
+    dataset = source.read(hparams, stored.get("seed", 0))
+    if model:
+        dataset = for_backbone(dataset, hparams, model.all_readers)
+        _check_fit(dataset, model)
+    elif read:
+        dataset = read(dataset)
+    is_new = details.get("fingerprint") != dataset.fingerprint
+    if is_new and (set(data.roles) == {"train"} or (has_no_roles and dataset.is_users)):
+        return Domains.of(source, with_roles(dataset, ["test"] * len(dataset)))
+    data.check_has_tests()
+    return divided(Domains.of(source, dataset), Holdout.of(stored), hparams)
+
+
+def is_its_own(data: Domains, model: TrainedModel | None) -> bool:
+    """True for the very data that the model's job had."""
+    details = _details(model)
+    return details.get("fingerprint") == data.fingerprint and (
+        not details.get("files") or details["files"] == data.files
+    )
+
+
+def without_seen(
+    data: Domains, model: TrainedModel | None, choice: str
+) -> tuple[Domains, set[int]]:
+    """The data to score, and the test environments to mark."""
+    if choice not in SEEN:
+        raise UserError(f"seen must be one of {', '.join(map(repr, SEEN))}, not {choice!r}.")
+    seen = (
+        {i: own for i, own in _seen(data, model).items() if own.any()}
+        if model and model.method.trains
+        else {}
+    )
+    if not seen or choice == "mark":
+        return data, set(seen)
+    names = listing(data.environments[i].name for i in seen)
+    count = sum(own.sum() for own in seen.values())
+    roles, splits = list(data.roles), list(data.splits)
+    for i, own in seen.items():
+        rest = replace(splits[i]["in"], indices=splits[i]["in"].indices[~own])
+        roles[i], splits[i] = ("test", {"in": rest}) if len(rest) else ("train", {})
+    if choice == "refuse" or "test" not in roles:
+        skip = 'leave them out with seen="skip", or ' * ("test" in roles)
+        raise UserError(
+            f"The model was trained or chosen on {names} ({count:,} examples), so these would be "
+            f'no test results. Score other data, or {skip}score them on purpose with seen="mark".'
+        )
+    notices.caveat(f"{count:,} examples of {names} are left out, as the model has seen them.")
+    return replace(data, roles=roles, splits=splits), set()
+
+
+def _details(model: TrainedModel | None) -> records.Record:
+    return ((model and model.record) or {}).get(records.KEY, {})
+
+
+def _seen(data: Domains, model: TrainedModel) -> dict[int, np.ndarray]:
+    """For each test environment, which of its scored examples training or validation had."""
+    details, dataset = _details(model), data.dataset
+    tests = {i: data.splits[i]["in"] for i in data.indices("test")}
+    if model.seen and not is_its_own(data, model):
+        keys = leaks.keys_of(dataset)
+        as_inputs = bool(model.preprocessing) and isinstance(dataset, RowDataset)
+        return {
+            i: model.seen.among(s, keys[i] if keys else None, as_inputs) for i, s in tests.items()
+        }
+    # A model of format 1 knows only its data's fingerprint, and one of DomainBed's only its name.
+    roles: dict[int, str] = {}
+    if details.get("fingerprint") == data.fingerprint:
+        roles = dict(enumerate(details["roles"]))
+    elif details and isinstance(dataset, RowDataset):
+        then = dict(zip(details["environments"], details["roles"], strict=True))
+        if dataset.fingerprint_with(then, details["fixed_split"]) == details["fingerprint"]:
+            roles = {i: then[split.env.name] for i, split in tests.items()}
+    elif not details and data.source.name == model.args["dataset"]:
+        roles = {i: "train" for i in tests if i not in model.args["test_envs"]}
+    return {i: np.full(len(split), roles.get(i, "test") != "test") for i, split in tests.items()}
+
+
+def _check_fit(dataset: EnvironmentDataset, model: TrainedModel) -> None:
+    if tuple(dataset.input_shape) != model.input_shape:
+        raise UserError(
+            f"data has inputs of shape {tuple(dataset.input_shape)}, "
+            f"but the model takes {model.input_shape}."
+        )
+    kinds = [type(reader) for reader in dataset.readers if not isinstance(reader, Pixels)]
+    of_arrays = model.args["dataset"] == records.GIVEN_IN_PYTHON and not model.all_readers
+    if kinds != list(map(type, model.readers)) or (of_arrays and dataset[0].files()):
+        raise UserError(
+            "data is not of the kind that the model was trained on: a table, arrays, image files "
+            "or texts."
+        )
+
+
+def _converted(data: Domains, task: Task) -> Domains:
+    if (table := task.converting(data.task, data.targets("test"))) is None:
+        return data
+    dataset = copy.copy(data.dataset)
+    dataset.datasets = [copy.copy(env) for env in data.environments]
+    for env in dataset.datasets:
+        env.labels = table[env.labels]
+    return data.over(dataset)

@@ -1,0 +1,201 @@
+"""Gathering blocks' logits into each split's score, and holding a scenario to the protocol."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from domainbed_icrm import notices
+from domainbed_icrm.core import registry
+from domainbed_icrm.core.task import STREAM_PARTS, Task
+from domainbed_icrm.data.environment import Split
+from domainbed_icrm.errors import DivergedError, UserError
+from domainbed_icrm.evaluation.passes import Answered
+from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage
+
+#: Outputs are read back from the device once they take 256 MB.
+MAX_UNREAD_LOGITS = 2**26
+
+Metric = Callable[[np.ndarray, np.ndarray], float]
+
+
+@dataclass(frozen=True)
+class Score:
+    """One split's results. Arrays have an axis of context sizes, then one of its examples."""
+
+    predictions: np.ndarray
+    #: The task's own metric, such as accuracy, at each size.
+    values: list[float]
+    #: What `Task.to_pool` keeps of the outputs.
+    for_pooling: np.ndarray
+    repeated_context: bool = False
+    short_context: bool = False
+    #: name -> its value at each size
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    #: `Task.curves`, at the last size.
+    curves: dict[str, np.ndarray] = field(default_factory=dict)
+    #: The outputs, if they were asked for.
+    logits: np.ndarray | None = None
+
+    def at_every_size(self, n_sizes: int) -> "Score":
+        """From one size, for a method that ignores context."""
+        return Score(
+            self.predictions.repeat(n_sizes, 0),
+            self.values * n_sizes,
+            self.for_pooling.repeat(n_sizes, 0),
+            metrics={name: values * n_sizes for name, values in self.metrics.items()},
+            curves=self.curves,
+            logits=None if self.logits is None else self.logits.repeat(n_sizes, 0),
+        )
+
+
+class Scoresheet:
+    """Holds a stage's logits on the device, and reads them all back at once."""
+
+    def __init__(
+        self, stage: Stage, task: Task, n_sizes: int, metrics: Mapping[str, Metric], keep: bool
+    ) -> None:
+        self.stage, self.by_split = (
+            stage,
+            [SplitOutputs(s, task, n_sizes, metrics, keep) for s in stage.scored],
+        )
+        self._unread: list[Answered] = []
+        self._n_unread = 0
+
+    def add(self, answered: Answered) -> None:
+        self._unread.append(answered)
+        self._n_unread += answered.logits.numel()
+        if answered.logits.is_cpu or self._n_unread >= MAX_UNREAD_LOGITS:
+            self._read()
+
+    def scores(self) -> list[Score]:
+        self._read()
+        return [own.score for own in self.by_split if own.score]
+
+    def _read(self) -> None:
+        unread, self._unread, self._n_unread, start = self._unread, [], 0, 0
+        if not unread:
+            return
+        flat = torch.cat([logits.flatten() for _, logits in unread]).float().cpu().numpy()
+        for blocks, logits in unread:
+            values = flat[start : start + logits.numel()].reshape(logits.shape)
+            start += logits.numel()
+            for number, block in enumerate(blocks):
+                own = values[:, number, : len(block.queries)]
+                for split, rows, places in self.stage.locate(block.queries):
+                    self.by_split[split].add(block, rows, places, own[:, places])
+
+
+class SplitOutputs:
+    """One split's logits, which are kept only until the last has come."""
+
+    def __init__(
+        self, split: Split, task: Task, n_sizes: int, metrics: Mapping[str, Metric], keep: bool
+    ) -> None:
+        self.split, self.task, self.metrics, self.keep = split, task, metrics, keep
+        #: Which part of its stream each row is in, at the last size.
+        self.parts: np.ndarray | None = None
+        self.shape, self.missing = (n_sizes, len(split)), n_sizes * len(split)
+        self.logits: np.ndarray | None = None
+        self.short = self.repeats = False
+        self.score: Score | None = None
+
+    def add(
+        self, block: Block, rows: np.ndarray, places: np.ndarray | slice, logits: np.ndarray
+    ) -> None:
+        if self.logits is None:
+            self.logits = np.empty((*self.shape, logits.shape[-1]), np.float32)
+        for (column, _), values in zip(block.columns, logits, strict=True):
+            self.logits[column, rows] = values
+            if block.place and column == self.shape[0] - 1:
+                self.parts = np.zeros(self.shape[1], int) if self.parts is None else self.parts
+                before, total = block.place
+                self.parts[rows] = (
+                    (before + np.arange(len(block.queries))[places]) * STREAM_PARTS // total
+                )
+        self.short |= block.short and not block.repeats
+        self.repeats |= block.repeats
+        self.missing -= len(block.columns) * len(rows)
+        if not self.missing:
+            self.score, self.logits = self._score(self.logits), None
+
+    def _score(self, logits: np.ndarray) -> Score:
+        if not np.isfinite(logits).all():
+            raise DivergedError(f"the logits for environment {self.split.env.name} are not finite")
+        task, targets = self.task, self.split.labels
+        predictions = task.predictions(logits)
+        return Score(
+            predictions,
+            [task.score(at_size, targets) for at_size in predictions],
+            task.to_pool(logits),
+            self.repeats,
+            self.short,
+            measured(self.metrics, logits, targets),
+            task.curves(logits[-1], targets, self.parts) if self.metrics else {},
+            logits if self.keep else None,
+        )
+
+
+def checked_plan(scenario: Scenario, stage: Stage, sizes: list[int]) -> Iterator[Block]:
+    """The scenario's blocks, or an error where they would give an unfair number."""
+    name = f"The scenario {scenario.label or type(scenario).__name__}"
+    n_scored, n_rows = stage.starts[len(stage.scored)], stage.starts[-1]
+    scored, is_query = np.zeros((len(sizes), n_scored), bool), np.zeros(n_rows, bool)
+    expected = scored.size
+    for block in scenario.plan(stage, sizes):
+        queries, context = block.queries, block.context
+        if not len(queries) or not block.columns:
+            continue
+        if not 0 <= queries.min() <= queries.max() < n_scored or (
+            len(context) and not 0 <= context.min() <= context.max() < n_rows
+        ):
+            raise UserError(f"{name} names a row that the data does not have.")
+        is_query[queries] = True
+        if not scenario.queries_meet and (block.together or is_query[context].any()):
+            raise UserError(
+                f"{name} puts a query in its own block's context, but not queries_meet."
+            )
+        is_query[queries] = False
+        for column, prefix in block.columns:
+            if prefix > min(sizes[column], len(context)):
+                raise UserError(f"{name} uses a longer context than it has, or was asked for.")
+            scored[column, queries] = True
+            expected -= len(queries)
+        yield block
+    if expected or not scored.all():
+        raise UserError(f"{name} does not score each example exactly once at each size.")
+
+
+def recorded_metrics(task: Task) -> dict[str, Metric]:
+    """All but the task's own. A broken one costs a job a warning, never its training."""
+    found = {}
+    for name in registry.metrics_of(task.name):
+        try:
+            if registry.unmarked(name) != task.metric:
+                found[name] = _forgiving(name, registry.metric(name).load())
+        except Exception as error:
+            notices.warn(f"The metric {name} failed to load, so it is not recorded: {error!r}")
+    return found
+
+
+def _forgiving(name: str, metric: Metric) -> Metric:
+    def measure(logits: np.ndarray, labels: np.ndarray) -> float:
+        try:
+            return float(metric(logits, labels))
+        except Exception as error:
+            notices.warn(f"The metric {name} failed, so it has gaps: {error!r}", about=name)
+            return math.nan
+
+    return measure
+
+
+def measured(
+    metrics: Mapping[str, Metric], logits: np.ndarray, labels: np.ndarray
+) -> dict[str, list[float]]:
+    """At each size of logits [sizes, n, classes]. Each gets copies, which it may overwrite."""
+    return {
+        name: [float(metric(at_size.copy(), labels.copy())) for at_size in logits]
+        for name, metric in metrics.items()
+    }

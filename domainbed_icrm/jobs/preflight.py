@@ -1,0 +1,162 @@
+"""Building each algorithm on each dataset once before a sweep, to report faults early."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from domainbed_icrm import notices
+from domainbed_icrm.core import hparams, records
+from domainbed_icrm.core.hparams import plugin_specs
+from domainbed_icrm.core.process import starting_up
+from domainbed_icrm.core.records import FAIR_RATIO, Budget
+from domainbed_icrm.errors import UnreadableDataError, UserError
+from domainbed_icrm.jobs.sweep import Job, one_of_each
+from domainbed_icrm.settings import JOB_FORMAT
+
+if TYPE_CHECKING:
+    from domainbed_icrm.train.training import Training
+
+
+def preflight(to_run: Sequence[Job], done: Sequence[Job], must_build: bool) -> None:
+    """With `must_build`, bad data or missing weights are an error: the jobs will run here."""
+    with starting_up():
+        from domainbed_icrm.jobs.same_job import rebuilt, refuse_other_data, warn_of_other_code
+        from domainbed_icrm.train import provenance
+
+    finished = defaultdict(list)
+    for job in done:
+        finished[job.kind].append(job)
+    needed: set[tuple[str, ...]] = {job.kind for job in to_run} if must_build else set()
+    # A finished job comes last, so that it is the one to be built and compared.
+    examples = list(one_of_each([*to_run, *done]))
+    built = [job for job in examples if job.kind in needed or job.kind in finished]
+    budgets: dict[tuple[object, ...], dict[str, Budget]] = defaultdict(dict)
+    reasons = {}
+    for job, training, own_data in _built(built, needed):
+        dataset, algorithm, text = job.kind
+        # Another draw or test environment has another batch, whatever the algorithm.
+        alike = (
+            dataset,
+            text,
+            job.args.hparams_seed,
+            job.args.trial_seed,
+            *(job.args.test_envs or ()),
+        )
+        budgets[alike][algorithm], reasons[job.kind] = training.budget, training.unused
+        # Each format reads the data in its own way.
+        by_format = {JOB_FORMAT: training}
+        for other in finished[job.kind]:
+            record = other.folder.last_record()
+            began = record.get("hparams", {}).get(
+                "job_format", 1 if records.KEY in record else JOB_FORMAT
+            )
+            if began not in by_format:
+                by_format[began] = rebuilt(other.args.experiment(), record) or training
+            same_seed = own_data and other is job
+            source = by_format[began].original
+            refuse_other_data(
+                other.folder,
+                record,
+                source,
+                "Choose another --output_dir.",
+                same_seed and began == JOB_FORMAT,
+            )
+        if finished[job.kind]:
+            warn_of_other_code(job.folder, job.folder.last_record(), training.origin)
+    for (where, *_), by_algorithm in budgets.items():
+        for difference in budget_differences(by_algorithm):
+            notices.note(f"On {where}, the algorithms differ {difference}")
+    each = [reasons[job.kind] if job.kind in reasons else _undeclared(job) for job in examples]
+    for name, reason in each[0].items() if each else ():
+        if all(name in others for others in each):
+            notices.warn(provenance.unused_sentence(name, reason, "any job of this sweep"))
+
+
+def _built(
+    jobs: Sequence[Job], needed: set[tuple[str, ...]]
+) -> Iterator[tuple[Job, "Training", bool]]:
+    """Each job that builds, and whether its dataset was loaded for it rather than reused."""
+    import torch
+
+    from domainbed_icrm.train.training import Training
+
+    loaded, data = ("", ""), None
+    for job in sorted(jobs, key=_data_of):
+        own_data = _data_of(job) != loaded
+        try:
+            with starting_up():
+                training = Training(
+                    job.args.experiment(), torch.device("cpu"), data=None if own_data else data
+                )
+        except UserError as error:
+            if job.kind in needed:
+                raise
+            if isinstance(error, UnreadableDataError):
+                from domainbed_icrm.jobs.same_job import rebuilt
+
+                rebuilt(
+                    job.args.experiment(), job.folder.last_record()
+                )  # Its own format may accept the file.
+        except Exception:  # A crash belongs in that job's log, and the other jobs can run.
+            continue
+        else:
+            loaded, data = _data_of(job), training.original
+            yield job, training, own_data
+
+
+def _data_of(job: Job) -> tuple[str, str]:
+    return job.kind[0], job.kind[2]
+
+
+def _undeclared(job: Job) -> dict[str, str]:
+    """What can be said of a job without building it."""
+    args = job.args
+    own = hparams.values(args.algorithm, args.dataset)
+    plugins = plugin_specs().keys() & hparams.parse(args.hparams).keys()
+    return dict.fromkeys(plugins - own.keys(), "it belongs to another method or dataset")
+
+
+EQUALISE = """--hparams '{"examples_per_step": N}' gives all the same"""
+_TITLES = {
+    "steps": "steps",
+    "backbone": "backbone",
+    "frozen_bn": "frozen BatchNorm",
+    "frozen_backbone": "frozen backbone",
+    "augmentation": "augmentation",
+}
+MAX_LABELS = 3
+
+
+def budget_differences(budgets: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """Each as the end of "The rows differ ...". A key that a budget lacks is not known."""
+    sizes = _by_value(budgets, "examples_per_step")
+    if len(sizes) > 1:
+        ratio, found = max(sizes) / min(sizes), _listed(dict(sorted(sizes.items())))
+        if ratio > FAIR_RATIO:
+            yield f"in examples per step, by a factor of {ratio:.3g}: {found}. {EQUALISE}."
+        else:
+            yield f"slightly in the total size of a batch: {found}."
+    for key, title in _TITLES.items():
+        if len(groups := _by_value(budgets, key)) > 1:
+            yield f"in {title}: {_listed(groups)}."
+
+
+def _by_value(budgets: Mapping[str, Mapping[str, Any]], key: str) -> dict[Any, list[str]]:
+    groups = defaultdict(list)
+    for label, budget in budgets.items():
+        if budget.get(key) is not None:
+            groups[budget[key]].append(label)
+    return groups
+
+
+def _listed(groups: Mapping[Any, list[str]]) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return value if isinstance(value, str) else f"{value:.10g}"
+
+    def some(labels: list[str]) -> str:
+        more = len(labels) - MAX_LABELS
+        return ", ".join(labels[:MAX_LABELS]) + f" and {more} more" * (more > 0)
+
+    return ", ".join(f"{shown(value)} ({some(labels)})" for value, labels in groups.items())

@@ -1,1 +1,0 @@
-"""Figures, from selected checkpoints."""

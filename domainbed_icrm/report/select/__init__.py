@@ -1,1 +1,0 @@
-"""From runs to rows, chosen checkpoints and numbers."""

@@ -1,1 +1,0 @@
-"""Downloading, unpacking and generating datasets, for `domainbed-icrm prepare`."""

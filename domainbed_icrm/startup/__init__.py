@@ -1,1 +1,0 @@
-"""What the start-up hook does: it patches DomainBed and wilds, and takes over their scripts."""

@@ -1,0 +1,1 @@
+"""The files in which models and resume points are kept."""

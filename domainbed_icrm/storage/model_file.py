@@ -1,0 +1,133 @@
+"""What a model's file holds, and the safetensors file that `save` writes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from domainbed_icrm.core import records, registry
+from domainbed_icrm.core.files import atomic_write
+from domainbed_icrm.core.hashing import checksum
+from domainbed_icrm.core.records import Record
+from domainbed_icrm.data.features import Frozen
+from domainbed_icrm.data.readers import Reader, Resized, Scaling
+from domainbed_icrm.data.texts import Tokens
+from domainbed_icrm.domains import Domains
+from domainbed_icrm.entries import AlgorithmEntry
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.storage import checkpoints
+
+FORMAT = 2
+#: The tensor that has the hashes of the training examples. Format 1 lacks it.
+SEEN = "icrm.seen"
+
+
+def write(path: Path, saved: dict[str, Any]) -> None:
+    """`saved` is what a job's model.pkl holds."""
+    tensors: dict[str, Tensor] = {}
+    first_names: dict[object, str] = {}
+    stored_as = {}
+    for name, value in saved["model_dict"].items():
+        if not isinstance(value, Tensor):
+            raise UserError(f"The model's state {name} is no tensor, so {path} cannot hold it.")
+        # A layer may be there under two names.
+        place = (value.data_ptr(), value.shape, value.stride(), value.dtype)
+        stored_as[name] = first_names.setdefault(place, name)
+        if stored_as[name] == name:
+            tensors[name] = value.detach().to("cpu", copy=True).contiguous()
+    if seen := saved.get(records.KEY, {}).get("seen"):
+        tensors[SEEN] = seen["keys"]
+        saved = saved | {records.KEY: saved[records.KEY] | {"seen": seen | {"keys": None}}}
+    text = json.dumps(saved | {"model_dict": stored_as})
+    about = {"format": str(FORMAT), records.KEY: text, "checksum": _checksum(tensors, text)}
+    with atomic_write(path) as file:
+        file.write(safetensors.torch.save(tensors, about))
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            about = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except Exception as error:
+        raise UserError(
+            f"{path} is damaged, or is not a file that `save` wrote ({error}). "
+            "For a job's model, name the job's folder."
+        ) from error
+    if records.KEY not in about:
+        raise UserError(f"{path} holds weights, but was not written by `save`.")
+    if about.get("format") not in ("1", str(FORMAT)):
+        raise UserError(
+            f"{path} is from a newer domainbed-icrm (format {about.get('format')}). Upgrade it."
+        )
+    if about.get("checksum") != _checksum(tensors, about[records.KEY]):
+        raise UserError(f"{path} is damaged: its checksum does not fit, so it was not loaded.")
+    saved = json.loads(about[records.KEY])
+    if SEEN in tensors:
+        saved[records.KEY]["seen"]["keys"] = tensors[SEEN]
+    return saved | {"model_dict": {k: tensors[name] for k, name in saved["model_dict"].items()}}
+
+
+def _checksum(tensors: Mapping[str, Tensor], text: str) -> str:
+    parts: list[Any] = [text.encode()]
+    for name, tensor in sorted(tensors.items()):
+        parts.append(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        parts += [tensor.reshape(-1).view(torch.uint8).numpy().data] if tensor.numel() else []
+    return f"{checksum(parts):08x}"
+
+
+READERS_FORMAT = 2
+
+
+def described(readers: Sequence[Reader]) -> dict[str, Any] | None:
+    stored: list[Any] = [reader.to_store() for reader in readers]
+    steps = [{"kind": type(reader).__name__} | asdict(reader) for reader in stored]
+    return {"format": READERS_FORMAT, "steps": steps} if steps else None
+
+
+def restored(stored: Mapping[str, Any] | None) -> list[Reader]:
+    if not stored:
+        return []
+    if stored["format"] > READERS_FORMAT:
+        raise UserError(
+            f"This model's preprocessing is from a newer domainbed-icrm (format "
+            f"{stored['format']}). Upgrade it."
+        )
+    from domainbed_icrm.data.tables.columns import Columns  # It takes pandas.
+
+    kinds = {kind.__name__: kind for kind in (Columns, Scaling, Tokens, Resized, Frozen)}
+    steps = [{"version": 1} | s if s["kind"] == "Frozen" else dict(s) for s in stored["steps"]]
+    return [kinds[step.pop("kind")](**step) for step in steps]
+
+
+def model_contents(
+    entry: AlgorithmEntry, algorithm: nn.Module, data: Domains, record: Record
+) -> dict[str, Any]:
+    """DomainBed's `model.pkl`, plus what it takes to use the model without its dataset."""
+    dataset = data.dataset
+    return {
+        "args": record["args"],
+        "model_input_shape": tuple(dataset.input_shape),
+        "model_num_classes": data.task.n_outputs,
+        "model_num_domains": len(data.parts("train", "in")),
+        "model_hparams": record["hparams"],
+        "model_dict": algorithm.state_dict(),
+        records.KEY: {
+            "format": checkpoints.FORMAT,
+            "record": record,
+            "integer_inputs": data.has_integer_inputs,
+            "built_in": registry.is_built_in("algorithm", entry.base or entry.name),
+            "unregistered": isinstance(entry, registry.Unregistered),
+            "class_names": dataset.class_names,
+            "feature_names": dataset.feature_names,
+            "seen": data.seen.stored(),
+            "readers": described(dataset.readers),
+            "preprocessing": asdict(dataset.preprocessing) if dataset.preprocessing else None,
+        },
+    }

@@ -30,6 +30,7 @@ IN_SCENARIO = re.compile(r"(.*) \((\w+)(?::[^)]*)?\)( \[.*\])?")
 HEADINGS = {
     "avg": "Average at {context}",
     "worst": "Worst at {context}",
+    "env": "{test_env} at {context}",
     "iid": "IID",
     "ood": "OOD",
     "hm": "Harmonic mean",

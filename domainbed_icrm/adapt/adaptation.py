@@ -50,7 +50,7 @@ class Adaptation:
                 raise UserError(f"{self.name} has no setting {key!r}.{nearest(key, specs)}")
             specs[key].check(key, value)
         self.hparams = dict(getattr(model, "hparams", {}) if method else {}) | chosen
-        self._plain: Any = WithoutContext(method) if method else self.classifier
+        self._plain = self.classifier or WithoutContext(model.method)
         self.adapter = self._class(self._plain, self.hparams)
 
     def __repr__(self) -> str:

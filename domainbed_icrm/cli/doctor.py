@@ -115,8 +115,8 @@ def _given_way() -> Iterator[str]:
         for owner, entry in registry.owned_entries(kind):
             ours = owner == registry.DISTRIBUTION
             if ours and not entry.stand_in and not registry.is_built_in(kind, entry.name):
-                ours = registry.built_in(entry.name)
-                yield f"the {kind} {entry.name} is another's; ours is {ours}"
+                marked = registry.built_in(entry.name)
+                yield f"the {kind} {entry.name} is another's; ours is {marked}"
             elif not ours and entry.name in registry.host_entries(kind):
                 yield f"the {kind} {entry.name} is the checkout's, which hides that of {owner}"
     for name in sorted(contested(plugin_specs())):

@@ -43,6 +43,7 @@ def enter(namespace: dict[str, Any]) -> None:
     from domainbed_icrm.host.domainbed import checkout
     from domainbed_icrm.host.domainbed.flags import refusal
 
+    notices.print_from_now_on()
     spec = namespace["__spec__"]
     command, argv = SCRIPTS[spec.name], sys.argv[1:]
     if not spec.loader.path:

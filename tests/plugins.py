@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import types
 
+from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.core import registry
 from domainbed_icrm.hooks import hookimpl
 from tests.helpers import ROOT
@@ -43,3 +44,17 @@ def offering(**entries):
 def example(name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples" / name)
     return plugged_in(importlib.import_module(f"{name}.plugin"))
+
+
+class Centre(Adapter):
+    """Subtracts the mean of what it has observed."""
+
+    def reset(self):
+        super().reset()
+        self.mean = 0
+
+    def observe(self, x):
+        self.mean = x.mean(0)
+
+    def predict(self, x):
+        return super().predict(x - self.mean)

@@ -14,7 +14,6 @@ from torch.nn import functional as F
 
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
-from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.devices import Resources
 from domainbed_icrm.core.task import Task
@@ -36,7 +35,7 @@ from tests.builders import experiment_of, same
 from tests.helpers import cli
 from tests.noise import noise, of_csv, of_frame
 from tests.pictures import write_pictures
-from tests.plugins import offering
+from tests.plugins import Centre, offering
 
 SHORT = {"preset": "quick", "steps": 60, "context_sizes": [0, 20]}
 RNG = np.random.default_rng(0)
@@ -208,24 +207,15 @@ def test_a_timm_module_gets_its_own_normalisation(tmp_path):
     assert accuracy(model, data) == pytest.approx([100 * logged])
 
 
-class Centring(Adapter):
+class Centring(Centre):
     settings = Options()
-
-    def reset(self):
-        super().reset()
-        self.mean = 0
-
-    def observe(self, x):
-        self.mean = x.mean(0)
-
-    def predict(self, x):
-        return self.network(self.settings.gain * (x - self.mean))
 
 
 def test_an_adapter_class_adapts_any_model(data):
     model = nn.Linear(3, 1, bias=False)
     nn.init.ones_(model.weight)
     adaptation = icrm.adapt(model, Centring, gain=2)
+    assert adaptation.adapter.settings.gain == 2
     assert adaptation.predict(X[700:702], X[702:]).argmax(1).tolist() == [0, 1]
     assert accuracy(adaptation, data, context_sizes=[0, 50]) == [50, pytest.approx(100, abs=1)]
     with pytest.raises(UserError, match="subclass of Adapter"):

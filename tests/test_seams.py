@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import domainbed_icrm as icrm
-from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.core import registry
 from domainbed_icrm.data.feed import Feed
 from domainbed_icrm.errors import UserError
@@ -32,7 +31,7 @@ from tests.builders import (
     trained,
 )
 from tests.helpers import ROOT, cli, records, tiny, train
-from tests.plugins import example, offering
+from tests.plugins import Centre, example, offering
 from tests.report.sweeps import means, text
 
 
@@ -162,20 +161,6 @@ def test_an_entry_chooses_its_feed_and_trainer():
         )
         with pytest.raises(UserError, match="trainer 'signs'"):
             registry.algorithm("Odd_MAP")
-
-
-class Centre(Adapter):
-    """Subtracts the mean of what it has observed."""
-
-    def reset(self):
-        super().reset()
-        self.mean = 0
-
-    def observe(self, x):
-        self.mean = x.mean(0)
-
-    def predict(self, x):
-        return super().predict(x - self.mean)
 
 
 class Peek(Centre):

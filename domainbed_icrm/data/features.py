@@ -70,8 +70,8 @@ def for_backbone(
     )
     assert isinstance(frozen, Frozen)
     steps = (dataset.preprocessing, [reader.to_store() for reader in dataset.readers])
-    encode = partial(frozen.to_store(), name="The data")
-    features = Features(dataset, encode, lambda: (frozen.contents, steps))
+    encode = frozen.to_store()
+    features = Features(dataset, lambda x: encode(x, "The data"), lambda: (frozen.contents, steps))
     return _over(dataset, features.environments(), frozen, (frozen.width,))
 
 

@@ -7,7 +7,7 @@ import hashlib
 import re
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import resolve_name
@@ -50,14 +50,14 @@ def origin_of(
     if backbone == "host":
         roots.append(getattr(sys.modules.get("domainbed.networks"), "Featurizer", object))
     elif module := getattr(backbone, "module", None):
-        roots += [module] if isinstance(module, type) else map(type, module.modules())
-    foreign = _foreign_code(roots, with_featurizer=backbone == "host")
-    files = sorted(
-        {item.__module__ for item in _defined(roots) if item.__module__.startswith(_OURS)}
-    )
+        kinds = [module] if isinstance(module, type) else map(type, module.modules())
+        roots += [kind for kind in kinds if not _is_installed(kind.__module__)]
+    # Every method of DomainBed's names its featurizer, which runs only as the backbone "host".
+    foreign = _foreign_code(roots, skipped=set() if backbone == "host" else {"Featurizer"})
+    ours = _with_imports({i.__module__ for i in _defined(roots)}, lambda n: n.startswith(_OURS))
     return {
         "code": _digest(foreign, _defaults(experiment, SHARED | _quoted(foreign))),
-        "own_code": _digest(node for name in files for node in _parsed(_source(name))),
+        "own_code": _digest(node for source in ours.values() for node in _parsed(source)),
         "host_edited": bool(host and host.edited),
         "libraries": _libraries(),
     }
@@ -82,13 +82,15 @@ def _defined(roots: Iterable[Any]) -> list[Any]:
     return [item for item in dict.fromkeys(found) if hasattr(item, "__qualname__")]
 
 
-def _foreign_code(roots: Iterable[Any], with_featurizer: bool = False) -> Code:
+def _foreign_code(roots: Iterable[Any], skipped: set[str]) -> Code:
     """From the files that define `roots`, and their project's files that they import.
 
     One file holds all of DomainBed's methods, so a statement counts only if `roots` lead to it.
     """
     own = [i for i in _defined(roots) if i.__module__.partition(".")[0] not in _FRAMEWORKS]
-    files = _project_files({item.__module__ for item in own})
+    homes = {item.__module__ for item in own}
+    packages = {name.partition(".")[0] for name in homes}
+    files = _with_imports(homes, lambda name: name.partition(".")[0] in packages or _is_local(name))
     modules = {name.rpartition(".")[2] for name in files}
     rest = {node: _defines(node) for source in files.values() for node in _parsed(source)}
     wanted = {item.__qualname__.partition(".")[0] for item in own}
@@ -97,19 +99,16 @@ def _foreign_code(roots: Iterable[Any], with_featurizer: bool = False) -> Code:
         for node in new:
             del rest[node]
             found += [] if isinstance(node, ast.ImportFrom) else [node]
-            wanted |= set(_names_in(node, modules, wanted)) - (
-                {"Featurizer"} if not with_featurizer else set()
-            )
+            wanted |= set(_names_in(node, modules, wanted)) - skipped
     return found
 
 
-def _project_files(names: set[str]) -> dict[str, bytes]:
+def _with_imports(names: set[str], counts: Callable[[str], bool]) -> dict[str, bytes]:
+    """The source of each module that `counts`, among these and all that they import."""
     files: dict[str, bytes] = {}
-    packages, queue = {name.partition(".")[0] for name in names}, sorted(names)
+    queue = sorted(names)
     while queue:
-        if (name := queue.pop()) in files or not (
-            name.partition(".")[0] in packages or _is_local(name)
-        ):
+        if (name := queue.pop()) in files or not counts(name):
             continue
         files[name] = _source(name)
         package = getattr(sys.modules.get(name), "__package__", None) or name.rpartition(".")[0]
@@ -124,10 +123,19 @@ def _project_files(names: set[str]) -> dict[str, bytes]:
     return {name: source for name, source in files.items() if source}
 
 
+def _file(name: str) -> str:
+    return getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
+
+
+def _is_installed(name: str) -> bool:
+    return bool(re.search("(site|dist)-packages", _file(name)))
+
+
 def _is_local(name: str) -> bool:
-    """True for a loaded module that is no installed library's."""
-    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "site-packages"
-    return name.partition(".")[0] not in _FRAMEWORKS and not re.search("(site|dist)-packages", file)
+    """True for a loaded module of a project of one's own."""
+    return (
+        bool(_file(name)) and name.partition(".")[0] not in _FRAMEWORKS and not _is_installed(name)
+    )
 
 
 def _source(name: str) -> bytes:
@@ -138,7 +146,7 @@ def _source(name: str) -> bytes:
         top, *parts = name.split(".")
         folders = getattr(sys.modules.get(top), "__path__", []) if parts else []
         paths = [
-            Path(module.get("__file__") or ""),
+            Path(_file(name)),
             *(Path(f, *parts).with_suffix(".py") for f in folders),
         ]
         kept["icrm_source"] = next((p.read_bytes() for p in paths if p.is_file()), b"")
@@ -173,7 +181,7 @@ def _names_in(statement: ast.stmt, modules: set[str], wanted: set[str]) -> Itera
     for node in ast.walk(statement):
         if isinstance(node, ast.Name):
             yield node.id
-        elif isinstance(node, ast.alias) and (node.asname or node.name) in {*wanted, node.name}:
+        elif isinstance(node, ast.alias) and node.asname in {None, *wanted}:
             yield node.name
         elif isinstance(node, ast.Attribute) and ast.unparse(node.value).split(".")[-1] in modules:
             yield node.attr
@@ -278,7 +286,7 @@ def unused_hparams(
 ) -> dict[str, str]:
     """The chosen values without effect, each with the reason. `read` is what building looked up."""
     method, source = experiment.method, experiment.source
-    others = _foreign_code(_classes_of(algorithm, helpers))
+    others = _foreign_code(_classes_of(algorithm, helpers), skipped={"Featurizer"})
     declared = hyperparameters.declared(method, source, JobSettings(hparams).preset)
     used = {*read, *_quoted(others), *_READ_BY_THE_LOOP}
     reasons = _overridden(experiment, budget)

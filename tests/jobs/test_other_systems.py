@@ -28,8 +28,8 @@ def test_launchers_import_and_run_without_the_signals_that_windows_lacks(tmp_pat
 import signal, torch
 for name in ("SIGHUP", "SIGKILL", "SIGUSR1", "SIGUSR2"):
     delattr(signal, name)
-from domainbed_icrm.jobs.launchers import local, on_ray, on_slurm, parallel, remote
-on_ray._run_one(remote.RemoteCommand("touch ran"), 1)
+from domainbed_icrm.jobs.launchers import local, on_ray, on_slurm, parallel
+on_ray._run_one(local.RemoteCommand("touch ran"), 1)
 """
     python("-c", code, cwd=tmp_path).ok()
     assert (tmp_path / "ran").exists()

@@ -34,6 +34,12 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
         _method("ARM_Plus", "a GPT-2 over the context's mean and the query", aliases=("ARM+",)),
         _method("ARM_CML", "adaptive risk minimisation with a context network", distributed=False),
         _method(
+            "ContextNorm",
+            "ERM on inputs standardised by the context",
+            distributed=False,
+            module="context_norm",
+        ),
+        _method(
             "CLIP_ZeroShot",
             "CLIP's similarity to each class's name, with no training",
             distributed=False,
@@ -52,6 +58,7 @@ def _adapter(name: str, module: str, summary: str) -> AdapterEntry:
 @hookimpl
 def domainbed_adapters() -> list[AdapterEntry]:
     return [
+        _adapter("ICRM_Gaussian", "icrm_gaussian", "class Gaussians that follow the context"),
         _adapter("TENT", "tent", "minimises the context's entropy"),
         _adapter("BN_Adapt", "bn_adapt", "BatchNorm statistics from the context"),
         _adapter("Bayesian_BN_Adapt", "bn_adapt", "training and context statistics, blended"),

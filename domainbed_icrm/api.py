@@ -14,16 +14,18 @@ import numpy as np
 import torch
 
 from domainbed_icrm import eval_context, notices
-from domainbed_icrm.adapt.adaptation import Adaptation
+from domainbed_icrm.adapt import adaptation as adaptations
+from domainbed_icrm.adapt.adaptation import Adaptation, FromSource
 from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.backbones import OwnBackbone
 from domainbed_icrm.core.devices import Resources, choose_device
 from domainbed_icrm.core.hparams import parse
 from domainbed_icrm.core.hub import Transform
-from domainbed_icrm.core.own_model import OwnPredictor
+from domainbed_icrm.core.own_model import Estimator, OwnPredictor
 from domainbed_icrm.core.state import leaving_no_trace
-from domainbed_icrm.core.task import Task
+from domainbed_icrm.core.task import Task, as_name
+from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.domains import Domains, Holdout
 from domainbed_icrm.entries import AlgorithmEntry, MetricEntry
 from domainbed_icrm.errors import UserError, listing
@@ -31,7 +33,12 @@ from domainbed_icrm.eval_context import Evaluation, is_usual, open_evaluator
 from domainbed_icrm.evaluation.inputs import is_its_own, predictor_and_data, without_seen
 from domainbed_icrm.evaluation.scenario import Scenario, as_scenario
 from domainbed_icrm.evaluation.scores import Metric
-from domainbed_icrm.evaluation.search import Grid, check_searched, choose_settings
+from domainbed_icrm.evaluation.search import (
+    Grid,
+    check_searched,
+    choose_settings,
+    learn_from_source,
+)
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.job import train_in_folder
@@ -54,6 +61,8 @@ if TYPE_CHECKING:
 Location = str | PathLike[str]
 #: In place of an environment, for a metric over all test examples.
 ALL = "(all)"
+#: How many training inputs an adaptation keeps.
+SAMPLED_INPUTS = 2000
 
 
 def fit(
@@ -175,11 +184,17 @@ def evaluate(
     usual_seed = ours.args["trial_seed"] if ours else 0
     seed = _seeds(trial_seed=usual_seed if trial_seed is None else trial_seed)["trial_seed"]
     resources = Resources(progress=progress, **_plain({"workers": workers}))
+    source = adaptation.source if adaptation else FromSource()
     asked, found = _values_to_try(search, adaptation), None
 
     with _leaving_the_process_alone(), notices.collecting() as caveats:
-        predictor, data = predictor_and_data(base, _domains(data), class_names, transform)
-        data, marked = without_seen(data, ours, seen)
+        given = (
+            source.class_names if class_names is None else class_names,
+            transform,
+            source.reader,
+        )
+        predictor, data = predictor_and_data(base, _domains(data), *given)
+        data, marked = without_seen(data, ours, seen, source.seen)
         entries = _metrics(metrics, data.task)
         chosen = as_scenario(scenario) if scenario else None
         chosen = None if chosen and is_usual(chosen, data) else chosen
@@ -207,7 +222,7 @@ def evaluate(
     if metrics is None:  # Some are undefined, such as AUROC with more than two classes.
         table = table[table.groupby("metric").value.transform("count") > 0].reset_index(drop=True)
     table.attrs["notes"] = list(dict.fromkeys([*data.dataset.notes, *caveats]))
-    table.attrs.update({"search": found} if found else {})
+    table.attrs.update({"search": found or source.search} if found or source.search else {})
     return table
 
 
@@ -273,19 +288,49 @@ def adapt(
     method: str | type[Adapter],
     *,
     source: Any = None,
+    class_names: Sequence[Any] | None = None,
     transform: Transform | None = None,
     **settings: Any,
 ) -> Adaptation:
-    """A test-time method on a trained model, or on any module from inputs to logits.
+    """A test-time method on a copy of a trained model, or of any module from inputs to logits.
 
-    `method` is a name or a class. It works on a copy.
-
-    `source` is a sample of the training inputs, for a method that reads
-    those. `transform` turns a picture into a module's input. Other keywords are its settings.
+    `method` is a name or a class. `source` is the training data, for a method that reads it: as
+    `Domains`, or as inputs if it needs no labels. `class_names` name the outputs of a model of
+    one's own, and `transform` turns a picture into its input. Other keywords are settings.
     """
     inner = model.method if isinstance(model, TrainedModel) else None
     with _leaving_the_process_alone():
-        return Adaptation(model, inner, method, _plain(settings), source, transform)
+        adaptation = Adaptation(model, inner, method, _plain(settings), transform)
+        if isinstance(source, Domains):
+            _read_source(adaptation, source, class_names)
+        elif adaptation.adapter.learns:
+            raise UserError(
+                f"{adaptation.name} learns from labelled training domains. Give source=data, the "
+                "Domains that the model was trained on."
+            )
+        elif source is not None:
+            adaptation.draw_inputs_from(adaptation.inputs(source, "source"))
+        return adaptation
+
+
+def _read_source(adaptation: Adaptation, data: Domains, class_names: Sequence[Any] | None) -> None:
+    base, learns, reader = (
+        adaptation.classifier or adaptation.model,
+        adaptation.adapter.learns,
+        None,
+    )
+    if learns and isinstance(getattr(base, "module", None), Estimator):
+        reader = next((r for r in data.dataset.readers if not isinstance(r, Tokens)), None)
+    predictor, data = predictor_and_data(base, data, class_names, None, reader, "train")
+    episodic, seed = adaptation.episodic(predictor), getattr(base, "args", {}).get("trial_seed", 0)
+    with open_evaluator(episodic, adaptation.hparams, data, seed, Resources()) as evaluator:
+        search = learn_from_source(evaluator, data)
+        if not learns:
+            batches = evaluator.sample(data.parts("train", "in"), SAMPLED_INPUTS)
+            adaptation.draw_inputs_from(torch.cat([x for x, *_ in batches]))
+    seen = data.seen if learns else None
+    names = None if class_names is None else [as_name(name) for name in class_names]
+    adaptation.take(FromSource(episodic.learnt, search, seen, predictor.input_shape, reader, names))
 
 
 def zero_shot(
@@ -299,10 +344,11 @@ def zero_shot(
         return zero_shot_model(str(name), class_names, _plain({"": template})[""]).to(place)
 
 
-def save(model: TrainedModel, path: Location) -> None:
+def save(model: TrainedModel | Adaptation, path: Location) -> None:
     """One safetensors file, which `load` opens."""
-    if not isinstance(model, TrainedModel):
-        raise UserError(f"model must come from `fit` or `load`, not be a {type(model).__name__}.")
+    if not isinstance(model, TrainedModel | Adaptation):
+        kind = type(model).__name__
+        raise UserError(f"model must come from `fit`, `adapt` or `load`, not be a {kind}.")
     model.save(path)
 
 
@@ -313,17 +359,27 @@ def load(
     *,
     algorithm: type | None = None,
     backbone: Any = None,
-) -> TrainedModel:
+    model: Any = None,
+    adapter: type[Adapter] | None = None,
+    transform: Transform | None = None,
+) -> Any:
     """A file that `save` wrote, or a job's "selected" or "last" checkpoint, in eval mode.
 
     No pickled code is executed. So where `fit` had a class or a module of your own, give that
-    `algorithm`, or a `backbone` with the same layers.
+    `algorithm`, or a `backbone` with the same layers. Likewise for what `adapt` had: a `model` of
+    your own with any `transform`, and an `adapter`.
     """
     check_checkpoint_name(checkpoint)
     path = Path(job_dir).expanduser()
     with _leaving_the_process_alone(str(device)) as place:
         if path.is_file():
-            return TrainedModel(model_file.read(path), None, algorithm, backbone).to(place)
+            saved = model_file.read(path)
+            if "args" in saved:
+                model = TrainedModel(saved, None, algorithm, backbone).to(place)
+            if adaptations.KEY not in saved:
+                return model
+            method = model.method if "args" in saved else None
+            return Adaptation.restored(saved, model, method, adapter, transform)
         if not path.exists():
             raise UserError(f"There is no {path}. Name a saved model, or one job's folder.")
         model = load_model(path, checkpoint, str(place), algorithm=algorithm, backbone=backbone)

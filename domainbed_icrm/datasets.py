@@ -170,6 +170,7 @@ _CATALOGUE = [
         "data.images.domains",
         "your own images: folders, list files or a CSV manifest",
         presets.images,
+        preset=None,
         fixed_split=None,
     ),
     _dataset(
@@ -177,6 +178,7 @@ _CATALOGUE = [
         "data.tables.routes",
         "your own CSV or Parquet table",
         presets.tables,
+        preset="tuned",
         fixed_split=None,
         small_images=True,
     ),
@@ -185,6 +187,7 @@ _CATALOGUE = [
         "data.tables.routes",
         "your own .npz of signals, features or images",
         presets.array_files,
+        preset="tuned",
         fixed_split=None,
         small_images=True,
     ),
@@ -193,6 +196,7 @@ _CATALOGUE = [
         "data.tables.routes",
         "your own texts, in a CSV or Parquet table",
         presets.text_files,
+        preset=None,
         fixed_split=None,
     ),
 ]

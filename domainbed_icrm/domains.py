@@ -366,7 +366,9 @@ def for_training(
 def divided(data: Domains, holdout: Holdout, hparams: Hparams) -> Domains:
     """With DomainBed's splits of each domain, and with copies kept to one side of them."""
     dataset, roles, settings = data.dataset, data.roles, ReaderSettings(hparams)
-    holds_out = "val" not in roles if settings.train_holdout is None else settings.train_holdout
+
+    def holds_out() -> bool:
+        return "val" not in roles if settings.train_holdout is None else settings.train_holdout
 
     def part_of(
         split: Split, share: float, seed: int, part: str, trains: bool
@@ -388,7 +390,7 @@ def divided(data: Domains, holdout: Holdout, hparams: Hparams) -> Domains:
                 out = replace(kept, part="out")
         if out is not None:
             held.append(out)
-        elif env.role is None or (env.role == "train" and holds_out):
+        elif env.role is None or (env.role == "train" and holds_out()):
             out, kept = part_of(kept, holdout.fraction, seed, "out", roles[i] == "train")
             held.append(out)
         if roles[i] == "test" and (env.role is None or holdout.unlabeled_fraction):

@@ -121,6 +121,8 @@ class DatasetEntry(Entry):
     #: For estimates without the data. No shape means colour pictures of `image_size`.
     input_shape: tuple[int, ...] | None = None
     n_train_envs: int | None = None
+    #: The default preset. None is "tuned" where the inputs are vectors, and otherwise "paper".
+    preset: str | None = "paper"
     #: From a preset's name to the hyperparameters that the dataset adds, or has defaults for.
     defaults: Callable[[str], Mapping[str, Hparam]] | None = None
 

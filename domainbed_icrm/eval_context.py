@@ -4,17 +4,19 @@ A score at context size k: every example of a split is scored exactly once, give
 examples that a scenario chooses. docs/protocol.md has the rules in full.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_icrm.adapt.base import Session
+from domainbed_icrm.adapt.base import Labelled, Session
 from domainbed_icrm.core import records
 from domainbed_icrm.core.devices import Resources, autocast
 from domainbed_icrm.core.predictor import BatchFormSettings, Predictor, evaluating, like_weights
@@ -32,11 +34,10 @@ from domainbed_icrm.settings import Hparams, JobSettings
 
 __all__ = ["Evaluation", "Evaluator", "Score", "evaluate", "form_of", "is_usual", "open_evaluator"]
 
-import math
-from functools import cached_property
-
 #: A job has two plans: its test environments, and the rest.
 MAX_KEPT_PLANS, MAX_KEPT_INDICES = 2, 2**23
+#: The limits of what an adapter learns from.
+SAMPLED_DOMAINS, SAMPLED_EXAMPLES = 200, 20_000
 
 
 @dataclass
@@ -94,6 +95,21 @@ class Evaluator:
 
     def score(self, split: Split, sizes: Sequence[int]) -> Score:
         return self.score_all([split], sizes)[0]
+
+    def sample(self, splits: Sequence[Split], count: int = SAMPLED_EXAMPLES) -> Iterator[Labelled]:
+        """Batches of an equal share of each split, as far as it has that many."""
+        rng = np.random.default_rng(self.trial_seed)
+        chosen = [
+            splits[number] for number in np.sort(rng.permutation(len(splits))[:SAMPLED_DOMAINS])
+        ]
+        if not chosen:
+            return
+        stage, share = Stage(chosen), count // len(chosen)
+        own = [rng.permutation(stage.rows(number))[:share] for number in range(len(chosen))]
+        passes = Passes(self.method, stage, self.loader, self.batch_size, self.heartbeat)
+        for rows, x in passes.inputs(np.sort(np.concatenate(own))):
+            self.heartbeat()
+            yield x, torch.from_numpy(stage.labels[rows]), torch.from_numpy(stage.numbers(rows))
 
     def _run(
         self, stage: Stage, sizes: Sequence[int], scenario: Scenario | None

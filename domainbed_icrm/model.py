@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.backbones import MODULE, OwnBackbone, encoder_of
-from domainbed_icrm.core.foreign import as_predictor
+from domainbed_icrm.core.foreign import WithoutContext, as_predictor
 from domainbed_icrm.core.hparams import plugin_specs, with_defaults
-from domainbed_icrm.core.predictor import Stream, as_inputs, blame_inputs
+from domainbed_icrm.core.predictor import Stream, as_inputs, blame_inputs, features_and_outputs
 from domainbed_icrm.core.records import Record
 from domainbed_icrm.core.registry import HOSTS, contested, for_checkout, for_plugins
 from domainbed_icrm.core.state import leaving_no_trace, load_weights
@@ -63,6 +63,7 @@ class TrainedModel(nn.Module):
         extra, entry = saved.get(records.KEY, {}), _trained_by(saved, algorithm)
         self.args: dict[str, Any] = saved["args"]
         self._described = _plain(saved | {"model_dict": None})
+        self._described.pop("adaptation", None)
         stored = _stored_hparams(self._described) | (overrides or {})
         self.hparams = hparams = with_defaults(entry, self.args["dataset"], stored)
         hparams["backbone"] = _with_module(self.settings.backbone, backbone)
@@ -111,8 +112,11 @@ class TrainedModel(nn.Module):
 
     def save(self, path: str | PathLike[str]) -> None:
         """One safetensors file, which `load` opens."""
-        contents = {"model_dict": self.algorithm.state_dict(), "history": self.checkpoints}
-        model_file.write(Path(path).expanduser(), self._described | contents)
+        model_file.write(Path(path).expanduser(), self.contents())
+
+    def contents(self) -> dict[str, Any]:
+        weights = self.algorithm.state_dict()
+        return self._described | {"model_dict": weights, "history": self.checkpoints}
 
     def preprocess(self, *images: Image.Image | str | PathLike[str]) -> Tensor:
         """Pictures or image files -> a batch, prepared as the dataset prepared its own."""
@@ -138,16 +142,25 @@ class TrainedModel(nn.Module):
 
     forward = predict
 
+    @torch.no_grad()
+    def features(self, x: Any) -> Tensor:
+        """What the last linear layer reads [n, width], without context."""
+        inputs = self.inputs(x, "x")
+        self.method.check_inputs(inputs, "x")
+        with self.method.guarded():
+            found = features_and_outputs(WithoutContext(self.method), inputs)[0]
+        return found if isinstance(x, Tensor) else found.cpu()
+
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
         """For inputs that arrive one by one: each has the up to `window` before it as context."""
         stream = self.method.stream(window, stride)
-        stream.read = self._one_or_many if self.all_readers else None
+        stream.read = self.one_or_many if self.all_readers else None
         stream.read_labels = self._targets
         return stream
 
     def attention(self, query: Any, context: Any) -> Tensor:
         """One input's weights [layers, heads, len(context) + 1] on its context, then on itself."""
-        x = self._one_or_many(query, "query").reshape(1, *self.input_shape)
+        x = self.one_or_many(query, "query").reshape(1, *self.input_shape)
         return torch.stack(self._attend(x, context)[1])[:, :, 0]
 
     def embed(self, x: Any, context: Any = None) -> Tensor:
@@ -174,7 +187,7 @@ class TrainedModel(nn.Module):
             return self.readers
         return [Pixels(self.preprocessing), *self.readers]
 
-    def _one_or_many(self, x: Any, name: str) -> Tensor:
+    def one_or_many(self, x: Any, name: str) -> Tensor:
         if not (self.all_readers and self.all_readers[0].is_one(x)):
             return self.inputs(x, name)
         return self.inputs(x[None] if isinstance(x, Tensor | np.ndarray) else [x], name)[0]

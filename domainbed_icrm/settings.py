@@ -231,6 +231,10 @@ class JobSettings(DomainBedSettings):
     backbone = Setting("host", TEXT)
     weights = Setting("pretrained", TEXT)
     feature_dropout = Setting(0.0, BELOW_ONE)
+    input_noise = Setting(0.0, STRENGTH)
+    #: Whether `tuned` gives its values for tables, vectors and frozen features.
+    vector_inputs = Setting(False, BOOLEAN)
+    early_stopping = Setting(False, BOOLEAN)
     precision = Setting("fp32", one_of("fp32", "bf16", "auto"))
     lr_schedule = Setting("constant", one_of("constant", "one_cycle"))
     steps = Setting[int | None](None, optional(integer(1, 10**9)))

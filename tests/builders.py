@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import domainbed_icrm as icrm
+from domainbed_icrm.adapt.base import working_copy
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.foreign import as_predictor
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
@@ -34,7 +35,26 @@ def build(name, shape=SHAPE, seed=0, domains=3, **chosen):
     hparams = icrm.default_hparams(name, "RotatedDigits", **SMALL | chosen)
     torch.manual_seed(seed)
     np.random.seed(seed)  # noqa: NPY002
-    return icrm.get_algorithm_class(name)(shape, CLASSES, domains, hparams)
+    return taught(icrm.get_algorithm_class(name)(shape, CLASSES, domains, hparams), shape)
+
+
+def taught(algorithm, shape):
+    """As a job leaves one whose adapter learns from the training domains."""
+    if hasattr(algorithm, "adapter_class") and algorithm.adapter_class.learns:
+        source = [
+            (x, y, torch.full_like(y, e)) for e, (x, y) in enumerate(minibatches(shape=shape))
+        ]
+        model, hparams = working_copy(algorithm.network), {"adapter_search": False}
+        algorithm.learnt, _ = algorithm.adapter_class.learn(model, hparams, source, [])
+    return algorithm
+
+
+def adapted(model, name, shape=SHAPE, **settings):
+    """With some source, if the adapter needs one."""
+    if registry.find("adapter", name).load().learns:
+        x, y = inputs(60, 99, shape), np.arange(60) % 2
+        settings["source"] = icrm.Domains.from_arrays(x, y, np.arange(60) // 20)
+    return icrm.adapt(model, name, **settings)
 
 
 def inputs(n, seed=0, shape=SHAPE):
@@ -56,7 +76,7 @@ def trained(name, steps=3, shape=SHAPE, **chosen):
     algorithm = build(name, shape, **chosen)
     for step in range(steps):
         algorithm.update(minibatches(step, shape=shape))
-    return algorithm
+    return taught(algorithm, shape)
 
 
 def split_of(x, y=None, name="env"):

@@ -24,6 +24,12 @@ def _private_cache(tmp_path_factory):
     os.environ["DOMAINBED_ICRM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def _warnings_stay_pythons(monkeypatch):
+    """A benchmark's script prints them for the rest of its process, and some tests run one here."""
+    monkeypatch.setattr(notices, "_show", notices._show)
+
+
 @pytest.fixture(scope="session")
 def checkout():
     """The path of a real DomainBed checkout."""

@@ -217,7 +217,8 @@ def test_an_adapter_class_adapts_any_model(data):
     adaptation = icrm.adapt(model, Centring, gain=2)
     assert adaptation.adapter.settings.gain == 2
     assert adaptation.predict(X[700:702], X[702:]).argmax(1).tolist() == [0, 1]
-    assert accuracy(adaptation, data, context_sizes=[0, 50]) == [50, pytest.approx(100, abs=1)]
+    alone = 100 * ((X.sum(1) > 0) == Y)[np.isin(SITE, [0, 7])].mean()
+    assert accuracy(adaptation, data, context_sizes=[0, 50]) == pytest.approx([alone, 100], abs=1)
     with pytest.raises(UserError, match="subclass of Adapter"):
         icrm.adapt(model, Centred)
 

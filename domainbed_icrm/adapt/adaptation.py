@@ -2,23 +2,58 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import Self
 
 from domainbed_icrm import notices
-from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Session
-from domainbed_icrm.adapt.episodic import Episodic, WithoutContext
+from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt, Session
+from domainbed_icrm.adapt.episodic import Episodic
 from domainbed_icrm.core import records, registry
+from domainbed_icrm.core.foreign import WithoutContext
+from domainbed_icrm.core.hashing import weights_digest
 from domainbed_icrm.core.hub import Transform
-from domainbed_icrm.core.own_model import Classifier
-from domainbed_icrm.core.predictor import Predictor, as_inputs, blame_inputs, check_finite
+from domainbed_icrm.core.own_model import Classifier, Estimator, OwnPredictor
+from domainbed_icrm.core.predictor import (
+    Precomputed,
+    Predictor,
+    Shape,
+    Stream,
+    as_inputs,
+    blame_inputs,
+    check_finite,
+)
+from domainbed_icrm.core.records import Search
+from domainbed_icrm.data.leaks import Seen
 from domainbed_icrm.data.pictures import are_pictures, transformed
+from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.settings import Hparams
+from domainbed_icrm.storage import model_file
+
+#: The key of its part of a model file, and the start of its tensors' names there.
+KEY = "adaptation"
+
+
+@dataclass
+class FromSource:
+    """What an adaptation has taken from the training data."""
+
+    learnt: Learnt = field(default_factory=dict)
+    search: Search | None = None
+    seen: Seen | None = None
+    #: The shape of what the adapter gets.
+    input_shape: Shape | None = None
+    #: A scikit-learn classifier has no layers, so the table's own reader gives its features.
+    reader: Reader | None = None
+    class_names: list[str] | None = None
 
 
 class Adaptation:
@@ -30,18 +65,14 @@ class Adaptation:
         method: Predictor | None,
         adapter: str | type[Adapter],
         chosen: Hparams,
-        source: Any = None,
         transform: Transform | None = None,
     ) -> None:
         """`method` is that of a trained model; a user's own has none."""
         self.model, self._method, self.session = model, method, Session()
         self.classifier = None if method else Classifier(model, True, transform)
-        if source is not None:
-            self.session.source = partial(
-                _batches, check_finite(self._inputs(source, "source"), "source")
-            )
         entry = registry.entry_of("adapter", adapter)
         self.name, self._class, self.chosen = entry.name, entry.load(), chosen
+        self._is_registered = isinstance(adapter, str)
         if not (isinstance(self._class, type) and issubclass(self._class, Adapter)):
             raise UserError(f"method must be a name or a subclass of Adapter, not {adapter!r}.")
         specs = self._class.settings.specs() | AdapterSettings.specs()
@@ -50,32 +81,50 @@ class Adaptation:
                 raise UserError(f"{self.name} has no setting {key!r}.{nearest(key, specs)}")
             specs[key].check(key, value)
         self.hparams = dict(getattr(model, "hparams", {}) if method else {}) | chosen
-        self._plain = self.classifier or WithoutContext(model.method)
-        self.adapter = self._class(self._plain, self.hparams)
+        self.take(FromSource())
+
+    def take(self, source: FromSource) -> None:
+        self.source, self._has_observed = source, False
+        self._plain: nn.Module = self.classifier or WithoutContext(self.model.method)
+        if self._estimator:
+            self._plain = Precomputed(len(self._estimator.class_names))
+        self.adapter = self._new_adapter()
+
+    def draw_inputs_from(self, inputs: Tensor) -> None:
+        """For an adapter that reads unlabeled training inputs as it goes."""
+        self.session.source = partial(_batches, check_finite(inputs, "source"))
 
     def __repr__(self) -> str:
         return f"Adaptation({self.name})"
 
+    @property
+    def search(self) -> Search | None:
+        """How it chose its settings on the source, if it did."""
+        return self.source.search
+
     def reset(self) -> Self:
         """Forget all that was observed, as when the environment changes."""
         self.adapter.reset()
+        self._has_observed = False
         return self
 
     def observe(self, x: Any) -> Self:
         """Adapt to a batch of unlabeled inputs."""
         if len(x):
             with self._watched():
-                self.adapter.observe(check_finite(self._inputs(x, "x"), "x"))
+                self.adapter.observe(check_finite(self.inputs(x, "x"), "x"))
+            self._has_observed = True
         return self
 
     def step(self, x: Any) -> Tensor:
         """As published: adapt to a batch of a stream, and give its logits. Its rows meet."""
-        inputs = check_finite(self._inputs(x, "x"), "x")
+        inputs = check_finite(self.inputs(x, "x"), "x")
         if not len(inputs):
             raise UserError("x has no rows.")
         with self._watched():
             logits = self.adapter.step(inputs)
             self.adapter.settle(inputs)
+        self._has_observed = True
         return logits if isinstance(x, Tensor) else logits.cpu()
 
     @property
@@ -95,26 +144,46 @@ class Adaptation:
 
         It changes nothing.
         """
-        adapter, inputs = self.adapter, self._inputs(x, "x")
+        adapter, inputs = self.adapter, self.inputs(x, "x")
         if context is not None:
-            adapter = self._class(self._plain, self.hparams)
+            adapter = self._new_adapter()
             if len(context):
                 with self._watched():
-                    adapter.observe(check_finite(self._inputs(context, "context"), "context"))
+                    adapter.observe(check_finite(self.inputs(context, "context"), "context"))
         logits = blame_inputs(adapter.predict(inputs), {"x": inputs})
         return logits if isinstance(x, Tensor) else logits.cpu()
 
     __call__ = predict
 
-    def episodic(self, base: Predictor) -> Episodic:
-        return Episodic(base, self._class, self.hparams)
+    def stream(self, window: int | None = None, stride: int = 1) -> Stream:
+        """For inputs that arrive one by one: each has the up to `window` before it as context."""
+        if not (base := self._method):
+            if not self.source.input_shape:
+                raise UserError(
+                    "A stream of your own model needs source=data, for its inputs' shape."
+                )
+            plain = self._plain if isinstance(self._plain, Classifier) else Classifier(self._plain)
+            base = OwnPredictor(plain, self.source.input_shape)
+        stream = Stream(self.episodic(base), window, stride)
+        stream.read = self.model.one_or_many if self._method else self._one_or_many
+        if isinstance(base, OwnPredictor) and base.algorithm is not self.classifier:
+            base.algorithm.settle(torch.zeros(1, *base.input_shape))
+        return stream
 
-    def _inputs(self, x: Any, name: str) -> Tensor:
+    def episodic(self, base: Predictor) -> Episodic:
+        return Episodic(base, self._class, self.hparams, self.source.learnt)
+
+    def inputs(self, x: Any, name: str) -> Tensor:
+        """Raw data, as the adapter takes it."""
         if self._method:
             found = self.model.inputs(x, name)
             self._method.check_inputs(found, name)
             return found
         assert self.classifier
+        if self._estimator:
+            features = [self.source.reader(x, name).flatten(1)] if self.source.reader else []
+            logits = self._estimator.logits(x)
+            return torch.cat([torch.from_numpy(logits).float(), *features], 1)
         if are_pictures(x):
             if not (transform := self.classifier.transform()):
                 raise UserError("For pictures, give `adapt` the model's own transform.")
@@ -122,6 +191,82 @@ class Adaptation:
         found = as_inputs(x, name, self.classifier)
         self.classifier.settle(found)
         return found
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """One safetensors file, which `load` opens. It holds no model of the user's own."""
+        if self._has_observed and not self._class.saved:
+            raise UserError(f"What {self.name} has observed cannot be saved. Call reset() first.")
+        source, saved = self.source, self.model.contents() if self._method else {"model_dict": {}}
+        tensors = {f"learnt.{name}": value for name, value in source.learnt.items()}
+        tensors |= {f"observed.{name}": getattr(self.adapter, name) for name in self._class.saved}
+        seen = source.seen.stored() if source.seen else None
+        tensors |= {"seen": seen.pop("keys")} if seen else {}
+        saved["model_dict"] = saved["model_dict"] | {f"{KEY}.{k}": v for k, v in tensors.items()}
+        saved[KEY] = {
+            "name": self.name,
+            "registered": self._is_registered,
+            "settings": self.chosen,
+            "search": source.search,
+            "seen": seen,
+            "input_shape": source.input_shape,
+            "reader": model_file.described([source.reader] if source.reader else []),
+            "class_names": source.class_names,
+            "own_model": None if self._method else self._model_digest(),
+        }
+        model_file.write(Path(path).expanduser(), saved)
+
+    @staticmethod
+    def restored(
+        saved: dict[str, Any],
+        model: Any,
+        method: Predictor | None,
+        adapter: type[Adapter] | None,
+        transform: Transform | None,
+    ) -> "Adaptation":
+        """From what `save` wrote, and the objects that no file holds."""
+        about = saved[KEY]
+        if model is None:
+            raise UserError("This file adapts a model of your own. Pass that as model=.")
+        if not about["registered"] and getattr(adapter, "__name__", None) != about["name"]:
+            raise UserError(f"This file's adapter is your own. Pass adapter={about['name']}.")
+        found = Adaptation(model, method, adapter or about["name"], about["settings"], transform)
+        if about["own_model"] and about["own_model"] != found._model_digest():
+            raise UserError("model is not the one that this adaptation was made for.")
+
+        def tensors(kind: str) -> dict[str, Tensor]:
+            start, held = f"{KEY}.{kind}", saved["model_dict"]
+            return {k.removeprefix(start): v for k, v in held.items() if k.startswith(start)}
+
+        seen = about["seen"] and Seen.restored(about["seen"] | {"keys": tensors("seen")[""]})
+        shape = about["input_shape"] and tuple(about["input_shape"])
+        reader = next(iter(model_file.restored(about["reader"])), None)
+        learnt, search, names = tensors("learnt."), about["search"], about["class_names"]
+        found.take(FromSource(learnt, search, seen, shape, reader, names))
+        vars(found.adapter).update(tensors("observed."))
+        return found
+
+    @property
+    def _estimator(self) -> Estimator | None:
+        """A scikit-learn classifier whose outputs come before its features, in the inputs."""
+        module = self.classifier and self.classifier.module
+        return module if isinstance(module, Estimator) and self._class.learns else None
+
+    def _new_adapter(self) -> Adapter:
+        return self._class(self._plain, self.hparams).having_learnt(self.source.learnt)
+
+    def _one_or_many(self, x: Any, name: str) -> Tensor:
+        reader = self.source.reader
+        if not (reader.is_one(x) if reader else np.shape(x) == self.source.input_shape):
+            return self.inputs(x, name)
+        return self.inputs(x[None] if isinstance(x, Tensor | np.ndarray) else [x], name)[0]
+
+    def _model_digest(self) -> str:
+        assert self.classifier
+        if isinstance(module := self.classifier.module, Estimator):
+            return (
+                f"{type(module.estimator()).__name__} of {', '.join(map(str, module.class_names))}"
+            )
+        return weights_digest(t.float() for t in module.state_dict().values() if torch.is_tensor(t))
 
 
 def _batches(inputs: Tensor, count: int, size: int) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,10 +10,17 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from domainbed_icrm.core.own_model import without_optimizers
-from domainbed_icrm.core.predictor import BatchFormSettings, Blockwise, Shape
+from domainbed_icrm.core.predictor import BatchFormSettings, Blockwise, Shape, like_weights
+from domainbed_icrm.core.records import Search
 from domainbed_icrm.settings import BOOLEAN, Hparams, JobSettings, Setting, optional
+
+#: A batch of inputs on the model's device, with their targets and their domains' numbers.
+Labelled = tuple[Tensor, Tensor, Tensor]
+#: What an adapter has learnt from the training domains.
+Learnt = dict[str, Tensor]
 
 
 @dataclass
@@ -61,6 +68,11 @@ class Adapter:
     grid: ClassVar[Sequence[tuple[str, Sequence[object]]]] = ()
     #: Under these presets its defaults are a paper's, and so are not searched unasked.
     presets_as_published: ClassVar[Sequence[str]] = ()
+    #: True if it defines `learn`, whose result it then has as `learnt`.
+    learns: ClassVar[bool] = False
+    learnt: Learnt = {}  # noqa: RUF012
+    #: The tensors that hold all that it has observed, if some do. Only then can that be saved.
+    saved: ClassVar[Sequence[str]] = ()
 
     def __init_subclass__(cls, isolates: bool = False, **more: Any) -> None:
         super().__init_subclass__(**more)
@@ -76,8 +88,26 @@ class Adapter:
         """Raise `UserError` if the model lacks what this needs."""
 
     @classmethod
-    def blockwise(cls, model: nn.Module, shape: Shape, hparams: Hparams) -> Blockwise | None:
-        """The same logits for many contexts at once, if possible. `model` is in eval mode."""
+    def check_source(cls, n_domains: int) -> None:
+        """Raise `UserError` if that many training domains are too few to learn from."""
+
+    @classmethod
+    def learn(
+        cls, model: nn.Module, hparams: Hparams, train: Iterable[Labelled], val: Iterable[Labelled]
+    ) -> tuple[Learnt, Search | None]:
+        """What it needs of the labelled training domains, and how it chose its settings.
+
+        `model` is in eval mode. `val` is from validation domains, and is empty if there are none.
+        """
+        raise NotImplementedError
+
+    def having_learnt(self, learnt: Learnt) -> Self:
+        device = like_weights(self.source).device
+        self.learnt = {name: value.to(device) for name, value in learnt.items()}
+        return self
+
+    def blockwise(self, shape: Shape) -> Blockwise | None:
+        """The same logits for many contexts at once, if possible. `source` is in eval mode."""
         return None
 
     def reset(self) -> None:

@@ -31,11 +31,10 @@ class BN_Adapt(Adapter, isolates=True):
         """The weight of the observed statistics, against the trained ones."""
         return 1.0
 
-    @classmethod
-    def blockwise(cls, model: nn.Module, shape: Shape, hparams: Hparams) -> Blockwise | None:
-        if cls not in (BN_Adapt, Bayesian_BN_Adapt):  # A subclass may do more.
+    def blockwise(self, shape: Shape) -> Blockwise | None:
+        if type(self) not in (BN_Adapt, Bayesian_BN_Adapt):  # A subclass may do more.
             return None
-        return statistics_by_block(model, shape, partial(cls.weight, hparams=hparams))
+        return statistics_by_block(self.source, shape, partial(self.weight, hparams=self.hparams))
 
     def observe(self, x: Tensor) -> None:
         layers.blend_statistics(self.network, self.source, x, self.weight(len(x), self.hparams))

@@ -7,38 +7,29 @@ from functools import cache
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from domainbed_icrm.adapt.base import Adapter, AdapterSettings
+from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.foreign import ForeignPredictor, predict_of
+from domainbed_icrm.core.foreign import ForeignPredictor, WithoutContext
 from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.settings import PRESETS, Hparam, Hparams
 
 
-class WithoutContext(nn.Module):
-    """A method as a plain module from inputs to logits, whose layers keep the modes they are in."""
-
-    def __init__(self, method: Predictor) -> None:
-        super().__init__()
-        self.inner = method.algorithm if isinstance(method, ForeignPredictor) else method
-        self.task = method.task
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not isinstance(self.inner, Predictor):
-            return self.task.outputs(predict_of(self.inner)(x))
-        encoded = self.inner.encode(x)
-        return self.inner.answer(encoded, encoded[:0], [0])[0]
-
-
 class Episodic(Predictor):
     """For each context, the adapter starts afresh and observes it. At context 0 it is the base."""
 
-    def __init__(self, base: Predictor, adapter_class: type[Adapter], hparams: Hparams) -> None:
+    def __init__(
+        self,
+        base: Predictor,
+        adapter_class: type[Adapter],
+        hparams: Hparams,
+        learnt: Learnt | None = None,
+    ) -> None:
         super().__init__(base.input_shape, hparams)
-        self.base, self.adapter_class = base, adapter_class
+        self.base, self.adapter_class, self.learnt = base, adapter_class, learnt or {}
         self.takes_integers, self.task = base.takes_integers, base.task
         self._adapter: Adapter | None = None
 
@@ -59,17 +50,20 @@ class Episodic(Predictor):
         return torch.stack([self._given(queries, context[:size]) for size in sizes])
 
     def blockwise(self) -> Blockwise | None:
-        if not self.base.stateless or self.base.takes_integers:
+        has_one = self.adapter_class.blockwise is not Adapter.blockwise
+        if not (has_one and self.base.stateless) or self.base.takes_integers:
             return None
-        return self.adapter_class.blockwise(
-            WithoutContext(self.base), self.input_shape, self.hparams
-        )
+        return self._new_adapter().blockwise(self.input_shape)
 
     def answer_together(self, x: Tensor) -> Tensor:
         return self._having_observed(x).predict(x)
 
     def online(self) -> Callable[[Tensor], Tensor]:
-        return self.adapter_class(WithoutContext(self.base), self.hparams).step
+        return self._new_adapter().step
+
+    def _new_adapter(self) -> Adapter:
+        adapter = self.adapter_class(WithoutContext(self.base), self.hparams)
+        return adapter.having_learnt(self.learnt)
 
     def _given(self, queries: Tensor, context: Tensor) -> Tensor:
         if not len(context):
@@ -84,7 +78,7 @@ class Episodic(Predictor):
 
     def _having_observed(self, x: Tensor) -> Adapter:
         if self._adapter is None:
-            self._adapter = self.adapter_class(WithoutContext(self.base), self.hparams)
+            self._adapter = self._new_adapter()
         else:
             self._adapter.reset()
         self._adapter.observe(x)
@@ -97,7 +91,12 @@ class _AtTestTime(AdapterSettings):
         return {k: replace(v, test_time=True) for k, v in super().specs(dataset, preset).items()}
 
 
+LEARNT = "learnt."
+
+
 class TrainedToAdapt(ERM):
+    """What its adapter has learnt is saved with its weights, though no shape is known before."""
+
     adapter_class: ClassVar[type[Adapter]]
     uses_context = True
 
@@ -105,6 +104,7 @@ class TrainedToAdapt(ERM):
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.learnt: Learnt = {}
         # The host's code builds every algorithm on its own network, and predicts without context.
         if self.settings.backbone != "host":
             self.check_context_size(1)
@@ -118,18 +118,29 @@ class TrainedToAdapt(ERM):
     ) -> Tensor:
         if not max(sizes):
             return super().answer(queries, context, sizes)
-        return Episodic(self, self.adapter_class, self.hparams).answer(queries, context, sizes)
+        return self._episodic().answer(queries, context, sizes)
 
     def blockwise(self) -> Blockwise | None:
         if self.overrides("answer", TrainedToAdapt):
             return None
-        return Episodic(self, self.adapter_class, self.hparams).blockwise()
+        return self._episodic().blockwise()
 
     def online(self) -> Callable[[Tensor], Tensor]:
-        return Episodic(self, self.adapter_class, self.hparams).online()
+        return self._episodic().online()
 
     def answer_together(self, x: Tensor) -> Tensor:
-        return Episodic(self, self.adapter_class, self.hparams).answer_together(x)
+        return self._episodic().answer_together(x)
+
+    def _episodic(self) -> Episodic:
+        return Episodic(self, self.adapter_class, self.hparams, self.learnt)
+
+    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        state.update({prefix + LEARNT + name: value for name, value in self.learnt.items()})
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        own = [key for key in state if key.startswith(prefix + LEARNT)]
+        self.learnt = {key.removeprefix(prefix + LEARNT): state.pop(key) for key in own}
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 @cache

@@ -93,6 +93,7 @@ FROM_SCRATCH = [
         "tuned_convnet", f"{_SMALL}:tuned_convnet", "three convolutions and a dense layer"
     ),
     BackboneEntry("mlp", f"{_SMALL}:mlp", "two layers of 64, on flattened input"),
+    BackboneEntry("tuned_mlp", f"{_SMALL}:tuned_mlp", "two layers of 128, with noise and dropout"),
     BackboneEntry(
         "half_size_mlp", f"{_SMALL}:half_size_mlp", "two layers of 128, half-size images"
     ),

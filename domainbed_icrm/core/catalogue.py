@@ -81,6 +81,7 @@ def domainbed_transforms() -> list[TransformEntry]:
         "stretch": "signals: faster or slower",
         "amplitude": "signals: the swings about a window's mean, larger or smaller",
         "gain": "each channel or feature scaled",
+        "domains": "moved as the training domains are from each other, and scaled",
         "offset": "each channel or feature moved",
     }
     module = "domainbed_icrm.data.transforms"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from domainbed_icrm.core.predictor import Predictor, Shape
 from domainbed_icrm.core.state import UNGUARDED, Snapshot
@@ -108,6 +108,21 @@ class ForeignPredictor(Predictor):
             return logits, seed is None and self._snapshot.drew_random_numbers()
         finally:
             self._snapshot.restore()
+
+
+class WithoutContext(nn.Module):
+    """A method as a plain module from inputs to logits, whose layers keep the modes they are in."""
+
+    def __init__(self, method: Predictor) -> None:
+        super().__init__()
+        self.inner = method.algorithm if isinstance(method, ForeignPredictor) else method
+        self.task = method.task
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(self.inner, Predictor):
+            return self.task.outputs(predict_of(self.inner)(x))
+        encoded = self.inner.encode(x)
+        return self.inner.answer(encoded, encoded[:0], [0])[0]
 
 
 def predict_of(algorithm: Any) -> Callable[..., Tensor]:

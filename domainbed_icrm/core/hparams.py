@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from domainbed_icrm import notices
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import CLIP, OwnBackbone
+from domainbed_icrm.core.backbones import CLIP, OwnBackbone, is_frozen_encoder
 from domainbed_icrm.core.hashing import seed_hash
-from domainbed_icrm.core.presets import OFFICIAL_SELECTION
+from domainbed_icrm.core.presets import OFFICIAL_SELECTION, TUNED_VECTORS
 from domainbed_icrm.core.registry import HOSTS, SHARED, UNSET, Algorithm, contested
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError, nearest
@@ -38,6 +38,8 @@ class HasDefaults(Protocol):
     @property
     def small_images(self) -> bool: ...
     @property
+    def preset(self) -> str | None: ...
+    @property
     def defaults(self) -> Callable[[str], Mapping[str, Hparam]] | None: ...
 
 
@@ -51,13 +53,14 @@ _Job = tuple[str, str, str]
 _known: dict[object, tuple[Specs, list[_Job]]] = {}
 
 
-def specs_of(algorithm: Algorithm, dataset: Dataset, preset: str) -> Specs:
+def specs_of(algorithm: Algorithm, dataset: Dataset, preset: str, vectors: bool = False) -> Specs:
     """Every job's, then the dataset's, the algorithm's and the hooks'. Either name may be ""."""
     specs, entries = fields_of(JobSettings, preset), _lineage(algorithm)
     dataset_name = dataset if isinstance(dataset, str) else dataset.name
     with suppress(UserError):  # A stored model's dataset need not be here.
         if dataset and (defaults := _data(dataset).defaults):
             specs = override(specs, defaults(preset))
+    specs = override(specs, TUNED_VECTORS) if vectors else specs
     firm = {name for name, spec in specs.items() if spec.firm}
     for entry, settings in _settings_of(entries):
         own = settings.specs(dataset_name, preset)
@@ -213,12 +216,13 @@ def values(
     """`resolve`, without asking whether the values fit together."""
     chosen, for_host = _by_owner(chosen or {})
     method, data = registry.algorithm(algorithm), _data(dataset)
-    preset = chosen.get("preset", PRESETS[0])
+    preset = chosen["preset"] if "preset" in chosen else usual_preset(data, chosen)
     Hparam(PRESETS[0], rule=one_of(*PRESETS)).check("preset", preset)
-    ours = specs_of(method.base or method, data, preset)
-    added = specs_of(method, data, preset) if method.base else {}
+    vectors = preset == "tuned" and _has_vectors(data, chosen, preset)
+    ours = specs_of(method.base or method, data, preset, vectors)
+    added = specs_of(method, data, preset, vectors) if method.base else {}
     if method.base:  # A wrapper has its base's values, but for those that are given in its name.
-        usual = specs_of("", data, preset)
+        usual = specs_of("", data, preset, vectors)
         ours = override(ours, {k: v for k, v in added.items() if _differs(v, usual.get(k))})
     if unused := contested([*chosen, *for_host]) - {*ours, *added}:
         added |= {name: spec for name, spec in plugin_specs().items() if name in unused}
@@ -246,6 +250,26 @@ def values(
             )
         found["envs_per_step"] = 0
     return found
+
+
+def kind_of_defaults(hparams: Hparams) -> Hparams:
+    """A job's values that decide its other defaults."""
+    return {name: v for name, v in hparams.items() if name in ("preset", "vector_inputs")}
+
+
+def usual_preset(data: HasDefaults, chosen: Mapping[str, Any]) -> str:
+    if chosen.get("job_format") == 1:
+        return PRESETS[0]
+    return data.preset or ("tuned" if _has_vectors(data, chosen, PRESETS[0]) else PRESETS[0])
+
+
+def _has_vectors(data: HasDefaults, chosen: Mapping[str, Any], preset: str) -> bool:
+    """True for tables, vectors and a frozen encoder's features."""
+    if "vector_inputs" in chosen or chosen.get("job_format") == 1:
+        return bool(chosen.get("vector_inputs"))
+    given = {name: spec.default for name, spec in specs_of("", data, preset).items()} | dict(chosen)
+    is_named = isinstance(given["backbone"], str)
+    return given["vector_inputs"] or (is_named and is_frozen_encoder(given))
 
 
 def defaults_and_a_draw(algorithm: Algorithm, dataset: Dataset, chosen: Hparams) -> list[Hparams]:
@@ -294,7 +318,8 @@ def is_plugins_backbone(value: object) -> bool:
 
 
 def as_begun(algorithm: Algorithm, stored: Hparams) -> Hparams:
-    """A stored job's values, with those that format 1 had before they could be chosen."""
+    """A stored job's values, with those that it had before they could be chosen."""
+    stored = stored and {"vector_inputs": False} | stored
     if not stored or "job_format" in stored:
         return stored
     then = {"job_format": 1, "select_by": "accuracy", "select_last": False, "drop_copies": False}

@@ -1,7 +1,7 @@
 """A `Predictor` gives outputs from queries and a context. It is all that evaluation uses."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar
@@ -78,6 +78,33 @@ def check_finite(x: Tensor, name: str) -> Tensor:
     if len(rows := (~x.isfinite()).nonzero()):
         raise UserError(f"{name} holds NaN or infinity, first in row {int(rows[0, 0])}.")
     return x
+
+
+class Precomputed(nn.Module):
+    """For a model that is no torch module: a row holds its outputs, and then any features."""
+
+    def __init__(self, n_outputs: int) -> None:
+        super().__init__()
+        self.n_outputs = n_outputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, : self.n_outputs]
+
+
+def features_and_outputs(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Features are what the last linear layer reads; without one, vectors or else the outputs."""
+    read = [x] if x.ndim == 2 and x.is_floating_point() else []
+
+    def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        if inputs and inputs[0].shape[:-1].numel() == len(x):
+            read[:] = [inputs[0].reshape(len(x), -1)[:, getattr(layer, "n_outputs", 0) :]]
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear | Precomputed):
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+        outputs = model(x)
+    return (read[0] if read and read[0].shape[1] else outputs), outputs
 
 
 class BatchFormSettings(JobSettings):

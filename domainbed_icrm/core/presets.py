@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import is_from_scratch
+from domainbed_icrm.core.backbones import is_from_scratch, is_frozen_encoder
 from domainbed_icrm.settings import (
     BOOLEAN,
     FOR_A_CPU,
     Hparam,
+    Hparams,
     ReaderSettings,
     number,
     optional,
@@ -79,8 +80,38 @@ def vectors(preset: str) -> dict[str, Hparam]:
     # The host's featurizer for vectors reads the mlp_ values.
     common = fixed(mlp_width=64, mlp_depth=3, mlp_dropout=0.0)
     if preset in FOR_A_CPU:
-        return common | quick_training(600, "mlp") | fixed(envs_per_step=8)
+        tuned = fixed(backbone="tuned_mlp", vector_inputs=True) if preset == "tuned" else {}
+        return common | quick_training(600, "mlp") | fixed(envs_per_step=8) | tuned
     return common | table6(True) | fixed(backbone="mlp", envs_per_step=10, batch_size=100)
+
+
+def for_vectors(value: int, otherwise: int) -> Hparam:
+    """A method's default under `tuned`."""
+    return Hparam(lambda hparams: value if hparams["vector_inputs"] else otherwise)
+
+
+def _is_extended(hparams: Hparams) -> bool:
+    return "extended_inputs" in hparams and bool(hparams["extended_inputs"])
+
+
+def _rate_for_vectors(hparams: Hparams) -> float:
+    return 1e-3 if is_frozen_encoder(hparams) else 3e-3 if _is_extended(hparams) else 5e-3
+
+
+#: What `tuned` adds for tables, vectors and frozen features. `early_stopping` takes fewer steps.
+TUNED_VECTORS = {
+    **fixed(vector_inputs=True, early_stopping=True, select_last=True, input_noise=0.4),
+    **fixed(steps=20_000, checkpoint_freq=2000, lr_schedule="one_cycle"),
+    **fixed(envs_per_step=4, batch_size=48),
+    "lr": Hparam(_rate_for_vectors, lambda r: 10 ** r.uniform(-3.3, -2), number(0)),
+    "weight_decay": Hparam(
+        lambda hp: 1e-4 if _is_extended(hp) else 1e-3, lambda r: 10 ** r.uniform(-5, -2), number(0)
+    ),
+    "feature_dropout": Hparam(lambda hparams: 0.2 * is_from_scratch(hparams["backbone"])),
+    # Only a method that sees the context's statistics can undo a new domain's shift.
+    "env_augmentation": Hparam(lambda hparams: float(_is_extended(hparams))),
+    "env_transforms": Hparam("domains"),
+}
 
 
 def is_quick_colored_mnist(dataset: str, preset: str) -> bool:

@@ -66,6 +66,18 @@ class Selection(TypedDict):
     higher_is_better: bool
 
 
+class Pilot(TypedDict):
+    """What `early_stopping` has found on held-out domains."""
+
+    #: The steps that the amount of data calls for, and those that the job takes.
+    planned: int
+    steps: int
+    #: The outputs are divided by it.
+    temperature: float
+    #: The calibrated loss after each equal part of a pilot.
+    losses: list[float]
+
+
 class Cost(TypedDict):
     """Measured on a sample of test queries at `context`, the largest size."""
 
@@ -170,6 +182,7 @@ class Details(TypedDict):
     #: True if the scenario lets queries see each other.
     queries_meet: NotRequired[bool]
     selection: NotRequired[Selection]
+    pilot: NotRequired[Pilot]
     #: In a job's last record, and in those of `evaluate`.
     cost: NotRequired[Cost]
     #: An adapter's steps on test data: "batches", and of those "idle" and "reset".

@@ -53,7 +53,7 @@ def load_weights(algorithm: nn.Module, weights: Mapping[str, Tensor]) -> None:
     for name, buffer in algorithm.named_buffers():
         if name in weights and 0 in (buffer.numel(), weights[name].numel()):
             buffer.resize_(weights[name].shape)
-    present = {name.partition(".")[0] for name in algorithm.state_dict()}
+    present = {name.partition(".")[0] for name in algorithm.state_dict()} | {"learnt"}
     try:
         algorithm.load_state_dict({k: v for k, v in weights.items() if k.split(".")[0] in present})
     except RuntimeError as error:

@@ -28,6 +28,8 @@ class Task(ABC):
     name: ClassVar[str]
     #: The name of `score`.
     metric: ClassVar[str]
+    #: What calibration may divide the outputs by.
+    temperatures: ClassVar[Sequence[float]] = (1.0,)
 
     @property
     @abstractmethod
@@ -68,6 +70,15 @@ class Task(ABC):
         """The names of the tested targets that no model can learn from the trained ones."""
         return []
 
+    def learnable(self, trained: np.ndarray, tested: np.ndarray) -> np.ndarray:
+        """Which of the tested targets are not `unseen`."""
+        return np.ones(len(tested), bool)
+
+    def calibrated(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
+        """The least loss of the outputs divided by a temperature, and that temperature."""
+        given, wanted = torch.from_numpy(outputs), torch.from_numpy(targets)
+        return min((float(self.loss(given / t, wanted)), t) for t in self.temperatures)
+
     def converting(self, other: Task, tested: np.ndarray) -> np.ndarray | None:
         """A table from the targets of other data to this task's, or None if they are the same."""
         return None
@@ -92,6 +103,8 @@ class Classification(Task):
     """Outputs are logits, and a target is the position of its class among them."""
 
     name, metric = "classification", "accuracy"
+    #: None is below 1: a few easy domains are no reason to be surer of the next.
+    temperatures = tuple(round(1.08**power, 2) for power in range(31))
     #: A method in a loop of one's own needs none.
     class_names: tuple[str, ...] = ()
 
@@ -151,6 +164,9 @@ class Classification(Task):
     def unseen(self, trained: np.ndarray, tested: np.ndarray) -> list[str]:
         names = dict(enumerate(self.class_names))
         return [names.get(target, str(target)) for target in np.setdiff1d(tested, trained).tolist()]
+
+    def learnable(self, trained: np.ndarray, tested: np.ndarray) -> np.ndarray:
+        return np.isin(tested, trained)
 
     def converting(self, other: Task, tested: np.ndarray) -> np.ndarray | None:
         """New data numbers its classes in its own way, as when it lacks one."""

@@ -128,8 +128,8 @@ class Feed:
     #: `context_variety`, and the length of the sequences that it varies; 0 is a whole minibatch.
     variety: float = 0.0
     sequence_length: int = 0
-    #: `env_augmentation`: from inputs, and a seed for each, to new inputs.
-    transform: Callable[[torch.Tensor, np.ndarray], torch.Tensor] | None = None
+    #: `env_augmentation`: from inputs, and a seed and a split's number for each, to new inputs.
+    transform: Callable[[torch.Tensor, np.ndarray, np.ndarray], torch.Tensor] | None = None
 
     def __post_init__(self) -> None:
         self.envs_per_step = min(self.envs_per_step or len(self.splits), len(self.splits))
@@ -211,9 +211,8 @@ class Feed:
             inputs = pending(), torch.from_numpy(self._labels[places])
             x, y = (to_device(tensor, self.device) for tensor in inputs)
             if self.transform:
-                x = self.transform(
-                    x, np.concatenate([d.shifts for d in own if d.shifts is not None])
-                )
+                shifts = np.concatenate([d.shifts for d in own if d.shifts is not None])
+                x = self.transform(x, shifts, numbers)
             return Batch(x, y, sizes, self.pooled, sum(sizes) / sum(map(len, whole)))
 
         return result

@@ -47,6 +47,11 @@ class Source(ABC):
     def small_images(self) -> bool:
         return True
 
+    @property
+    @abstractmethod
+    def preset(self) -> str | None:
+        """As `DatasetEntry.preset`."""
+
     @abstractmethod
     def defaults(self, preset: str) -> Mapping[str, Hparam]:
         """The hyperparameters that the data adds, or has defaults for."""
@@ -97,6 +102,10 @@ class Registered(Source):
     @property
     def small_images(self) -> bool:
         return self.entry.small_images
+
+    @property
+    def preset(self) -> str | None:
+        return self.entry.preset
 
     def defaults(self, preset: str) -> Mapping[str, Hparam]:
         return self.entry.defaults(preset) if self.entry.defaults else {}
@@ -164,6 +173,10 @@ class InMemory(Source):
     #: The reader's options, which belong to the data and so are no job's hyperparameters.
     reader_options: Hparams
     _datasets: dict[object, EnvironmentDataset] = field(default_factory=dict, repr=False)
+
+    @property
+    def preset(self) -> str | None:
+        return None if self.shape is None else "tuned"
 
     def defaults(self, preset: str) -> Mapping[str, Hparam]:
         usual = presets.texts() if self.shape is None else presets.arrays(self.shape)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +19,14 @@ from domainbed_icrm.data.readers import Scaling
 from domainbed_icrm.errors import UserError
 
 
+class DomainShifts(NamedTuple):
+    """How the training domains differ, with the difference in their classes' shares taken out."""
+
+    centre: Tensor
+    #: [domains, *input_shape]
+    shifts: Tensor
+
+
 @dataclass(frozen=True)
 class Shift:
     #: The only source of randomness that a transform may use.
@@ -27,6 +37,10 @@ class Shift:
     low: Tensor
     high: Tensor
     spread: Tensor
+    #: They are estimated on first use.
+    domains: Callable[[], DomainShifts] | None = None
+    #: The number of each row's training domain.
+    origins: Tensor | None = None
 
     def uniform(self, reach: float, *shape: int) -> np.ndarray:
         return self.rng.uniform(-1, 1, shape) * reach * self.strength
@@ -96,6 +110,16 @@ def offset(x: Tensor, shift: Shift) -> Tensor:
     return x + shift.spread * shift.tensor(shift.uniform(0.3, *shift.spread.shape))
 
 
+def domains(x: Tensor, shift: Shift) -> Tensor:
+    """Takes the rows' own domain's shift out, and puts a random blend of all domains' shifts in."""
+    assert shift.domains
+    centre, shifts = shift.domains()
+    blend = shift.rng.normal(size=len(shifts)) / math.sqrt(max(1, len(shifts) - 1))
+    moved = x - centre - min(1, shift.strength) * shifts[shift.origins]
+    moved += torch.tensordot(shift.tensor(shift.strength * blend), shifts, 1)
+    return centre + moved * shift.tensor(np.exp(shift.uniform(0.26, *shift.spread.shape)))
+
+
 def _grid(x: Tensor, shift: Shift, matrix: np.ndarray) -> Tensor:
     _need(x, 4, "images")
     return F.affine_grid(shift.tensor(matrix[None]), [1, *x.shape[1:]], align_corners=False)
@@ -113,6 +137,8 @@ def _need(x: Tensor, ndim: int, what: str) -> None:
 
 
 SAMPLED_SPLITS, SAMPLED_EXAMPLES = 16, 32
+#: The domains' shifts are estimated from so many numbers in all, and examples of each, at most.
+SHIFT_VALUES, SHIFT_EXAMPLES = 2**25, 5000
 
 
 def usual_transforms(shape: Sequence[int]) -> str:
@@ -154,19 +180,21 @@ class NewEnvironments:
         self.units = (std.to(device), mean.to(device)) if scaled else None
         measured = getattr(reader, "measured", None)  # A table's categories stay as they are.
         self.measured = None if measured is None else torch.tensor(measured, device=device)
+        self.domains = cache(partial(self._domain_shifts, splits, sample[0].numel(), device))
         chosen = usual_transforms(shape) if names == "auto" else names
         self.transforms = [self._checked(name, sample[:2].to(device)) for name in chosen.split("+")]
 
-    def __call__(self, x: Tensor, seeds: np.ndarray) -> Tensor:
-        """Examples with one seed get one draw of each transform."""
+    def __call__(self, x: Tensor, seeds: np.ndarray, origins: np.ndarray) -> Tensor:
+        """Examples with one seed get one draw of each transform. `origins` number their splits."""
         order = np.argsort(seeds, kind="stable")
         distinct, counts = np.unique(seeds, return_counts=True)
-        places = (torch.from_numpy(rows) for rows in (order, np.argsort(order)))
-        forth, back = (to_device(rows, x.device) for rows in places)
+        places = (torch.from_numpy(rows) for rows in (order, np.argsort(order), origins[order]))
+        forth, back, numbers = (to_device(rows, x.device) for rows in places)
         given = x[forth] * self.units[0] + self.units[1] if self.units else x[forth]
         parts = []
-        for seed, part in zip(distinct, given.split(counts.tolist()), strict=True):
-            shift = self._shift(seed)
+        pieces = (values.split(counts.tolist()) for values in (given, numbers))
+        for seed, part, own in zip(distinct, *pieces, strict=True):
+            shift = self._shift(seed, own)
             for transform in self.transforms:
                 part = transform(part, shift)
             parts.append(part)
@@ -174,13 +202,31 @@ class NewEnvironments:
         new = (new - self.units[1]) / self.units[0] if self.units else new
         return new if self.measured is None else new.where(self.measured, x)
 
-    def _shift(self, seed: int) -> Shift:
-        return Shift(np.random.default_rng(seed), self.strength, *self.statistics)
+    def _shift(self, seed: int, origins: Tensor) -> Shift:
+        low, high, spread = self.statistics
+        rng = np.random.default_rng(seed)
+        return Shift(rng, self.strength, low, high, spread, self.domains, origins)
+
+    def _domain_shifts(
+        self, splits: Sequence[Split], width: int, device: torch.device
+    ) -> DomainShifts:
+        count = min(SHIFT_EXAMPLES, max(2, SHIFT_VALUES // width // len(splits)))
+        parts = [split.sample(count) for split in splits]
+        x = torch.cat([part.env.load(part.indices) for part in parts]).cpu().nan_to_num()
+        x = x * self.units[0].cpu() + self.units[1].cpu() if self.units else x
+        labels = torch.from_numpy(np.concatenate([part.labels for part in parts]))
+        rest = x
+        if not labels.is_floating_point():
+            _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
+            sums = x.new_zeros(len(counts), *x.shape[1:]).index_add_(0, classes, x)
+            rest = x - (sums / counts.view(-1, *[1] * (x.ndim - 1)))[classes]
+        shifts = torch.stack([own.mean(0) for own in rest.split(list(map(len, parts)))])
+        return DomainShifts(x.mean(0).to(device), (shifts - shifts.mean(0)).to(device))
 
     def _checked(self, name: str, x: Tensor) -> Transform:
         transform: Transform = registry.find("transform", name.strip()).load()
         try:
-            shape = transform(x.clone(), self._shift(0)).shape
+            shape = transform(x.clone(), self._shift(0, x.new_zeros(len(x)).long())).shape
             if shape != x.shape:
                 raise UserError(f"It gives the shape {tuple(shape[1:])}.")
         except UserError as error:

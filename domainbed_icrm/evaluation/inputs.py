@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
@@ -16,13 +15,14 @@ from domainbed_icrm.core import presets, records
 from domainbed_icrm.core.foreign import as_predictor
 from domainbed_icrm.core.hub import Transform
 from domainbed_icrm.core.own_model import PROBED_ROWS, Classifier, Estimator, OwnPredictor
-from domainbed_icrm.core.predictor import Predictor
+from domainbed_icrm.core.predictor import Precomputed, Predictor
+from domainbed_icrm.core.records import Role
 from domainbed_icrm.core.task import Task, as_name, names_of, task_of_outputs
 from domainbed_icrm.data import leaks
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.features import for_backbone
 from domainbed_icrm.data.pictures import PictureEnvironment, Transformed
-from domainbed_icrm.data.readers import Pixels
+from domainbed_icrm.data.readers import Pixels, Reader
 from domainbed_icrm.data.source import with_roles
 from domainbed_icrm.data.tables.rows import RowDataset, TextRows
 from domainbed_icrm.domains import Domains, Holdout, divided
@@ -37,36 +37,44 @@ def predictor_and_data(
     data: Domains,
     class_names: Sequence[Any] | None = None,
     transform: Transform | None = None,
+    features: Reader | None = None,
+    role: Role = "test",
 ) -> tuple[Predictor, Domains]:
     """`model` is a trained one, any torch module or a scikit-learn classifier.
 
     The data comes with the splits that the model's own job would score, and in the model's classes.
+    An estimator's outputs get the `features` of a table beside them. `role` says what is used.
     """
     if isinstance(model, TrainedModel):
         if class_names is not None or transform:
             raise UserError(
                 "class_names and transform are for your own model; this one has its own."
             )
-        data, task = _as_in_training(data, model), model.task
+        data, task = _as_in_training(data, model, role), model.task
         if not model.method.trains:  # Its names were not taken from any data.
             task = task_of_outputs(data.task, task.n_outputs, model.class_names)
-        return model.method, _converted(data, task)
+        return model.method, _converted(data, task, role)
     classifier = model if isinstance(model, Classifier) else Classifier(model)
     module, is_sized = classifier.module, "image_size" in data.source.options
-    data = _as_in_training(data, None, partial(_as_given, classifier, transform, is_sized))
+    read = partial(_as_given, classifier, transform, is_sized, features)
+    data = _as_in_training(data, None, role, read)
     if isinstance(module, Predictor) or getattr(module, "is_wrapper", False):
         return as_predictor(module, data.dataset.input_shape), data  # From a loop of one's own.
     if isinstance(module, Estimator) and isinstance(data.dataset, RowDataset):
-        classifier = Classifier(nn.Identity())
-    tested = data.parts("test", "in")[0]
+        classifier = Classifier(Precomputed(len(module.class_names)))
+    tested = data.parts(role, "in")[0]
     classifier.settle(tested.env.load(tested.indices[:PROBED_ROWS]))
     names = names_of(module) if class_names is None else [as_name(n) for n in class_names]
-    data = _converted(data, task_of_outputs(data.task, classifier.call.n_classes, names))
+    data = _converted(data, task_of_outputs(data.task, classifier.call.n_classes, names), role)
     return OwnPredictor(classifier, data.dataset.input_shape), data
 
 
 def _as_given(
-    classifier: Classifier, transform: Transform | None, is_sized: bool, dataset: EnvironmentDataset
+    classifier: Classifier,
+    transform: Transform | None,
+    is_sized: bool,
+    features: Reader | None,
+    dataset: EnvironmentDataset,
 ) -> EnvironmentDataset:
     module = classifier.module
     if all(isinstance(env, PictureEnvironment) for env in dataset.datasets):
@@ -85,7 +93,8 @@ def _as_given(
     if transform:
         raise UserError("transform is for image files, and this data holds none.")
     if isinstance(module, Estimator) and isinstance(dataset, RowDataset):
-        return dataset.through(module.logits, getattr(module.estimator(), "feature_names_in_", ()))
+        columns = getattr(module.estimator(), "feature_names_in_", ())
+        return dataset.through(module.logits, columns, features)
     if not isinstance(dataset, TextRows):
         return dataset.read_as([])
     if not (name := getattr(module, "name_or_path", None)):
@@ -96,6 +105,7 @@ def _as_given(
 def _as_in_training(
     data: Domains,
     model: TrainedModel | None,
+    role: Role,
     read: Callable[[EnvironmentDataset], EnvironmentDataset] | None = None,
 ) -> Domains:
     """Without a trained model, `read` turns the data into inputs."""
@@ -119,8 +129,11 @@ def _as_in_training(
         dataset = read(dataset)
     is_new = details.get("fingerprint") != dataset.fingerprint
     if is_new and (set(data.roles) == {"train"} or (has_no_roles and dataset.is_users)):
-        return Domains.of(source, with_roles(dataset, ["test"] * len(dataset)))
-    data.check_has_tests()
+        return Domains.of(source, with_roles(dataset, [role] * len(dataset)))
+    if role == "test":
+        data.check_has_tests()
+    elif role not in data.roles:
+        raise UserError("source has no training domain: its split, or test and val, take them all.")
     return divided(Domains.of(source, dataset), Holdout.of(stored), hparams)
 
 
@@ -133,16 +146,16 @@ def is_its_own(data: Domains, model: TrainedModel | None) -> bool:
 
 
 def without_seen(
-    data: Domains, model: TrainedModel | None, choice: str
+    data: Domains, model: TrainedModel | None, choice: str, source: leaks.Seen | None = None
 ) -> tuple[Domains, set[int]]:
-    """The data to score, and the test environments to mark."""
+    """The data to score, and the test environments to mark. An adapter has seen `source`."""
     if choice not in SEEN:
         raise UserError(f"seen must be one of {', '.join(map(repr, SEEN))}, not {choice!r}.")
-    seen = (
-        {i: own for i, own in _seen(data, model).items() if own.any()}
-        if model and model.method.trains
-        else {}
-    )
+    seen = _seen(data, model) if model and model.method.trains else {}
+    if source and (keys := leaks.keys_of(data.dataset)):
+        for i in data.indices("test"):
+            seen[i] = seen.get(i, False) | source.among(data.splits[i]["in"], keys[i], False)
+    seen = {i: own for i, own in seen.items() if own.any()}
     if not seen or choice == "mark":
         return data, set(seen)
     names = listing(data.environments[i].name for i in seen)
@@ -203,8 +216,11 @@ def _check_fit(dataset: EnvironmentDataset, model: TrainedModel) -> None:
         )
 
 
-def _converted(data: Domains, task: Task) -> Domains:
-    if (table := task.converting(data.task, data.targets("test"))) is None:
+def _converted(data: Domains, task: Task, role: Role) -> Domains:
+    used = [
+        data.targets(r) for r in ({role, "val"} if role == "train" else {role}) if r in data.roles
+    ]
+    if (table := task.converting(data.task, np.concatenate(used))) is None:
         return data
     dataset = copy.copy(data.dataset)
     dataset.datasets = [copy.copy(env) for env in data.environments]

@@ -192,7 +192,7 @@ class Passes:
 
     def without_context(self, n_columns: int) -> Iterator[Answered]:
         columns = [(column, 0) for column in range(n_columns)]
-        for rows, x in self._inputs(np.arange(self.stage.starts[len(self.stage.scored)])):
+        for rows, x in self.inputs(np.arange(self.stage.starts[len(self.stage.scored)])):
             encoded = self.method.encode(x)
             logits = self.method.answer(encoded, encoded[:0], [0])
             self.between()
@@ -218,7 +218,7 @@ class Passes:
     def of_round(self, packed: Round) -> Iterator[Answered]:
         assert self.blockwise
         parts = []
-        for _, x in self._inputs(packed.rows):
+        for _, x in self.inputs(packed.rows):
             parts.append(self.blockwise.encode(x))
             self.between()
         encoded = torch.cat(parts)
@@ -272,7 +272,7 @@ class Passes:
             return None
         return to_device(torch.from_numpy(self.stage.labels[rows]), self.device)
 
-    def _inputs(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+    def inputs(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
         return a_little_ahead(
             np.split(rows, range(self.width, len(rows), self.width)), self._request
         )

@@ -1,4 +1,4 @@
-"""Choosing on validation data: by another metric than accuracy, and among an adapter's settings."""
+"""Between training and testing: choosing on validation data, and an adapter's learning."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
-from domainbed_icrm.adapt.base import Adapter, AdapterSettings
-from domainbed_icrm.adapt.episodic import Episodic
+from domainbed_icrm.adapt.base import Adapter, AdapterSettings, working_copy
+from domainbed_icrm.adapt.episodic import Episodic, TrainedToAdapt
 from domainbed_icrm.core import records, registry
+from domainbed_icrm.core.foreign import WithoutContext
 from domainbed_icrm.core.records import Search, Selection
+from domainbed_icrm.core.state import leaving_no_trace
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import DivergedError, UserError, nearest
 from domainbed_icrm.evaluation.scenario import Scenario
@@ -69,6 +72,21 @@ def check_searched(given: Mapping[str, Any], adapters: Sequence[Any]) -> None:
         raise UserError(f"No method that is scored has the setting {name!r}.{nearest(name, known)}")
 
 
+def learn_from_source(evaluator: Evaluator, data: Domains) -> Search | None:
+    """For an adapter that learns from the training domains. No test example is read."""
+    method = evaluator.method
+    if not (isinstance(method, Episodic | TrainedToAdapt) and method.adapter_class.learns):
+        return None
+    base = method.base if isinstance(method, Episodic) else method
+    train, val = data.parts("train", "in"), data.parts("val", "in")
+    method.adapter_class.check_source(len(train))
+    with torch.no_grad(), leaving_no_trace():
+        method.learnt, search = method.adapter_class.learn(
+            working_copy(WithoutContext(base)), method.hparams, *map(evaluator.sample, (train, val))
+        )
+    return search
+
+
 def choose_settings(
     evaluator: Evaluator,
     hparams: Hparams,
@@ -119,7 +137,8 @@ def _searched(
     spare = [split for split in data.parts("train", "in") if split.env is not splits[0].env][:1]
 
     def trying(settings: Hparams) -> Evaluator:
-        return replace(evaluator, method=Episodic(base, adapter, hparams | settings))
+        learnt = getattr(evaluator.method, "learnt", None)
+        return replace(evaluator, method=Episodic(base, adapter, hparams | settings, learnt))
 
     def value_of(settings: Hparams) -> tuple[float | None, float]:
         """As it is recorded, and with the sign that makes higher better."""

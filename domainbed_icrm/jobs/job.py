@@ -72,7 +72,8 @@ class FolderStore:
             )
         state.restore(training.algorithm, saved["algorithm"])
         state.set_random_state(saved["random"])
-        progress = Progress(**{f.name: saved["progress"][f.name] for f in fields(Progress)})
+        known = saved["progress"].keys() & {field.name for field in fields(Progress)}
+        progress = Progress(**{name: saved["progress"][name] for name in known})
         if training.group.is_main:
             if progress.record:
                 weights = checkpoints.on_cpu(training.algorithm.state_dict())

@@ -20,6 +20,7 @@ from domainbed_icrm.core.foreign import as_predictor, predict_of
 from domainbed_icrm.core.predictor import Predictor, Shape, evaluating
 from domainbed_icrm.core.state import leaving_no_trace
 from domainbed_icrm.entries import AlgorithmEntry
+from domainbed_icrm.errors import UserError
 from domainbed_icrm.evaluation.passes import default_width
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.rescoring import reload_data
@@ -72,7 +73,7 @@ def footprint(entry: AlgorithmEntry, shape: Shape, n_train: int, hparams: Hparam
             predict_of(algorithm)(x.flatten(0, 1)).sum().backward()
         # The optimizer makes its moments after the first step's peak, and keeps them.
         memory.peak += 2 * sum(p.nbytes for p in algorithm.parameters() if p.requires_grad)
-        with suppress(RuntimeError), torch.no_grad(), evaluating(method):
+        with suppress(RuntimeError, UserError), torch.no_grad(), evaluating(method):
             _evaluate(method, max(settings.context_sizes))
     return Footprint(memory.peak, whole)
 

@@ -32,7 +32,7 @@ from domainbed_icrm.eval_context import Evaluator, is_usual, open_evaluator
 from domainbed_icrm.evaluation.scenario import Scenario
 from domainbed_icrm.evaluation.scenarios import Other
 from domainbed_icrm.evaluation.scores import Score
-from domainbed_icrm.evaluation.search import choose_settings
+from domainbed_icrm.evaluation.search import choose_settings, learn_from_source
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.same_job import refuse_other_data
@@ -154,6 +154,8 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
         open_evaluator(method, hparams, data, model.args["trial_seed"], resources) as evaluator,
         notices.collecting() as caveats,
     ):
+        if name != model.args["algorithm"] and (search := learn_from_source(evaluator, data)):
+            evaluation["search"] = search
         # Under its own scenario, a job that trains to adapt has chosen already.
         if request.search is not None or name != model.args["algorithm"] or scenario:
             asked, fixed = request.search, {*request.overrides}
@@ -183,6 +185,7 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
             "host",
             "version",
             "budget",
+            "pilot",
             "origin",
             "unused_hparams",
             "backbone_revision",

@@ -7,11 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_icrm.core.predictor import BatchFormSettings, Blockwise, Shape
+from domainbed_icrm.core.presets import for_vectors
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.networks.layers import Backbone
 from domainbed_icrm.networks.small import context_layers
-from domainbed_icrm.settings import MAX_CONTEXT, Hparams, Setting, integer, optional
+from domainbed_icrm.settings import (
+    MAX_CONTEXT,
+    PRESETS,
+    Hparam,
+    Hparams,
+    Setting,
+    integer,
+    optional,
+    override,
+)
 
 Network = Callable[[Tensor], Tensor]
 
@@ -21,6 +31,11 @@ class ARMSettings(BatchFormSettings):
     batch_size = Setting[int](lambda hparams: hparams["support_size"])
     context_width = Setting(128, integer(1, 4096), quick=8)
     context_channels = Setting[int | None](None, optional(integer(1, 64)))
+
+    @classmethod
+    def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
+        own = {"support_size": for_vectors(48, 32)} if preset == "tuned" else {}
+        return override(super().specs(dataset, preset), own)
 
 
 class ARM_CML(ERM, stateless=True):

@@ -7,11 +7,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_icrm.core.predictor import over_blocks
-from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork
+from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork, UnextendedSettings
 
 
 class ARMPlusNetwork(ICRMNetwork):
     """Reads two tokens: the mean of the context's tokens (zero if it is empty), then the query."""
+
+    can_extend = False
 
     def read(self, tokens: Tensor, y: Tensor) -> Tensor:
         counts = torch.arange(1, tokens.shape[1], device=tokens.device)[:, None]
@@ -29,5 +31,6 @@ class ARMPlusNetwork(ICRMNetwork):
 
 
 class ARM_Plus(ICRM, stateless=True):
+    settings = UnextendedSettings()
     network_class = ARMPlusNetwork
     uses_positions = False

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork
+from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork, UnextendedSettings
 
 
 class ERMPlusNetwork(ICRMNetwork):
     """Each example is a sequence of its own."""
+
+    can_extend = False
 
     def read(self, tokens: Tensor, y: Tensor) -> Tensor:
         return self.answer(tokens.flatten(0, 1), tokens, [0], None)[0].unflatten(0, y.shape)
@@ -20,6 +22,7 @@ class ERMPlusNetwork(ICRMNetwork):
 
 
 class ERM_Plus(ICRM, stateless=True):
+    settings = UnextendedSettings()
     network_class = ERMPlusNetwork
     uses_context = False
     uses_positions = False

@@ -10,12 +10,13 @@ from typing_extensions import Self
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.backbones import is_frozen_encoder, is_pretrained
 from domainbed_icrm.core.predictor import Blockwise, Shape, Stream, is_over_blocks, over_blocks
-from domainbed_icrm.core.presets import fixed, table6
+from domainbed_icrm.core.presets import fixed, for_vectors, table6
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Loss, Method
 from domainbed_icrm.networks.backbone import build_backbone
+from domainbed_icrm.networks.context_scaling import ContextScaling
 from domainbed_icrm.networks.gpt2 import GPT2Head, GPT2Settings, Memory
 from domainbed_icrm.settings import (
     BOOLEAN,
@@ -27,10 +28,17 @@ from domainbed_icrm.settings import (
     Hparams,
     Setting,
     integer,
+    override,
 )
 
 #: The memory of a token in the GPT-2, where an input in the backbone takes 1.
 TOKEN_COST = 1 / 8
+
+
+def _extends_by_default(hparams: Hparams) -> bool:
+    """Another backbone may take only the inputs' own width."""
+    takes_any = hparams["backbone"] in ("tuned_mlp", "by_shape") or is_frozen_encoder(hparams)
+    return bool(hparams["vector_inputs"] and takes_any)
 
 
 class ICRMSettings(GPT2Settings, BackboneSettings):
@@ -39,12 +47,15 @@ class ICRMSettings(GPT2Settings, BackboneSettings):
     sequences_per_pass = Setting(0, integer(0))
     freeze_bn = Setting[bool](is_pretrained)
     compile = Setting(False, BOOLEAN)
+    extended_inputs = Setting[bool](_extends_by_default, BOOLEAN)
 
     @classmethod
     def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
         specs = super().specs(dataset, preset)
         if preset == "tuned":  # Without it, label shift makes context worse than none.
             specs |= fixed(context_variety=0.15)
+            sizes = {"context_length": for_vectors(47, 31), "n_layer": for_vectors(1, 2)}
+            specs = override(specs, sizes)
         if preset == "release" and dataset in ("FEMNIST", "RareGroupRotatedMNIST", "RotatedDigits"):
             return specs | fixed(backbone="release_convnet")
         if dataset in registry.host_entries("dataset"):
@@ -74,13 +85,31 @@ class ICRMSettings(GPT2Settings, BackboneSettings):
         return {"context_length": f"a sequence cannot outgrow batch_size ({self.batch_size})"}
 
 
+class UnextendedSettings(ICRMSettings):
+    extended_inputs = Setting(False, BOOLEAN)
+
+    def unused(self) -> dict[str, str]:
+        return super().unused() | {"extended_inputs": "its tokens never depend on the context"}
+
+
 class ICRMNetwork(nn.Module):
-    """h(x_j; x_1 .. x_{j-1}) at every position j. Variants replace `read` and `answer`."""
+    """h(x_j; x_1 .. x_{j-1}) at every position j. Variants replace `read` and `answer`.
+
+    With `extended_inputs` (section 5), the backbone also gets x_j as the examples before it
+    standardise it. A token then depends on its context, so `encode` cannot make it.
+    """
+
+    can_extend = True
 
     def __init__(self, input_shape: Shape, num_classes: int, hparams: Hparams) -> None:
         super().__init__()
-        self.featurizer = build_backbone(input_shape, hparams)
         settings = ICRMSettings(hparams)
+        is_extended = self.can_extend and settings.extended_inputs
+        if is_extended and len(input_shape) != 1:
+            raise UserError(f"extended_inputs is for vectors, not for the shape {input_shape}.")
+        self.scaling = ContextScaling(input_shape) if is_extended else None
+        widened = (2 * input_shape[0],) if is_extended else input_shape
+        self.featurizer = build_backbone(widened, hparams)
         n_positions = settings.context_length + 1
         self.head = GPT2Head(self.featurizer.n_outputs, num_classes, n_positions, hparams)
         self.frozen = settings.freeze_backbone and not is_frozen_encoder(hparams)
@@ -94,12 +123,32 @@ class ICRMNetwork(nn.Module):
         return self
 
     def encode(self, x: Tensor) -> Tensor:
+        if self.scaling:
+            return x
         cached = self.frozen and x.ndim < self.input_ndim  # The training loop gives features.
         return self.head.read_in(x if cached else self.featurizer(x))
 
+    def tokens(self, sequences: Tensor) -> Tensor:
+        """Of encoded sequences [..., length, width]."""
+        if not self.scaling:
+            return sequences
+        return self._extended(sequences, self.scaling.by_earlier(sequences))
+
+    def query_tokens(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
+        """Of encoded queries [..., n, width], each after the first `lengths` [..., n] examples."""
+        if not self.scaling:
+            return queries
+        places = lengths[..., None].expand(3, *queries.shape)
+        moments = self.scaling.running(context).gather(-2, places)
+        return self._extended(queries, self.scaling(queries, moments))
+
+    def _extended(self, x: Tensor, standardised: Tensor) -> Tensor:
+        features = self.featurizer(torch.cat([x, standardised], -1).flatten(0, -2))
+        return self.head.read_in(features).unflatten(0, x.shape[:-1])
+
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """x [sequences, length, *input_shape] -> logits [sequences, length, classes]."""
-        return self.read(self.encode(x.flatten(0, 1)).unflatten(0, y.shape), y)
+        return self.read(self.tokens(self.encode(x.flatten(0, 1)).unflatten(0, y.shape)), y)
 
     def read(self, tokens: Tensor, y: Tensor) -> Tensor:
         return self.head(tokens)
@@ -108,8 +157,18 @@ class ICRMNetwork(nn.Module):
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
     ) -> Tensor:
-        memory = self.head.remember(context)
-        return self.head.read_out(self.head.query_prefixes(memory, queries, sizes))
+        return self.answer_after(self.head.remember(self.tokens(context)), queries, context, sizes)
+
+    def answer_after(
+        self, memory: Memory, queries: Tensor, context: Tensor, sizes: Sequence[int]
+    ) -> Tensor:
+        head, scaling = self.head, self.scaling
+        if not scaling:
+            return head.read_out(head.query_prefixes(memory, queries, sizes))
+        scaled = (scaling.by_context(queries, context[..., :size, :]) for size in sizes)
+        tokens = (self._extended(queries, own) for own in scaled)
+        hidden = [head.query(memory.first(n), t)[0] for n, t in zip(sizes, tokens, strict=True)]
+        return head.read_out(torch.stack(hidden))
 
 
 class ICRM(Method, stateless=True):
@@ -177,18 +236,24 @@ class ICRM(Method, stateless=True):
         )
 
     def _answer_each(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
-        head = self.network.head
-        return head.read_out(head.query_each(head.remember(context), queries, lengths))
+        network, head = self.network, self.network.head
+        memory = head.remember(network.tokens(context))
+        tokens = network.query_tokens(queries, context, lengths)
+        return head.read_out(head.query_each(memory, tokens, lengths))
 
     def attend(self, x: Tensor, context: Tensor) -> tuple[Tensor, list[Tensor]]:
         if not self._reads_examples:
             return super().attend(x, context)
-        head, tokens = self.network.head, self.encode(torch.cat([x, context]))
-        return head.query(head.remember(tokens[len(x) :]), tokens[: len(x)])
+        network, head = self.network, self.network.head
+        x, context = self.encode(torch.cat([x, context])).split([len(x), len(context)])
+        tokens = network.query_tokens(x, context, torch.tensor([len(context)], device=x.device))
+        return head.query(head.remember(network.tokens(context)), tokens)
 
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
         plain = self._reads_examples and not self.overrides("answer", ICRM)
-        return (CachedStream if plain else Stream)(self, window, stride)
+        return (CachedStream if plain and not self.network.scaling else Stream)(
+            self, window, stride
+        )
 
     @property
     def _reads_examples(self) -> bool:

@@ -30,9 +30,10 @@ class SupervisedNetwork(ICRMNetwork):
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
     ) -> Tensor:
+        tokens = self.tokens(context)
         if context.shape[-2]:
-            context = context + self.label_embedding(labels)
-        return super().answer(queries, context, sizes, None)
+            tokens = tokens + self.label_embedding(labels)
+        return self.answer_after(self.head.remember(tokens), queries, context, sizes)
 
 
 class ICRM_Supervised(ICRM, stateless=True):

@@ -17,7 +17,7 @@ from domainbed_icrm.core.hub import from_hub, hub_file, quietly, revision_of
 from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.networks.clip import towers
-from domainbed_icrm.networks.layers import Backbone
+from domainbed_icrm.networks.layers import Backbone, InputNoise
 from domainbed_icrm.settings import JOB_FORMAT, Hparams, JobSettings
 
 #: Tokens times layers times width, of one pass. In training it takes about 4 GB.
@@ -217,6 +217,7 @@ class OverFeatures(Backbone):
         nn.init.eye_(linear.weight)
         nn.init.zeros_(linear.bias)
         super().__init__(nn.Sequential(nn.LayerNorm(width), dropout, linear), width, hparams)
+        self.noise = InputNoise(JobSettings(hparams).input_noise)
         self.standardizes = JobSettings(hparams).job_format > 1
         self.mean: Tensor
         self.std: Tensor
@@ -233,7 +234,7 @@ class OverFeatures(Backbone):
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
             raise _outside_a_job()
-        return self.layers((x - self.mean) / self.std)
+        return self.layers(self.noise((x - self.mean) / self.std))
 
 
 def encoder_backbone(name: str, input_shape: Shape, hparams: Hparams) -> Backbone:

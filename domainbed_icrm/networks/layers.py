@@ -1,5 +1,6 @@
 """What every backbone is made of, and gradient accumulation inside one."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -46,6 +47,44 @@ class Backbone(nn.Module):
             for layer in batch_norms(self):
                 layer.eval()
         return self
+
+
+class SoftClip(nn.Module):
+    """Standardises vectors, and bends them so that no feature lies more than 3 deviations out.
+
+    A new domain's far value, such as a 0 for "not measured", would otherwise outweigh all others.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mean: Tensor
+        self.std: Tensor
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("std", torch.ones(width))
+
+    def meet_data(self, class_names: Sequence[str], sample: Callable[[], Tensor]) -> None:
+        std, mean = torch.std_mean(sample().flatten(1).float(), 0, correction=0)
+        own = slice(len(mean))  # A method may append inputs of its own.
+        self.mean[own], self.std[own] = mean, std.where(std > 1e-6 * mean.abs(), 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = ((x - self.mean) / self.std).clamp(-1e4, 1e4)
+        return z * (1 + z * z / 9).rsqrt()
+
+
+class InputNoise(nn.Module):
+    """Gaussian noise in training, of `strength` at 1,000 examples. More examples need less."""
+
+    def __init__(self, strength: float) -> None:
+        super().__init__()
+        self.strength = self.scale = strength
+
+    def meet_data(self, class_names: Sequence[str], sample: Callable[[], Tensor]) -> None:
+        if self.strength:
+            self.scale = self.strength * min(2, (1000 / len(sample())) ** 0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.add(torch.randn_like(x), alpha=self.scale) if self.training and self.scale else x
 
 
 def batch_norms(network: nn.Module) -> list[_BatchNorm]:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from domainbed_icrm.core.devices import is_autocasting
 from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.networks.layers import Backbone, image_channels
+from domainbed_icrm.networks.layers import Backbone, InputNoise, SoftClip, image_channels
 from domainbed_icrm.settings import Hparams, JobSettings
 
 WIDE, NARROW = 64, 4
@@ -179,6 +179,14 @@ def mlp(input_shape: Shape, hparams: Hparams) -> Backbone:
     return _from_scratch(_two_layers(math.prod(input_shape), 64), 64, hparams)
 
 
+def tuned_mlp(input_shape: Shape, hparams: Hparams) -> Backbone:
+    settings, n_inputs = JobSettings(hparams), math.prod(input_shape)
+    layers = _two_layers(n_inputs, 128)
+    layers.insert(3, nn.Dropout(settings.feature_dropout))
+    layers[1:1] = SoftClip(n_inputs), InputNoise(settings.input_noise)
+    return _from_scratch(layers, 128, hparams)
+
+
 def _over_time(n_in: int, n_out: int, stride: int = 1) -> list[nn.Module]:
     """As an image of one row, for which MAP and the BatchNorm methods have their layers."""
     return [
@@ -230,7 +238,7 @@ def by_shape(input_shape: Shape, hparams: Hparams) -> Backbone:
         return by_preset.get(preset, convnet)(input_shape, hparams)
     if len(input_shape) == 2:
         return (tuned_conv1d if preset == "tuned" else conv1d)(input_shape, hparams)
-    return mlp(input_shape, hparams)
+    return (tuned_mlp if JobSettings(hparams).vector_inputs else mlp)(input_shape, hparams)
 
 
 def context_layers(input_shape: Shape, width: int, extra: int) -> list[nn.Module]:

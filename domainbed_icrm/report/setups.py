@@ -71,6 +71,8 @@ def setup_of(run: Run) -> Setup:
             (f"searched {name}", values) for name, values in sorted(search["grid"].items())
         ]
     recorded = {key: run.details.get(key) for key in _RECORDED} if run.details else {}
+    if "pilot" in run.details:  # Each job has stopped where its own pilot did.
+        recorded["n_steps"] = run.hparams.get("steps")
     if chosen_by := run.details.get("selection"):
         recorded["select_by"] = chosen_by["metric"]
     # A user's data and the test-time methods gave other numbers in format 1.

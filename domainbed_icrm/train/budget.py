@@ -9,7 +9,7 @@ import torch
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.backbones import is_from_scratch
-from domainbed_icrm.core.hparams import specs_of
+from domainbed_icrm.core.hparams import kind_of_defaults, specs_of
 from domainbed_icrm.core.records import FAIR_RATIO, GIVEN_IN_PYTHON, Budget
 from domainbed_icrm.core.state import leaving_no_trace
 from domainbed_icrm.data.environment import Split
@@ -44,7 +44,8 @@ def size_the_step(experiment: Experiment, hparams: Hparams, n_train: int, n_batc
     is_ours = source.name == GIVEN_IN_PYTHON or registry.is_built_in("dataset", source.name)
     if "batch_size" in chosen or source.from_host or not is_ours or settings.job_format == 1:
         return
-    usual = JobSettings(experiment.hparams_of(registry.built_in(BASELINE), chosen))
+    kind = kind_of_defaults(hparams)
+    usual = JobSettings(experiment.hparams_of(registry.built_in(BASELINE), kind | chosen))
     wanted = usual.batch_size * usual.n_minibatches(n_train)
     if is_near(size * count, wanted):
         return
@@ -55,7 +56,7 @@ def size_the_step(experiment: Experiment, hparams: Hparams, n_train: int, n_batc
         return
     # Its minibatch is as long as its context, so it gets fewer or more of them, unless the user
     # has chosen that length or their number.
-    default = JobSettings(experiment.hparams_of(method, {"preset": settings.preset})).batch_size
+    default = JobSettings(experiment.hparams_of(method, kind)).batch_size
     if size == default and method.any_envs and "envs_per_step" not in chosen:
         hparams["envs_per_step"] = min(n_train, max(1, round(wanted / (n_batches * size))))
 

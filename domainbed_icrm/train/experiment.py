@@ -51,9 +51,9 @@ class Experiment:
             return self.seed
         return seed_hash(self.seed, trial)
 
-    def hparams(self) -> Hparams:
+    def hparams(self, unless_chosen: Hparams | None = None) -> Hparams:
         seed = hparams.draw_seed(self.hparams_seed, self.trial_seed)
-        return hparams.resolve(self.method, self.source, self.chosen, seed)
+        return hparams.resolve(self.method, self.source, (unless_chosen or {}) | self.chosen, seed)
 
     def hparams_of(self, method: str | AlgorithmEntry, chosen: Hparams) -> Hparams:
         """The values that another experiment would have, with the same data and draw."""

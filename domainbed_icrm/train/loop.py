@@ -12,14 +12,15 @@ import torch
 from domainbed_icrm import notices
 from domainbed_icrm.core import records
 from domainbed_icrm.core.backbones import with_plain_names
-from domainbed_icrm.core.records import Record
+from domainbed_icrm.core.records import Pilot, Record
 from domainbed_icrm.core.registry import for_checkout
 from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator, form_of
-from domainbed_icrm.evaluation.search import choose_settings
+from domainbed_icrm.evaluation.search import choose_settings, learn_from_source
 from domainbed_icrm.notices import progress_bar
 from domainbed_icrm.storage.model_file import model_contents
+from domainbed_icrm.train.pilot import divide_outputs, run_pilots
 from domainbed_icrm.train.recording import (
     cost_of,
     facts_of,
@@ -49,6 +50,7 @@ class Progress:
     record: Record | None = None
     best_step: int = -1
     best_score: float = -math.inf
+    pilot: Pilot | None = None
 
 
 class Store(Protocol):
@@ -97,7 +99,10 @@ class Loop:
         self.progress = self.store.begin(training)
         try:
             with training.running(), notices.collecting() as self._caveats:
-                self._train(show_progress if self.group.is_main else False)
+                show_progress = show_progress if self.group.is_main else False
+                if training.settings.early_stopping and training.method.trains:
+                    self._plan(show_progress)
+                self._train(show_progress)
         except DivergedError as error:
             if cause := notices.told(NON_FINITE):
                 raise UserError(f"{cause} Because of them, {error}.") from error
@@ -106,6 +111,15 @@ class Loop:
             self.store.settle(wait=True)
         if self.group.is_main:
             self.store.save_end(training, self.progress)
+
+    def _plan(self, show_progress: bool | None) -> None:
+        if not (pilot := self.progress.pilot):
+            # A process that stopped alone would leave the others waiting.
+            heartbeat = self._abandon_evaluation_if_asked if self.group.size == 1 else bool
+            pilot = self.progress.pilot = run_pilots(self.training, heartbeat, show_progress)
+            # Processes on unlike devices may find different values.
+            pilot["steps"] = int(self.group.total(pilot["steps"] * self.group.is_main))
+        self.training.stop_after(pilot["steps"])
 
     def _train(self, show_progress: bool | None) -> None:
         n_steps, first = self.training.n_steps, self.progress.steps_done
@@ -132,6 +146,9 @@ class Loop:
         losses = self.training.step(self.progress.steps_done)
         self.progress.steps_done += 1
         self._unread.append({**losses, "step_time": time.perf_counter() - started})
+        pilot, is_last = self.progress.pilot, self.progress.steps_done == self.training.n_steps
+        if pilot and is_last and not divide_outputs(self.training, pilot["temperature"]):
+            pilot["temperature"] = 1.0
         if self.training.device.type == "cpu" or len(self._unread) >= SYNC_EVERY:
             self._read_losses()
 
@@ -151,7 +168,8 @@ class Loop:
     def _checkpoint_is_due(self) -> bool:
         step, record = self.progress.steps_done - 1, self.progress.record
         on_schedule = step % self.training.checkpoint_freq == 0 or step == self.training.n_steps - 1
-        return step >= 0 and on_schedule and (record is None or record["step"] < step)
+        first = 1 if self.progress.pilot and self.training.n_steps > 1 else 0
+        return step >= first and on_schedule and (record is None or record["step"] < step)
 
     def _checkpoint(self, seconds_left: float) -> None:
         self._read_losses()
@@ -183,6 +201,7 @@ class Loop:
                 fixed = training.experiment.chosen
                 evaluator, search = choose_settings(evaluator, hparams, data, [size], fixed=fixed)
                 hparams = hparams | (search["chosen"] if search else {})
+            search = (learn_from_source(evaluator, data) if size else None) or search
             scores = score_job(evaluator, data, hparams, training.n_steps)
             if is_last and "test" in data.roles:
                 scores[records.KEY] |= cost_of(evaluator, data, size, None)
@@ -199,6 +218,7 @@ class Loop:
             "origin": training.origin,
             "unused_hparams": sorted(training.unused),
             **({"search": search} if search else {}),
+            **({"pilot": dict(self.progress.pilot)} if self.progress.pilot else {}),
             **facts_of(training.original, [*before, *self._caveats]),
         }
         smallest = min(len(parts["in"]) for parts in training.data.splits if "in" in parts)

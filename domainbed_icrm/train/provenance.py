@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.hparams import defaults_and_a_draw
+from domainbed_icrm.core.hparams import defaults_and_a_draw, kind_of_defaults
 from domainbed_icrm.core.presets import OF_A_FILE
 from domainbed_icrm.core.records import Budget, Origin
 from domainbed_icrm.core.registry import HOSTS, SHARED, for_checkout
-from domainbed_icrm.settings import PRESETS, Hparams, JobSettings
+from domainbed_icrm.settings import Hparams, JobSettings
 
 if TYPE_CHECKING:
     from domainbed_icrm.train.experiment import Experiment
@@ -31,7 +31,7 @@ LIBRARIES = ("torch", "torchvision", "numpy", "transformers", "timm", "pillow")
 _OURS = ("domainbed_icrm.methods", "domainbed_icrm.adapt", "domainbed_icrm.networks")
 _FRAMEWORKS = {*sys.stdlib_module_names, "torch", "torchvision", "wilds", "domainbed_icrm"}
 #: Every job declares these, but only some backbones and datasets read them.
-_IF_READ = {"weights", "feature_dropout", "train_holdout", "freeze_backbone"}
+_IF_READ = {"weights", "feature_dropout", "input_noise", "train_holdout", "freeze_backbone"}
 _IF_READ |= {*OF_A_FILE, "max_tokens"}
 _READ_BY_THE_LOOP = {"batch_size", "class_balanced"}
 
@@ -56,7 +56,7 @@ def origin_of(
     foreign = _foreign_code(roots, skipped=set() if backbone == "host" else {"Featurizer"})
     ours = _with_imports({i.__module__ for i in _defined(roots)}, lambda n: n.startswith(_OURS))
     return {
-        "code": _digest(foreign, _defaults(experiment, SHARED | _quoted(foreign))),
+        "code": _digest(foreign, _defaults(experiment, hparams, SHARED | _quoted(foreign))),
         "own_code": _digest(node for source in ours.values() for node in _parsed(source)),
         "host_edited": bool(host and host.edited),
         "libraries": _libraries(),
@@ -229,9 +229,12 @@ def _quoted(code: Code) -> set[str]:
     return words
 
 
-def _defaults(experiment: Experiment, names: Collection[str]) -> list[tuple[str, str]]:
+def _defaults(
+    experiment: Experiment, hparams: Hparams, names: Collection[str]
+) -> list[tuple[str, str]]:
     """An edit to a default or a search range changes the method, wherever it was made."""
-    draws = defaults_and_a_draw(experiment.method, experiment.source, experiment.chosen)
+    chosen = kind_of_defaults(hparams) | experiment.chosen
+    draws = defaults_and_a_draw(experiment.method, experiment.source, chosen)
     return [
         (name, f"{value:.6g}" if isinstance(value, float) else repr(value))
         for draw in draws
@@ -317,8 +320,8 @@ def _overridden(experiment: Experiment, budget: Budget) -> dict[str, str]:
         reasons["examples_per_pass"] = "a step has no more examples than that"
     if budget["backbone"] == "its own":
         reasons["backbone"] = "the method builds a network of its own"
-    if chosen.get("preset", PRESETS[0]) != PRESETS[0]:
-        rest = {name: value for name, value in chosen.items() if name != "preset"}
+    rest = {name: value for name, value in chosen.items() if name != "preset"}
+    if chosen.get("preset") not in (None, hyperparameters.usual_preset(experiment.source, rest)):
         given, usual = (
             [
                 v | {"preset": ""}

@@ -120,12 +120,14 @@ class Trainer:
 
     def __init__(self, algorithm: Any, hparams: Hparams, device: torch.device, group: Group):
         self.algorithm, self.hparams, self.device, self.group = algorithm, hparams, device, group
+        #: The length of the schedule.
+        self.n_steps = self.settings.steps or 1
 
     def step(self, step: int, batches: list[Batch], unlabeled: Unlabeled) -> Mapping[str, Any]:
         """What the algorithm reports, over all processes."""
         settings, group = self.settings, self.group
         group.share = batches[0].share
-        factor = rate_factor(settings.lr_schedule, step, settings.steps or 1)
+        factor = rate_factor(settings.lr_schedule, step, self.n_steps)
         if self.graphed:
             with autocast(settings.precision, self.device):
                 return self.graphed(batches[0], factor)

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from domainbed_icrm import notices
+from domainbed_icrm.adapt.episodic import TrainedToAdapt
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.backbones import encoder_of, timm_of
 from domainbed_icrm.core.devices import autocast, choose_precision, repeatable_kernels
 from domainbed_icrm.core.foreign import as_predictor
-from domainbed_icrm.core.hparams import ANY_ENVS, as_begun
+from domainbed_icrm.core.hparams import ANY_ENVS, as_begun, kind_of_defaults
 from domainbed_icrm.core.records import Origin
 from domainbed_icrm.core.state import leaving_no_trace, seed_everything
 from domainbed_icrm.data import leaks
@@ -59,8 +60,10 @@ class Training:
         self.entry = entry = experiment.method
         if self.group.size > 1 and not entry.distributed:
             raise UserError(f"{entry.name} runs on one device: its entry is not `distributed`.")
-        self.hparams = hparams = Watched(experiment.hparams())
-        self._keep(as_begun(entry, earlier or {}))
+        earlier = as_begun(entry, earlier or {})
+        kind = kind_of_defaults(earlier)
+        self.hparams = hparams = Watched(experiment.hparams(kind))
+        self._keep(earlier)
         settings, source, seed = self.settings, experiment.source, experiment.seed
         hparams["precision"] = choose_precision(
             "fp32" if entry.base else settings.precision, device
@@ -68,6 +71,10 @@ class Training:
 
         #: The data as it was read. `data` may come to hold cached features instead.
         self.original = self.data = data or for_training(source, hparams, experiment.holdout, seed)
+        if self._has_vectors() and not (settings.vector_inputs or kind):  # Only the data shows it.
+            hparams.update(
+                experiment.hparams({"vector_inputs": True}), precision=settings.precision
+            )
         if experiment.adapts_to_tests and not self.data.parts("test", "uda"):
             raise UserError(
                 "Domain adaptation needs unlabeled examples: raise --uda_holdout_fraction."
@@ -80,6 +87,8 @@ class Training:
             experiment.checkpoint_freq or settings.checkpoint_freq or dataset.CHECKPOINT_FREQ
         )
         hparams.update(steps=self.n_steps, checkpoint_freq=self.checkpoint_freq)
+        if (experiment.steps or "steps" in experiment.chosen) and not earlier:
+            hparams["early_stopping"] = experiment.chosen.get("early_stopping", False)
         trainer = trainer_class(entry)
         if not earlier:
             budget.size_the_step(experiment, hparams, n_train, trainer.n_batches)
@@ -98,6 +107,8 @@ class Training:
         if isinstance(self.method, Method) and self.method.overrides("loss", Method):
             self._read |= {"lr", "weight_decay"}  # Its optimizer is made on first use.
         self.method.check_context_size(max(self.settings.context_sizes))
+        if isinstance(self.method, TrainedToAdapt) and max(settings.context_sizes) and not earlier:
+            self.method.adapter_class.check_source(n_train)
         if self.data.has_integer_inputs:
             self.method.takes_integers = True
         self._check_inputs()
@@ -121,6 +132,15 @@ class Training:
             batches = [feed.batch(step) for feed in self.feeds]
             extra = batches.pop() if len(batches) > self.trainer.n_batches else None
             return self.trainer.step(step, batches, list(extra.groups(extra.x)) if extra else None)
+
+    def stop_after(self, n_steps: int) -> None:
+        """The schedule then ends there too. The hyperparameter `steps` stays as the limit."""
+        self.n_steps = self.trainer.n_steps = n_steps
+
+    def _has_vectors(self) -> bool:
+        """True for a user's arrays that are vectors, under `tuned`."""
+        is_open = self.settings.preset == self.experiment.source.preset == "tuned"
+        return is_open and len(self.data.dataset.input_shape) == 1
 
     def _sample(self) -> torch.Tensor:
         """A sample of the training inputs."""

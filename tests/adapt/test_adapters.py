@@ -14,6 +14,7 @@ from domainbed_icrm import UserError, notices
 from domainbed_icrm.adapt.sar import SAR
 from domainbed_icrm.adapt.views import view
 from domainbed_icrm.core import state
+from tests import builders
 from tests.builders import inputs, same, trained
 from tests.helpers import cli, records
 from tests.pictures import train_on, write_pictures
@@ -207,7 +208,7 @@ def test_lame_reaches_the_fixed_point_of_its_update():
 @each_adapter
 @pytest.mark.parametrize("rows", [[0], [0, 0, 0], [0, 1]])
 def test_a_single_row_or_identical_rows_never_give_nan(name, rows):
-    adapted, x = icrm.adapt(trained("ERM").network, name), inputs(2)
+    adapted, x = builders.adapted(trained("ERM").network, name), inputs(2)
     for _ in range(3):
         assert adapted.step(x[rows]).isfinite().all()
     assert adapted.predict(inputs(3)).isfinite().all()
@@ -217,7 +218,8 @@ def test_a_single_row_or_identical_rows_never_give_nan(name, rows):
 @each_adapter
 def test_a_stream_draws_no_global_random_number_and_leaves_what_observing_would(name):
     network, x, before = trained("ERM").network, inputs(6), state.random_state()
-    stepped, observed = icrm.adapt(network, name), icrm.adapt(network, name).observe(x)
+    stepped, observed = (builders.adapted(network, name) for _ in range(2))
+    observed.observe(x)
     stepped.step(x)
     assert_close(stepped.predict(inputs(3, 1)), observed.predict(inputs(3, 1)))
     assert same(state.random_state(), before)

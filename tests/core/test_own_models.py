@@ -140,10 +140,12 @@ def test_every_adapter_predicts_alike_for_every_form_of_a_network(form, seed, in
     model = in_form(form)
     scores(model, x, torch.arange(60) % 5)  # The baseline first, which compiles it.
     for name in registry.names("adapter"):
-        plain = icrm.adapt(trained(), name, source=x)
+        learns = registry.find("adapter", name).load().learns
+        source = icrm.Domains.from_arrays(*draw(90), np.arange(90) % 2) if learns else x
+        plain = icrm.adapt(trained(), name, source=source)
         expected = [plain.step(x[:20]), plain.step(x[20:40]), plain.predict(x[40:])]
         with torch.inference_mode(inference):
-            other, own = icrm.adapt(model, name, source=x), x.clone()
+            other, own = icrm.adapt(model, name, source=source), x.clone()
             found = [other.step(own[:20]), other.step(own[20:40]), other.predict(own[40:])]
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, check_dtype=False)
 

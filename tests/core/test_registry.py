@@ -161,8 +161,10 @@ def test_the_presets_hold_the_papers_values():
 def test_a_preset_for_a_cpu_gives_the_baselines_icrms_budget_and_help(dataset, preset):
     shared = ("backbone", "steps", "batch_size", "envs_per_step", "lr", "lr_schedule")
     shared += ("env_augmentation", "env_transforms", "feature_dropout")
+    # Extended inputs bring a rate and new environments that are of no use without them.
+    chosen = {"preset": preset, "extended_inputs": False}
     ours, *baselines = (
-        [hparams.values(name, dataset, {"preset": preset})[key] for key in shared]
+        [hparams.values(name, dataset, chosen)[key] for key in shared]
         for name in ("ICRM", "ERM", "ARM_CML")
     )
     assert baselines == [ours, ours]
@@ -176,6 +178,7 @@ def test_only_tuned_makes_new_environments_and_it_is_quick_where_nothing_was_sea
     tuned = found.pop("tuned")
     assert not any(v["env_augmentation"] or v["context_variety"] for v in found.values())
     searched = dataset in ("FEMNIST", "RareGroupRotatedMNIST", "RotatedDigits", "ArrayDomains")
+    searched |= tuned["vector_inputs"]
     assert bool(tuned["env_augmentation"]) == searched
     if not searched and dataset != "ColoredMNISTShift":
         assert tuned | {"preset": "quick", "context_variety": 0} == found["quick"]

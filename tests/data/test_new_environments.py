@@ -11,7 +11,7 @@ from domainbed_icrm import Domains, UserError
 from domainbed_icrm.core import registry
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.data.feed import DistinctFeed, Feed, shard
-from domainbed_icrm.data.transforms import Shift, amplitude
+from domainbed_icrm.data.transforms import DomainShifts, Shift, amplitude
 from domainbed_icrm.hooks import TransformEntry, hookimpl
 from domainbed_icrm.train.training import Training
 from tests.builders import experiment_of
@@ -25,7 +25,10 @@ RNG = np.random.default_rng(0)
 def shift(shape, seed=0, strength=1.0, device="cpu"):
     along = (shape[0], *[1] * (len(shape) - 1))
     found = (torch.full(along, value, device=device) for value in (0.0, 1.0, 0.3))
-    return Shift(np.random.default_rng(seed), strength, *found)
+    shifts = torch.linspace(-1, 1, 3, device=device).view(3, *[1] * len(shape)).expand(3, *shape)
+    domains = DomainShifts(shifts[1], shifts)
+    first = torch.zeros(1, dtype=torch.int64, device=device)
+    return Shift(np.random.default_rng(seed), strength, *found, lambda: domains, first)
 
 
 @pytest.mark.parametrize("name", registry.names("transform"))
@@ -165,6 +168,19 @@ def test_tuned_suits_the_shape_of_arrays(shape):
     x = RNG.random((128, *shape), np.float32)
     data = Domains.from_arrays(x, np.arange(128) % 2, np.arange(128) // 32, test=3)
     job = Training(experiment_of(data, "ICRM", {"preset": "tuned"}), torch.device("cpu"))
-    assert job.hparams["backbone"] == {3: "tuned_convnet", 2: "tuned_conv1d", 1: "mlp"}[len(shape)]
-    assert (job.feeds[0].transform is None) == (len(shape) == 1)
+    assert job.hparams["backbone"] == "tuned_" + {3: "convnet", 2: "conv1d", 1: "mlp"}[len(shape)]
+    assert job.hparams["env_transforms"] == ("domains" if len(shape) == 1 else "auto")
     assert np.isfinite(job.step(0)["loss"])
+
+
+def test_new_domains_move_only_as_the_training_domains_do_and_not_as_their_class_shares():
+    site = np.arange(900) // 300
+    y = RNG.random(900) < np.array([0.1, 0.9, 0.5])[site]
+    x = np.c_[5 * site, y] + RNG.normal(0, 0.01, (900, 2))
+    data = Domains.from_arrays(x, y, site, test=2, standardize=False, drop_copies=False)
+    feed = training(data, preset="tuned", context_variety=0, batch_size=40).feeds[0]
+    groups = [group for step in range(100) for group in feed.batch(step).minibatches()]
+    places = np.array([float(x[:, 0].mean()) for x, _ in groups])
+    assert (abs(places - 2.5) < 1).mean() > 0.1
+    assert places.min() < -3 < 8 < places.max()
+    assert all(((x[:, 1] > 0.5) == y).all() for x, y in groups)

@@ -52,8 +52,13 @@ class RowDataset(EnvironmentDataset, ABC):
                 new.role = old.role
         return dataset
 
-    def through(self, function: Callable[[Any], np.ndarray], columns: Any) -> "RowDataset":
-        """With what `function` makes of the raw rows as its inputs. It may want other `columns`."""
+    def through(
+        self, function: Callable[[Any], np.ndarray], columns: Any, beside: Reader | None = None
+    ) -> "RowDataset":
+        """With what `function` makes of the raw rows as its inputs. It may want other `columns`.
+
+        What the reader `beside` makes of them follows.
+        """
         raw, dataset = self.raw, copy.copy(self)
         if isinstance(raw, np.ndarray):
             raw = raw.reshape(len(raw), -1)
@@ -62,8 +67,13 @@ class RowDataset(EnvironmentDataset, ABC):
         elif missing := [name for name in columns if name not in raw]:
             raise UserError(f"The data lacks the columns {listing(missing)}.")
         environments, dataset.input_shape = self._of_inputs(function(raw))
-        for new, old in zip(environments, self.datasets, strict=True):
+        for new, old in zip(
+            environments, (self.read_as([beside]) if beside else self).datasets, strict=True
+        ):
             new.role, new.ordered = old.role, old.ordered
+            if beside and isinstance(new, ArrayEnvironment):
+                new.rows = np.hstack([new.rows, old.load(np.arange(len(old))).flatten(1)])
+                dataset.input_shape = new.rows.shape[1:]
         dataset.datasets, dataset.readers = list(environments), []
         return dataset
 

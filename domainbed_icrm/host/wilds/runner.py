@@ -21,7 +21,7 @@ from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.host.wilds.patch import added_dataset, as_a_command
 from domainbed_icrm.methods.base import Method, steps_by_its_loss
-from domainbed_icrm.settings import MAX_CONTEXT, Hparam, Hparams, integer
+from domainbed_icrm.settings import MAX_CONTEXT, PRESETS, Hparam, Hparams, integer
 from domainbed_icrm.storage.checkpoints import numpy_scalars
 
 #: What every job has, and still means something where WILDS does the training.
@@ -65,6 +65,8 @@ def populate(
     if config.model and our_model:
         chosen["backbone"] = registry.unmarked(config.model)
     options = {k: v for k, v in config.dataset_kwargs.items() if dataset and k != "test_envs"}
+    if entry.preset != PRESETS[0] and "preset" not in options:
+        chosen.setdefault("preset", PRESETS[0])  # `tuned` needs this package's own training.
     usual = hyperparameters.values(algorithm, entry, options | chosen)
     n_groups = config.n_groups_per_batch or usual["envs_per_step"] or USUAL_GROUPS
     if our_method:

@@ -1,0 +1,46 @@
+"""ContextNorm: ERM on inputs that each domain standardises for itself, as practitioners do."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from domainbed_icrm.core.predictor import Blockwise, Shape, over_blocks
+from domainbed_icrm.data.batch import Batch
+from domainbed_icrm.methods.erm import ERM
+from domainbed_icrm.networks.context_scaling import ContextScaling
+from domainbed_icrm.settings import Hparams
+
+
+class ContextNorm(ERM, stateless=True):
+    """In training, a minibatch is its own context."""
+
+    uses_context = True
+
+    def __init__(
+        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.scaling = ContextScaling(input_shape)
+
+    def logits(self, batch: Batch) -> Tensor:
+        return self.network(torch.cat([self._scaled(x, x) for x in batch.groups(batch.x)]))
+
+    @over_blocks
+    def answer(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
+    ) -> Tensor:
+        axis = self.scaling.axis
+        scaled = (self._scaled(queries, context.narrow(axis, 0, size)) for size in sizes)
+        logits = torch.stack([self.network(x.flatten(0, axis)) for x in scaled])
+        return logits.unflatten(1, queries.shape[: axis + 1])
+
+    def blockwise(self) -> Blockwise | None:
+        if self.overrides("answer", ContextNorm) or self.overrides("encode"):
+            return None
+        return Blockwise(self.encode, self.answer, math.prod(self.input_shape), context_cost=1 / 8)
+
+    def _scaled(self, x: Tensor, context: Tensor) -> Tensor:
+        """In the training data's units, which a pretrained backbone expects."""
+        return self.scaling.by_context(x, context) * self.scaling.std + self.scaling.mean

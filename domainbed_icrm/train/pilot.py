@@ -1,0 +1,143 @@
+"""Early stopping and calibration, from pilot runs that hold out whole domains.
+
+A model is always surer of its own domains than it should be of a new one. The pilots show after
+how many steps, and at what temperature, it serves a new one best. The job then trains on them all.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from domainbed_icrm import notices
+from domainbed_icrm.adapt.episodic import TrainedToAdapt
+from domainbed_icrm.adapt.layers import read
+from domainbed_icrm.algorithms import BASELINE
+from domainbed_icrm.core.foreign import WithoutContext
+from domainbed_icrm.core.predictor import evaluating
+from domainbed_icrm.core.records import Pilot
+from domainbed_icrm.core.state import leaving_no_trace, seed_everything
+from domainbed_icrm.domains import Domains
+from domainbed_icrm.errors import DivergedError, UserError
+from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.methods.base import Method
+from domainbed_icrm.train.trainers import Group
+from domainbed_icrm.train.training import Training
+
+#: n training examples get this many steps times the root of n, but no fewer than are usual.
+STEPS_PER_ROOT, USUAL_STEPS = 13, 500
+#: A cycle of the rate takes this many to settle.
+MIN_STEPS = 300
+#: A pilot holds out one domain in so many. Fewer than many domains get a second pilot.
+HELD_OUT_OF, MANY_DOMAINS = 4, 10
+#: A pilot is scored so many times, on so many examples of so many domains at most.
+LOOKS, MAX_EXAMPLES, MAX_DOMAINS = 5, 1000, 20
+#: The held-out loss is noisy, so it must have risen by this factor to cut the training short.
+RISE = 1.05
+
+
+def run_pilots(training: Training, heartbeat: Callable[[], object], progress: bool | None) -> Pilot:
+    data, settings = training.original, training.settings
+    n_examples = sum(map(len, data.parts("train", "in")))
+    # A penalty must have the time to act.
+    starts = [v for k, v in dict(training.hparams).items() if k.endswith("penalty_anneal_iters")]
+    least = max([MIN_STEPS, *(2 * int(start) for start in starts)])
+    sized = max(least, USUAL_STEPS, round(STEPS_PER_ROOT * math.sqrt(n_examples)))
+    planned = min(training.n_steps, sized)
+    length = min(planned, max(least, planned // 2))
+    looks = sorted({-(-length * (number + 1) // LOOKS) for number in range(LOOKS)})
+    found: Pilot = {"planned": planned, "steps": planned, "temperature": 1.0, "losses": []}
+    if not (folds := [fold for fold in _folds(training) if fold.validation()]):
+        return found
+    with notices.progress_bar("Pilot", length * len(folds), show=progress) as bar:
+
+        def between() -> None:
+            heartbeat()
+            bar.update()
+
+        # A test-time method trains exactly as its base does.
+        size = 0 if isinstance(training.method, TrainedToAdapt) else max(settings.context_sizes)
+        try:
+            runs = [_run(training, fold, looks, size, between) for fold in folds]
+        except DivergedError:  # The job itself then says at which step.
+            return found
+    outputs, targets = (np.concatenate(part, -2) for part in zip(*runs, strict=True))
+    if not len(targets):
+        return found
+    losses, temperatures = zip(
+        *(data.task.calibrated(o, targets[:, 0]) for o in outputs), strict=True
+    )
+    if losses[-1] > RISE * min(losses):
+        # A whole cycle's mean rate is half of its peak, so it takes twice the steps to get as far.
+        found["steps"] = min(planned, max(least, 2 * looks[int(np.argmin(losses))]))
+    temperature = temperatures[min(len(looks) - 1, int(np.searchsorted(looks, found["steps"])))]
+    return found | {"temperature": temperature, "losses": [round(loss, 4) for loss in losses]}
+
+
+def _folds(training: Training) -> Iterator[Domains]:
+    """The data with some training domains for validation, unless it has its own or too few."""
+    data = training.original
+    train = np.random.default_rng(training.experiment.trial_seed).permutation(data.indices("train"))
+    # Others' methods may compare domains, and so need two.
+    fewest = 1 if isinstance(training.method, Method) or training.entry.name == BASELINE else 2
+    if "val" in data.roles or len(train) <= fewest:
+        yield data
+        return
+    count = max(1, len(train) // HELD_OUT_OF)
+    for start in (0, count)[: 1 + (len(train) < MANY_DOMAINS)]:
+        held = train[start : start + count]
+        yield replace(data, roles=["val" if i in held else r for i, r in enumerate(data.roles)])
+
+
+def _run(
+    job: Training, data: Domains, looks: list[int], size: int, between: Callable[[], None]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The held-out outputs [looks, examples, n_outputs], and the targets [examples, 1]."""
+    splits = data.validation()
+    splits = splits[:: -(-len(splits) // MAX_DOMAINS)]
+    # Each domain has the same say, and enough examples for a context.
+    splits = [split.sample(max(MAX_EXAMPLES // len(splits), 2 * size)) for split in splits]
+    outputs = []
+    with leaving_no_trace(), notices.held():
+        seed_everything(job.seed)
+        pilot = Training(job.experiment, job.device, Group(alone=True), 0, data, dict(job.hparams))
+        pilot.stop_after(looks[-1])
+        evaluator = Evaluator(pilot.method, job.experiment.trial_seed, pilot.loader)
+        with pilot.running():
+            for step in range(looks[-1]):
+                pilot.step(step)
+                between()
+                if step + 1 in looks:
+                    with pilot.autocast():
+                        scores = evaluator.score_all(splits, [size], keep_logits=True)
+                    outputs.append(np.concatenate([s.logits for s in scores], 1))
+    targets = np.concatenate([split.labels for split in splits])
+    learnable = data.task.learnable(data.targets("train"), targets)
+    return np.concatenate(outputs)[:, learnable], targets[learnable, None]
+
+
+@torch.no_grad()
+def divide_outputs(training: Training, temperature: float) -> bool:
+    """Folds it into the last layer, so that every way to predict has it. False if none will do."""
+    model, split = WithoutContext(training.method), training.data.parts("train", "in")[0]
+    x = split.env.load(split.indices[:8]).to(training.device)
+
+    def probe() -> tuple[torch.nn.Module, torch.Tensor]:
+        with evaluating(model), leaving_no_trace(model), training.method.guarded() as undo:
+            head, _, outputs = read("", model, x)
+            undo()
+        return head, outputs
+
+    try:
+        head, before = probe()
+    except UserError:
+        return False
+    weights = [(weight, weight.clone()) for weight in head.parameters(recurse=False)]
+    for weight, _ in weights:
+        weight.div_(temperature)
+    if not (fits := (probe()[1] * temperature).allclose(before, 1e-3, 1e-3)):
+        for weight, saved in weights:
+            weight.copy_(saved)
+    return fits

@@ -12,8 +12,12 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.notices import Caveat, IcrmWarning
 
 if TYPE_CHECKING:
-    from domainbed_icrm.api import adapt, evaluate, fit, load, results, save, zero_shot
+    from domainbed_icrm.api import adapt, evaluate, fit, results, zero_shot
+    from domainbed_icrm.comparison.running import compare
     from domainbed_icrm.domains import Domains
+    from domainbed_icrm.estimator import ContextClassifier, ContextRegressor
+    from domainbed_icrm.models.exporting import export
+    from domainbed_icrm.saving import load, save
 else:
     # Python binds a subpackage's name at its first import only, so this frees it for the function.
     importlib.import_module("domainbed_icrm.adapt")
@@ -22,13 +26,17 @@ else:
 __version__ = "0.3.0"
 __all__ = [
     "Caveat",
+    "ContextClassifier",
+    "ContextRegressor",
     "Domains",
     "IcrmWarning",
     "UserError",
     "__version__",
     "adapt",
+    "compare",
     "default_hparams",
     "evaluate",
+    "export",
     "fit",
     "get_algorithm_class",
     "get_dataset_class",
@@ -38,12 +46,22 @@ __all__ = [
     "save",
     "zero_shot",
 ]
+#: The module of each name that is not in `api`.
+_HOMES = {
+    "ContextClassifier": "estimator",
+    "ContextRegressor": "estimator",
+    "Domains": "domains",
+    "compare": "comparison.running",
+    "export": "models.exporting",
+    "load": "saving",
+    "save": "saving",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("domainbed_icrm.api"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

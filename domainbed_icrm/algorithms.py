@@ -9,6 +9,9 @@ from domainbed_icrm.hooks import hookimpl
 BASELINE = "ERM"
 #: What the demo and a sweep with no names set against it.
 FLAGSHIP = "ICRM"
+#: What `compare` tries: the simplest first, and those that read context last.
+WITHOUT_CONTEXT = ("LinearModel", "BoostedTrees", BASELINE)
+WITH_CONTEXT = ("ContextNorm", FLAGSHIP, "ICRM_Gaussian")
 
 
 def _method(name: str, summary: str, distributed: bool = True, **more: Any) -> AlgorithmEntry:
@@ -20,6 +23,8 @@ def _method(name: str, summary: str, distributed: bool = True, **more: Any) -> A
 @hookimpl
 def domainbed_algorithms() -> list[AlgorithmEntry]:
     penalised: Any = {"module": "penalised", "distributed": False, "stand_in": True}
+    classical: Any = {"module": "classical", "distributed": False}
+    classical["not_wrappable"] = "it takes no gradient steps"
     return [
         _method("ICRM", "a GPT-2 that predicts from unlabeled context", attends=True),
         _method(
@@ -45,6 +50,8 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
             distributed=False,
             not_wrappable="it trains nothing",
         ),
+        _method("LinearModel", "logistic or ridge regression", **classical),
+        _method("BoostedTrees", "gradient-boosted trees", **classical),
         _method("ERM", "empirical risk minimisation", stand_in=True),
         _method("IRM", "invariant risk minimisation", **penalised),
         _method("VREx", "variance risk extrapolation", **penalised),

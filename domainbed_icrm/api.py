@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -14,25 +12,20 @@ import numpy as np
 import torch
 
 from domainbed_icrm import eval_context, notices
-from domainbed_icrm.adapt import adaptation as adaptations
-from domainbed_icrm.adapt.adaptation import Adaptation, FromSource
 from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.backbones import OwnBackbone
-from domainbed_icrm.core.devices import Resources, choose_device
+from domainbed_icrm.core.devices import Resources
 from domainbed_icrm.core.hparams import parse
 from domainbed_icrm.core.hub import Transform
 from domainbed_icrm.core.own_model import Estimator, OwnPredictor
-from domainbed_icrm.core.state import leaving_no_trace
-from domainbed_icrm.core.task import Task, as_name
+from domainbed_icrm.core.task import Metric, Task
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.domains import Domains, Holdout
 from domainbed_icrm.entries import AlgorithmEntry, MetricEntry
 from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.eval_context import Evaluation, is_usual, open_evaluator
-from domainbed_icrm.evaluation.inputs import is_its_own, predictor_and_data, without_seen
 from domainbed_icrm.evaluation.scenario import Scenario, as_scenario
-from domainbed_icrm.evaluation.scores import Metric
 from domainbed_icrm.evaluation.search import (
     Grid,
     check_searched,
@@ -42,15 +35,18 @@ from domainbed_icrm.evaluation.search import (
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.job import train_in_folder
-from domainbed_icrm.jobs.rescoring import check_checkpoint_name, load_model
 from domainbed_icrm.methods.base import Method, steps_by_its_loss
 from domainbed_icrm.methods.clip_zeroshot import USUAL_TEMPLATE
-from domainbed_icrm.model import TrainedModel, zero_shot_model
+from domainbed_icrm.models.adaptation import Adaptation, FromSource
+from domainbed_icrm.models.matching import is_its_own, predictor_and_data, without_seen
+from domainbed_icrm.models.sites import far_sentences
+from domainbed_icrm.models.trained import TrainedModel, zero_shot_model
+from domainbed_icrm.saving import Location, leaving_the_process_alone, load
 from domainbed_icrm.settings import BELOW_ONE, Hparam, JobSettings
-from domainbed_icrm.storage import model_file
+from domainbed_icrm.storage.checkpoints import check_checkpoint_name
 from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.loop import train_in_memory
-from domainbed_icrm.train.recording import history_line, warn_if_idle
+from domainbed_icrm.train.recording import warn_if_idle
 from domainbed_icrm.train.trackers import TrackerSettings
 from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
@@ -58,7 +54,6 @@ from domainbed_icrm.train.training import Training
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Location = str | PathLike[str]
 #: In place of an environment, for a metric over all test examples.
 ALL = "(all)"
 #: How many training inputs an adaptation keeps.
@@ -87,9 +82,9 @@ def fit(
     same call resumes it, and `results` reads it.
     """
     check_checkpoint_name(checkpoint)
-    resources = Resources(str(device), progress=progress, **_plain({"workers": workers}))
+    resources = Resources(str(device), progress=progress, **as_plain({"workers": workers}))
     given: dict[str, Any] = {} if isinstance(algorithm, str) else {"algorithm": algorithm}
-    with _leaving_the_process_alone(resources.device) as place, torch.enable_grad():
+    with leaving_the_process_alone(resources.device) as place, torch.enable_grad():
         if not isinstance(backbone := hparams.get("backbone", ""), str | PathLike):
             given["backbone"], hparams["backbone"] = backbone, OwnBackbone.of(backbone)
         source = _trainable(data).source
@@ -98,10 +93,10 @@ def fit(
         if began and began.get("hparams", {}).get("job_format", 1) == 1:
             source = source.in_format_1()
         numbers = _seeds(seed=seed, trial_seed=trial_seed, hparams_seed=hparams_seed)
-        numbers |= _plain({"holdout_fraction": holdout_fraction})
+        numbers |= as_plain({"holdout_fraction": holdout_fraction})
         Hparam(0, rule=BELOW_ONE).check("holdout_fraction", numbers["holdout_fraction"])
         experiment = Experiment(
-            _method(algorithm), source, source.options | _plain(hparams), **numbers
+            _method(algorithm), source, source.options | as_plain(hparams), **numbers
         )
         if folder:
             data.check_has_tests()
@@ -132,7 +127,7 @@ def _method(algorithm: Any) -> AlgorithmEntry:
 
 
 def _trainable(given: object) -> Domains:
-    if "train" not in (data := _domains(given)).roles:
+    if "train" not in (data := as_domains(given)).roles:
         raise UserError("data has no training domain: its split, or test and val, take them all.")
     data.task.check_trainable()
     if not data.dataset.fixed_split and not data.source.test_envs:
@@ -142,7 +137,7 @@ def _trainable(given: object) -> Domains:
 
 
 def _seeds(**given: Any) -> dict[str, Any]:
-    for name, seed in (seeds := _plain(given)).items():
+    for name, seed in (seeds := as_plain(given)).items():
         if type(seed) is not int or not 0 <= seed < 2**32:
             raise UserError(f"{name} must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
     return seeds
@@ -175,27 +170,28 @@ def evaluate(
     name its outputs, and `transform` turns a picture into its input.
     """
     adaptation = model if isinstance(model, Adaptation) else None
-    base = (adaptation.classifier or adaptation.model) if adaptation else model
+    base = (adaptation.own or adaptation.model) if adaptation else model
     ours = base if isinstance(base, TrainedModel) else None
     hparams = adaptation.hparams if adaptation else ours.hparams if ours else {}
     sizes = JobSettings(hparams).context_sizes if context_sizes is None else context_sizes
-    sizes = _plain({"context_sizes": sizes})["context_sizes"]
+    sizes = as_plain({"context_sizes": sizes})["context_sizes"]
     JobSettings.named("context_sizes")["context_sizes"].check("context_sizes", sizes)
     usual_seed = ours.args["trial_seed"] if ours else 0
     seed = _seeds(trial_seed=usual_seed if trial_seed is None else trial_seed)["trial_seed"]
-    resources = Resources(progress=progress, **_plain({"workers": workers}))
+    resources = Resources(progress=progress, **as_plain({"workers": workers}))
     source = adaptation.source if adaptation else FromSource()
     asked, found = _values_to_try(search, adaptation), None
 
-    with _leaving_the_process_alone(), notices.collecting() as caveats:
+    with leaving_the_process_alone(), notices.collecting() as caveats:
         given = (
             source.class_names if class_names is None else class_names,
             transform,
             source.reader,
         )
-        predictor, data = predictor_and_data(base, _domains(data), *given)
+        predictor, data = predictor_and_data(base, as_domains(data), *given)
         data, marked = without_seen(data, ours, seen, source.seen)
-        entries = _metrics(metrics, data.task)
+        _note_far_domains(ours, data)
+        entries = metric_entries(metrics, data.task)
         chosen = as_scenario(scenario) if scenario else None
         chosen = None if chosen and is_usual(chosen, data) else chosen
         if adaptation:
@@ -210,7 +206,7 @@ def evaluate(
                 evaluator, found = choose_settings(
                     evaluator, hparams, data, sizes, chosen, fixed, asked
                 )
-            functions = {name: entry.load() for name, entry in entries.items()}
+            functions = {name: data.metric(entry) for name, entry in entries.items()}
             unshared = is_its_own(data, ours) and data.task.metric in entries and not marked
             evaluation = eval_context.evaluate(
                 evaluator, data, sizes, chosen, functions, False, unshared
@@ -226,7 +222,15 @@ def evaluate(
     return table
 
 
-def _metrics(given: Any, task: Task) -> dict[str, MetricEntry]:
+def _note_far_domains(model: TrainedModel | None, data: Domains) -> None:
+    if ranges := model and model.trained_on.ranges:
+        tests = (split.sample(SAMPLED_INPUTS) for split in data.parts("test", "in"))
+        named = {f"The domain {s.env.name!r}": s.env.load(s.indices) for s in tests}
+        for sentence in far_sentences(ranges, named):
+            notices.caveat(sentence)
+
+
+def metric_entries(given: Any, task: Task) -> dict[str, MetricEntry]:
     given = [given] if isinstance(given, str) or callable(given) else given
     given = given or [
         name for name in registry.metrics_of(task.name) if not registry.is_marked(name)
@@ -237,7 +241,8 @@ def _metrics(given: Any, task: Task) -> dict[str, MetricEntry]:
             raise UserError(f"A metric must be a name or a function, not {metric!r}.")
         entry = registry.entry_of("metric", metric)
         if not isinstance(entry, MetricEntry):
-            entry = MetricEntry(entry.name, entry.target, percent=False)
+            entry = MetricEntry(entry.name, entry.target, percent=False, task=task.name)
+        task.check_metric(entry)
         if entries.setdefault(name or entry.name, entry) != entry:
             raise UserError(f"Two metrics are called {entry.name}. Pass a dict that names each.")
     return entries
@@ -278,7 +283,7 @@ def _values_to_try(search: object, adaptation: Adaptation | None) -> Grid | None
         return None
     if search is not True and not isinstance(search, dict):
         raise UserError("search must be True, or a dict with a list of values for each setting.")
-    given = {} if search is True else _plain({"search": search})["search"]
+    given = {} if search is True else as_plain({"search": search})["search"]
     check_searched(given, [type(adaptation.adapter)] if adaptation else [])
     return given
 
@@ -299,8 +304,8 @@ def adapt(
     one's own, and `transform` turns a picture into its input. Other keywords are settings.
     """
     inner = model.method if isinstance(model, TrainedModel) else None
-    with _leaving_the_process_alone():
-        adaptation = Adaptation(model, inner, method, _plain(settings), transform)
+    with leaving_the_process_alone():
+        adaptation = Adaptation(model, inner, method, as_plain(settings), transform)
         if isinstance(source, Domains):
             _read_source(adaptation, source, class_names)
         elif adaptation.adapter.learns:
@@ -315,7 +320,7 @@ def adapt(
 
 def _read_source(adaptation: Adaptation, data: Domains, class_names: Sequence[Any] | None) -> None:
     base, learns, reader = (
-        adaptation.classifier or adaptation.model,
+        adaptation.own or adaptation.model,
         adaptation.adapter.learns,
         None,
     )
@@ -329,7 +334,7 @@ def _read_source(adaptation: Adaptation, data: Domains, class_names: Sequence[An
             batches = evaluator.sample(data.parts("train", "in"), SAMPLED_INPUTS)
             adaptation.draw_inputs_from(torch.cat([x for x, *_ in batches]))
     seen = data.seen if learns else None
-    names = None if class_names is None else [as_name(name) for name in class_names]
+    names = list(getattr(data.task, "class_names", ())) if adaptation.own else None
     adaptation.take(FromSource(episodic.learnt, search, seen, predictor.input_shape, reader, names))
 
 
@@ -340,54 +345,8 @@ def zero_shot(
     device: str = "auto",
 ) -> TrainedModel:
     """A CLIP as a model of pictures. Each name takes the place of `{}` in the template."""
-    with _leaving_the_process_alone(str(device)) as place:
-        return zero_shot_model(str(name), class_names, _plain({"": template})[""]).to(place)
-
-
-def save(model: TrainedModel | Adaptation, path: Location) -> None:
-    """One safetensors file, which `load` opens."""
-    if not isinstance(model, TrainedModel | Adaptation):
-        kind = type(model).__name__
-        raise UserError(f"model must come from `fit`, `adapt` or `load`, not be a {kind}.")
-    model.save(path)
-
-
-def load(
-    job_dir: Location,
-    checkpoint: str = "selected",
-    device: str = "cpu",
-    *,
-    algorithm: type | None = None,
-    backbone: Any = None,
-    model: Any = None,
-    adapter: type[Adapter] | None = None,
-    transform: Transform | None = None,
-) -> Any:
-    """A file that `save` wrote, or a job's "selected" or "last" checkpoint, in eval mode.
-
-    No pickled code is executed. So where `fit` had a class or a module of your own, give that
-    `algorithm`, or a `backbone` with the same layers. Likewise for what `adapt` had: a `model` of
-    your own with any `transform`, and an `adapter`.
-    """
-    check_checkpoint_name(checkpoint)
-    path = Path(job_dir).expanduser()
-    with _leaving_the_process_alone(str(device)) as place:
-        if path.is_file():
-            saved = model_file.read(path)
-            if "args" in saved:
-                model = TrainedModel(saved, None, algorithm, backbone).to(place)
-            if adaptations.KEY not in saved:
-                return model
-            method = model.method if "args" in saved else None
-            return Adaptation.restored(saved, model, method, adapter, transform)
-        if not path.exists():
-            raise UserError(f"There is no {path}. Name a saved model, or one job's folder.")
-        model = load_model(path, checkpoint, str(place), algorithm=algorithm, backbone=backbone)
-    with suppress(OSError):
-        for line in JobFolder(path).results.read_bytes().splitlines():
-            with suppress(ValueError, LookupError, TypeError, AttributeError):  # `results` warns.
-                model.checkpoints.append(history_line(json.loads(line)))
-    return model
+    with leaving_the_process_alone(str(device)) as place:
+        return zero_shot_model(str(name), class_names, as_plain({"": template})[""]).to(place)
 
 
 def results(
@@ -403,7 +362,7 @@ def results(
     from domainbed_icrm.report.results import load_results
 
     rules, names = ([given] if isinstance(given, str) else given for given in (selection, metrics))
-    with _leaving_the_process_alone():
+    with leaving_the_process_alone():
         found = load_results(Path(folder).expanduser(), rules, None, pool_code, names)
         table = pd.DataFrame(formats.tidy_rows(found), columns=formats.CSV_COLUMNS)
         table.attrs["notes"] = formats.csv_remarks(found)
@@ -414,20 +373,7 @@ def results(
     return table
 
 
-@contextmanager
-def _leaving_the_process_alone(device: str = "cpu") -> Iterator[torch.device]:
-    with ExitStack() as stack:
-        stack.callback(notices.forget)
-        before = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        place = choose_device(device)
-        if place.type == "cuda":
-            stack.callback(torch.cuda.set_device, before)
-        stack.enter_context(leaving_no_trace())
-        stack.enter_context(torch.inference_mode(False))
-        yield place
-
-
-def _domains(data: object) -> Domains:
+def as_domains(data: object) -> Domains:
     if not isinstance(data, Domains):
         raise UserError(
             f"data must be Domains, such as Domains.from_arrays(x, y, domain), "
@@ -436,7 +382,7 @@ def _domains(data: object) -> Domains:
     return data
 
 
-def _plain(values: dict[str, Any]) -> dict[str, Any]:
+def as_plain(values: dict[str, Any]) -> dict[str, Any]:
     """As JSON would give them, so that NumPy's numbers, tuples and paths serve too."""
 
     def convert(name: str, value: Any) -> Any:

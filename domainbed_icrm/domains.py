@@ -18,15 +18,17 @@ from domainbed_icrm.core import presets, registry
 from domainbed_icrm.core.hashing import fingerprint, seed_hash
 from domainbed_icrm.core.records import GIVEN_IN_PYTHON, Overlap, Role
 from domainbed_icrm.core.state import leaving_no_trace
-from domainbed_icrm.core.task import Task
+from domainbed_icrm.core.task import Metric, Task
 from domainbed_icrm.data import leaks
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.contents import content_digest, with_labels
 from domainbed_icrm.data.environment import Environment, Split, official_parts
 from domainbed_icrm.data.features import for_backbone
 from domainbed_icrm.data.leaks import Seen
+from domainbed_icrm.data.ranges import Ranges
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.data.source import InMemory, Registered, Source
+from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.settings import Hparams, ReaderSettings
 
@@ -43,6 +45,8 @@ SAMPLED_ENVIRONMENTS = 16
 SAMPLED_EXAMPLES = 200
 #: In ordered data, a quarter of a held-out stretch's length lies unused before it, up to this.
 MAX_GAP = 1000
+#: Of many ordered training domains, only one in so many has its end held out.
+MANY_ENDS, ONE_END_IN = 8, 4
 
 
 @dataclass(frozen=True)
@@ -272,6 +276,10 @@ class Domains:
         ]
         return Seen.of(self.dataset, splits)
 
+    @cached_property
+    def ranges(self) -> Ranges | None:
+        return Ranges.of(self.dataset.readers, self.parts("train", "in"))
+
     @property
     def caveats(self) -> list[str]:
         """What the reader of a table must know about the data."""
@@ -293,6 +301,13 @@ class Domains:
 
     def targets(self, role: Role) -> np.ndarray:
         return np.concatenate([split.labels for split in self.parts(role, "in")])
+
+    @cached_property
+    def all_targets(self) -> np.ndarray:
+        return np.concatenate([env.labels for env in self.environments])
+
+    def metric(self, entry: MetricEntry) -> Metric:
+        return self.task.measuring(entry.load(), self.all_targets)
 
     def check_has_tests(self) -> None:
         if "test" not in self.roles:
@@ -379,6 +394,9 @@ def divided(data: Domains, holdout: Holdout, hparams: Hparams) -> Domains:
         # Neighbours in time are nearly copies, so a random part would be as good as trained on.
         return split.divide_in_time(count, part, min(count // 4, MAX_GAP) * trains)
 
+    # If every domain gave up its end, training would never see one, such as a worn-out battery.
+    ordered = [i for i in data.indices("train") if dataset[i].ordered and settings.job_format > 1]
+    spared = set(ordered).difference(ordered[::ONE_END_IN]) if len(ordered) >= MANY_ENDS else set()
     splits = []
     for i, env in enumerate(dataset.datasets):
         seed = seed_hash(holdout.trial_seed, 0 if dataset.SHARED_EXAMPLES else i)
@@ -390,6 +408,8 @@ def divided(data: Domains, holdout: Holdout, hparams: Hparams) -> Domains:
                 out = replace(kept, part="out")
         if out is not None:
             held.append(out)
+        elif i in spared:
+            pass
         elif env.role is None or (env.role == "train" and holds_out()):
             out, kept = part_of(kept, holdout.fraction, seed, "out", roles[i] == "train")
             held.append(out)

@@ -157,7 +157,7 @@ class ScenarioEntry(Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class MetricEntry(Entry):
-    """A function of logits [n, classes] and labels [n], both NumPy; NaN where it is undefined."""
+    """A function of outputs [n, n_outputs] and targets [n], in NumPy; NaN where undefined."""
 
     higher_is_better: bool = True
     #: True if it is a fraction, which tables show in percent.

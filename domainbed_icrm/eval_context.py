@@ -21,6 +21,7 @@ from domainbed_icrm.core import records
 from domainbed_icrm.core.devices import Resources, autocast
 from domainbed_icrm.core.predictor import BatchFormSettings, Predictor, evaluating, like_weights
 from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.core.task import Classification, Metric
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.domains import Domains
@@ -28,7 +29,7 @@ from domainbed_icrm.errors import UserError, out_of_memory_means
 from domainbed_icrm.evaluation.passes import Answered, Passes, Round
 from domainbed_icrm.evaluation.scenario import Scenario, Stage
 from domainbed_icrm.evaluation.scenarios import IID, InBatches, Natural, Usual
-from domainbed_icrm.evaluation.scores import Metric, Score, Scoresheet, checked_plan
+from domainbed_icrm.evaluation.scores import Score, Scoresheet, checked_plan
 from domainbed_icrm.notices import progress_bar
 from domainbed_icrm.settings import Hparams, JobSettings
 
@@ -196,7 +197,10 @@ class Evaluation:
         if len(self.scores) < 2:
             return {}
         kept = np.concatenate([score.for_pooling for score in self.scores.values()], 1)
-        return self.data.task.pooled(kept, self.data.targets("test"))
+        data = self.data
+        by_size = [data.task.pooled(own, data.targets("test"), data.all_targets) for own in kept]
+        defined = [name for name, value in by_size[0].items() if math.isfinite(value)]
+        return {name: [values[name] for values in by_size] for name in defined}
 
 
 def evaluate(
@@ -214,6 +218,7 @@ def evaluate(
     """
     tests = data.parts("test", "in")
     pending = evaluator.start(tests, sizes, scenario, data.spare(), metrics, keep_logits)
+    with_unshared &= isinstance(data.task, Classification)
     return Evaluation(data, sizes, dict(evaluator.outcomes), pending, with_unshared)
 
 

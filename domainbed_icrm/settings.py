@@ -240,7 +240,9 @@ class JobSettings(DomainBedSettings):
     steps = Setting[int | None](None, optional(integer(1, 10**9)))
     checkpoint_freq = Setting[int | None](None, optional(integer(1)))
     train_holdout = Setting(True, BOOLEAN)
-    select_by = Setting("accuracy", TEXT)
+    #: It belongs to the data. A job notes regression here, since some defaults depend on it.
+    task = Setting[str | None](None, optional(one_of("classification", "regression")))
+    select_by = Setting[str](lambda hp: "rmse" if hp["task"] == "regression" else "accuracy", TEXT)
     select_last = Setting(False, BOOLEAN)
     job_format = Setting(JOB_FORMAT, one_of(1, JOB_FORMAT))
     env_augmentation = Setting(0.0, STRENGTH)
@@ -282,9 +284,8 @@ class ReaderSettings(JobSettings):
     split_column, order_column = _unset(COLUMN_OR_NONE), _unset(COLUMN_OR_NONE)
     test_domains, val_domains = _unset(NAMES), _unset(NAMES)
     feature_columns, categorical_columns = _unset(NAMES), _unset(NAMES)
-    # These five say what is meant where the data has two readings.
+    # These four say what is meant where the data has two readings.
     missing_labels = _unset(one_of("drop", "keep"))
-    task = _unset(one_of("classification"))
     decimal = _unset(one_of(".", ","))
     missing_values = _unset(NUMBERS)
     channels_last = _unset(BOOLEAN)

@@ -14,8 +14,9 @@ def registered(kind):
     return [entry.name for _, entry in registry.owned_entries(kind)]
 
 
-#: Zero-shot CLIP trains nothing, and has tests of its own.
-ALGORITHMS = [name for name in registered("algorithm") if name != "CLIP_ZeroShot"]
+#: These take no gradient steps, and have tests of their own.
+STEPLESS = ("CLIP_ZeroShot", "LinearModel", "BoostedTrees")
+ALGORITHMS = [name for name in registered("algorithm") if name not in STEPLESS]
 #: One base of each sort, under each wrapper.
 WRAPPED = [base + w.suffix for w in registry.wrappers() for base in ("IRM", "VREx", "ICRM")]
 

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from domainbed_icrm.core.own_model import without_optimizers
-from domainbed_icrm.core.predictor import BatchFormSettings, Blockwise, Shape, like_weights
+from domainbed_icrm.core.predictor import (
+    BatchFormSettings,
+    Blockwise,
+    Shape,
+    Traceable,
+    like_weights,
+)
 from domainbed_icrm.core.records import Search
 from domainbed_icrm.settings import BOOLEAN, Hparams, JobSettings, Setting, optional
 
@@ -108,6 +114,10 @@ class Adapter:
 
     def blockwise(self, shape: Shape) -> Blockwise | None:
         """The same logits for many contexts at once, if possible. `source` is in eval mode."""
+        return None
+
+    def traceable(self) -> Traceable | None:
+        """As `Predictor.traceable`."""
         return None
 
     def reset(self) -> None:

@@ -12,10 +12,16 @@ from torch import Tensor
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.foreign import ForeignPredictor, WithoutContext
-from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape
+from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, Traceable
+from domainbed_icrm.core.task import Classification
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.settings import PRESETS, Hparam, Hparams
+
+
+def check_has_classes(base: Predictor, adapter: str) -> None:
+    if not isinstance(base.task, Classification):
+        raise UserError(f"{adapter} needs classes, and this is {base.task.name}.")
 
 
 class Episodic(Predictor):
@@ -29,6 +35,7 @@ class Episodic(Predictor):
         learnt: Learnt | None = None,
     ) -> None:
         super().__init__(base.input_shape, hparams)
+        check_has_classes(base, adapter_class.__name__)
         self.base, self.adapter_class, self.learnt = base, adapter_class, learnt or {}
         self.takes_integers, self.task = base.takes_integers, base.task
         self._adapter: Adapter | None = None
@@ -54,6 +61,9 @@ class Episodic(Predictor):
         if not (has_one and self.base.stateless) or self.base.takes_integers:
             return None
         return self._new_adapter().blockwise(self.input_shape)
+
+    def traceable(self) -> Traceable | None:
+        return self._new_adapter().traceable()
 
     def answer_together(self, x: Tensor) -> Tensor:
         return self._having_observed(x).predict(x)
@@ -98,6 +108,7 @@ class TrainedToAdapt(ERM):
     """What its adapter has learnt is saved with its weights, though no shape is known before."""
 
     adapter_class: ClassVar[type[Adapter]]
+    tasks = Predictor.tasks
     uses_context = True
 
     def __init__(
@@ -127,6 +138,9 @@ class TrainedToAdapt(ERM):
 
     def online(self) -> Callable[[Tensor], Tensor]:
         return self._episodic().online()
+
+    def traceable(self) -> Traceable | None:
+        return self._episodic().traceable()
 
     def answer_together(self, x: Tensor) -> Tensor:
         return self._episodic().answer_together(x)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from domainbed_icrm import notices
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Labelled, Learnt, working_copy
 from domainbed_icrm.adapt.gaussians import Gaussians
-from domainbed_icrm.core.predictor import Blockwise, Shape, features_and_outputs
+from domainbed_icrm.core.predictor import Blockwise, Shape, Traceable, features_and_outputs
 from domainbed_icrm.core.records import Search
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import SHARE, Hparams, Setting, integer, optional
@@ -107,6 +107,19 @@ class ICRM_Gaussian(Adapter, isolates=True):
         n_classes, dims = self._gaussians.means.shape
         return Blockwise(self._encode, answer, dims + n_classes + 1, 1 / 64, n_classes / 640)
 
+    def traceable(self) -> Traceable | None:
+        def answer(x: Tensor, context: Tensor, count: Tensor) -> Tensor:
+            _, z, logits = self._parts(self._encode(x)[None])
+            keys, others, their_logits = self._parts(self._encode(context)[None])
+            places = torch.arange(keys.shape[1])
+            repeats = ((keys == keys.mT) & (places < places[:, None])).any(-1)
+            counted = ~repeats & (places < count)
+            found = _adapted(gaussians, z, logits, others, their_logits, counted, trust)
+            return found.where((count > 0) & (trust > 0), logits)[0]
+
+        gaussians, trust = self._gaussians, self._trust
+        return answer
+
     @cached_property
     def _gaussians(self) -> Gaussians:
         if not self.learnt:
@@ -132,15 +145,23 @@ class ICRM_Gaussian(Adapter, isolates=True):
             return torch.cat([key, z, logits], 1)
 
     def _given(self, queries: Tensor, context: Tensor) -> Tensor:
-        dims = self._gaussians.means.shape[1]
-        (_, z, logits), (keys, context_z, context_logits) = (
-            rows.tensor_split([1, 1 + dims], -1) for rows in (queries, context)
-        )
+        (_, z, logits), (keys, others, their_logits) = self._parts(queries), self._parts(context)
         if not (context.shape[1] and self._trust):
             return logits
         with torch.autocast(z.device.type, enabled=False):
-            given = (z, logits, context_z, context_logits, keys[..., 0])
+            given = (z, logits, others, their_logits, _is_new(keys[..., 0]))
             return _adapted(self._gaussians, *given, self._trust)
+
+    def _parts(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        end = 1 + self._gaussians.means.shape[1]
+        return rows[..., :1], rows[..., 1:end], rows[..., end:]
+
+
+def _is_new(keys: Tensor) -> Tensor:
+    """A repeat in a context says nothing new."""
+    keys, order = keys.sort(stable=True)
+    is_new = keys.diff(prepend=keys[:, :1] - math.inf) > 0
+    return is_new.scatter(1, order, is_new)
 
 
 def _adapted(
@@ -149,13 +170,10 @@ def _adapted(
     logits: Tensor,
     context: Tensor,
     context_logits: Tensor,
-    keys: Tensor,
+    counted: Tensor,
     trust: float,
 ) -> Tensor:
     """A class that the training domains lack keeps the probability that the base gives it."""
-    keys, order = keys.sort(stable=True)
-    is_new = keys.diff(prepend=keys[:, :1] - math.inf) > 0  # A repeat says nothing new.
-    counted = is_new.scatter(1, order, is_new)
     base, known = logits.log_softmax(-1), gaussians.classes
     of_queries, of_context = logits[..., known].float(), context_logits[..., known].float()
     found = gaussians.adapted(
@@ -217,7 +235,7 @@ def _search(folds: Sequence[tuple[Gaussians, Rows]]) -> Search | None:
             continue
         queries, context = (torch.from_numpy(np.stack(part)) for part in zip(*trials, strict=True))
         z, logits = rows.features @ gaussians.basis, rows.logits
-        given = (z[queries], logits[queries], z[context], logits[context], context.float())
+        given = (z[queries], logits[queries], z[context], logits[context], _is_new(context.float()))
         answers = [_adapted(gaussians, *given, t) if t else logits[queries] for t in TRUSTS]
         by_fold.append((torch.stack(answers).argmax(-1) == rows.labels[queries]).float().mean(-1))
     if not by_fold:

@@ -17,6 +17,7 @@ from domainbed_icrm.host.domainbed.flags import expand_abbreviations
 
 COMMANDS = {
     "demo": f"{BASELINE} against {FLAGSHIP} on rotated digits, in a few minutes",
+    "compare": "say whether context helps on your data, and with which method",
     "train": "run one job (DomainBed's train)",
     "sweep": "launch, inspect or clean a sweep (DomainBed's sweep)",
     "collect": "print the result tables (DomainBed's collect_results)",

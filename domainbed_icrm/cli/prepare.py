@@ -121,6 +121,8 @@ def _warn_of_leaks(source: Any, pixel_keys: list[list[int]] | None, drops_copies
             else "No example is in two environments."
         )
 
+    if not dataset.class_names:
+        return
     classes = [np.unique(env.labels) for env in envs]
     if dataset.fixed_split:
         train, test = (
@@ -148,7 +150,9 @@ def _describe(name: str, dataset: Any) -> None:
     for index, (env, role, size) in enumerate(zip(names, roles, sizes, strict=True)):
         print(f"{index:5}  {role:5}  {size:9,}  {env}")
     variant = getattr(dataset, "variant", None)
-    counts = f"{len(set(names)):,} domains, {dataset.num_classes:,} classes"
+    has_classes = getattr(dataset, "class_names", True)
+    targets = f"{dataset.num_classes:,} classes" if has_classes else dataset.task
+    counts = f"{len(set(names)):,} domains, {targets}"
     print(f"\n{name}{f' (variant: {variant})' if variant else ''}: {counts}")
     if isinstance(dataset, EnvironmentDataset):
         print(*_understood(dataset), sep="\n")
@@ -165,7 +169,8 @@ def _understood(dataset: Any) -> Iterator[str]:
 
     if dataset.layout:
         yield f"read as: {dataset.layout}"
-    yield f"classes: {shown(dataset.class_names)}"
+    if dataset.class_names:
+        yield f"classes: {shown(dataset.class_names)}"
     columns: Any = next(
         (reader.columns for reader in dataset.readers if hasattr(reader, "columns")), {}
     )

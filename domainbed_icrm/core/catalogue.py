@@ -34,6 +34,7 @@ def domainbed_scenarios() -> list[ScenarioEntry]:
 
 @hookimpl
 def domainbed_metrics() -> list[MetricEntry]:
+    of_amounts: Any = {"task": "regression", "percent": False}
     return [
         _metric("accuracy", "the share of right predictions"),
         _metric("balanced_accuracy", "the mean of the classes' accuracies"),
@@ -42,6 +43,13 @@ def domainbed_metrics() -> list[MetricEntry]:
         _metric("nll", "negative log-likelihood", higher_is_better=False, percent=False),
         _metric("ece", "expected calibration error, in 15 bins", higher_is_better=False),
         _metric("auroc", "area under the ROC curve, for two classes"),
+        _metric("average_precision", "area under the precision-recall curve, for two classes"),
+        _metric(
+            "rmse", "regression: root mean squared error", higher_is_better=False, **of_amounts
+        ),
+        _metric("mae", "regression: mean absolute error", higher_is_better=False, **of_amounts),
+        _metric("r2", "regression: the share of the variance explained", **of_amounts),
+        _metric("pearson", "regression: the correlation with the target", **of_amounts),
     ]
 
 

@@ -254,7 +254,7 @@ def values(
 
 def kind_of_defaults(hparams: Hparams) -> Hparams:
     """A job's values that decide its other defaults."""
-    return {name: v for name, v in hparams.items() if name in ("preset", "vector_inputs")}
+    return {name: v for name, v in hparams.items() if name in ("preset", "vector_inputs", "task")}
 
 
 def usual_preset(data: HasDefaults, chosen: Mapping[str, Any]) -> str:

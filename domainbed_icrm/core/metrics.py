@@ -1,4 +1,4 @@
-"""Classification's metrics: each is a number from logits [n, classes] and labels [n]."""
+"""Metrics: each is a number from outputs [n, n_outputs] and targets [n]."""
 
 import math
 
@@ -68,3 +68,34 @@ def auroc(logits: np.ndarray, labels: np.ndarray) -> float:
     negative, positive = np.sort(scores[labels == 0]), scores[labels == 1]
     below = negative.searchsorted(positive, "left") + negative.searchsorted(positive, "right")
     return float(below.mean() / 2 / len(negative))
+
+
+def average_precision(logits: np.ndarray, labels: np.ndarray, rare: int = 1) -> float:
+    """Of finding the class `rare`: the mean, over its examples, of the precision down to each."""
+    if logits.shape[1] != 2 or not 0 < labels.sum() < len(labels):
+        return math.nan
+    doubts = logits[:, 1 - rare].astype(float) - logits[:, rare]
+    own = np.sort(doubts[labels == rare])
+    return float(
+        (own.searchsorted(own, "right") / np.sort(doubts).searchsorted(own, "right")).mean()
+    )
+
+
+def rmse(outputs: np.ndarray, targets: np.ndarray) -> float:
+    return math.sqrt(np.square(outputs[:, 0].astype(float) - targets).mean())
+
+
+def mae(outputs: np.ndarray, targets: np.ndarray) -> float:
+    return float(np.abs(outputs[:, 0].astype(float) - targets).mean())
+
+
+def r2(outputs: np.ndarray, targets: np.ndarray) -> float:
+    if not np.ptp(targets):
+        return math.nan
+    return float(1 - rmse(outputs, targets) ** 2 / targets.var(dtype=float))
+
+
+def pearson(outputs: np.ndarray, targets: np.ndarray) -> float:
+    if not (np.ptp(outputs) and np.ptp(targets)):
+        return math.nan
+    return float(np.corrcoef(outputs[:, 0], targets)[0, 1])

@@ -1,4 +1,4 @@
-"""A user's torch module or scikit-learn classifier, as a module from inputs to logits."""
+"""A user's torch module or scikit-learn estimator, as a module from inputs to outputs."""
 
 import copy
 import inspect
@@ -84,6 +84,8 @@ class Output:
     layer: str | None = None
     #: True if there are only probabilities.
     probabilities: bool = False
+    #: True for regression, whose outputs stay as they are.
+    amounts: bool = False
 
     def logits(self, module: nn.Module, run: Callable[[], Any]) -> Tensor:
         """[examples, classes], in float32 or better."""
@@ -94,7 +96,7 @@ class Output:
         if self.probabilities:
             found = found if found.shape[1] > 1 else torch.cat([1 - found, found], 1)
             return found.clamp_min(torch.finfo(found.dtype).tiny).log()
-        return found if found.shape[1] > 1 else F.pad(found, (1, 0))
+        return found if found.shape[1] > 1 or self.amounts else F.pad(found, (1, 0))
 
 
 def find_output(module: nn.Module, run: Callable[[], Any], n_rows: int) -> Output:
@@ -198,7 +200,7 @@ class Call:
         return self
 
 
-class Classifier(nn.Module):
+class OwnModel(nn.Module):
     """`settle` must see some inputs first."""
 
     def __init__(
@@ -216,7 +218,7 @@ class Classifier(nn.Module):
             self.module = Estimator(model)
         else:
             raise UserError(
-                "model must be a torch module or a scikit-learn classifier, not "
+                "model must be a torch module or a scikit-learn estimator, not "
                 f"{type(model).__name__}."
             )
         offered = [name for name in ("predict", "forward") if _takes_one(self.module, name)]
@@ -229,7 +231,7 @@ class Classifier(nn.Module):
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         return self._logits(self.call, x, context)
 
-    def settle(self, x: Tensor) -> None:
+    def settle(self, x: Tensor, amounts: bool = False) -> None:
         """Find the call that gives logits. A `predict` serves only where `forward` does not."""
         if self.call.output or not len(x):
             return
@@ -241,7 +243,7 @@ class Classifier(nn.Module):
             for name in self.offered:
                 for as_integers in (False, True)[: 1 + bool((x == x.long()).all())]:
                     try:
-                        working.append(self._tried(Call(name, as_integers), x))
+                        working.append(self._tried(Call(name, as_integers), x, amounts))
                         break
                     except (UserError, *_FAILURES) as error:
                         errors += [] if as_integers else [error]
@@ -258,12 +260,13 @@ class Classifier(nn.Module):
         agree = logits.shape == others.shape and logits.argmax(1).equal(others.argmax(1))
         vars(self.call).update(vars(last if agree else first))
 
-    def _tried(self, call: Call, x: Tensor) -> tuple[Call, Tensor]:
+    def _tried(self, call: Call, x: Tensor, amounts: bool) -> tuple[Call, Tensor]:
         if x.is_floating_point() and not call.takes_integers:
             # Logits of one kind of input, such as indicators, might pass for probabilities.
             x = torch.cat([x, x / 2]) if not isinstance(self.module, Estimator) else x
         with uncompiled():
-            call = replace(call, output=find_output(self.module, self._run(call, x), len(x)))
+            found = find_output(self.module, self._run(call, x), len(x))
+        call = replace(call, output=Output(found.key, amounts=True) if amounts else found)
         logits = self._logits(call, x)
         return replace(call, n_classes=logits.shape[1]), logits
 
@@ -287,14 +290,17 @@ class Classifier(nn.Module):
 
 
 class Estimator(nn.Module):
-    """A scikit-learn classifier."""
+    """A scikit-learn classifier or regressor."""
 
     def __init__(self, estimator: Any) -> None:
         super().__init__()
-        if not hasattr(estimator, "classes_"):
-            raise UserError(f"{type(estimator).__name__} is no fitted classifier.")
-        # In a function, so that no guard copies it.
-        self.estimator, self.class_names = lambda: estimator, list(estimator.classes_)
+        from sklearn.base import is_regressor
+
+        regresses = hasattr(estimator, "n_features_in_") and is_regressor(estimator)
+        if not (regresses or hasattr(estimator, "classes_")):
+            raise UserError(f"{type(estimator).__name__} is no fitted classifier or regressor.")
+        self.estimator = lambda: estimator  # In a function, so that no guard copies it.
+        self.class_names = [] if regresses else list(estimator.classes_)
         self.register_buffer("like", torch.zeros((), dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -309,6 +315,8 @@ class Estimator(nn.Module):
             x = x[names] if isinstance(x, pd.DataFrame) else pd.DataFrame(x, columns=names)
         elif isinstance(x, pd.DataFrame):
             x = x.to_numpy()
+        if not self.class_names:
+            return np.asarray(estimator.predict(x), float).reshape(len(x), -1)
         if hasattr(estimator, "predict_proba"):
             return np.log(np.maximum(estimator.predict_proba(x), 1e-30))
         notices.caveat("The classifier gives no probabilities, so only its predictions count.")
@@ -316,11 +324,11 @@ class Estimator(nn.Module):
 
 
 class OwnPredictor(ForeignPredictor):
-    """A `Classifier`, for the evaluator. Rows meet only in scenarios that are about batches."""
+    """An `OwnModel`, for the evaluator. Rows meet only in scenarios that are about batches."""
 
-    def __init__(self, classifier: Classifier, input_shape: Shape) -> None:
-        super().__init__(classifier, input_shape)
-        self.uses_context = self.takes_context = classifier.takes_context
+    def __init__(self, model: OwnModel, input_shape: Shape) -> None:
+        super().__init__(model, input_shape)
+        self.uses_context = self.takes_context = model.takes_context
 
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None

@@ -1,5 +1,6 @@
 """A `Predictor` gives outputs from queries and a context. It is all that evaluation uses."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams, JobSettings, Setting, one_of
 
 Shape = tuple[int, ...]
+#: (inputs, context, count) -> the outputs after the first `count` rows of the context.
+Traceable = Callable[[Tensor, Tensor, Tensor], Tensor]
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
@@ -96,8 +99,8 @@ def features_and_outputs(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     read = [x] if x.ndim == 2 and x.is_floating_point() else []
 
     def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
-        if inputs and inputs[0].shape[:-1].numel() == len(x):
-            read[:] = [inputs[0].reshape(len(x), -1)[:, getattr(layer, "n_outputs", 0) :]]
+        if inputs and inputs[0].ndim > 1 and math.prod(inputs[0].shape[:-1]) == x.shape[0]:
+            read[:] = [inputs[0].flatten(0, -2)[:, getattr(layer, "n_outputs", 0) :]]
 
     with ExitStack() as hooks:
         for layer in model.modules():
@@ -123,6 +126,8 @@ class Predictor(nn.Module):
     settings = JobSettings()
     #: Training sets it to the data's.
     task: Task = Classification()
+    #: The names of the tasks that it can be trained for.
+    tasks: Sequence[str] = (Classification.name,)
     uses_context = True
     uses_labels = False
     #: The longest context that it can take, if there is a limit.
@@ -201,10 +206,28 @@ class Predictor(nn.Module):
             queries = self.encode(x)
             if context is None or not len(context) or not self.uses_context:
                 return self.answer(queries, queries[:0], [0])[0]
-            self.check_inputs(context, "context")
-            self.check_context_size(len(context))
-            self.check_labels(context_labels, len(context))
-            return self.ask(queries, self.encode(context), [len(context)], context_labels)[0]
+            return self.having_read(context, context_labels)(queries)
+
+    def having_read(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """From encoded queries to their logits, with the work on the context done once."""
+        self.check_inputs(context, "context")
+        self.check_context_size(len(context))
+        self.check_labels(labels, len(context))
+        return self.answerer(self.encode(context), labels)
+
+    def answerer(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """`having_read`, for a context that is checked and encoded."""
+        return lambda queries: self.ask(queries, context, [len(context)], labels)[0]
+
+    def traceable(self) -> Traceable | None:
+        """For `export`, a form that has no branch on a length; None if there is none."""
+        if not self.uses_context:
+            return lambda x, *_: self.answer(encoded := self.encode(x), encoded[:0], [0])[0]
+        if not ((own := self.blockwise()) and (each := own.answer_each)):
+            return None
+        return lambda x, context, count: each(
+            own.encode(x)[None], own.encode(context)[None], count.view(1, 1)
+        )[0]
 
     def stream(self, window: int | None = None, stride: int = 1) -> "Stream":
         """For inputs that arrive one by one: each has the up to `window` before it as context."""
@@ -253,7 +276,10 @@ class Predictor(nn.Module):
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode, after which each layer is back in the mode that it had."""
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    if not any(mode for _, mode in modes):  # Setting them takes as long as a small model's query.
+        modes = []
+    else:
+        model.eval()
     try:
         yield
     finally:
@@ -319,7 +345,7 @@ class Stream:
                 if len(self) > self.window:
                     del self._encoded[: self.stride], self._labels[: self.stride]
                     self._forget()
-        return torch.cat(logits)
+        return self.method.task.in_units(torch.cat(logits))
 
     def _score(self, query: Tensor) -> Tensor:
         context = torch.cat([query[:0], *self._encoded])

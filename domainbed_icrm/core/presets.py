@@ -85,9 +85,23 @@ def vectors(preset: str) -> dict[str, Hparam]:
     return common | table6(True) | fixed(backbone="mlp", envs_per_step=10, batch_size=100)
 
 
-def for_vectors(value: int, otherwise: int) -> Hparam:
-    """A method's default under `tuned`."""
-    return Hparam(lambda hparams: value if hparams["vector_inputs"] else otherwise)
+def for_vectors(classes: int, amounts: int, otherwise: int) -> Hparam:
+    """The length of a minibatch or a context under `tuned`."""
+
+    def default(hparams: Hparams) -> int:
+        return (
+            otherwise
+            if not hparams["vector_inputs"]
+            else amounts
+            if regresses(hparams)
+            else classes
+        )
+
+    return Hparam(default)
+
+
+def regresses(hparams: Hparams) -> bool:
+    return bool(hparams["task"] == "regression")
 
 
 def _is_extended(hparams: Hparams) -> bool:
@@ -98,18 +112,27 @@ def _rate_for_vectors(hparams: Hparams) -> float:
     return 1e-3 if is_frozen_encoder(hparams) else 3e-3 if _is_extended(hparams) else 5e-3
 
 
+def _decay_for_vectors(hparams: Hparams) -> float:
+    return 1e-5 if regresses(hparams) else 1e-4 if _is_extended(hparams) else 1e-3
+
+
+def for_classes(default: Callable[[Hparams], float]) -> Hparam:
+    """Noise leaves an example's class as it is, but blurs its amount, so regression has none."""
+    return Hparam(lambda hparams: 0.0 if regresses(hparams) else default(hparams))
+
+
 #: What `tuned` adds for tables, vectors and frozen features. `early_stopping` takes fewer steps.
 TUNED_VECTORS = {
-    **fixed(vector_inputs=True, early_stopping=True, select_last=True, input_noise=0.4),
+    **fixed(vector_inputs=True, early_stopping=True, select_last=True),
     **fixed(steps=20_000, checkpoint_freq=2000, lr_schedule="one_cycle"),
-    **fixed(envs_per_step=4, batch_size=48),
+    "envs_per_step": Hparam(lambda hparams: 8 if regresses(hparams) else 4),
+    "batch_size": for_vectors(48, 101, 48),
     "lr": Hparam(_rate_for_vectors, lambda r: 10 ** r.uniform(-3.3, -2), number(0)),
-    "weight_decay": Hparam(
-        lambda hp: 1e-4 if _is_extended(hp) else 1e-3, lambda r: 10 ** r.uniform(-5, -2), number(0)
-    ),
-    "feature_dropout": Hparam(lambda hparams: 0.2 * is_from_scratch(hparams["backbone"])),
+    "weight_decay": Hparam(_decay_for_vectors, lambda r: 10 ** r.uniform(-5, -2), number(0)),
+    "input_noise": for_classes(lambda hparams: 0.4),
+    "feature_dropout": for_classes(lambda hparams: 0.2 * is_from_scratch(hparams["backbone"])),
     # Only a method that sees the context's statistics can undo a new domain's shift.
-    "env_augmentation": Hparam(lambda hparams: float(_is_extended(hparams))),
+    "env_augmentation": for_classes(lambda hparams: float(_is_extended(hparams))),
     "env_transforms": Hparam("domains"),
 }
 

@@ -1,7 +1,8 @@
 """The format of a line of `results.jsonl` or `evaluations.jsonl`.
 
 A record is DomainBed's (`step`, `args`, `hparams`, `env{i}_in_acc`, `env{i}_out_acc`, losses) plus
-one key, `icrm`, laid out as `Details`. Accuracies are fractions. The host's own records lack it.
+one key, `icrm`, laid out as `Details`. The host's own records lack it. Accuracies are
+fractions. For regression the same keys hold minus the RMSE, so that higher is better there too.
 """
 
 import json
@@ -113,6 +114,8 @@ class Budget(TypedDict):
     frozen_bn: bool | None
     frozen_backbone: bool
     augmentation: bool
+    #: True if it is fitted on all examples at once, in no steps.
+    at_once: NotRequired[bool]
 
 
 class Origin(TypedDict):
@@ -156,6 +159,10 @@ class Details(TypedDict):
     official: dict[str, list[float]]
     evaluation: NotRequired[Rescoring]
     # The earliest records have none of the rest.
+    #: "classification" or "regression".
+    task: NotRequired[str]
+    #: In all splits of all environments.
+    n_examples: NotRequired[int]
     #: The environments in which some queries had a shorter context than was asked for.
     short_context: NotRequired[list[int]]
     budget: NotRequired[Budget]
@@ -236,6 +243,11 @@ def overlap_sentence(
         f"Train/test overlap: {overlap['examples']:,} of {overlap['of']:,} {what} are identical "
         f"to one in {where} ({'; '.join(pairs)}{f'; {more:,} more pairs' * (more > 0)})."
     )
+
+
+def shown(details: Mapping[str, Any], score: float) -> float:
+    """A record's score as people read it: an accuracy in percent, or an RMSE."""
+    return -score if details.get("task") == "regression" else 100 * score
 
 
 def default_selection(roles: list[Role]) -> str:

@@ -1,4 +1,4 @@
-"""A `Task` says what a target is. All that training and evaluation know of classes is here."""
+"""A `Task` says what a target is: a class, or an amount."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -15,21 +16,40 @@ from torch.nn import functional as F
 
 from domainbed_icrm import notices
 from domainbed_icrm.core import metrics
+from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, listing
 
+Metric = Callable[[np.ndarray, np.ndarray], float]
+Outputs = TypeVar("Outputs", Tensor, np.ndarray)
+#: None is below 1: a few easy domains are no reason to be surer of the next.
+TEMPERATURES = tuple(round(1.08**power, 2) for power in range(31))
 #: A stream's curve has this many points.
 STREAM_PARTS = 20
+#: Where a rule is about classes, amounts count as so many bins of equal size.
+N_BINS = 5
+#: The first of two classes is the rare one if it has less than this share.
+RARE = 0.25
+
+
+def classes_of(targets: np.ndarray) -> np.ndarray:
+    """The targets if they are classes, and otherwise their bins."""
+    if targets.dtype.kind != "f" or not len(targets):
+        return targets.astype(np.int64, copy=False)
+    return np.quantile(targets, np.arange(1, N_BINS) / N_BINS).searchsorted(targets)
 
 
 class Task(ABC):
-    """Outputs are a model's, with `n_outputs` in their last axis. Targets are the data's."""
+    """Outputs are a network's, with `n_outputs` in their last axis. Targets are the data's.
+
+    What takes NumPy outputs takes them `in_units`.
+    """
 
     #: The `task` of the metrics that apply to it.
     name: ClassVar[str]
     #: The name of `score`.
     metric: ClassVar[str]
-    #: What calibration may divide the outputs by.
-    temperatures: ClassVar[Sequence[float]] = (1.0,)
+    #: The metrics that are also taken over all test examples at once.
+    pooled_metrics: ClassVar[Sequence[Metric]] = ()
 
     @property
     @abstractmethod
@@ -47,24 +67,46 @@ class Task(ABC):
     def score(self, predictions: np.ndarray, targets: np.ndarray) -> float:
         """The default metric. Higher is better."""
 
-    def labels(self, predictions: np.ndarray) -> list[Any]:
+    def fitted(self, targets: np.ndarray) -> Task:
+        """The task of a model that is trained on these."""
+        return self
+
+    def scaled(self, targets: Tensor) -> Tensor:
+        """Targets, as a network sees them."""
+        return targets
+
+    def in_units(self, outputs: Outputs) -> Outputs:
+        """Outputs, as a user sees them."""
+        return outputs
+
+    def labels(self, predictions: np.ndarray) -> np.ndarray:
         """Targets, as the user has them."""
-        return list(predictions.tolist())
+        return predictions
 
     def targets(self, labels: Any, respelt: Callable[[str], str] = str) -> Tensor:
         """The reverse of `labels`."""
-        return torch.as_tensor(labels)
+        return torch.as_tensor(np.array(labels, np.float32)).flatten()
 
     def outputs(self, raw: Tensor) -> Tensor:
         """What a foreign algorithm's `predict` gave, in the task's form."""
         return raw
 
-    def check_targets(self, targets: np.ndarray, where: str) -> None:
-        """Raises `UserError` if they cannot be targets of this task."""
-        return
+    @abstractmethod
+    def checked(self, targets: np.ndarray, where: str) -> np.ndarray:
+        """In the task's type. Raises `UserError` if they cannot be its targets."""
 
     def check_trainable(self) -> None:
         return
+
+    def check_metric(self, entry: MetricEntry) -> None:
+        if entry.task != self.name:
+            raise UserError(
+                f"The metric {entry.name} is for {entry.task}, and this is {self.name}."
+            )
+
+    def measuring(self, metric: Metric, targets: np.ndarray) -> Metric:
+        """The metric, as it applies to data with all of these targets."""
+        return metric
 
     def unseen(self, trained: np.ndarray, tested: np.ndarray) -> list[str]:
         """The names of the tested targets that no model can learn from the trained ones."""
@@ -74,22 +116,33 @@ class Task(ABC):
         """Which of the tested targets are not `unseen`."""
         return np.ones(len(tested), bool)
 
+    @abstractmethod
     def calibrated(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
         """The least loss of the outputs divided by a temperature, and that temperature."""
-        given, wanted = torch.from_numpy(outputs), torch.from_numpy(targets)
-        return min((float(self.loss(given / t, wanted)), t) for t in self.temperatures)
 
     def converting(self, other: Task, tested: np.ndarray) -> np.ndarray | None:
         """A table from the targets of other data to this task's, or None if they are the same."""
         return None
 
+    def check_same(self, other: Task) -> None:
+        """This is a model's task, and `other` that of some data."""
+        if other.name != self.name:
+            raise UserError(
+                f"The model is for {self.name}, and the data is read for {other.name}. Give the "
+                f'data task="{self.name}".'
+            )
+
     def to_pool(self, outputs: np.ndarray) -> np.ndarray:
         """As little of outputs [sizes, examples, n_outputs] as `pooled` needs."""
-        return outputs[..., :0]
+        return outputs
 
-    def pooled(self, kept: np.ndarray, targets: np.ndarray) -> dict[str, list[float]]:
-        """At each size, metrics over all test examples that a small domain says little about."""
-        return {}
+    def pooled(
+        self, kept: np.ndarray, targets: np.ndarray, all_targets: np.ndarray
+    ) -> dict[str, float]:
+        """At one size, metrics over all test examples that a small domain says little about."""
+        return {
+            m.__name__: self.measuring(m, all_targets)(kept, targets) for m in self.pooled_metrics
+        }
 
     def curves(
         self, outputs: np.ndarray, targets: np.ndarray, parts: np.ndarray | None
@@ -103,8 +156,7 @@ class Classification(Task):
     """Outputs are logits, and a target is the position of its class among them."""
 
     name, metric = "classification", "accuracy"
-    #: None is below 1: a few easy domains are no reason to be surer of the next.
-    temperatures = tuple(round(1.08**power, 2) for power in range(31))
+    pooled_metrics = (metrics.auroc, metrics.average_precision)
     #: A method in a loop of one's own needs none.
     class_names: tuple[str, ...] = ()
 
@@ -128,8 +180,18 @@ class Classification(Task):
     def score(self, predictions: np.ndarray, targets: np.ndarray) -> float:
         return float((predictions == targets).mean())
 
-    def labels(self, predictions: np.ndarray) -> list[Any]:
-        return [self.class_names[target] for target in predictions]
+    def calibrated(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
+        given, wanted = torch.from_numpy(outputs), torch.from_numpy(targets)
+        return min((float(self.loss(given / t, wanted)), t) for t in TEMPERATURES)
+
+    def labels(self, predictions: np.ndarray) -> np.ndarray:
+        """Whole numbers and truth values get their types back, as pandas would read them."""
+        names: Sequence[Any] = self.class_names
+        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names):
+            names = list(map(int, names))
+        elif {name.casefold() for name in names} == {"false", "true"}:
+            names = [name.casefold() == "true" for name in names]
+        return np.array(names, object if isinstance(names[0], str) else None)[predictions]
 
     def targets(self, labels: Any, respelt: Callable[[str], str] = str) -> Tensor:
         """A number is also a column of the logits, unless some class has another as its name."""
@@ -153,9 +215,19 @@ class Classification(Task):
         """DomainBed reads a single output as the logit of class 1."""
         return raw if raw.shape[1] > 1 else F.pad(raw, (1, 0))
 
-    def check_targets(self, targets: np.ndarray, where: str) -> None:
+    def checked(self, targets: np.ndarray, where: str) -> np.ndarray:
         if targets.dtype.kind == "f":
             raise UserError(f"{where} has labels that are not whole numbers.")
+        return targets
+
+    def measuring(self, metric: Metric, targets: np.ndarray) -> Metric:
+        """Labels such as "fraud" and "ok" put the rare class first."""
+        if metric is not metrics.average_precision or self.n_outputs != 2:
+            return metric
+        if (targets == 0).mean() >= RARE:
+            return metric
+        notices.caveat(f"average_precision is that of the rare class, {self.class_names[0]!r}.")
+        return partial(metrics.average_precision, rare=0)
 
     def check_trainable(self) -> None:
         if self.n_outputs < 2:
@@ -175,7 +247,7 @@ class Classification(Task):
             return None
         column = {name: number for number, name in enumerate(self.class_names)}
         columns = np.array([column.get(name, -1) for name in other.class_names])
-        if unseen := other.labels(np.unique(tested[columns[tested] < 0])):
+        if unseen := [other.class_names[c] for c in np.unique(tested[columns[tested] < 0])]:
             raise UserError(
                 f"data has the classes {listing(unseen)}, which the model cannot predict: "
                 f"it knows {listing(self.class_names)}."
@@ -186,15 +258,14 @@ class Classification(Task):
         """Two logits are kept, since AUROC needs them. Of more, the predicted class is."""
         return outputs if outputs.shape[-1] == 2 else outputs.argmax(-1)[..., None]
 
-    def pooled(self, kept: np.ndarray, targets: np.ndarray) -> dict[str, list[float]]:
-        def at_one_size(own: np.ndarray) -> dict[str, float]:
-            if own.shape[1] == 1:
-                return metrics.by_class(own[:, 0], targets)
-            return metrics.by_class(own.argmax(1), targets) | {"auroc": metrics.auroc(own, targets)}
-
-        by_size = list(map(at_one_size, kept))
-        defined = [name for name, value in by_size[0].items() if np.isfinite(value)]
-        return {name: [values[name] for values in by_size] for name in defined}
+    def pooled(
+        self, kept: np.ndarray, targets: np.ndarray, all_targets: np.ndarray
+    ) -> dict[str, float]:
+        if kept.shape[1] == 1:
+            return metrics.by_class(kept[:, 0], targets)
+        return metrics.by_class(kept.argmax(1), targets) | super().pooled(
+            kept, targets, all_targets
+        )
 
     def curves(
         self, outputs: np.ndarray, targets: np.ndarray, parts: np.ndarray | None
@@ -206,6 +277,61 @@ class Classification(Task):
         return found
 
 
+@dataclass(frozen=True)
+class Regression(Task):
+    """A network has one output, in deviations of the training targets from their mean."""
+
+    name, metric = "regression", "rmse"
+    pooled_metrics = (metrics.rmse, metrics.mae, metrics.r2, metrics.pearson)
+    mean: float = 0.0
+    std: float = 1.0
+
+    def __str__(self) -> str:
+        return "a numeric target"
+
+    @property
+    def n_outputs(self) -> int:
+        return 1
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.mse_loss(outputs[:, 0].float(), self.scaled(targets))
+
+    def predictions(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs[..., 0]
+
+    def score(self, predictions: np.ndarray, targets: np.ndarray) -> float:
+        return -metrics.rmse(predictions[:, None], targets)
+
+    def fitted(self, targets: np.ndarray) -> Task:
+        mean, std = float(targets.mean(dtype=float)), float(targets.std(dtype=float))
+        if 0 < std < 1e-5 * abs(mean):
+            raise UserError(
+                f"The training targets differ by only {std:.2g} around {mean:.7g}, which single "
+                "precision would blur. Subtract a constant from them."
+            )
+        if not std:
+            raise UserError(f"Every training target is {mean:.7g}, so there is nothing to learn.")
+        return Regression(mean, std)
+
+    def scaled(self, targets: Tensor) -> Tensor:
+        return (targets - self.mean) / self.std
+
+    def in_units(self, outputs: Outputs) -> Outputs:
+        return outputs * self.std + self.mean
+
+    def outputs(self, raw: Tensor) -> Tensor:
+        return raw.reshape(-1, 1)
+
+    def checked(self, targets: np.ndarray, where: str) -> np.ndarray:
+        if not np.isfinite(targets).all():
+            raise UserError(f"{where} has targets that are NaN or infinite.")
+        return targets.astype(np.float32)
+
+    def calibrated(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
+        return (metrics.rmse(outputs, targets) / self.std) ** 2, 1.0
+
+
+ANY_TASK = (Classification.name, Regression.name)
 _NAME_THEM = "Pass class_names, with a name for each output in order."
 
 
@@ -221,8 +347,11 @@ def names_of(module: Any) -> list[str] | None:
 
 def task_of_outputs(data: Task, width: int, names: Sequence[str] | None) -> Task:
     """The task of a model that was not trained on this data. It has `width` outputs."""
-    assert isinstance(data, Classification)
-    return Classification.of(_output_names(data.class_names, width, names))
+    if isinstance(data, Classification):
+        return Classification.of(_output_names(data.class_names, width, names))
+    if width != 1 or names:
+        raise UserError(f"The data is for regression, and the model gives {width:,} class scores.")
+    return data
 
 
 def _output_names(labels: Sequence[str], width: int, names: Sequence[str] | None) -> list[str]:

@@ -31,6 +31,8 @@ class EnvironmentDataset:
     ENVIRONMENTS: Sequence[str] = ()
     #: The names of a table's columns.
     feature_names: list[str] | None = None
+    #: The headings of a user's "domain" column, and of any "order".
+    headings: Mapping[str, str] = {}
     #: What turned its raw data into its inputs, in order.
     readers: Sequence[Reader] = ()
     #: How a user's files were understood.
@@ -66,7 +68,7 @@ class EnvironmentDataset:
         self.input_shape = input_shape
         self.task = class_names if isinstance(class_names, Task) else Classification.of(class_names)
         for env in environments:
-            self.task.check_targets(env.labels, f"The environment {env.name}")
+            env.labels = self.task.checked(env.labels, f"The environment {env.name}")
         # These two are DomainBed's names for what the task says.
         self.class_names = list(getattr(self.task, "class_names", ()))
         self.num_classes = self.task.n_outputs

@@ -54,7 +54,8 @@ def row_keys(rows: np.ndarray) -> np.ndarray:
 
 
 def with_labels(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return row_keys(np.stack([keys, labels], 1))
+    whole = (labels + 0.0).view(np.int32) if labels.dtype == np.float32 else labels
+    return row_keys(np.stack([keys, whole], 1))
 
 
 @lru_cache(maxsize=2)

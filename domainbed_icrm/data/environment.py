@@ -52,7 +52,7 @@ class Environment(ABC):
         self.name = name
         self.role = role
         given = np.asarray(labels)
-        whole = given.dtype.kind != "f" or (np.isfinite(given) & (given == given.round())).all()
+        whole = given.dtype.kind != "f" or ((abs(given) < 2.0**53) & (given == given.round())).all()
         self.labels: np.ndarray = given.astype(np.int64 if whole else np.float32)
 
     @abstractmethod
@@ -207,6 +207,7 @@ class Derived(Environment):
 
     def __init__(self, source: Environment) -> None:
         super().__init__(source.name, source.role, source.labels)
+        self.labels = source.labels  # Whole amounts must stay floats.
         self.source, self.ordered, self.official = source, source.ordered, source.official
 
     def original(self) -> Environment:

@@ -310,6 +310,9 @@ class Frozen(OfTensors):
                 features[rows] = network(x[rows])
         return features
 
+    def traceable(self) -> nn.Module:
+        return copy.deepcopy(self._built[0]).cpu()
+
     @cached_property
     def _built(self) -> tuple[nn.Module, int, str]:
         with leaving_no_trace():

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from domainbed_icrm.core.devices import to_device
+from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.loading import Loader
@@ -33,7 +34,8 @@ class Draw:
 
 
 def class_weights(split: Split) -> np.ndarray:
-    weights = 1 / np.bincount(split.labels)[split.labels]
+    classes = classes_of(split.labels)
+    weights = 1 / np.bincount(classes)[classes]
     return weights / weights.sum()
 
 
@@ -92,7 +94,7 @@ def _label_shifted(
     split: Split, weights: np.ndarray | None, count: int, repeats: bool, rng: np.random.Generator
 ) -> np.ndarray:
     """On average a class is as common as in a plain draw, or a model would learn a false prior."""
-    codes = np.unique(split.labels, return_inverse=True)[1]
+    codes = np.unique(classes_of(split.labels), return_inverse=True)[1]
     usual = np.bincount(codes, weights)
     shares = rng.dirichlet(ALPHA * len(usual) * usual / usual.sum())
     chances = (shares[codes] + 1e-12) * class_weights(split)
@@ -128,6 +130,8 @@ class Feed:
     #: `context_variety`, and the length of the sequences that it varies; 0 is a whole minibatch.
     variety: float = 0.0
     sequence_length: int = 0
+    #: False if a minibatch of ordered data must not go on from a domain's end to its start.
+    wraps: bool = True
     #: `env_augmentation`: from inputs, and a seed and a split's number for each, to new inputs.
     transform: Callable[[torch.Tensor, np.ndarray, np.ndarray], torch.Tensor] | None = None
 
@@ -171,8 +175,11 @@ class Feed:
     def distinct_rows(self, split: int, rng: np.random.Generator) -> np.ndarray:
         size, count = self.sizes[split], min(self.sizes[split], self.batch_size)
         if self.splits[split].env.ordered and not self.class_balanced:
-            # Round the end, or the first and last examples would hardly ever be drawn.
-            return (rng.integers(size) + np.arange(count)) % size
+            # Either way, the first and last examples are drawn nearly as often as the others.
+            start = rng.integers(size)
+            if not self.wraps:
+                start = np.clip(start - count // 2, 0, size - count)
+            return (start + np.arange(count)) % size
         return rng.choice(size, count, False, self.weights[split])
 
     def examples_per_step(self) -> float:

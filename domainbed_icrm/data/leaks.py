@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from domainbed_icrm.core.records import Overlap, Role
+from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.contents import content_keys, row_keys, with_labels
 from domainbed_icrm.data.environment import Environment, Split
@@ -29,6 +30,7 @@ def by_chance(keys: np.ndarray, labels: np.ndarray, values: np.ndarray) -> np.nd
     A row is a copy if it occurs far more often than its values' frequencies explain. Columns that
     depend on each other fool that test, so the labels check it: a copy has its original's label.
     """
+    labels = classes_of(labels)
     _, first, group, sizes = np.unique(
         keys, return_index=True, return_inverse=True, return_counts=True
     )
@@ -61,7 +63,7 @@ def with_mixed_labels(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
     group, sizes = counts(keys)
     if sizes.max() < 4:
         return np.zeros(len(keys), bool)
-    pair, pair_sizes = counts(group * (labels.max() + 1) + labels)
+    pair, pair_sizes = counts(group * len(keys) + np.unique(labels, return_inverse=True)[1])
     commonest = np.zeros_like(sizes)
     np.maximum.at(commonest, group, pair_sizes[pair])
     return ((sizes >= 4) & (commonest <= 0.7 * sizes))[group]
@@ -192,7 +194,7 @@ def check_trainable(dataset: EnvironmentDataset, source: object) -> None:
         )
     domains = list(dataset.ENVIRONMENTS)
     for kind, names in (("classes", dataset.class_names), ("domains", domains)):
-        if len(names) < 2:
+        if len(names) == 1:
             raise UnreadableDataError(
                 f"{source}: expected 2 or more {kind}, found 1: {some(names)}."
             )

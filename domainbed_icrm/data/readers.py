@@ -1,7 +1,7 @@
 """Readers turn raw data into a method's inputs. A model keeps those that it was trained with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,14 @@ class Reader(ABC):
 
     def to_store(self) -> "Reader":
         return self
+
+    def traceable(self) -> Callable[[Tensor], Tensor] | None:
+        """For `export`, the same on a tensor, with no check or branch; None if it cannot be."""
+        return None
+
+    def measures(self) -> dict[str, tuple[int, float, float]]:
+        """For each measured feature: its place among the inputs, and its mean and deviation."""
+        return {}
 
 
 @dataclass
@@ -90,10 +98,20 @@ class Scaling(OfTensors):
         found = self.checked(x, name)
         if self.white and len(found):
             found = self._in_its_scale(found, name)
+        return self._standardised(found)
+
+    def traceable(self) -> Callable[[Tensor], Tensor]:
+        return self._standardised
+
+    def _standardised(self, found: Tensor) -> Tensor:
         found = found.movedim(-1, 1).contiguous() if self.channels_last else found
         along = (-1, *[1] * (found.ndim - 2))
         mean, std = (found.new_tensor(values).view(along) for values in (self.mean, self.std))
         return (found - mean).div_(std)
+
+    def measures(self) -> dict[str, tuple[int, float, float]]:
+        channels = enumerate(zip(self.mean, self.std, strict=True)) if len(self.shape) < 3 else ()
+        return {f"channel {place}": (place, *own) for place, own in channels}
 
     def _in_its_scale(self, x: Tensor, name: str) -> Tensor:
         low, high = map(float, x.aminmax())
@@ -162,7 +180,12 @@ class Resized(OfTensors):
     bgr: bool = False
 
     def __call__(self, x: Any, name: str) -> Tensor:
-        x = self.checked(x, name)
+        return self._resized(self.checked(x, name))
+
+    def traceable(self) -> Callable[[Tensor], Tensor]:
+        return self._resized
+
+    def _resized(self, x: Tensor) -> Tensor:
         gain, offset, mean, std = (
             per_channel(tuple(values), x.device)
             for values in (self.gain, self.offset, self.mean, self.std)

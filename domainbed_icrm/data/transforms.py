@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.devices import to_device
+from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.readers import Scaling
@@ -214,12 +215,10 @@ class NewEnvironments:
         parts = [split.sample(count) for split in splits]
         x = torch.cat([part.env.load(part.indices) for part in parts]).cpu().nan_to_num()
         x = x * self.units[0].cpu() + self.units[1].cpu() if self.units else x
-        labels = torch.from_numpy(np.concatenate([part.labels for part in parts]))
-        rest = x
-        if not labels.is_floating_point():
-            _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
-            sums = x.new_zeros(len(counts), *x.shape[1:]).index_add_(0, classes, x)
-            rest = x - (sums / counts.view(-1, *[1] * (x.ndim - 1)))[classes]
+        labels = torch.from_numpy(classes_of(np.concatenate([part.labels for part in parts])))
+        _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
+        sums = x.new_zeros(len(counts), *x.shape[1:]).index_add_(0, classes, x)
+        rest = x - (sums / counts.view(-1, *[1] * (x.ndim - 1)))[classes]
         shifts = torch.stack([own.mean(0) for own in rest.split(list(map(len, parts)))])
         return DomainShifts(x.mean(0).to(device), (shifts - shifts.mean(0)).to(device))
 

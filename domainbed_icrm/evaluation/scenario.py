@@ -14,6 +14,7 @@ import numpy as np
 
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.hashing import seed_hash
+from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.settings import Hparams, Settings, rule_like
@@ -51,6 +52,8 @@ class Stage:
         self.scored, self.splits, self.trial_seed = scored, [*scored, *spare], trial_seed
         self.starts = np.cumsum([0, *map(len, self.splits)])
         self.labels = np.concatenate([split.labels for split in self.splits])
+        #: The labels; for regression, their bins within each split.
+        self.classes = np.concatenate([classes_of(split.labels) for split in self.splits])
         self.environments = [split.env for split in self.splits]
         #: Each row's index in its environment.
         self.indices = np.concatenate([split.indices for split in self.splits])
@@ -81,7 +84,7 @@ class Scene:
         self.stage, self.number, split = stage, number, stage.splits[number]
         self.rows = stage.rows(number)
         #: The labels of every row of the stage. A scenario may read them; the method never does.
-        self.labels = stage.labels
+        self.labels, self.classes = stage.labels, stage.classes
         self.ordered = split.env.ordered
         #: It depends on the trial and the environment alone, so all methods meet the same draws.
         self.rng = np.random.default_rng(

@@ -42,7 +42,7 @@ class Skewed(Scenario):
     settings = SkewSettings()
 
     def context(self, scene: Scene, queries: np.ndarray, outside: np.ndarray) -> np.ndarray:
-        classes = np.unique(scene.labels[outside])
+        classes = np.unique(scene.classes[outside])
         if not len(classes):
             return outside
         shares = scene.rng.dirichlet(np.full(len(classes), self.settings.alpha))
@@ -56,7 +56,7 @@ class LabelShift(Scenario):
 
     def blocks(self, scene: Scene, sizes: Sequence[int]) -> Iterator[Block]:
         rng, order = scene.rng, scene.rng.permutation(scene.rows)
-        labels = scene.labels[order]
+        labels = scene.classes[order]
         members = [order[labels == label] for label in np.unique(labels)]
         totals = np.array([len(rows) for rows in members])
         left, width = totals.copy(), min(MAX_BLOCK, math.ceil(len(order) / 4))
@@ -70,7 +70,7 @@ class LabelShift(Scenario):
             queries = np.concatenate([members[c][end - count : end] for c, end, count in taken])
             left[present] -= counts
             outside = order[~np.isin(order, queries)]
-            alike = scene.labels[queries][np.isin(scene.labels[queries], scene.labels[outside])]
+            alike = scene.classes[queries][np.isin(scene.classes[queries], scene.classes[outside])]
             found = (
                 _of_classes(scene, outside, rng.choice(alike, MAX_CONTEXT))
                 if len(alike)
@@ -81,7 +81,7 @@ class LabelShift(Scenario):
 
 def _of_classes(scene: Scene, rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """A row of each class in turn. None comes twice before all of its class have come."""
-    found, labels = np.empty(len(classes), np.int64), scene.labels[rows]
+    found, labels = np.empty(len(classes), np.int64), scene.classes[rows]
     for label in np.unique(classes):
         places = np.flatnonzero(classes == label)
         own = at_random(scene, rows[labels == label])
@@ -125,7 +125,7 @@ class Natural(Scenario):
 def _as_stored(scene: Scene) -> np.ndarray:
     split = scene.stage.splits[scene.number]
     rows = scene.rows[np.argsort(split.indices)]
-    labels = scene.labels[rows]
+    labels = scene.classes[rows]
     n_classes, n_runs = len(np.unique(labels)), 1 + np.count_nonzero(np.diff(labels))
     if 1 < n_classes == n_runs <= len(rows) / 5:
         raise UserError(
@@ -196,7 +196,7 @@ class Online(Scenario):
     def segment(self, scene: Scene) -> np.ndarray:
         if scene.ordered and self.settings.alpha is None:
             return scene.rows
-        return self.arranged(scene.rows, scene.labels, scene.rng)
+        return self.arranged(scene.rows, scene.classes, scene.rng)
 
     def arranged(
         self, rows: np.ndarray, labels: np.ndarray, rng: np.random.Generator
@@ -220,7 +220,7 @@ class Continual(Online):
         rng = np.random.default_rng(
             seed_hash(stage.trial_seed, *(s.env.name for s in stage.scored))
         )
-        return [[self.arranged(np.arange(stage.starts[len(stage.scored)]), stage.labels, rng)]]
+        return [[self.arranged(np.arange(stage.starts[len(stage.scored)]), stage.classes, rng)]]
 
 
 def in_runs(labels: np.ndarray, alpha: float, rng: np.random.Generator) -> np.ndarray:

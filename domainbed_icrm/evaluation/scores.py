@@ -1,7 +1,7 @@
 """Gathering blocks' logits into each split's score, and holding a scenario to the protocol."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,16 +9,15 @@ import torch
 
 from domainbed_icrm import notices
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.task import STREAM_PARTS, Task
+from domainbed_icrm.core.task import STREAM_PARTS, Metric, Task
 from domainbed_icrm.data.environment import Split
+from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.evaluation.passes import Answered
 from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage
 
 #: Outputs are read back from the device once they take 256 MB.
 MAX_UNREAD_LOGITS = 2**26
-
-Metric = Callable[[np.ndarray, np.ndarray], float]
 
 
 @dataclass(frozen=True)
@@ -125,6 +124,7 @@ class SplitOutputs:
         if not np.isfinite(logits).all():
             raise DivergedError(f"the logits for environment {self.split.env.name} are not finite")
         task, targets = self.task, self.split.labels
+        logits = task.in_units(logits)
         predictions = task.predictions(logits)
         return Score(
             predictions,
@@ -168,13 +168,13 @@ def checked_plan(scenario: Scenario, stage: Stage, sizes: list[int]) -> Iterator
         raise UserError(f"{name} does not score each example exactly once at each size.")
 
 
-def recorded_metrics(task: Task) -> dict[str, Metric]:
+def recorded_metrics(data: Domains) -> dict[str, Metric]:
     """All but the task's own. A broken one costs a job a warning, never its training."""
-    found = {}
+    found, task = {}, data.task
     for name in registry.metrics_of(task.name):
         try:
             if registry.unmarked(name) != task.metric:
-                found[name] = _forgiving(name, registry.metric(name).load())
+                found[name] = _forgiving(name, data.metric(registry.metric(name)))
         except Exception as error:
             notices.warn(f"The metric {name} failed to load, so it is not recorded: {error!r}")
     return found

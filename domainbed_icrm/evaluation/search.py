@@ -39,7 +39,7 @@ def pooled(metric: str, data: Domains, scores: Sequence[Score]) -> Selection:
         return {"metric": metric, "value": value, "higher_is_better": True}
     entry, splits = registry.metric(metric), data.validation()
     logits = np.concatenate([score.logits[-1] for score in scores if score.logits is not None])
-    value = float(entry.load()(logits, np.concatenate([split.labels for split in splits])))
+    value = float(data.metric(entry)(logits, np.concatenate([split.labels for split in splits])))
     if not math.isfinite(value):
         raise UserError(f"select_by is {metric}, which is undefined on this validation data.")
     return {"metric": entry.name, "value": value, "higher_is_better": entry.higher_is_better}

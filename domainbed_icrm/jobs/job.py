@@ -35,7 +35,6 @@ from domainbed_icrm.jobs.same_job import (
 )
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage import checkpoints
-from domainbed_icrm.storage.model_file import model_contents
 from domainbed_icrm.train import budget
 from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.loop import Loop, Progress, StoppedError
@@ -118,9 +117,7 @@ class FolderStore:
     def save_end(self, training: Training, progress: Progress) -> None:
         assert progress.record
         if not self.args.skip_model_save:
-            contents = model_contents(
-                training.entry, training.algorithm, training.original, progress.record
-            )
+            contents = training.contents(progress.record)
             checkpoints.save(self.folder.last_model, checkpoints.on_cpu(contents))
         write_text(self.folder.done, "done")
         point, keep = self.folder.resume_point, training.settings.keep_optimizer
@@ -143,7 +140,7 @@ class FolderStore:
         paths = [self.folder.selected_model] * (record["step"] == progress.best_step)
         if args.save_model_every_checkpoint:
             paths.append(self.folder.path / f"model_step{record['step']}.pkl")
-        contents = model_contents(training.entry, training.algorithm, training.original, record)
+        contents = training.contents(record)
         return dict.fromkeys(paths, contents | {"model_dict": weights})
 
     def _write(self, files: Files, record: Record) -> None:

@@ -129,6 +129,8 @@ MAX_LABELS = 3
 
 def budget_differences(budgets: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     """Each as the end of "The rows differ ...". A key that a budget lacks is not known."""
+    # A method that is fitted at once has no budget to compare.
+    budgets = {label: own for label, own in budgets.items() if not own.get("at_once")}
     sizes = _by_value(budgets, "examples_per_step")
     if len(sizes) > 1:
         ratio, found = max(sizes) / min(sizes), _listed(dict(sorted(sizes.items())))

@@ -36,15 +36,11 @@ from domainbed_icrm.evaluation.search import choose_settings, learn_from_source
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.same_job import refuse_other_data
-from domainbed_icrm.model import TrainedModel
+from domainbed_icrm.models.trained import TrainedModel
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.storage import checkpoints
+from domainbed_icrm.storage.checkpoints import check_checkpoint_name
 from domainbed_icrm.train.recording import cost_of, facts_of, score_job, warn_if_idle
-
-
-def check_checkpoint_name(checkpoint: str) -> None:
-    if checkpoint not in ("selected", "last"):
-        raise UserError(f'The checkpoint must be "selected" or "last", not {checkpoint!r}.')
 
 
 def model_path(folder: JobFolder, checkpoint: str) -> Path:

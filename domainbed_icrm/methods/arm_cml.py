@@ -10,7 +10,7 @@ from domainbed_icrm.core.predictor import BatchFormSettings, Blockwise, Shape
 from domainbed_icrm.core.presets import for_vectors
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.erm import ERM
-from domainbed_icrm.networks.layers import Backbone
+from domainbed_icrm.networks.layers import Backbone, sum_of_prefixes
 from domainbed_icrm.networks.small import context_layers
 from domainbed_icrm.settings import (
     MAX_CONTEXT,
@@ -34,7 +34,7 @@ class ARMSettings(BatchFormSettings):
 
     @classmethod
     def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
-        own = {"support_size": for_vectors(48, 32)} if preset == "tuned" else {}
+        own = {"support_size": for_vectors(48, 101, 32)} if preset == "tuned" else {}
         return override(super().specs(dataset, preset), own)
 
 
@@ -69,7 +69,7 @@ class ARM_CML(ERM, stateless=True):
             return None
         channels, *size = self.input_shape
         width = (channels + self.context_net.n_outputs) * math.prod(size)
-        return Blockwise(self._with_maps, self._answer_blocks, width, context_cost=1 / 8)
+        return Blockwise(self._with_maps, self._answer_blocks, width, 1, 1 / 8, self._answer_each)
 
     def _with_maps(self, x: Tensor) -> Tensor:
         return torch.cat([x, self.context_net(x)], 1)
@@ -86,6 +86,13 @@ class ARM_CML(ERM, stateless=True):
         means = ((others[:, :size].sum(1, keepdim=True) + own) / (size + 1) for size in sizes)
         logits = [self.network(torch.cat([x, mean], 2).flatten(0, 1)) for mean in means]
         return torch.stack(logits).unflatten(1, x.shape[:2])
+
+    def _answer_each(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
+        channels = self.input_shape[0]
+        x, own = queries[:, :, :channels], queries[:, :, channels:]
+        others = sum_of_prefixes(context[:, :, channels:], lengths)
+        means = (others + own) / (lengths + 1)[(..., *[None] * len(self.input_shape))]
+        return self.network(torch.cat([x, means], 2).flatten(0, 1)).unflatten(0, x.shape[:2])
 
     def answer_together(self, x: Tensor) -> Tensor:
         """The published form: the batch is its own support."""

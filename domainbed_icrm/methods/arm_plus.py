@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_icrm.core.predictor import over_blocks
+from domainbed_icrm.core.predictor import Traceable, over_blocks
 from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork, UnextendedSettings
+from domainbed_icrm.networks.layers import sum_of_prefixes
 
 
 class ARMPlusNetwork(ICRMNetwork):
@@ -34,3 +35,10 @@ class ARM_Plus(ICRM, stateless=True):
     settings = UnextendedSettings()
     network_class = ARMPlusNetwork
     uses_positions = False
+
+    def traceable(self) -> Traceable | None:
+        def answer(x: Tensor, context: Tensor, count: Tensor) -> Tensor:
+            total = sum_of_prefixes(self.encode(context)[None], count.view(1, 1))[0]
+            return self.answer(self.encode(x), total / count.clamp_min(1), [1])[0]
+
+        return answer

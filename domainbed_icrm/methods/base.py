@@ -30,6 +30,11 @@ class Method(Predictor):
     #: Consecutive examples that must stay together when a step is shared out.
     sequence_length = 1
 
+    def __init_subclass__(cls, **more: Any) -> None:
+        super().__init_subclass__(**more)
+        if vars(cls).keys() & {"loss", "update"} and "tasks" not in vars(cls):
+            cls.tasks = Predictor.tasks  # A loss of its own may take classes for granted.
+
     def __init__(
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:

@@ -39,7 +39,15 @@ class ContextNorm(ERM, stateless=True):
     def blockwise(self) -> Blockwise | None:
         if self.overrides("answer", ContextNorm) or self.overrides("encode"):
             return None
-        return Blockwise(self.encode, self.answer, math.prod(self.input_shape), context_cost=1 / 8)
+        width = math.prod(self.input_shape)
+        return Blockwise(self.encode, self.answer, width, 1, 1 / 8, self._answer_each)
+
+    def _answer_each(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
+        x = (
+            self.scaling.by_prefixes(queries, context, lengths) * self.scaling.std
+            + self.scaling.mean
+        )
+        return self.network(x.flatten(0, 1)).unflatten(0, queries.shape[:2])
 
     def _scaled(self, x: Tensor, context: Tensor) -> Tensor:
         """In the training data's units, which a pretrained backbone expects."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from domainbed_icrm.core.predictor import Shape
+from domainbed_icrm.core.task import ANY_TASK
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.base import Loss, Method
 from domainbed_icrm.networks.backbone import build_backbone
@@ -14,6 +15,7 @@ from domainbed_icrm.settings import Hparams
 class ERM(Method, stateless=True):
     """The modules have the host's names, so the weights of either ERM load into the other."""
 
+    tasks: Sequence[str] = ANY_TASK
     uses_context = False
 
     def __init__(

@@ -1,7 +1,7 @@
 """In-Context Risk Minimization (Gupta, Jegelka, Lopez-Paz and Ahuja, 2024)."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,8 @@ from typing_extensions import Self
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.backbones import is_frozen_encoder, is_pretrained
 from domainbed_icrm.core.predictor import Blockwise, Shape, Stream, is_over_blocks, over_blocks
-from domainbed_icrm.core.presets import fixed, for_vectors, table6
+from domainbed_icrm.core.presets import fixed, for_classes, for_vectors, table6
+from domainbed_icrm.core.task import ANY_TASK
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
@@ -53,8 +54,11 @@ class ICRMSettings(GPT2Settings, BackboneSettings):
     def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
         specs = super().specs(dataset, preset)
         if preset == "tuned":  # Without it, label shift makes context worse than none.
-            specs |= fixed(context_variety=0.15)
-            sizes = {"context_length": for_vectors(47, 31), "n_layer": for_vectors(1, 2)}
+            specs["context_variety"] = for_classes(lambda hparams: 0.15)
+            sizes = {
+                "context_length": for_vectors(47, 100, 31),
+                "n_layer": Hparam(lambda hp: 1 if hp["vector_inputs"] else 2),
+            }
             specs = override(specs, sizes)
         if preset == "release" and dataset in ("FEMNIST", "RareGroupRotatedMNIST", "RotatedDigits"):
             return specs | fixed(backbone="release_convnet")
@@ -132,17 +136,15 @@ class ICRMNetwork(nn.Module):
         """Of encoded sequences [..., length, width]."""
         if not self.scaling:
             return sequences
-        return self._extended(sequences, self.scaling.by_earlier(sequences))
+        return self.extended(sequences, self.scaling.by_earlier(sequences))
 
     def query_tokens(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
         """Of encoded queries [..., n, width], each after the first `lengths` [..., n] examples."""
         if not self.scaling:
             return queries
-        places = lengths[..., None].expand(3, *queries.shape)
-        moments = self.scaling.running(context).gather(-2, places)
-        return self._extended(queries, self.scaling(queries, moments))
+        return self.extended(queries, self.scaling.by_prefixes(queries, context, lengths))
 
-    def _extended(self, x: Tensor, standardised: Tensor) -> Tensor:
+    def extended(self, x: Tensor, standardised: Tensor) -> Tensor:
         features = self.featurizer(torch.cat([x, standardised], -1).flatten(0, -2))
         return self.head.read_in(features).unflatten(0, x.shape[:-1])
 
@@ -166,7 +168,7 @@ class ICRMNetwork(nn.Module):
         if not scaling:
             return head.read_out(head.query_prefixes(memory, queries, sizes))
         scaled = (scaling.by_context(queries, context[..., :size, :]) for size in sizes)
-        tokens = (self._extended(queries, own) for own in scaled)
+        tokens = (self.extended(queries, own) for own in scaled)
         hidden = [head.query(memory.first(n), t)[0] for n, t in zip(sizes, tokens, strict=True)]
         return head.read_out(torch.stack(hidden))
 
@@ -175,6 +177,7 @@ class ICRM(Method, stateless=True):
     """Minimises equation 5: the loss at every position of sequences from one environment."""
 
     settings = ICRMSettings()
+    tasks = ANY_TASK
     network_class = ICRMNetwork
     fused_adam = True
     #: True if each context example takes up a position.
@@ -235,6 +238,19 @@ class ICRM(Method, stateless=True):
             self.encode, self.answer, self.settings.n_embd, TOKEN_COST, TOKEN_COST, each
         )
 
+    def answerer(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
+        if not (self._reads_examples and self.blockwise()) or self.overrides("answer", ICRM):
+            return super().answerer(context, labels)
+        network, head, scaling = self.network, self.network.head, self.network.scaling
+        memory = head.remember(network.tokens(context))
+        moments = scaling and scaling.moments(context).sum(-2, keepdim=True)
+
+        def answer(queries: Tensor) -> Tensor:
+            tokens = network.extended(queries, scaling(queries, moments)) if scaling else queries
+            return head.read_out(head.query(memory, tokens)[0])
+
+        return answer
+
     def _answer_each(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
         network, head = self.network, self.network.head
         memory = head.remember(network.tokens(context))
@@ -269,7 +285,7 @@ class CachedStream(Stream):
 
     def _score(self, query: Tensor) -> Tensor:
         head = self.method.network.head
-        unread = torch.cat([*self._encoded[len(self._memory) :], query])
+        unread = torch.cat([*self._encoded[self._memory.length :], query])
         hidden, self._memory = head.extend(self._memory, unread)
         return head.read_out(hidden[-1:])
 

@@ -1,11 +1,13 @@
 """Supervised ICRM: the context carries its labels (section D.3)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from domainbed_icrm.core.predictor import Shape, over_blocks
+from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork
 from domainbed_icrm.settings import Hparams
 
@@ -17,13 +19,18 @@ class SupervisedNetwork(ICRMNetwork):
         super().__init__(input_shape, num_classes, hparams)
         self.label_embedding = nn.Embedding(num_classes, self.head.read_in.out_features)
 
+    def _embedded(self, y: Tensor) -> Tensor:
+        if y.is_floating_point():
+            return y[..., None] * self.label_embedding.weight[0]
+        return self.label_embedding(y)
+
     def read(self, tokens: Tensor, y: Tensor) -> Tensor:
         length = y.shape[1]
         positions = torch.arange(length, device=y.device).repeat(2)
         slots = torch.arange(2 * length, device=y.device)
         # Every token sees itself and the labelled tokens of earlier examples.
         visible = (slots == slots[:, None]) | ((slots < length) & (positions < positions[:, None]))
-        twice = torch.cat([tokens + self.label_embedding(y), tokens], 1)
+        twice = torch.cat([tokens + self._embedded(y), tokens], 1)
         return self.head.masked(twice, positions, visible)[:, length:]
 
     @over_blocks
@@ -31,11 +38,21 @@ class SupervisedNetwork(ICRMNetwork):
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
     ) -> Tensor:
         tokens = self.tokens(context)
-        if context.shape[-2]:
-            tokens = tokens + self.label_embedding(labels)
+        if context.shape[-2] and labels is not None:
+            tokens = tokens + self._embedded(labels)
         return self.answer_after(self.head.remember(tokens), queries, context, sizes)
 
 
 class ICRM_Supervised(ICRM, stateless=True):
     network_class = SupervisedNetwork
     uses_labels = True
+
+    def logits(self, batch: Batch) -> Tensor:
+        return super().logits(replace(batch, y=self.task.scaled(batch.y)))
+
+    @over_blocks
+    def answer(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
+    ) -> Tensor:
+        scaled = None if labels is None else self.task.scaled(labels)
+        return super().answer(queries, context, sizes, scaled)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.core.presets import is_quick_colored_mnist
-from domainbed_icrm.core.task import Task
+from domainbed_icrm.core.task import ANY_TASK, Task
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.methods.base import Loss
 from domainbed_icrm.methods.erm import ERM
@@ -42,6 +42,7 @@ class PenaltySettings(JobSettings):
 
 class PenalisedERM(ERM):
     settings = PenaltySettings()
+    tasks = ANY_TASK
     update_count: Tensor
 
     def __init__(

@@ -57,6 +57,14 @@ class ContextScaling(nn.Module):
     def by_context(self, x: Tensor, context: Tensor) -> Tensor:
         return self(x, self.moments(context).sum(self.axis, keepdim=True))
 
+    def by_prefixes(self, x: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
+        """Each example by the first `lengths` [..., examples] of the context."""
+        running = self.running(context)
+        places = lengths[(..., *[None] * (-self.axis - 1))]
+        return self(
+            x, running.gather(self.axis, places.expand(3, *lengths.shape, *self.mean.shape))
+        )
+
     def by_earlier(self, x: Tensor) -> Tensor:
         """Each example by those before it."""
         return self(x, self.running(x).narrow(self.axis, 0, x.shape[self.axis]))

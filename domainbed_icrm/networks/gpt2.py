@@ -1,5 +1,7 @@
 """The GPT-2 head: linear read-in, causal transformer, linear read-out."""
 
+import math
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,7 @@ from torch.nn import functional as F
 from domainbed_icrm.settings import Hparams, Setting, Settings, integer, one_of
 
 SIZES_AT_ONCE = 6
+INIT_STD = 0.02
 
 
 class GPT2Settings(Settings):
@@ -28,7 +31,8 @@ class Memory:
     keys: tuple[Tensor, ...] = ()
     values: tuple[Tensor, ...] = ()
 
-    def __len__(self) -> int:
+    @property
+    def length(self) -> int:
         return self.keys[0].shape[-2] if self.keys else 0
 
     def first(self, length: int) -> "Memory":
@@ -43,36 +47,58 @@ class NoPositions(nn.Module):
         return torch.zeros((), device=position_ids.device)
 
 
-class GPT2Head(nn.Module):
-    """Runs the blocks of `transformers`' GPT-2 itself.
+class Projection(nn.Module):
+    """A linear layer whose weight is [inputs, outputs], as in GPT-2."""
 
-    The library's own pass makes a GPU wait, its cache would copy a context's keys and values for
-    each query, and its version 4 takes no mask but the causal one.
+    def __init__(self, n_inputs: int, n_outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(n_inputs, n_outputs).normal_(0, INIT_STD))
+        self.bias = nn.Parameter(torch.zeros(n_outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.T, self.bias)
+
+
+def _named(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))
+
+
+def _gpt2(width: int, n_layers: int, n_positions: int) -> nn.Module:
+    """The weights of `transformers`' GPT2Model, by its names and from its draws."""
+
+    def block() -> nn.Module:
+        attention = _named(c_attn=Projection(width, 3 * width), c_proj=Projection(width, width))
+        first, last = Projection(width, 4 * width), Projection(4 * width, width)
+        mlp = _named(c_fc=first, act=nn.GELU("tanh"), c_proj=last)
+        return _named(ln_1=nn.LayerNorm(width), attn=attention, ln_2=nn.LayerNorm(width), mlp=mlp)
+
+    def initialise(layer: nn.Module) -> None:
+        if isinstance(layer, nn.Embedding | Projection):
+            nn.init.normal_(layer.weight, 0, INIT_STD)
+        elif isinstance(last := getattr(layer, "c_proj", None), Projection):
+            nn.init.normal_(last.weight, 0, INIT_STD / math.sqrt(2 * n_layers))
+
+    return _named(
+        wte=nn.Embedding(1, width),
+        wpe=nn.Embedding(n_positions, width),
+        h=nn.ModuleList(block() for _ in range(n_layers)),
+        ln_f=nn.LayerNorm(width),
+    ).apply(initialise)
+
+
+class GPT2Head(nn.Module):
+    """A test holds it to `transformers`' GPT-2.
+
+    That library is slow to import, its pass makes a GPU wait, and its cache would copy a context's
+    keys and values for each query.
     """
 
     def __init__(self, n_inputs: int, n_classes: int, n_positions: int, hparams: Hparams) -> None:
-        from transformers.models.gpt2.configuration_gpt2 import GPT2Config
-        from transformers.models.gpt2.modeling_gpt2 import GPT2Model
-
         super().__init__()
         settings = GPT2Settings(hparams)
-        config = GPT2Config(
-            vocab_size=1,
-            bos_token_id=None,
-            eos_token_id=None,
-            n_positions=n_positions,
-            n_embd=settings.n_embd,
-            n_layer=settings.n_layer,
-            n_head=settings.n_head,
-            activation_function="gelu_pytorch_tanh",  # GPT-2's GELU, as one kernel
-            resid_pdrop=0.0,
-            embd_pdrop=0.0,
-            attn_pdrop=0.0,
-            use_cache=False,
-        )
         self.n_head = settings.n_head
         self.read_in = nn.Linear(n_inputs, settings.n_embd)
-        self.gpt2: Any = GPT2Model(config)
+        self.gpt2: Any = _gpt2(settings.n_embd, settings.n_layer, n_positions)
         self.read_out = nn.Linear(settings.n_embd, n_classes)
         self.gpt2.wte.requires_grad_(False)  # There are no words to embed.
         if settings.positions == "none":
@@ -116,7 +142,7 @@ class GPT2Head(nn.Module):
         """Append tokens [n, n_embd] to a context: their hidden states, and the longer memory."""
         if not len(tokens):
             return tokens, memory
-        start = len(memory)
+        start = memory.length
         positions = torch.arange(start + len(tokens), device=tokens.device)
         visible = positions <= positions[start:, None]
         hidden = tokens + self.gpt2.wpe(positions[start:])
@@ -134,10 +160,10 @@ class GPT2Head(nn.Module):
     def query(self, memory: Memory, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Each of tokens [..., n, n_embd] as the next after the context; none sees another.
 
-        Gives the hidden states, and each layer's attention [..., heads, n, len(memory) + 1].
+        Gives the hidden states, and each layer's attention [..., heads, n, memory.length + 1].
         """
         attention: list[Tensor] = []
-        lengths = tokens.new_full((1,), len(memory), dtype=torch.int64)
+        lengths = tokens.new_full((1,), memory.length, dtype=torch.int64)
         return self.query_each(memory, tokens, lengths, attention.append), attention
 
     def query_prefixes(self, memory: Memory, tokens: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -159,12 +185,12 @@ class GPT2Head(nn.Module):
         keep_attention: Callable[[Tensor], object] = id,
     ) -> Tensor:
         """`query`'s hidden states, where each token sees the first `lengths` [..., n] only."""
-        unseen = torch.arange(len(memory), device=tokens.device) >= lengths[..., None, :, None]
+        unseen = torch.arange(memory.length, device=tokens.device) >= lengths[..., None, :, None]
         hidden = tokens + self.gpt2.wpe(lengths)
         for layer, block in enumerate(self.gpt2.h):
             q, k, v = self._project(block, hidden)
             keys, values = (
-                (memory.keys[layer], memory.values[layer]) if memory else (k[..., :0, :],) * 2
+                (memory.keys[layer], memory.values[layer]) if memory.keys else (k[..., :0, :],) * 2
             )
             q = q * q.shape[-1] ** -0.5
             scores = (q @ keys.mT).masked_fill_(unseen, -torch.inf)

@@ -87,6 +87,12 @@ class InputNoise(nn.Module):
         return x.add(torch.randn_like(x), alpha=self.scale) if self.training and self.scale else x
 
 
+def sum_of_prefixes(values: Tensor, lengths: Tensor) -> Tensor:
+    """Of values [blocks, rows, ...], the first `lengths` [blocks, n]: [blocks, n, ...]."""
+    counted = torch.arange(values.shape[1], device=values.device) < lengths[..., None]
+    return (counted.to(values.dtype) @ values.flatten(2)).unflatten(2, values.shape[2:])
+
+
 def batch_norms(network: nn.Module) -> list[_BatchNorm]:
     return [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
 

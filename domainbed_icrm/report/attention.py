@@ -16,7 +16,7 @@ from domainbed_icrm.report.drawing import COLOURS, COLUMN_WIDTH, in_a_column, lo
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from domainbed_icrm.model import TrainedModel
+    from domainbed_icrm.models.trained import TrainedModel
 
 MAX_SHOWN = 48
 _ACROSS = 8
@@ -44,7 +44,7 @@ def draw_attention(
     narrow = in_a_column()
     across, most = (4, 12) if narrow else (_ACROSS, MAX_SHOWN)
     order = np.argsort(-weights[:-1], kind="stable")[:most]
-    predicted = model.class_names[int(model.predict(query[None], context=context).argmax())]
+    predicted = model.predict_labels(query[None], context)[0]
     shades = weights / (weights[:-1].max() or 1)
     down = math.ceil(len(order) / across)
     with look(narrow):

@@ -1,5 +1,6 @@
 """A table of estimates, with a mark on each doubtful cell and a reason for each empty one."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,14 +47,19 @@ class Table:
     def n_trials(self) -> int:
         return max((cell.n_trials or 0 for _, cells in self.rows for cell in cells), default=0)
 
-    def text(self, plus_minus: str) -> list[list[str]]:
-        """Each row's label and cells."""
+    @property
+    def means(self) -> list[float]:
+        return [cell.mean for _, cells in self.rows for cell in cells if cell.mean is not None]
+
+    def text(self, plus_minus: str, single_trials_too: bool = True) -> list[list[str]]:
+        """Each row's label and cells. DomainBed's tables give a single trial an error of 0."""
         usual = self.n_trials
 
         def show(cell: Cell) -> str:
             if cell.mean is None:
                 return "X" + cell.marks
-            error = "" if cell.stderr is None else f" {plus_minus} {cell.stderr:.{self.decimals}f}"
+            has_error = cell.stderr is not None and (single_trials_too or cell.n_trials != 1)
+            error = f" {plus_minus} {cell.stderr:.{self.decimals}f}" if has_error else ""
             fewer = "" if cell.n_trials in (None, usual) else f" (n={cell.n_trials})"
             return f"{cell.mean:.{self.decimals}f}{error}{cell.marks}{fewer}"
 
@@ -74,6 +80,12 @@ class Table:
             where = f" ({some}{listing(columns)})" if len(empty) > 1 else ""
             notes.append(f"X{where}: {reason}.")
         return notes
+
+
+def decimals_for(values: Sequence[float]) -> int:
+    """As many as give the least of some amounts four digits."""
+    least = min((abs(value) for value in values if value), default=1)
+    return min(12, max(0, 3 - math.floor(math.log10(least))))
 
 
 def marks_of(troubled: Sequence[Run]) -> str:

@@ -10,7 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from domainbed_icrm.core import registry
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.core.backbones import is_frozen_encoder
+from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.jobs.folder import State
 from domainbed_icrm.report import plots
 from domainbed_icrm.report.attention import draw_attention
@@ -21,7 +22,7 @@ from domainbed_icrm.report.tables import iid_scopes
 
 if TYPE_CHECKING:
     from domainbed_icrm.data.environment import Environment
-    from domainbed_icrm.model import TrainedModel
+    from domainbed_icrm.models.trained import TrainedModel
 
 #: From each half of an environment. With a few dozen, the probe understates what it could read.
 EMBEDDINGS = 200
@@ -120,15 +121,17 @@ class CaptionedFigure:
 
 
 def record_figures(scores: Scores) -> Iterator[CaptionedFigure]:
+    measure = scores.experiment.measure
+    title = measure[0].upper() + measure[1:]
     if figure := plots.context_curves(scores):
         caption = (
             "Bands are one standard error over trials. Dashed lines are methods that ignore "
-            "context. The legend is in order of average accuracy at the end of the curve."
+            f"context. The legend is in order of average {measure} at the end of the curve."
         )
-        yield CaptionedFigure("context", "Accuracy against context size", figure, caption)
+        yield CaptionedFigure("context", f"{title} against context size", figure, caption)
     if figure := plots.heat_map(scores):
         caption = (
-            "Numbers are accuracies, averaged over trials; colour is the change from the first "
+            f"Numbers are the {measure}, averaged over trials; colour is the change from the first "
             "column, on a scale that compresses large ones. "
             "The hardest environments come first. Methods that ignore context are left "
             f"out, as is anything past {plots.heat_limits()[0]} environments or "
@@ -137,7 +140,7 @@ def record_figures(scores: Scores) -> Iterator[CaptionedFigure]:
         yield CaptionedFigure("heatmap", "Environments by context size", figure, caption)
     if figure := plots.training_curves(scores):
         caption = (
-            "The mean over the chosen jobs, at the largest context. Accuracy at step 0 is left "
+            f"The mean over the chosen jobs, at the largest context. {title} at step 0 is left "
             "out if two more checkpoints follow. A loss is the mean since the checkpoint before. "
             "Each method has its own objective, so losses compare within a method only."
         )
@@ -161,7 +164,15 @@ def record_figures(scores: Scores) -> Iterator[CaptionedFigure]:
             f"At the largest context, on {' and '.join(devices)}. A pass is one example through "
             "the backbone, forward or backward. Times compare only on one idle machine."
         )
-        yield CaptionedFigure("cost", "Accuracy against cost", figure, caption)
+        runs = (c.run.trained or c.run for row in scores.rows for c in row.choices.values())
+        if frozen := listing(
+            str(run.hparams["backbone"]) for run in runs if is_frozen_encoder(run.hparams)
+        ):
+            caption += (
+                f" The frozen encoder ({frozen}) ran beforehand, so none of its time, passes or "
+                "memory is counted. It adds the same to every method."
+            )
+        yield CaptionedFigure("cost", f"{title} against cost", figure, caption)
     for env in iid_scopes(scores):
         if figure := plots.iid_against_ood(scores, env):
             where = [] if env is None else scores.names([env])
@@ -258,8 +269,9 @@ def _attention(
         figure = draw_attention(model, inputs[0], inputs[1:])
     except UserError as error:
         return CaptionedFigure("attention", title, None, str(error))
+    [label] = model.task.labels(env.labels[drawn[:1]])
     caption = (
-        f"A random query of class {model.class_names[env.labels[drawn[0]]]} and a random context "
+        f"A random query with the label {label} and a random context "
         f"from the test environment {env.name}, under {source}."
     )
     return CaptionedFigure("attention", title, figure, caption, algorithm)

@@ -181,7 +181,9 @@ def tidy_rows(results: Results) -> Iterator[list[Any]]:
             keys.sort(key=lambda k: (order.index(k.metric), k.env is not None, k.env, k.size))
             for key in keys:
                 env = overall if key.env is None else scores.names([key.env])[0]
-                names = [scores.experiment.label, row.row.shown(), scores.rule, env, key.metric]
+                is_rmse = scores.experiment.regresses and key.metric in _CSV_METRICS
+                metric = key.metric + "_rmse" * is_rmse
+                names = [scores.experiment.label, row.row.shown(), scores.rule, env, metric]
                 mean, stderr, n_trials = estimate(row.values[key].values())
                 yield [*names, key.size, round(mean, 10), round(stderr, 10), n_trials]
 

@@ -9,7 +9,7 @@ from scipy import stats
 
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.report.cells import Cell, Table, marks_of
+from domainbed_icrm.report.cells import Cell, Table, decimals_for, marks_of
 from domainbed_icrm.report.results import Results, named_by, no_such_row
 from domainbed_icrm.report.scores import RowScores, Scores
 from domainbed_icrm.report.setups import Method
@@ -24,7 +24,7 @@ _PLAIN_BASELINE = Method(BASELINE, None, "protocol", False)
 
 @dataclass(frozen=True)
 class Gain:
-    """In percentage points."""
+    """In percentage points, or as a fall in RMSE."""
 
     label: str
     over: str
@@ -33,6 +33,16 @@ class Gain:
     n_trials: int
     n_envs: int
     marks: str
+    unit: str = "points"
+    decimals: int = 2
+
+    @property
+    def amount(self) -> str:
+        return ("X" if self.mean is None else f"{self.mean:+.{self.decimals}f}") + self.marks
+
+    @property
+    def range(self) -> str:
+        return " to ".join(f"{end:+.{self.decimals}f}" for end in self.interval or ()) or "none"
 
     @property
     def verdict(self) -> str:
@@ -83,20 +93,24 @@ def _degrees_of_freedom(differences: np.ndarray) -> float:
     return float(total**2 / weighted) if weighted > 0 else len(differences) - 1
 
 
+def plain_baselines(rows: list[RowScores]) -> list[RowScores]:
+    return [row for row in rows if row.row.setup.method == _PLAIN_BASELINE]
+
+
 def gains(scores: Scores) -> Iterator[Gain]:
     """Each row at its largest context, against the baseline and against itself without context."""
     rows = [row for row in scores.rows if row.choices]
-    baselines = [row for row in rows if row.row.setup.method == _PLAIN_BASELINE]
+    baselines = plain_baselines(rows)
     for row in rows:
         if row.row.setup.method != _PLAIN_BASELINE:
             alike = [erm for erm in baselines if erm.row.setup.asked == row.row.setup.asked]
             for erm in alike or baselines:
-                yield _gain(scores, row, erm, erm.largest, row_title(erm))
+                yield gain_of(scores, row, erm, erm.largest, row_title(erm))
         if row.row.has("uses_context") and row.largest:
-            yield _gain(scores, row, row, 0, "itself at context 0")
+            yield gain_of(scores, row, row, 0, "itself at context 0")
 
 
-def _gain(
+def gain_of(
     scores: Scores,
     row: RowScores,
     base: RowScores,
@@ -110,8 +124,8 @@ def _gain(
     def matrix(of: RowScores, size: int) -> np.ndarray:
         return np.array([[of.get("env", size, env)[t] for env in scores.covered] for t in trials])
 
-    differences = 100 * (matrix(row, size) - matrix(base, base_size))
-    return Gain(
+    differences = 100 * scores.experiment.sign * (matrix(row, size) - matrix(base, base_size))
+    found = Gain(
         row_title(row),
         over,
         float(differences.mean()) if trials else None,
@@ -120,6 +134,10 @@ def _gain(
         len(scores.covered),
         marks_of(row.troubled() + base.troubled()),
     )
+    if not scores.experiment.regresses:
+        return found
+    decimals = decimals_for([100 * value for value in row.get("avg", size).values()])
+    return replace(found, unit="in RMSE", decimals=decimals)
 
 
 def paired(results: Results, first: str, second: str) -> Iterator[str]:
@@ -142,16 +160,17 @@ def paired(results: Results, first: str, second: str) -> Iterator[str]:
         size, base_size = (
             int(s) if s else r.largest for s, r in zip(sizes, (row, base), strict=True)
         )
-        gain = _gain(scores, row, base, base_size, row_title(base), size)
-        figures = "" if gain.mean is None else f"{gain.mean:+.2f}{gain.marks} points"
+        gain = gain_of(scores, row, base, base_size, row_title(base), size)
+        figures = "" if gain.mean is None else f"{gain.amount} {gain.unit}"
         if gain.interval:
-            figures += f", {LEVEL:.0%} interval {gain.interval[0]:+.2f} to {gain.interval[1]:+.2f}"
+            figures += f", {LEVEL:.0%} interval {gain.range}"
         if figures:
             figures += f" ({gain.n_trials} trials, {gain.n_envs} test environments). "
         n_found += 1
         yield (
             f"{scores.experiment.label}, selection {scores.rule}: {gain.label} at context {size} "
-            f"minus {gain.over} at context {base_size}: {figures}{gain.verdict}"
+            f"{'gains over' if scores.experiment.regresses else 'minus'} "
+            f"{gain.over} at context {base_size}: {figures}{gain.verdict}"
         )
     if not n_found:
         raise UserError(f"No table has both {names[0]!r} and {names[1]!r}.")

@@ -49,6 +49,24 @@ class Experiment:
         """True if a job stands for all test environments, or if no record says otherwise."""
         return bool(self.data.roles) or not self.data.environments
 
+    @property
+    def regresses(self) -> bool:
+        return self.data.regresses
+
+    @property
+    def measure(self) -> str:
+        """The name of its score, in a sentence."""
+        return "RMSE" if self.regresses else "accuracy"
+
+    @property
+    def sign(self) -> int:
+        """1 if a higher score is better, and otherwise -1."""
+        return -1 if self.regresses else 1
+
+    def kept(self, recorded: float) -> float:
+        """A record's score, as hundredths of what tables show."""
+        return -recorded / 100 if self.regresses else recorded
+
     @cached_property
     def test_envs(self) -> list[int]:
         """Every environment that a complete sweep tests on."""

@@ -90,7 +90,10 @@ def _reading(scored: Sequence[Scores]) -> Iterator[str]:
     yield f"Report the numbers under --selection {rule}{at}."
     if experiment.uses_context:
         yield f"Selection, and every table without context columns, use {size}."
-    if rule == "last" and any(row.row.runs[0].hparams.get("select_last") for row in rows):
+    runs = [row.row.runs[0] for row in rows]
+    if rule == "last" and any(
+        r.hparams.get("select_last") and not r.hparams.get("vector_inputs") for r in runs
+    ):
         yield (
             "Held-out training data rewards the shortcut that this dataset tests, so it does not "
             "choose the checkpoint. Among several draws it still has to choose."
@@ -98,13 +101,17 @@ def _reading(scored: Sequence[Scores]) -> Iterator[str]:
     if "oracle" in rules:
         yield "The oracle rule chooses on test data: if you quote it, name it."
     trials = max(len(values) for row in rows for values in row.values.values())
+    unit = (
+        "RMSE is in the target's units, and lower is better" if experiment.regresses else "Percent"
+    )
     yield (
-        f"Percent; mean and standard error over {trials} trials."
+        f"{unit}; mean and standard error over {trials} trials."
         if trials > 1
-        else "Percent; one trial, so the standard error of 0.0 says nothing about the spread."
+        else f"{unit}; one trial, so nothing is known of the spread."
     )
     if not any(key.metric == "iid" for row in rows for key in row.values):
-        yield f"No IID accuracy or harmonic mean: {NO_HOLDOUT}."
+        missing = "RMSE" if experiment.regresses else "accuracy or harmonic mean"
+        yield f"No IID {missing}: {NO_HOLDOUT}."
     elif experiment.fixed and len(experiment.test_envs) > 1:
         yield (
             "Each test environment is a shift of its own, and some are as easy as the training "
@@ -168,7 +175,7 @@ def _adapting(experiment: Experiment) -> Iterator[str]:
         if sentence := idle_sentence(outcomes):
             yield f"{row.label}: {sentence}"
     for metric, labels in by_metric.items():
-        yield f"{listing(dict.fromkeys(labels))}: chosen by {metric}, not by accuracy."
+        yield f"{listing(dict.fromkeys(labels))}: chosen by {metric}, not by {experiment.measure}."
     if searched:
         yield f"{listing(dict.fromkeys(searched))}: settings searched on validation data."
 

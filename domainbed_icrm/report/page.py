@@ -24,6 +24,7 @@ from domainbed_icrm.report.rerun import chosen_jobs, rerun_commands
 from domainbed_icrm.report.results import Results
 from domainbed_icrm.report.runs import RULES
 from domainbed_icrm.report.scores import Scores
+from domainbed_icrm.report.summary import summary
 from domainbed_icrm.report.tables import sections
 
 DPI = 150
@@ -54,13 +55,24 @@ class _Gallery:
         return shown | {"stem": stem, "png": base64.b64encode(png).decode(), "width": width}
 
     def _save(self, figure: Figure, name: str) -> bytes:
-        buffer = io.BytesIO()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing from")  # It is drawn as a box.
-            figure.savefig(buffer, format=name.rpartition(".")[2], dpi=DPI)
+        contents = picture(figure, name.rpartition(".")[2])
         with atomic_write(self.folder / name) as file:
-            file.write(buffer.getvalue())
-        return buffer.getvalue()
+            file.write(contents)
+        return contents
+
+
+def picture(figure: Figure, kind: str) -> bytes:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # It is drawn as a box.
+        figure.savefig(buffer := io.BytesIO(), format=kind, dpi=DPI)
+    return buffer.getvalue()
+
+
+def write_html(path: Path, template: str, **values: Any) -> None:
+    loader = jinja2.PackageLoader("domainbed_icrm.report", ".")
+    pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    html = pages.get_template(template).render(version=__version__, **values)
+    write_text(path, html.encode(errors="replace").decode())  # A path may not be valid Unicode.
 
 
 def write_report(
@@ -82,25 +94,14 @@ def write_report(
         with look(column):
             figures = chain(record_figures(scored[0]), model_figures(scored[0], data_dir))
             part["figures"] = [gallery.add(item, experiment.label) for item in figures]
+        part["summary"], part["measure"] = summary(scored[0]), experiment.measure
         part["rule"] = RULES[scored[0].rule]
         part["gains"] = list(gains.gains(scored[0]))
         part["origins"] = [(RULES[s.rule], rows) for s in scored if (rows := _origins(s))]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("domainbed_icrm.report", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
+    page, name = folder / "index.html", printable(results.folder.resolve().name)
+    write_html(
+        page, "page.html", results=results, name=name, parts=parts, marks=MARKS, level=gains.LEVEL
     )
-    html = environment.get_template("page.html").render(
-        results=results,
-        name=printable(results.folder.resolve().name),
-        parts=parts,
-        marks=MARKS,
-        level=gains.LEVEL,
-        version=__version__,
-    )
-    page = folder / "index.html"
-    write_text(page, html.encode(errors="replace").decode())  # A path may not be valid Unicode.
     return page
 
 

@@ -37,6 +37,11 @@ def usual_rows(scores: Scores) -> list[RowScores]:
     return [row for row in scores.rows if not row.row.setup.method.scenario]
 
 
+def axis_of(scores: Scores, which: str = "") -> str:
+    title = f"{which} {scores.experiment.measure}".strip()
+    return title[0].upper() + title[1:] + " (%)" * (not scores.experiment.regresses)
+
+
 def _summed(row: RowScores, field: str) -> np.ndarray | None:
     tables = [getattr(choice.checkpoint, field) for choice in row.choices.values()]
     whole = tables and all(t is not None and t.shape == tables[0].shape for t in tables)
@@ -123,11 +128,14 @@ def accuracy_against_cost(scores: Scores) -> Figure | None:
                 cost, mean, error, **style(scores, row) | {"markersize": 6, "linestyle": ""}
             )
         axes.set(xlabel=title, xscale="log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        low, high = axes.get_xlim()
+        # At most five labels fit, and a range within one power of ten has no round logarithm.
+        ticks = LogLocator(subs=(1, 3) if high < 100 * low else (1,), numticks=5)
+        axes.xaxis.set_major_locator(MaxNLocator(3) if high < 10 * low else ticks)
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
         axes.grid()
-    figure.supylabel("Average accuracy (%)", fontsize="medium")
+    figure.supylabel(axis_of(scores, "Average"), fontsize="medium")
     add_legend(figure, [(legend_name(row), style(scores, row) | {"linestyle": ""}) for row in rows])
     return figure
 
@@ -161,12 +169,12 @@ def context_curves(scores: Scores) -> Figure | None:
             axes.plot(sizes, mean, markevery=max(1, len(sizes) // FEW_SIZES), **its_style)
             band = {"color": its_style["color"], "alpha": 0.18 if len(rows) < 8 else 0.08}
             axes.fill_between(sizes, mean - error, mean + error, linewidth=0, **band)
-        axes.set(title=title, xlabel="Context size", ylabel="Accuracy (%)")
+        axes.set(title=title, xlabel="Context size", ylabel=axis_of(scores))
         axes.grid()
         closest = min(np.diff(scores.sizes), default=math.inf)
         if len(scores.sizes) <= FEW_SIZES and closest > max(scores.sizes) / 16:
             axes.set_xticks(scores.sizes)
-    rows.sort(key=lambda row: -_mean(row.get("avg", _sizes(row)[-1])))
+    rows.sort(key=lambda row: -scores.experiment.sign * _mean(row.get("avg", _sizes(row)[-1])))
     add_legend(figure, [(legend_name(row), style(scores, row)) for row in rows])
     return figure
 
@@ -185,11 +193,15 @@ def heat_map(scores: Scores) -> Figure | None:
         np.array([[_mean(row.get("env", s, env)) for s in _sizes(row)] for env in scores.covered])
         for row in rows
     ]
-    hardest = np.argsort(np.mean([grid[:, 0] for grid in grids], axis=0), kind="stable")
+    regresses, sign = scores.experiment.regresses, scores.experiment.sign
+    hardest = np.argsort(sign * np.mean([grid[:, 0] for grid in grids], axis=0), kind="stable")
     hardest = hardest[:most_environments]
     grids = [grid[hardest] for grid in grids]
     names = [name(n, 24) for n in scores.names(scores.covered[i] for i in hardest)]
-    changes = [grid - grid[:, :1] for grid in grids]
+    changes = [
+        100 * (1 - grid / grid[:, :1].clip(1e-30)) if regresses else grid - grid[:, :1]
+        for grid in grids
+    ]
     scale = _scale(np.concatenate([change.ravel() for change in changes]))
     down, across = tiles(len(rows))
     line = (0.125 if in_a_column() else 0.17) * max(label.count("\n") + 1 for label in names)
@@ -206,7 +218,8 @@ def heat_map(scores: Scores) -> Figure | None:
         for (y, x), accuracy in np.ndenumerate(grid):
             if len(sizes) <= room:
                 colour = "white" if abs(float(scale(change[y, x])) - 0.5) > 0.3 else "black"
-                text = axes.text(x, y, f"{accuracy:.0f}", ha="center", va="center", color=colour)
+                shown = f"{accuracy:.2g}" if regresses and accuracy < 10 else f"{accuracy:.0f}"
+                text = axes.text(x, y, shown, ha="center", va="center", color=colour)
                 text.set(fontsize=7, in_layout=False)
     every[0].set_yticks(range(len(names)), names, fontsize=7)
     for axes in every[::across]:
@@ -220,7 +233,7 @@ def heat_map(scores: Scores) -> Figure | None:
     bar = figure.colorbar(image, ax=beside, location=side, shrink=0.8, aspect=30, pad=0.02)
     bar.set_ticks(ticks_at, labels=[f"{tick:g}" for tick in ticks_at])
     bar.minorticks_off()
-    bar.set_label("Change (points)")
+    bar.set_label("Fall in RMSE (%)" if regresses else "Change (points)")
     return figure
 
 
@@ -236,10 +249,11 @@ def training_curves(scores: Scores) -> Figure | None:
         for row in scores.rows
         if (runs := [choice.run for choice in row.choices.values() if not choice.run.trained])
     ]
+    kept = scores.experiment.kept
     readers: dict[str, Callable[[Checkpoint], float | None]] = {
         "Training loss": lambda c: c.loss,
-        "Validation accuracy (%)": lambda c: None if c.score is None else 100 * c.score,
-        "Test accuracy (%)": lambda c: 100 * float(c.accuracy[:, -1].mean()),
+        axis_of(scores, "Validation"): lambda c: None if c.score is None else 100 * kept(c.score),
+        axis_of(scores, "Test"): lambda c: 100 * kept(float(c.accuracy[:, -1].mean())),
     }
     if not chosen:
         return None

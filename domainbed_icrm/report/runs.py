@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Data(NamedTuple):
     environments: tuple[str, ...]
     #: Empty where `--test_envs` chooses the roles.
     roles: tuple[str, ...]
+    regresses: bool = False
 
 
 @dataclass(slots=True)
@@ -134,7 +136,8 @@ def run_of(record: Record, folder: Path, state: State, cause: str | None) -> Run
     details = dict(record[records.KEY])
     names, roles = tuple(details.pop("environments")), tuple(details.pop("roles"))
     fixed_roles = roles if details["fixed_split"] else ()
-    run.data = Data(details["variant"], details["fingerprint"], names, fixed_roles)
+    regresses = details.get("task") == "regression"
+    run.data = Data(details["variant"], details["fingerprint"], names, fixed_roles, regresses)
     if len(names) != len(roles) or sorted(run.test_envs) != _with_role(roles, "test"):
         raise ValueError("the roles do not fit the test environments")
     run.sizes = tuple(details["context_sizes"])
@@ -207,8 +210,12 @@ class CheckpointReader:
         score = records.mean_accuracy(record, self.selection_keys) if self.fixed else iid
         seen = [record[key] for key in self.oracle_keys if not details or key in record]
         oracle = sum(seen) / len(seen) if len(seen) == len(self.tests) else None
+        low, high = (
+            (-sys.float_info.max, 0) if self.run.data and self.run.data.regresses else (0, 1)
+        )
         if not all(
-            0 <= a <= 1 for a in (accuracy.min(), accuracy.max(), oracle or 0, iid or 0, score or 0)
+            low <= a <= high
+            for a in (accuracy.min(), accuracy.max(), oracle or 0, iid or 0, score or 0)
         ):
             raise ValueError("an accuracy is not a fraction")
         official = {

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from domainbed_icrm.jobs.folder import State
 from domainbed_icrm.report.grouping import Experiment, Row
 from domainbed_icrm.report.runs import Choice, Run, choose
 
-#: trial -> a fraction
+#: trial -> hundredths of what a table shows
 ByTrial = dict[int, float]
 
 
@@ -69,7 +69,10 @@ class RowScores:
         return self.values.get(Key(metric, self.largest if size is None else size, env), {})
 
     def has_metric(self, name: str) -> bool:
-        return any(key.metric == f"env_{name}" and found for key, found in self.values.items())
+        return any(
+            key.metric in (f"env_{name}", f"pooled_{name}") and found
+            for key, found in self.values.items()
+        )
 
     def troubled(self, env: int | None = None) -> list[Run]:
         """The runs behind a cell that did not finish."""
@@ -108,7 +111,8 @@ def score(experiment: Experiment, rule: str, metrics: Sequence[MetricEntry] = ()
         described = [c.run for c in row.choices.values() if c.run.details] or chosen
         row.largest = max((run.largest_size for run in described), default=0)
         for (trial, env), choice in row.choices.items():
-            _add_choice(row, trial, env, choice, rule, sorted({*sizes, row.largest}), metrics)
+            own = sorted({*sizes, row.largest})
+            _add_choice(row, trial, env, choice, rule, own, metrics, experiment.kept)
         _add_summaries(row, covered, experiment, metrics)
     return Scores(experiment, rule, rows, sizes, covered, metrics)
 
@@ -143,7 +147,9 @@ def _add_choice(
     rule: str,
     sizes: Sequence[int],
     metrics: Sequence[MetricEntry],
+    kept: Callable[[float], float],
 ) -> None:
+    units = {metric.name: 1 if metric.percent else 0.01 for metric in metrics}
     for part in _parts(choice.run, rule):
         checkpoint = choice.checkpoint if part is choice.run else part.checkpoints[0]
         columns = {size: column for column, size in enumerate(part.sizes)}
@@ -152,20 +158,21 @@ def _add_choice(
         for size, column in columns.items():
             accuracies = checkpoint.accuracy[:, column].tolist()
             for test_env, accuracy in zip(part.test_envs, accuracies, strict=True):
-                row.values[Key("env", size, test_env)].setdefault(trial, accuracy)
+                row.values[Key("env", size, test_env)].setdefault(trial, kept(accuracy))
             for metric in [m for m in metrics if m.name in (checkpoint.metrics or {})]:
                 found = (checkpoint.metrics or {})[metric.name][:, column].tolist()
                 for test_env, value in zip(part.test_envs, found, strict=True):
                     if math.isfinite(value):  # Kept as hundredths of what tables show.
                         key = Key(f"env_{metric.name}", size, test_env)
-                        row.values[key].setdefault(trial, value if metric.percent else value / 100)
+                        row.values[key].setdefault(trial, value * units[metric.name])
             for name, at_sizes in (checkpoint.pooled or {}).items():
                 if env is None and math.isfinite(at_sizes[column]):
-                    row.values[Key(f"pooled_{name}", size)].setdefault(trial, at_sizes[column])
+                    value = at_sizes[column] * units.get(name, 1)
+                    row.values[Key(f"pooled_{name}", size)].setdefault(trial, value)
             for name, values in checkpoint.official.items():
                 row.values[Key(f"official:{name}", size, env)].setdefault(trial, values[column])
     if choice.checkpoint.iid is not None:
-        row.values[Key("iid", row.largest, env)][trial] = choice.checkpoint.iid
+        row.values[Key("iid", row.largest, env)][trial] = kept(choice.checkpoint.iid)
 
 
 def _add_summaries(
@@ -184,7 +191,9 @@ def _add_summaries(
         if by_trial:
             row.values[Key(metric, size, env)] = by_trial
 
-    worst_of = {"": min} | {f"_{m.name}": min if m.higher_is_better else max for m in metrics}
+    worst_of = {"": max if experiment.regresses else min} | {
+        f"_{m.name}": min if m.higher_is_better else max for m in metrics
+    }
     for size in {key.size for key in row.values}:
         for suffix, worst in worst_of.items():
             trials = across(f"env{suffix}", size)
@@ -203,4 +212,5 @@ def _add_summaries(
     for env in scopes:
         iid, ood = row.get("iid", env=env), row.get("avg" if env is None else "env", env=env)
         put("ood", row.largest, env, ood)
-        put("hm", row.largest, env, {t: harmonic_mean(iid[t], ood[t]) for t in ood if t in iid})
+        if not experiment.regresses:
+            put("hm", row.largest, env, {t: harmonic_mean(iid[t], ood[t]) for t in ood if t in iid})

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.report.cells import Cell, Table, cell, filled, marks_of, why_empty
+from domainbed_icrm.report.cells import Cell, Table, cell, decimals_for, filled, marks_of, why_empty
 from domainbed_icrm.report.notes import budget_notes, experiment_notes
 from domainbed_icrm.report.results import Results
 from domainbed_icrm.report.runs import RULES
@@ -67,8 +67,8 @@ def _cell(scores: Scores, line: dict[str, RowScores], column: str, size: int) ->
     adapted = row.get("avg", size)
     if not (trials := adapted.keys() & alone.keys()):
         return found
-    worse = estimate([adapted[trial] - alone[trial] for trial in trials]).mean < -1e-9
-    return replace(found, marks=found.marks + "v" * worse)
+    change = estimate([adapted[trial] - alone[trial] for trial in trials]).mean
+    return replace(found, marks=found.marks + "v" * (scores.experiment.sign * change < -1e-9))
 
 
 def _of_base(scores: Scores, row: RowScores) -> dict[int, float]:
@@ -99,7 +99,7 @@ def sections(results: Results) -> list[Section]:
         found.append(Section(experiment.label, tables, experiment_notes(scored)))
     by_rule = defaultdict(list)
     for scores in results.scores:
-        if not scores.experiment.fixed:
+        if not (scores.experiment.fixed or scores.experiment.regresses):  # Units would be mixed.
             by_rule[scores.rule].append(scores)
     if by_rule:
         averaged = dict.fromkeys(s.experiment for group in by_rule.values() for s in group)
@@ -114,26 +114,22 @@ def validation_sections(results: Results) -> list[Section]:
     for scores in results.scores:
         if scores.rule == "oracle":
             continue
-        rows = []
+        rows, kept = [], scores.experiment.kept
         for row in [row for row in scores.rows if not any(run.trained for run in row.row.runs)]:
             by_trial: dict[int, list[float]] = defaultdict(list)
             for (trial, _), choice in row.choices.items():
-                by_trial[trial] += [] if choice.score is None else [choice.score]
+                by_trial[trial] += [] if choice.score is None else [kept(choice.score)]
             means = {trial: fmean(own) for trial, own in by_trial.items() if own}
             marks = marks_of(row.troubled())
             empty = Cell(marks=marks, why_empty="it has no record with validation data")
             rows.append((row_title(row), [filled(means, marks) if means else empty]))
-        title = _title(scores, "what chose the checkpoint")
-        found.append(
-            Section(
-                scores.experiment.label, [Table(title, ["Algorithm", "Validation"], rows, 2)], []
-            )
-        )
+        table = _of_scores(scores, "what chose the checkpoint", ["Validation"], rows, 2)
+        found.append(Section(scores.experiment.label, [table], []))
     return found
 
 
 def tables_of(scores: Scores) -> list[Table]:
-    experiment = scores.experiment
+    experiment, measure = scores.experiment, scores.experiment.measure
     if experiment.fixed and not scores.covered:
         return [_table(scores, "", {"Accuracy": ("avg", None, None)})]
     tables = [] if experiment.fixed else [_by_environment(scores)]
@@ -144,10 +140,10 @@ def tables_of(scores: Scores) -> list[Table]:
         over = "" if scores.complete else f" on {', '.join(scores.names(scores.covered))}"
         for metric, word in _SUMMARIES[: 1 + several]:
             columns = {str(size): (metric, size, None) for size in scores.sizes}
-            tables.append(_table(scores, f"{word} accuracy{over} by context size", columns))
+            tables.append(_table(scores, f"{word} {measure}{over} by context size", columns))
     elif experiment.fixed:
         both = {"Average": ("avg", None, None), "Worst": ("worst", None, None)}
-        tables.append(_table(scores, "test accuracy", both))
+        tables.append(_table(scores, f"test {measure}", both))
     if experiment.fixed and several and len(scores.covered) <= MAX_ENVIRONMENT_COLUMNS:
         tables.append(_by_environment(scores))
     if any(key.metric == "iid" for row in scores.rows for key in row.values):
@@ -165,8 +161,8 @@ def _scenarios(scores: Scores) -> list[Table]:
         return []
     size, columns, lines = found
     rows = [(row_title(row, label), cells) for label, row, cells in lines]
-    title = _title(scores, f"average accuracy at context {size} by scenario")
-    return [Table(title, ["Algorithm", *columns], rows)]
+    what = f"average {scores.experiment.measure} at context {size} by scenario"
+    return [_of_scores(scores, what, columns, rows)]
 
 
 def _other_metrics(scores: Scores) -> list[Table]:
@@ -175,13 +171,15 @@ def _other_metrics(scores: Scores) -> list[Table]:
     by_size = " by context size" * scores.experiment.uses_context
     for metric in scores.metrics:
         pooled = any(k.metric == f"pooled_{metric.name}" for r in scores.rows for k in r.values)
-        summaries = _SUMMARIES[: 1 + (len(scores.covered) > 1)] + [("pooled", "pooled")] * pooled
-        for summary, word in summaries:
+        is_shown = metric.name == scores.experiment.measure.lower()
+        summaries = [] if is_shown else _SUMMARIES[: 1 + (len(scores.covered) > 1)]
+        for summary, word in summaries + [("pooled", "pooled")] * pooled:
             key = f"{summary}_{metric.name}"
             sizes = {str(size): size for size in scores.sizes} if by_size else {"Value": None}
             columns = {title: (key, size, None) for title, size in sizes.items()}
             tables.append(_table(scores, f"{word} {metric.name}{over}{by_size}", columns))
-            tables[-1].decimals = 1 if metric.percent else 3
+            if metric.percent or not scores.experiment.regresses:
+                tables[-1].decimals = 1 if metric.percent else 3
             tables[-1].higher_is_better = metric.higher_is_better
     return tables
 
@@ -213,7 +211,20 @@ def _table(
         (row_title(row), [cell(scores, row, *key) for key in columns.values()])
         for row in scores.rows
     ]
-    return Table(_title(scores, what), ["Algorithm", *columns], rows)
+    return _of_scores(scores, what, list(columns), rows)
+
+
+def _of_scores(
+    scores: Scores,
+    what: str,
+    columns: Sequence[str],
+    rows: list[tuple[str, list[Cell]]],
+    decimals: int = 1,
+) -> Table:
+    table = Table(_title(scores, what), ["Algorithm", *columns], rows, decimals)
+    if scores.experiment.regresses:
+        table.decimals, table.higher_is_better = decimals_for(table.means), False
+    return table
 
 
 def _with_mean(cells: list[Cell], needs: str) -> list[Cell]:
@@ -233,13 +244,17 @@ def _by_environment(scores: Scores) -> Table:
     for row in scores.rows:
         cells = [cell(scores, row, "env", env=env) for env in envs]
         rows.append((row_title(row), _with_mean(cells, "test environment")))
-    what = "accuracy by test environment" if scores.experiment.fixed else ""
-    return Table(_title(scores, what), ["Algorithm", *scores.names(envs), "Avg"], rows)
+    experiment = scores.experiment
+    what = f"{experiment.measure} by test environment" * (experiment.fixed or experiment.regresses)
+    return _of_scores(scores, what, [*scores.names(envs), "Avg"], rows)
 
 
 def _iid_and_ood(scores: Scores, env: int | None) -> Table:
     where = "" if env is None else f" with test environment {scores.names([env])[0]}"
     columns = {name: (name.lower(), None, env) for name in ("IID", "OOD", "HM")}
+    if scores.experiment.regresses:
+        del columns["HM"]
+        return _table(scores, f"IID and OOD RMSE{where}", columns)
     return _table(scores, f"IID, OOD and their harmonic mean{where}", columns)
 
 

@@ -15,6 +15,7 @@ from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.files import atomic_write
 from domainbed_icrm.core.hashing import checksum
 from domainbed_icrm.core.records import Record
+from domainbed_icrm.core.task import Regression, Task
 from domainbed_icrm.data.features import Frozen
 from domainbed_icrm.data.readers import Reader, Resized, Scaling
 from domainbed_icrm.data.texts import Tokens
@@ -107,7 +108,7 @@ def restored(stored: Mapping[str, Any] | None) -> list[Reader]:
 
 
 def model_contents(
-    entry: AlgorithmEntry, algorithm: nn.Module, data: Domains, record: Record
+    entry: AlgorithmEntry, algorithm: nn.Module, task: Task, data: Domains, record: Record
 ) -> dict[str, Any]:
     """DomainBed's `model.pkl`, plus what it takes to use the model without its dataset."""
     dataset = data.dataset
@@ -125,7 +126,10 @@ def model_contents(
             "built_in": registry.is_built_in("algorithm", entry.base or entry.name),
             "unregistered": isinstance(entry, registry.Unregistered),
             "class_names": dataset.class_names,
+            "regression": asdict(task) if isinstance(task, Regression) else None,
             "feature_names": dataset.feature_names,
+            "headings": dict(dataset.headings),
+            "ranges": data.ranges and asdict(data.ranges),
             "seen": data.seen.stored(),
             "readers": described(dataset.readers),
             "preprocessing": asdict(dataset.preprocessing) if dataset.preprocessing else None,

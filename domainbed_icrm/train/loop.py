@@ -19,7 +19,6 @@ from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator, form_of
 from domainbed_icrm.evaluation.search import choose_settings, learn_from_source
 from domainbed_icrm.notices import progress_bar
-from domainbed_icrm.storage.model_file import model_contents
 from domainbed_icrm.train.pilot import divide_outputs, run_pilots
 from domainbed_icrm.train.recording import (
     cost_of,
@@ -262,7 +261,7 @@ class MemoryStore:
         assert progress.record
         self.records.append(progress.record)
         if progress.record["step"] == progress.best_step:
-            self.models["selected"] = copy.deepcopy(self._model(training))
+            self.models["selected"] = copy.deepcopy(training.contents(progress.record))
 
     def settle(self, wait: bool) -> None:
         """Nothing is written."""
@@ -271,12 +270,7 @@ class MemoryStore:
         """There is nowhere to resume from."""
 
     def save_end(self, training: Training, progress: Progress) -> None:
-        self.models["last"] = self._model(training)
-
-    def _model(self, training: Training) -> dict[str, Any]:
-        return model_contents(
-            training.entry, training.algorithm, training.original, self.records[-1]
-        )
+        self.models["last"] = training.contents(self.records[-1])
 
 
 def train_in_memory(training: Training, checkpoint: str, progress: bool | None) -> dict[str, Any]:

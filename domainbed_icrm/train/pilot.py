@@ -67,7 +67,7 @@ def run_pilots(training: Training, heartbeat: Callable[[], object], progress: bo
     if not len(targets):
         return found
     losses, temperatures = zip(
-        *(data.task.calibrated(o, targets[:, 0]) for o in outputs), strict=True
+        *(training.method.task.calibrated(o, targets[:, 0]) for o in outputs), strict=True
     )
     if losses[-1] > RISE * min(losses):
         # A whole cycle's mean rate is half of its peak, so it takes twice the steps to get as far.

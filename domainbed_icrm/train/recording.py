@@ -50,7 +50,7 @@ def score_job(
     rest = [(i, s) for i, s in data.scored_splits() if f"env{i}_{s.part}_acc" not in record]
     rest = [(i, split) for i, split in rest if split not in covered]
     # The device has all of the work before it is waited for.
-    metrics, by_metric = recorded_metrics(data.task), settings.select_by != data.task.metric
+    metrics, by_metric = recorded_metrics(data), settings.select_by != data.task.metric
     evaluation = evaluate(evaluator, data, sizes, scenario, metrics, bool(with_logits))
     scores = evaluator.score_all([split for _, split in rest], [largest], keep_logits=by_metric)
     tests = evaluation.scores
@@ -90,6 +90,8 @@ def score_job(
         "uses_labels": evaluator.method.uses_labels,
         "form": evaluator.form,
         "official": _official(data, tests, len(sizes)),
+        "task": data.task.name,
+        "n_examples": sum(len(split) for parts in data.splits for split in parts.values()),
     }
     details |= _metrics_and_curves(tests)
     if over_all := evaluation.pooled:
@@ -152,37 +154,41 @@ def _official(data: Domains, tests: dict[int, Score], n_sizes: int) -> dict[str,
 def summary(record: Record) -> str:
     """One line, however many environments there are."""
     details = record[records.KEY]
+
+    def spelt(score: float) -> str:
+        return format(records.shown(details, score), ".4g" if score < 0 else ".1f")
+
     words = [f"{name} {record[name]:.4f}" for name in ("loss",) if name in record]
     where = "val" if "val" in details["roles"] else "held-out"
     if chosen_by := details.get("selection"):
         words.append(f"{where} {chosen_by['metric']} {chosen_by['value']:.4f}")
     elif (score := records.selection_score(record)) is not None:
-        words.append(f"{where} {100 * score:.1f}")
+        words.append(f"{where} {spelt(score)}")
     if not details["context_acc"]:
         return "  ".join(words)
     by_size = list(zip(*details["context_acc"].values(), strict=True))
     columns = list(zip(details["context_sizes"], by_size, strict=True))
     ends = dict([columns[0], columns[-1]] if details["uses_context"] else columns[:1])
-    words += [f"test@{size} {100 * fmean(accuracies):.1f}" for size, accuracies in ends.items()]
-    return "  ".join([*words, f"worst {100 * min(by_size[-1]):.1f}"])
+    words += [f"test@{size} {spelt(fmean(scores))}" for size, scores in ends.items()]
+    return "  ".join([*words, f"worst {spelt(min(by_size[-1]))}"])
 
 
 def history_line(record: Record) -> dict[str, Any]:
-    """A checkpoint's numbers under plain names, with accuracies in percent."""
+    """A checkpoint's numbers under plain names, with accuracies in percent, or RMSEs."""
     line = {"step": record["step"]}
     line |= {k: v for k, v in record.items() if isinstance(v, float) and not k.endswith("_acc")}
     if details := record.get(records.KEY):
         if (
             score := records.mean_accuracy(record, records.selection_keys(details["roles"]))
         ) is not None:
-            line["validation"] = 100 * score
+            line["validation"] = records.shown(details, score)
         if chosen_by := details.get("selection"):
             line[f"validation_{chosen_by['metric']}"] = chosen_by["value"]
         by_size = zip(*details["context_acc"].values(), strict=True)
         for size, accuracies in zip(details["context_sizes"], by_size, strict=False):
             line |= {
-                f"test@{size}": 100 * fmean(accuracies),
-                f"worst@{size}": 100 * min(accuracies),
+                f"test@{size}": records.shown(details, fmean(accuracies)),
+                f"worst@{size}": records.shown(details, min(accuracies)),
             }
     return line
 

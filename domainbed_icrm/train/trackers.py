@@ -22,11 +22,11 @@ def scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
         if isinstance(value, float) and not name.endswith("_acc")
     }
     if (score := records.validation_value(record)) is not None:
-        scalars["validation"] = score
+        scalars["validation"] = score if "selection" in details else abs(score)
     by_size = zip(*details["context_acc"].values(), strict=True)
     for size, accuracies in zip(details["context_sizes"], by_size, strict=True):
-        scalars[f"test_avg/context_{size}"] = fmean(accuracies)
-        scalars[f"test_worst/context_{size}"] = min(accuracies)
+        scalars[f"test_avg/context_{size}"] = abs(fmean(accuracies))  # An RMSE has a sign.
+        scalars[f"test_worst/context_{size}"] = abs(min(accuracies))
     return scalars
 
 

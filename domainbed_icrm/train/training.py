@@ -16,8 +16,9 @@ from domainbed_icrm.core.backbones import encoder_of, timm_of
 from domainbed_icrm.core.devices import autocast, choose_precision, repeatable_kernels
 from domainbed_icrm.core.foreign import as_predictor
 from domainbed_icrm.core.hparams import ANY_ENVS, as_begun, kind_of_defaults
-from domainbed_icrm.core.records import Origin
+from domainbed_icrm.core.records import Origin, Record
 from domainbed_icrm.core.state import leaving_no_trace, seed_everything
+from domainbed_icrm.core.task import Classification, Task
 from domainbed_icrm.data import leaks
 from domainbed_icrm.data.contents import first_non_finite
 from domainbed_icrm.data.environment import NON_FINITE, Split, non_finite
@@ -26,11 +27,14 @@ from domainbed_icrm.data.feed import Feed, shard
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.transforms import NewEnvironments
 from domainbed_icrm.domains import Domains, for_training
+from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError, out_of_memory_means
 from domainbed_icrm.methods.base import Method, steps_by_its_loss
+from domainbed_icrm.methods.classical import FittedAtOnce
 from domainbed_icrm.networks.encoders import attention_with_second_derivative, revision_in_use
 from domainbed_icrm.networks.layers import check_passes
 from domainbed_icrm.settings import Hparams, JobSettings
+from domainbed_icrm.storage.model_file import model_contents
 from domainbed_icrm.train import budget
 from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.provenance import Watched, origin_of, unused_hparams, unused_sentence
@@ -71,10 +75,14 @@ class Training:
 
         #: The data as it was read. `data` may come to hold cached features instead.
         self.original = self.data = data or for_training(source, hparams, experiment.holdout, seed)
-        if self._has_vectors() and not (settings.vector_inputs or kind):  # Only the data shows it.
-            hparams.update(
-                experiment.hparams({"vector_inputs": True}), precision=settings.precision
-            )
+        task = self.data.task.fitted(self.data.targets("train"))
+        if settings.task not in (None, task.name):
+            raise UserError(f"This data is read for {task.name}. Give task to Domains, not to fit.")
+        if (shown := self._kind_of_data(task)) and not earlier:
+            hparams.update(experiment.hparams(shown), precision=settings.precision)
+        self.entry = entry = _for_task(entry, task)
+        if settings.select_by not in getattr(self.data.dataset, "METRICS", ()):
+            task.check_metric(registry.metric(settings.select_by))
         if experiment.adapts_to_tests and not self.data.parts("test", "uda"):
             raise UserError(
                 "Domain adaptation needs unlabeled examples: raise --uda_holdout_fraction."
@@ -86,6 +94,8 @@ class Training:
         self.checkpoint_freq: int = (
             experiment.checkpoint_freq or settings.checkpoint_freq or dataset.CHECKPOINT_FREQ
         )
+        if at_once := issubclass(entry.load(), FittedAtOnce):
+            self.n_steps = 1  # One --steps serves a whole sweep.
         hparams.update(steps=self.n_steps, checkpoint_freq=self.checkpoint_freq)
         if (experiment.steps or "steps" in experiment.chosen) and not earlier:
             hparams["early_stopping"] = experiment.chosen.get("early_stopping", False)
@@ -96,7 +106,7 @@ class Training:
         self.seed = seed if settings.job_format == 1 else experiment.training_seed
         if self.seed != seed:  # Otherwise the random state goes on from the data, as the host's.
             seed_everything(self.seed)
-        task, shape = self.data.task, dataset.input_shape
+        shape = dataset.input_shape
         self.algorithm: Any = entry.load()(shape, task.n_outputs, n_train, hparams)
         self.method = as_predictor(self.algorithm.to(device), shape, task)
         sample = cache(self._sample)
@@ -122,25 +132,38 @@ class Training:
         #: The labelled batches of a step, and then any unlabeled test examples.
         self.feeds = self._feeds()
         consumed = trainer.n_batches * self.feeds[0].examples_per_step()
-        self.budget = budget.measure(
-            self.algorithm, self.original.parts("train", "in"), consumed, hparams
-        )
+        splits = self.original.parts("train", "in")
+        self.budget = budget.measure(self.algorithm, splits, consumed, hparams)
+        if at_once:
+            self.budget |= {"examples_per_step": sum(map(len, splits)), "at_once": True}
 
     def step(self, step: int) -> Mapping[str, Any]:
         """Update number `step`; gives what the algorithm reports."""
+        if isinstance(self.method, FittedAtOnce):
+            splits = self.data.parts("train", "in")
+            x = torch.cat([split.env.load(split.indices) for split in splits])
+            self.method.fit(x, torch.from_numpy(self.data.targets("train")), self.seed)
+            return {}
         with out_of_memory_means(self._remedy), self._attention():
             batches = [feed.batch(step) for feed in self.feeds]
             extra = batches.pop() if len(batches) > self.trainer.n_batches else None
             return self.trainer.step(step, batches, list(extra.groups(extra.x)) if extra else None)
 
+    def contents(self, record: Record) -> dict[str, Any]:
+        """What the model's file holds."""
+        return model_contents(self.entry, self.algorithm, self.method.task, self.original, record)
+
     def stop_after(self, n_steps: int) -> None:
         """The schedule then ends there too. The hyperparameter `steps` stays as the limit."""
         self.n_steps = self.trainer.n_steps = n_steps
 
-    def _has_vectors(self) -> bool:
-        """True for a user's arrays that are vectors, under `tuned`."""
-        is_open = self.settings.preset == self.experiment.source.preset == "tuned"
-        return is_open and len(self.data.dataset.input_shape) == 1
+    def _kind_of_data(self, task: Task) -> Hparams:
+        """What decides some defaults, and only the data shows."""
+        settings, found = self.settings, Hparams()
+        is_open = settings.preset == self.experiment.source.preset == "tuned"
+        if is_open and len(self.data.dataset.input_shape) == 1 and not settings.vector_inputs:
+            found["vector_inputs"] = True
+        return found if isinstance(task, Classification) else found | {"task": task.name}
 
     def _sample(self) -> torch.Tensor:
         """A sample of the training inputs."""
@@ -261,6 +284,7 @@ class Training:
         labelled: dict[str, Any] = {
             "class_balanced": settings.class_balanced,
             "variety": settings.context_variety,
+            "wraps": not settings.vector_inputs,
             "sequence_length": length if length > 1 else 0,
             "transform": self._new_environments(splits),
         }
@@ -282,3 +306,18 @@ class Training:
         names = self.settings.env_transforms
         with leaving_no_trace():
             return NewEnvironments(names, strength, self.data.dataset, splits, self.device)
+
+
+def _for_task(entry: AlgorithmEntry, task: Task) -> AlgorithmEntry:
+    """DomainBed's algorithms need classes, so ours of the same name regress in their place."""
+    if isinstance(task, Classification):
+        return entry
+    entry = (entry.from_host and registry.stand_in_for(entry)) or entry
+    if task.name not in getattr(entry.load(), "tasks", ()):
+        own = [e for _, e in registry.owned_entries("algorithm") if not e.stand_in]
+        able = [e.name for e in own if task.name in getattr(e.load(), "tasks", ())]
+        raise UserError(
+            f"{entry.name} needs classes, and this data has {task}. These do {task.name}: "
+            f"{', '.join([BASELINE, *able])}, and any method that lists it in its `tasks`."
+        )
+    return entry

@@ -25,9 +25,33 @@ def close(first, second):
     torch.testing.assert_close(first, second, atol=2e-5, rtol=1e-4)
 
 
+def transformers_gpt2(width, n_layers, n_heads, n_positions):
+    from transformers import GPT2Config, GPT2Model
+
+    sizes = {"n_embd": width, "n_layer": n_layers, "n_head": n_heads, "n_positions": n_positions}
+    plain = {"vocab_size": 1, "bos_token_id": None, "eos_token_id": None}
+    return GPT2Model(GPT2Config(**sizes, **plain)).eval()
+
+
+def as_in_transformers(head):
+    weights, width = head.gpt2.state_dict(), head.read_in.out_features
+    weights.setdefault("wpe.weight", torch.zeros(64, width))
+    gpt2 = transformers_gpt2(width, len(head.gpt2.h), head.n_head, len(weights["wpe.weight"]))
+    gpt2.load_state_dict(weights)
+    return gpt2
+
+
+def test_the_gpt2_has_the_weight_names_and_first_spread_of_transformers():
+    model = build("ICRM", n_embd=64, positions="learned", head_init="gpt2")
+    ours, theirs = model.network.head.gpt2.state_dict(), transformers_gpt2(64, 2, 4, 8).state_dict()
+    assert {k: v.shape for k, v in ours.items()} == {k: v.shape for k, v in theirs.items()}
+    for name in ours.keys() - {"wte.weight"}:
+        assert ours[name].std() == pytest.approx(theirs[name].std(), rel=0.15), name
+
+
 def plain_gpt2(model, tokens):
     head = model.network.head
-    return head.read_out(head.gpt2(inputs_embeds=tokens[None]).last_hidden_state[0])
+    return head.read_out(as_in_transformers(head)(inputs_embeds=tokens[None]).last_hidden_state[0])
 
 
 def test_icrm_takes_the_loss_at_every_position_of_each_environments_sequences():

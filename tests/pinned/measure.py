@@ -17,11 +17,12 @@ from domainbed_icrm.core import registry
 from tests.builders import all_logits, inputs, plan_blocks, split_of
 from tests.data.layouts import leaf_file
 from tests.helpers import cli, records, train
+from tests.plugins import STEPLESS
 from tests.report.sweeps import tidy
 
 VALUES = Path(__file__).with_name("values.json")
 OWN = [e.name for owner, e in registry.owned_entries("algorithm") if owner == "domainbed-icrm"]
-OWN.remove("CLIP_ZeroShot")  # It trains nothing.
+OWN = [name for name in OWN if name not in STEPLESS]
 METHODS = [*OWN, "VREx_MAP", "ICRM_Mix_MAP"]
 PRESETS = ("paper", "release", "quick")
 #: The networks are the presets' own; only the amount of work is cut.

@@ -130,7 +130,7 @@ def test_pilots_hold_out_whole_training_domains_and_never_read_the_test(short, d
 )
 def test_the_hosts_algorithms_and_map_are_calibrated_too(short, host, data, name, monkeypatch):
     def fit(temperature):
-        monkeypatch.setattr(type(data.task), "temperatures", (temperature,))
+        monkeypatch.setattr("domainbed_icrm.core.task.TEMPERATURES", (temperature,))
         monkeypatch.setattr(pilot, "RISE", np.inf)
         return icrm.fit(name, data)
 

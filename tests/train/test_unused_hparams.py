@@ -20,6 +20,7 @@ from tests.builders import inputs, same
 from tests.forks import ALGORITHMS, DATASETS
 from tests.helpers import TINY, cli, records, sweep, tiny, train
 from tests.pictures import train_on, write_pictures
+from tests.plugins import STEPLESS
 from tests.report.sweeps import means, record, text, write_job
 
 SCORED = ("context_sizes", "context_acc", "selection", "metrics")
@@ -127,7 +128,7 @@ def check_takes_effect_or_warns(run, algorithm, name, **context):
 def test_every_hyperparameter_takes_effect_or_draws_a_warning(run, name):
     algorithms = [*registry.names("algorithm"), "ERM_MAP"]
     owners = [a for a in algorithms if name in hparams.resolve(a, "ImageDomains", SETTING)]
-    owners = [a for a in owners if a != "CLIP_ZeroShot"]  # It has tests with a CLIP.
+    owners = [a for a in owners if a not in STEPLESS]
     for algorithm in dict.fromkeys(["ERM", "ICRM", *owners[:1]]):
         check_takes_effect_or_warns(run, algorithm, name)
 

@@ -14,6 +14,7 @@ import numpy as np
 from domainbed_icrm import __version__, notices
 from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import ROLES, Role
+from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.cache import Arrays, cached_arrays
 from domainbed_icrm.data.contents import sample_of_files
@@ -22,12 +23,13 @@ from domainbed_icrm.data.pictures import FileEnvironment, Pipeline
 from domainbed_icrm.errors import UserError
 
 #: (role, name) -> (path, label) of each example
-Members = dict[tuple[Role | None, str], list[tuple[str, int]]]
+Members = dict[tuple[Role | None, str], list[tuple[str, float]]]
 
 
 @dataclass(frozen=True)
 class Listing:
     environments: Members
+    #: Empty for regression.
     classes: Sequence[str]
     ordered: bool = False
     #: path -> the official splits of its environment that hold it
@@ -74,14 +76,16 @@ class FileDataset(EnvironmentDataset):
             notices.caveat(caveat)
         digest = fingerprint(about["digest"], variant, *sample_of_files(index["paths"], root))
         shape, preprocessing = pipeline.input_shape, pipeline.preprocessing
-        super().__init__(environments, shape, about["classes"], digest, preprocessing, variant)
+        task = about["classes"] or Regression()
+        super().__init__(environments, shape, task, digest, preprocessing, variant)
 
 
 def _index(scan: Scan, build: Callable[[Scan], Listing]) -> Arrays:
     with notices.collecting() as caveats:
         listing = build(scan)
     paths = [path for members in listing.environments.values() for path, _ in members]
-    labels = np.array([y for members in listing.environments.values() for _, y in members], "<i8")
+    kind = "<i8" if listing.classes else "<f4"
+    labels = np.array([y for members in listing.environments.values() for _, y in members], kind)
     about = {
         "environments": [[*key, len(members)] for key, members in listing.environments.items()],
         "classes": list(listing.classes),

@@ -9,6 +9,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 from domainbed_icrm import notices
 from domainbed_icrm.core.presets import COLUMNS
 from domainbed_icrm.data.base import data_folder
@@ -29,7 +32,8 @@ from domainbed_icrm.data.images.layouts import (
 )
 from domainbed_icrm.data.pictures import Pipeline
 from domainbed_icrm.data.tables import names
-from domainbed_icrm.data.tables.csv_files import Wanted, find_header, read_text
+from domainbed_icrm.data.tables.amounts import is_regression, read_amounts
+from domainbed_icrm.data.tables.csv_files import TARGET, Wanted, find_header, read_text
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
 
@@ -142,9 +146,33 @@ def _as_on_disk(scan: Scan, path: str) -> str:
     return next((path for path in spellings if os.path.lexists(scan.root / path)), path)
 
 
+def _with_amounts(scan: Scan, source: Path, found: Found, options: Hparams) -> Listing:
+    """The images are listed as they would be with a single class."""
+    if not found.lines:
+        raise UserError(
+            f"{source} holds classes. Regression needs a CSV file of paths and targets."
+        )
+    column = pd.Series([row.label for row in found.rows], found.lines, name=TARGET)
+    amounts = read_amounts(source, column, options)
+    kept = np.flatnonzero(~np.isnan(amounts))
+    rows = [found.rows[i]._replace(label="0") for i in kept]
+    found = replace(found, rows=rows, lines=[found.lines[i] for i in kept])
+    listing = _listing(scan, source, found, options | {"task": "classification"})
+    paths = (row.path if row.path.isascii() else _as_on_disk(scan, row.path) for row in rows)
+    amount_of = dict(zip(paths, amounts[kept].tolist(), strict=True))
+    members = {
+        key: [(path, amount_of[path]) for path, _ in own]
+        for key, own in listing.environments.items()
+    }
+    return replace(listing, environments=members, classes=[])
+
+
 def _listing(scan: Scan, source: Path, found: Found, options: Hparams) -> Listing:
     """One list of classes serves all domains, whichever of them each has."""
     rows = found.rows
+    heading = TARGET if f"label from {TARGET!r}" in found.layout.casefold() else "label"
+    if is_regression(heading, list({row.label for row in rows}), options):
+        return _with_amounts(scan, source, found, options)
     domains_of: dict[str, set[str]] = defaultdict(set)
     for row in rows:
         domains_of[row.label].add(row.domain)

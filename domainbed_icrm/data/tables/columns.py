@@ -1,7 +1,7 @@
 """A table's rows as vectors: standardised numbers, marks for gaps, and one-hot categories."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -77,6 +77,10 @@ class Columns(Reader):
         """Which inputs are numbers, not marks of a category or a gap."""
         return np.isin(np.arange(self.width), self._numbers[1]).tolist()
 
+    def measures(self) -> dict[str, tuple[int, float, float]]:
+        own = ((name, about) for name, about in self.columns.items() if "mean" in about)
+        return {name: (self.starts[name], about["mean"], about["std"]) for name, about in own}
+
     def is_one(self, x: Any) -> bool:
         one_dict = isinstance(x, Mapping) and not any(map(np.ndim, x.values()))
         return one_dict or isinstance(x, pd.Series) or (np.ndim(x) == 1 and not _are_dicts(x))
@@ -149,6 +153,47 @@ class Columns(Reader):
             own = values[:, self._places[heading]].astype(int)
             inputs[own >= 0, self.starts[heading] + own[own >= 0]] = 1
         return inputs
+
+    @property
+    def codes(self) -> dict[str, dict[str, float]]:
+        """The number that stands for each category in an export: itself, or else its place."""
+        found = {}
+        for heading in filter(self.categorical.__contains__, self.columns):
+            names = self.columns[heading]["categories"]
+            own = [name for name in names if re.fullmatch(r"|0|-?[1-9][0-9]{0,6}", name)]
+            codes = [float(name or "nan") for name in own] if own == names else range(len(names))
+            found[heading] = dict(zip(names, codes, strict=True))
+        return found
+
+    def traceable(self) -> Callable[[Tensor], Tensor]:
+        places, starts, marked, mean, std = map(torch.from_numpy, self._numbers)
+        listed = [about.get("missing", []) for about in self.columns.values() if "mean" in about]
+        large = [code for code in USUAL_MISSING if abs(code) >= LARGE_CODE and self.finds_missing]
+        missing = np.full((len(listed), len(large) + max([1, *map(len, listed)])), np.nan)
+        for row, own, centre, scale in zip(missing, listed, *self._numbers[3:], strict=True):
+            own = [*own, *(code for code in large if abs(code - centre) > FAR_OUT * scale)]
+            row[: len(own)] = own
+        categories = [
+            (self._places[heading], self.starts[heading] + number, code)
+            for heading, own in self.codes.items()
+            for number, code in enumerate(own.values())
+        ]
+        sources, targets, codes = torch.tensor(categories, dtype=torch.float64).view(-1, 3).T
+        order = torch.cat([starts, starts + 1, targets.long()]).argsort(stable=True)
+        is_used = torch.cat([marked | True, marked, targets >= 0])
+        order, gaps_of = order[is_used[order]], torch.from_numpy(missing).float()
+        sources, codes = sources.long(), codes.float()
+
+        def read(x: Tensor) -> Tensor:
+            given = x[:, places]
+            gaps = given.isnan() | (given[..., None] == gaps_of).any(-1)
+            parts = [((given.double() - mean) / std).float().masked_fill(gaps, 0), gaps.float()]
+            if categories:
+                given = x[:, sources]
+                parts.append(((given == codes) | (given.isnan() & codes.isnan())).float())
+            return torch.cat(parts, 1)[:, order]
+
+        return read
 
     @cached_property
     def _places(self) -> dict[str, int]:

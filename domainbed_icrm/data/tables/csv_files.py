@@ -81,9 +81,10 @@ def rows(path: Path, text: str, delimiter: str = ",") -> Iterator[tuple[int, lis
         raise UserError(f"{path}, line {line}: {error}. Is a quote left open?") from error
 
 
+TARGET = "target"
 #: meaning -> its usual headings, the preferred one first
 COMMON = {
-    "label": ("label", "class", "labels", "y"),
+    "label": ("label", "class", "labels", "y", TARGET),
     "domain": ("domain", "environment", "env", "domains", "place"),
     "split": ("split",),
     "order": ("order",),

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import pandas as pd
 
 from domainbed_icrm import notices
 from domainbed_icrm.core.records import ROLES, Role
-from domainbed_icrm.core.task import as_name
+from domainbed_icrm.core.task import Classification, Regression, Task, as_name
 from domainbed_icrm.data.folders import tidy
 from domainbed_icrm.data.tables import names
+from domainbed_icrm.data.tables.amounts import is_regression, read_amounts
 from domainbed_icrm.data.tables.csv_files import roles_of
 from domainbed_icrm.data.tables.names import order_keys
 from domainbed_icrm.errors import UserError, listing, nearest
@@ -31,6 +32,7 @@ class Groups:
     """Which rows make each environment."""
 
     labels: np.ndarray
+    #: Empty for regression.
     classes: list[str]
     members: list[tuple[str, Role | None, np.ndarray]]
     ordered: bool = False
@@ -59,6 +61,10 @@ class Groups:
         ]
         return Groups(*labels, members, order is not None, may_be_scores)
 
+    @property
+    def task(self) -> Task:
+        return Classification.of(self.classes) if self.classes else Regression()
+
     def training(self, unseen: Collection[int]) -> np.ndarray:
         """The training environments' rows. Data with none is only scored, by a model's readers."""
         own = [
@@ -69,7 +75,11 @@ class Groups:
         return np.sort(np.concatenate(own)) if own else np.arange(len(self.labels))
 
     def contents(self) -> Iterator[object]:
-        yield from (self.labels.astype("<i8"), self.classes, self.ordered)
+        yield from (
+            self.labels.astype("<i8" if self.classes else "<f4"),
+            self.classes,
+            self.ordered,
+        )
         for name, role, rows in self.members:
             yield from (name, role, rows.astype("<i8"))
 
@@ -78,12 +88,16 @@ def read_groups(
     source: Source, keys: Mapping[str, pd.Series], options: Hparams
 ) -> tuple[Groups, np.ndarray | None]:
     """`keys` maps each meaning to its column. Also gives the rows that stay, unless all do."""
+    if ReaderSettings(options).task == "regression":
+        return _with_amounts(source, keys, options)
     # Jobs of format 1 took names from Python as they were, and refused less in files.
     checked = JobSettings(options).job_format > 1
     spelling = names.plain if checked else names.tidied if isinstance(source, Path) else None
     meanings = [meaning for meaning in ("label", "domain", "split") if meaning in keys]
     coded = {meaning: _coded(source, keys[meaning], meaning, spelling) for meaning in meanings}
     (labels, classes), (places, domains) = coded["label"], coded["domain"]
+    if is_regression(keys["label"].name, classes, options):
+        return _with_amounts(source, keys, options)
     names.check_limits(source, classes, domains)
 
     def rows_with(meaning: str, name: str) -> np.ndarray:
@@ -113,6 +127,35 @@ def read_groups(
             names.check_classes(source, classes)
     order = _order(source, keys["order"], places) if "order" in keys else None
     return Groups.of(coded["label"], coded["domain"], roles, order, checked and not declared), None
+
+
+def _with_amounts(
+    source: Source, keys: Mapping[str, pd.Series], options: Hparams
+) -> tuple[Groups, np.ndarray | None]:
+    """The other columns are read as they would be beside a single class."""
+    amounts = read_amounts(source, keys["label"], options)
+    rows = np.flatnonzero(~np.isnan(amounts))
+    rest = {meaning: column.iloc[rows] for meaning, column in keys.items()}
+    rest["label"] = pd.Series(0, rest["domain"].index)
+    groups, kept = read_groups(source, rest, options | {"task": "classification"})
+    rows = rows if kept is None else rows[kept]
+    groups = replace(groups, labels=amounts[rows], classes=[])
+    return groups, rows if len(rows) < len(amounts) else None
+
+
+def rows_by_domain(
+    source: Source, domain: pd.Series, order: pd.Series | None = None
+) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+    """For unlabeled rows: those of each domain, and each row's rank in the order."""
+    places, known = _coded(source, domain, "domain", names.plain)
+    if "" in known:
+        raise UserError(
+            f"{source}, row {(places == known.index('')).argmax()}: no domain is given."
+        )
+    rows = np.split(places.argsort(kind="stable"), np.bincount(places).cumsum()[:-1])
+    with notices.held():  # What it says is about training.
+        ranks = None if order is None else _order(source, order, places)
+    return dict(zip(known, rows, strict=True)), ranks
 
 
 def roles_by_name(domains: Sequence[str], test: Any, val: Any, suffix: str = "") -> list[Role]:

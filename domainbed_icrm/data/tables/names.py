@@ -56,6 +56,7 @@ def check_limits(source: object, classes: Sequence[str], domains: Sequence[str])
         if len(names) > most:
             raise UserError(
                 f"{source} has {len(names):,} {kind}; the limit is {most:,}: {some([*names])}."
+                + ' For amounts, set task to "regression".' * (names is classes)
             )
         for name in names:
             check_text(name, f"{source}: one of the {kind}")
@@ -65,16 +66,20 @@ def are_many_numbers(classes: Sequence[str]) -> bool:
     return len(classes) >= MANY_NUMBERS and all(map(_is_number, classes))
 
 
-def check_classes(source: object, classes: Sequence[str], has_trend: bool = False) -> None:
-    """Refuses labels that may as well be amounts. `classes` are in order."""
-    if not all(_is_number(name.replace(",", ".")) for name in classes):
-        return
+def may_be_amounts(classes: Sequence[str], has_trend: bool = False) -> bool:
+    """`classes` are in order."""
+    if not classes or not all(_is_number(name.replace(",", ".")) for name in classes):
+        return False
     fractions = not all(name.lstrip("-").isdigit() for name in classes)
-    if fractions or has_trend or (len(classes) >= MANY_MORE_NUMBERS and int(classes[0])):
+    return fractions or has_trend or (len(classes) >= MANY_MORE_NUMBERS and bool(int(classes[0])))
+
+
+def check_classes(source: object, classes: Sequence[str], has_trend: bool = False) -> None:
+    if may_be_amounts(classes, has_trend):
         raise UserError(
             f"{source}: the label has {len(classes):,} different numbers ({some(list(classes), 3)}"
-            "). They may be measurements or scores, which need regression or sorting into a few "
-            'bins, or they may be classes. If they are classes, set task to "classification".'
+            '). If they are measurements or scores, set task to "regression". If they are '
+            'classes, set task to "classification".'
         )
 
 

@@ -66,6 +66,8 @@ def read(given: Given, options: Hparams, unseen: Collection[int] = ()) -> RowDat
         else:
             dataset = _table(replace(given, x=x), groups, options, groups.training(unseen))
     dataset.is_users, dataset.notes, dataset.kept_rows = True, notes, kept
+    dataset.given = given
+    dataset.headings = {k: str(given.keys[k].name) for k in ("domain", "order") if k in given.keys}
     if settings.job_format > 1:  # Only a model of format 1 needs them to know its data again.
         dataset.contents = ()
     return dataset
@@ -253,7 +255,11 @@ def _contents(table: Cells, columns: Mapping[str, Any], version: int) -> Iterato
 
 def _with_class_names(given: Given, groups: Groups) -> Groups:
     known = given.class_names
-    if known is None or not all(name.lstrip("-").isdigit() for name in groups.classes):
+    if (
+        known is None
+        or not groups.classes
+        or not all(name.lstrip("-").isdigit() for name in groups.classes)
+    ):
         return groups
     if not all(0 <= int(name) < len(known) for name in groups.classes):
         raise UserError(

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,9 @@ from domainbed_icrm.data.tables.columns import Columns
 from domainbed_icrm.data.tables.groups import Groups
 from domainbed_icrm.errors import UserError, listing
 
+if TYPE_CHECKING:
+    from domainbed_icrm.data.tables.reading import Given
+
 #: The environments, and the shape of an input.
 Read = tuple[Sequence[Environment], tuple[int, ...]]
 
@@ -31,6 +34,8 @@ class RowDataset(EnvironmentDataset, ABC):
     #: What it holds, in words, and the readers that it can take.
     holds: str
     takes: tuple[type, ...]
+    #: The columns that it was read from.
+    given: "Given"
     #: Positions in the user's table, if some of its rows were left out.
     kept_rows: np.ndarray | None = None
 
@@ -70,7 +75,7 @@ class RowDataset(EnvironmentDataset, ABC):
         for new, old in zip(
             environments, (self.read_as([beside]) if beside else self).datasets, strict=True
         ):
-            new.role, new.ordered = old.role, old.ordered
+            new.role, new.ordered, new.labels = old.role, old.ordered, old.labels
             if beside and isinstance(new, ArrayEnvironment):
                 new.rows = np.hstack([new.rows, old.load(np.arange(len(old))).flatten(1)])
                 dataset.input_shape = new.rows.shape[1:]
@@ -91,7 +96,7 @@ class RowDataset(EnvironmentDataset, ABC):
         for env in environments:
             env.ordered = self.groups.ordered
         self.readers = [reader] if reader else []
-        EnvironmentDataset.__init__(self, environments, shape, self.groups.classes, digest)
+        EnvironmentDataset.__init__(self, environments, shape, self.groups.task, digest)
 
     @abstractmethod
     def _environments(self, reader: Any) -> Read: ...

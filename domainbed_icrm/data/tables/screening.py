@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.contents import row_keys
 from domainbed_icrm.data.leaks import by_chance
 from domainbed_icrm.data.tables.cells import Cells
@@ -37,13 +38,20 @@ def leaking_columns(
     """Each with the reason. `domains` has the rows of each, and `spared` are the user's choice."""
     found = {}
     sample = np.linspace(0, len(labels) - 1, min(SAMPLE, len(labels)), dtype=int)
+    amounts, labels = labels if labels.dtype.kind == "f" else None, classes_of(labels)
     n_classes = labels.max() + 1
     for name, values in cells.columns():
         if name in spared:
             continue
         gaps = np.isnan(values) if name not in cells.levels else values == _empty(cells, name)
         few_values = len(np.unique(values[sample][~gaps[sample]])) <= n_classes + MIN_ROWS
-        if few_values and _follows_from(values, labels, sample):
+        if (
+            amounts is not None
+            and name not in cells.levels
+            and _ranks_alike(values, amounts, sample)
+        ):
+            found[name] = "repeats the target"
+        elif few_values and _follows_from(values, labels, sample):
             found[name] = "repeats the label"
         elif (few_values and _gives_away(values, labels, ~gaps, sample)) or (
             gaps.any() and _gives_away(gaps, labels, np.ones_like(gaps), sample)
@@ -61,6 +69,15 @@ def leaking_columns(
 
 def _empty(cells: Cells, name: str) -> int:
     return cells.levels[name].index("") if "" in cells.levels[name] else -1
+
+
+def _ranks_alike(values: np.ndarray, amounts: np.ndarray, sample: np.ndarray) -> bool:
+    """True for the target in other units, rounded, or as its logarithm."""
+    rows = sample[~np.isnan(values[sample])]
+    steps = np.diff(values[rows][np.lexsort((values[rows], amounts[rows]))])
+    falls = np.diff(values[rows][np.lexsort((-values[rows], amounts[rows]))])
+    is_monotone = (steps >= 0).all() or (falls <= 0).all()
+    return bool(is_monotone and np.count_nonzero(steps) >= MIN_ROWS)
 
 
 def _follows_from(values: np.ndarray, labels: np.ndarray, sample: np.ndarray) -> bool:

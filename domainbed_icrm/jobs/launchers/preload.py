@@ -14,7 +14,6 @@ MODULES = (
     "domainbed_icrm.cli.train",
     "domainbed_icrm.jobs.job",
     "torch._dynamo",  # Creating the first optimizer imports it.
-    "transformers.models.gpt2.modeling_gpt2",
 )
 
 with starting_up():

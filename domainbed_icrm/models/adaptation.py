@@ -15,12 +15,12 @@ from typing_extensions import Self
 
 from domainbed_icrm import notices
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt, Session
-from domainbed_icrm.adapt.episodic import Episodic
+from domainbed_icrm.adapt.episodic import Episodic, check_has_classes
 from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.foreign import WithoutContext
 from domainbed_icrm.core.hashing import weights_digest
 from domainbed_icrm.core.hub import Transform
-from domainbed_icrm.core.own_model import Classifier, Estimator, OwnPredictor
+from domainbed_icrm.core.own_model import Estimator, OwnModel, OwnPredictor
 from domainbed_icrm.core.predictor import (
     Precomputed,
     Predictor,
@@ -31,10 +31,12 @@ from domainbed_icrm.core.predictor import (
     check_finite,
 )
 from domainbed_icrm.core.records import Search
+from domainbed_icrm.core.task import Classification, Task, names_of
 from domainbed_icrm.data.leaks import Seen
 from domainbed_icrm.data.pictures import are_pictures, transformed
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.models.sites import Deployed
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage import model_file
 
@@ -56,7 +58,7 @@ class FromSource:
     class_names: list[str] | None = None
 
 
-class Adaptation:
+class Adaptation(Deployed):
     """What `adapt` gives. Inputs are tensors, arrays or pictures. The model never changes."""
 
     def __init__(
@@ -69,12 +71,15 @@ class Adaptation:
     ) -> None:
         """`method` is that of a trained model; a user's own has none."""
         self.model, self._method, self.session = model, method, Session()
-        self.classifier = None if method else Classifier(model, True, transform)
+        self.own = None if method else OwnModel(model, True, transform)
         entry = registry.entry_of("adapter", adapter)
         self.name, self._class, self.chosen = entry.name, entry.load(), chosen
         self._is_registered = isinstance(adapter, str)
         if not (isinstance(self._class, type) and issubclass(self._class, Adapter)):
             raise UserError(f"method must be a name or a subclass of Adapter, not {adapter!r}.")
+        if method:
+            check_has_classes(method, self.name)
+            self.trained_on = model.trained_on
         specs = self._class.settings.specs() | AdapterSettings.specs()
         for key, value in chosen.items():
             if key not in specs:
@@ -85,7 +90,7 @@ class Adaptation:
 
     def take(self, source: FromSource) -> None:
         self.source, self._has_observed = source, False
-        self._plain: nn.Module = self.classifier or WithoutContext(self.model.method)
+        self._plain: nn.Module = self.own or WithoutContext(self.model.method)
         if self._estimator:
             self._plain = Precomputed(len(self._estimator.class_names))
         self.adapter = self._new_adapter()
@@ -105,12 +110,13 @@ class Adaptation:
     def reset(self) -> Self:
         """Forget all that was observed, as when the environment changes."""
         self.adapter.reset()
-        self._has_observed = False
+        self._has_observed, self._observed_domains = False, frozenset()
         return self
 
     def observe(self, x: Any) -> Self:
         """Adapt to a batch of unlabeled inputs."""
         if len(x):
+            self._observed_domains = self._one_domain(x, known=self._observed_domains)
             with self._watched():
                 self.adapter.observe(check_finite(self.inputs(x, "x"), "x"))
             self._has_observed = True
@@ -139,15 +145,24 @@ class Adaptation:
         if sentence := records.idle_sentence(self.session.outcomes):
             notices.warn(f"{self.name} {sentence}", about=f"{self.name} idle")
 
-    def predict(self, x: Any, context: Any = None) -> Tensor:
+    def predict(
+        self, x: Any, context: Any = None, *, domain: Any = None, order: Any = None
+    ) -> Tensor:
         """Logits, after all that was observed; or, with `context`, after that alone.
 
-        It changes nothing.
+        `domain` and `order` are as for a trained model. It changes nothing.
         """
+        if domain is not None or order is not None:
+            logits = self._by_domain(x, context, domain, order)
+            return logits if isinstance(x, Tensor) else logits.cpu()
         adapter, inputs = self.adapter, self.inputs(x, "x")
+        self._warn_if_far({"x": inputs})
+        if context is None and self._observed_domains:
+            self._one_domain(x, known=self._observed_domains)
         if context is not None:
             adapter = self._new_adapter()
             if len(context):
+                self._one_domain(x, context)
                 with self._watched():
                     adapter.observe(check_finite(self.inputs(context, "context"), "context"))
         logits = blame_inputs(adapter.predict(inputs), {"x": inputs})
@@ -157,18 +172,26 @@ class Adaptation:
 
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
         """For inputs that arrive one by one: each has the up to `window` before it as context."""
-        if not (base := self._method):
-            if not self.source.input_shape:
-                raise UserError(
-                    "A stream of your own model needs source=data, for its inputs' shape."
-                )
-            plain = self._plain if isinstance(self._plain, Classifier) else Classifier(self._plain)
-            base = OwnPredictor(plain, self.source.input_shape)
-        stream = Stream(self.episodic(base), window, stride)
-        stream.read = self.model.one_or_many if self._method else self._one_or_many
-        if isinstance(base, OwnPredictor) and base.algorithm is not self.classifier:
-            base.algorithm.settle(torch.zeros(1, *base.input_shape))
+        if not (shape := self._method.input_shape if self._method else self.source.input_shape):
+            raise UserError("A stream of your own model needs source=data, for its inputs' shape.")
+        stream = Stream(self.predictor(torch.zeros(1, *shape)), window, stride)
+        read = self.model.one_or_many if self._method else self._one_or_many
+        stream.read = self.reading_for(stream, read)
         return stream
+
+    def predictor(self, inputs: Tensor) -> Predictor:
+        if self._method:
+            return self.episodic(self._method)
+        plain = self._plain if isinstance(self._plain, OwnModel) else OwnModel(self._plain)
+        if plain is not self.own:
+            plain.settle(inputs[:1])
+        return self.episodic(OwnPredictor(plain, tuple(inputs.shape[1:])))
+
+    def task_of(self, n_outputs: int) -> Task:
+        if not self.own:
+            return self.model.task
+        names = self.source.class_names or names_of(self.own.module)
+        return Classification.of(names or range(n_outputs))
 
     def episodic(self, base: Predictor) -> Episodic:
         return Episodic(base, self._class, self.hparams, self.source.learnt)
@@ -179,17 +202,17 @@ class Adaptation:
             found = self.model.inputs(x, name)
             self._method.check_inputs(found, name)
             return found
-        assert self.classifier
+        assert self.own
         if self._estimator:
             features = [self.source.reader(x, name).flatten(1)] if self.source.reader else []
             logits = self._estimator.logits(x)
             return torch.cat([torch.from_numpy(logits).float(), *features], 1)
         if are_pictures(x):
-            if not (transform := self.classifier.transform()):
+            if not (transform := self.own.transform()):
                 raise UserError("For pictures, give `adapt` the model's own transform.")
             x = torch.stack([transformed(p, transform) for p in x])
-        found = as_inputs(x, name, self.classifier)
-        self.classifier.settle(found)
+        found = as_inputs(x, name, self.own)
+        self.own.settle(found)
         return found
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -248,7 +271,7 @@ class Adaptation:
     @property
     def _estimator(self) -> Estimator | None:
         """A scikit-learn classifier whose outputs come before its features, in the inputs."""
-        module = self.classifier and self.classifier.module
+        module = self.own and self.own.module
         return module if isinstance(module, Estimator) and self._class.learns else None
 
     def _new_adapter(self) -> Adapter:
@@ -261,8 +284,8 @@ class Adaptation:
         return self.inputs(x[None] if isinstance(x, Tensor | np.ndarray) else [x], name)[0]
 
     def _model_digest(self) -> str:
-        assert self.classifier
-        if isinstance(module := self.classifier.module, Estimator):
+        assert self.own
+        if isinstance(module := self.own.module, Estimator):
             return (
                 f"{type(module.estimator()).__name__} of {', '.join(map(str, module.class_names))}"
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -13,27 +13,38 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.backbones import MODULE, OwnBackbone, encoder_of
 from domainbed_icrm.core.foreign import WithoutContext, as_predictor
 from domainbed_icrm.core.hparams import plugin_specs, with_defaults
-from domainbed_icrm.core.predictor import Stream, as_inputs, blame_inputs, features_and_outputs
+from domainbed_icrm.core.predictor import (
+    Predictor,
+    Stream,
+    as_inputs,
+    blame_inputs,
+    check_finite,
+    evaluating,
+    features_and_outputs,
+)
 from domainbed_icrm.core.records import Record
 from domainbed_icrm.core.registry import HOSTS, contested, for_checkout, for_plugins
 from domainbed_icrm.core.state import leaving_no_trace, load_weights
-from domainbed_icrm.core.task import Classification, Task
+from domainbed_icrm.core.task import Classification, Regression, Task
 from domainbed_icrm.data.features import Frozen, own_preprocessing
 from domainbed_icrm.data.leaks import Seen
 from domainbed_icrm.data.pictures import are_pictures, open_image
 from domainbed_icrm.data.preprocessing import Preprocessing
+from domainbed_icrm.data.ranges import Ranges
 from domainbed_icrm.data.readers import Pixels, Reader
 from domainbed_icrm.data.texts import as_texts
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Wrapper
 from domainbed_icrm.methods.clip_zeroshot import CLIP_ZeroShot
+from domainbed_icrm.models.sites import Deployed, TrainedOn
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.storage import model_file
 
@@ -41,12 +52,14 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-class TrainedModel(nn.Module):
+class TrainedModel(nn.Module, Deployed):
     """What `fit` and `load` give. Inputs are tensors on any device, or arrays, or lists."""
 
     settings = JobSettings()
     method: Any
     _has_ready_inputs = False
+    #: The inputs that `observe` has had, and what answers after them.
+    _observed: tuple[Tensor, Callable[[Tensor], Tensor]] | None = None
 
     def __init__(
         self,
@@ -74,7 +87,8 @@ class TrainedModel(nn.Module):
         self.checkpoints: list[dict[str, Any]] = self._described.pop("history", [])
         n_classes = saved["model_num_classes"]
         self.class_names: list[str] = extra.get("class_names", [str(i) for i in range(n_classes)])
-        self.task: Task = Classification.of(self.class_names)
+        scale = extra.get("regression")
+        self.task: Task = Regression(**scale) if scale else Classification.of(self.class_names)
         #: For a model of a table: the columns that it reads, in order.
         self.feature_names: list[str] | None = extra.get("feature_names")
         #: What turns raw data into inputs, as it was fitted in training.
@@ -86,6 +100,8 @@ class TrainedModel(nn.Module):
             )
         #: Hashes of the examples that it was trained or chosen on. Format 1 has none.
         self.seen = Seen.restored(extra["seen"]) if "seen" in extra else None
+        ranges = extra.get("ranges") and Ranges(**extra["ranges"])
+        self.trained_on = TrainedOn(extra.get("headings", {}), ranges)
         sizes = (self.input_shape, n_classes, saved["model_num_domains"])
         # The saved weights replace pretrained ones, so fetch none; the host gives no such choice.
         blank = {} if self.settings.backbone == "host" else {"weights": "none"}
@@ -126,19 +142,67 @@ class TrainedModel(nn.Module):
         return torch.stack([self.preprocessing(image) for image in opened])
 
     @torch.no_grad()
-    def predict(self, x: Any, context: Any = None, context_labels: Any = None) -> Tensor:
-        """Logits [n, classes]. Each row sees the context and itself, never another row.
+    def predict(
+        self,
+        x: Any,
+        context: Any = None,
+        context_labels: Any = None,
+        *,
+        domain: Any = None,
+        order: Any = None,
+    ) -> Tensor:
+        """Logits [n, classes], or amounts [n, 1]. Each row sees the context and itself.
 
-        `context_labels` are labels as the training data had them.
+        `context_labels` are labels as the training data had them. With `domain`, a row's context
+        is other rows of its own domain; with `order` too, earlier ones. Both may name columns.
         """
-        given = {"x": self.inputs(x, "x")}
-        if context is not None and len(context):
-            given["context"] = self.inputs(context, "context")
-        labels = (
-            None if context_labels is None else self._targets(context_labels).to(given["x"].device)
-        )
-        logits = blame_inputs(self.method.predict(*given.values(), context_labels=labels), given)
-        return logits if isinstance(x, Tensor) else logits.cpu()
+        if domain is None and order is None:
+            outputs = self.task.in_units(self._given(x, context, context_labels))
+        else:
+            outputs = self._by_domain(x, context, domain, order)
+        return outputs if isinstance(x, Tensor) else outputs.cpu()
+
+    def _given(self, x: Any, context: Any, labels: Any) -> Tensor:
+        given, method = {"x": self.inputs(x, "x")}, self.method
+        method.check_inputs(given["x"], "x")
+        if context is None and self._observed:
+            self._one_domain(x, known=self._observed_domains)
+            with evaluating(method):
+                outputs = self._observed[1](method.encode(given["x"]))
+        else:
+            if context is not None and len(context):
+                given["context"] = self.inputs(context, "context")
+                self._one_domain(*[x, context] * method.uses_context)
+            labels = None if labels is None else self._targets(labels).to(given["x"].device)
+            outputs = method.predict(*given.values(), context_labels=labels)
+        self._warn_if_far({"x": given["x"]})
+        return blame_inputs(outputs, given)
+
+    @torch.no_grad()
+    def observe(self, x: Any) -> Self:
+        """Reads unlabeled inputs once. The latest of them are then the context of `predict`."""
+        if len(x) and (method := self.method).uses_context:
+            domains = self._one_domain(x, known=self._observed_domains)
+            inputs = check_finite(self.inputs(x, "x"), "x")
+            method.check_inputs(inputs, "x")
+            self._warn_if_far({"x": inputs})
+            window = max(len(inputs), method.default_window())
+            inputs = torch.cat([*(self._observed or ())[:1], inputs])[-window:]
+            with evaluating(method):
+                self._observed = inputs, method.having_read(inputs, None)
+            self._observed_domains = domains
+        return self
+
+    def reset(self) -> Self:
+        """Forget all that was observed, as when the domain changes."""
+        self._observed, self._observed_domains = None, frozenset()
+        return self
+
+    def predictor(self, inputs: Tensor) -> Predictor:
+        return self.method
+
+    def task_of(self, n_outputs: int) -> Task:
+        return self.task
 
     forward = predict
 
@@ -154,7 +218,7 @@ class TrainedModel(nn.Module):
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
         """For inputs that arrive one by one: each has the up to `window` before it as context."""
         stream = self.method.stream(window, stride)
-        stream.read = self.one_or_many if self.all_readers else None
+        stream.read = self.reading_for(stream, self.one_or_many) if self.all_readers else None
         stream.read_labels = self._targets
         return stream
 

@@ -14,10 +14,17 @@ from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import presets, records
 from domainbed_icrm.core.foreign import as_predictor
 from domainbed_icrm.core.hub import Transform
-from domainbed_icrm.core.own_model import PROBED_ROWS, Classifier, Estimator, OwnPredictor
+from domainbed_icrm.core.own_model import PROBED_ROWS, Estimator, OwnModel, OwnPredictor
 from domainbed_icrm.core.predictor import Precomputed, Predictor
 from domainbed_icrm.core.records import Role
-from domainbed_icrm.core.task import Task, as_name, names_of, task_of_outputs
+from domainbed_icrm.core.task import (
+    Classification,
+    Regression,
+    Task,
+    as_name,
+    names_of,
+    task_of_outputs,
+)
 from domainbed_icrm.data import leaks
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.features import for_backbone
@@ -27,7 +34,7 @@ from domainbed_icrm.data.source import with_roles
 from domainbed_icrm.data.tables.rows import RowDataset, TextRows
 from domainbed_icrm.domains import Domains, Holdout, divided
 from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.model import TrainedModel
+from domainbed_icrm.models.trained import TrainedModel
 
 SEEN = ("refuse", "skip", "mark")
 
@@ -40,7 +47,7 @@ def predictor_and_data(
     features: Reader | None = None,
     role: Role = "test",
 ) -> tuple[Predictor, Domains]:
-    """`model` is a trained one, any torch module or a scikit-learn classifier.
+    """`model` is a trained one, any torch module or a scikit-learn estimator.
 
     The data comes with the splits that the model's own job would score, and in the model's classes.
     An estimator's outputs get the `features` of a table beside them. `role` says what is used.
@@ -50,35 +57,43 @@ def predictor_and_data(
             raise UserError(
                 "class_names and transform are for your own model; this one has its own."
             )
+        model.task.check_same(data.task)
         data, task = _as_in_training(data, model, role), model.task
         if not model.method.trains:  # Its names were not taken from any data.
             task = task_of_outputs(data.task, task.n_outputs, model.class_names)
         return model.method, _converted(data, task, role)
-    classifier = model if isinstance(model, Classifier) else Classifier(model)
-    module, is_sized = classifier.module, "image_size" in data.source.options
-    read = partial(_as_given, classifier, transform, is_sized, features)
+    own = model if isinstance(model, OwnModel) else OwnModel(model)
+    module, is_sized = own.module, "image_size" in data.source.options
+    read = partial(_as_given, own, transform, is_sized, features)
     data = _as_in_training(data, None, role, read)
     if isinstance(module, Predictor) or getattr(module, "is_wrapper", False):
-        return as_predictor(module, data.dataset.input_shape), data  # From a loop of one's own.
-    if isinstance(module, Estimator) and isinstance(data.dataset, RowDataset):
-        classifier = Classifier(Precomputed(len(module.class_names)))
+        predictor = as_predictor(module, data.dataset.input_shape)  # From a loop of one's own.
+        predictor.task.check_same(data.task)
+        return predictor, data
+    if isinstance(module, Estimator):
+        its_task = Classification.of(module.class_names) if module.class_names else Regression()
+        its_task.check_same(data.task)
+        if isinstance(data.dataset, RowDataset):
+            own = OwnModel(Precomputed(its_task.n_outputs))
     tested = data.parts(role, "in")[0]
-    classifier.settle(tested.env.load(tested.indices[:PROBED_ROWS]))
+    own.settle(tested.env.load(tested.indices[:PROBED_ROWS]), isinstance(data.task, Regression))
     names = names_of(module) if class_names is None else [as_name(n) for n in class_names]
-    data = _converted(data, task_of_outputs(data.task, classifier.call.n_classes, names), role)
-    return OwnPredictor(classifier, data.dataset.input_shape), data
+    data = _converted(data, task_of_outputs(data.task, own.call.n_classes, names), role)
+    predictor = OwnPredictor(own, data.dataset.input_shape)
+    predictor.task = data.task
+    return predictor, data
 
 
 def _as_given(
-    classifier: Classifier,
+    own: OwnModel,
     transform: Transform | None,
     is_sized: bool,
     features: Reader | None,
     dataset: EnvironmentDataset,
 ) -> EnvironmentDataset:
-    module = classifier.module
+    module = own.module
     if all(isinstance(env, PictureEnvironment) for env in dataset.datasets):
-        if not (transform := transform or classifier.transform()):
+        if not (transform := transform or own.transform()):
             if dataset.is_users and not is_sized:
                 raise UserError(
                     "Nothing says how this model's pictures are to be resized and normalised. "

@@ -1,0 +1,1 @@
+"""Whether context helps on a user's data, and with which method."""

@@ -1,0 +1,71 @@
+"""Holding out whole domains in turn. The user's own test domains take no part."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from domainbed_icrm import notices
+from domainbed_icrm.algorithms import BASELINE
+from domainbed_icrm.core import hparams, presets
+from domainbed_icrm.core.records import Role
+from domainbed_icrm.data.source import InMemory, Registered, Source
+from domainbed_icrm.data.tables.rows import RowDataset, TextRows
+from domainbed_icrm.domains import Domains
+from domainbed_icrm.errors import UserError, listing
+
+
+@dataclass(frozen=True)
+class Fold:
+    #: It is read with the other domains' statistics, as a new domain would be.
+    source: Source
+    held_out: list[str]
+
+
+def folds_of(data: Domains, count: int, seed: int) -> list[Fold]:
+    is_reserved = data.dataset.fixed_split or data.source.test_envs
+    reserved = set(data.indices("test") if is_reserved else ())
+    names = data.dataset.ENVIRONMENTS
+    used = list(dict.fromkeys(name for i, name in enumerate(names) if i not in reserved))
+    if len(used) < 2:
+        raise UserError(
+            "A comparison holds out whole domains, so it needs at least 2 that are not for "
+            f"testing, and the data has {len(used)}."
+        )
+    if reserved:
+        notices.caveat(
+            f"The test data ({listing(names[i] for i in sorted(reserved))}) is not used."
+        )
+    order = np.random.default_rng(seed).permutation(len(used))
+    parts = [[used[i] for i in sorted(order[k::count])] for k in range(min(count, len(used)))]
+    if isinstance(data.dataset, RowDataset):
+        whole = _without_roles(data, data.dataset, reserved)
+        options = (whole.reader_options | {"test_domains": part} for part in parts)
+        sources: list[Source] = [replace(whole, reader_options=o, _datasets={}) for o in options]
+    else:
+        assert isinstance(data.source, Registered)
+        tests = ({*reserved, *(i for i, n in enumerate(names) if n in part)} for part in parts)
+        roles: list[list[Role]] = [
+            ["test" if i in own else "train" for i in range(len(names))] for own in tests
+        ]
+        sources = [replace(data.source, roles=own, test_envs=None) for own in roles]
+    return list(map(Fold, sources, parts))
+
+
+def _without_roles(data: Domains, dataset: RowDataset, reserved: set[int]) -> InMemory:
+    given, source, members = dataset.given, data.source, dataset.groups.members
+    rows = np.sort(
+        np.concatenate([own for i, (*_, own) in enumerate(members) if i not in reserved])
+    )
+    rows = rows if dataset.kept_rows is None else dataset.kept_rows[rows]
+    keys = {meaning: key.iloc[rows] for meaning, key in given.keys.items() if meaning != "split"}
+    x = given.x[rows] if isinstance(given.x, np.ndarray) else given.x.iloc[rows]
+    values = hparams.values(BASELINE, source, source.options) | getattr(
+        source, "reader_options", {}
+    )
+    reading = {name: values.get(name) for name in presets.OF_A_FILE}
+    return InMemory(
+        rows=replace(given, keys=keys, x=x),
+        shape=None if isinstance(dataset, TextRows) else tuple(dataset.input_shape),
+        reader_options=reading | {"val_domains": None, "task": data.task.name},
+        options={name: value for name, value in source.options.items() if name not in reading},
+    )

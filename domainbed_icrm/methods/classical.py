@@ -1,0 +1,194 @@
+"""The baselines that a practitioner tries first. scikit-learn fits them, and torch predicts."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from domainbed_icrm.core.predictor import Shape
+from domainbed_icrm.core.task import ANY_TASK, Regression
+from domainbed_icrm.data.batch import Batch, Minibatches
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.methods.base import Losses, Method
+from domainbed_icrm.settings import (
+    POSITIVE,
+    PRESETS,
+    Hparam,
+    Hparams,
+    JobSettings,
+    Setting,
+    integer,
+)
+
+#: The most numbers in an input. More are pixels, which need a network.
+MAX_WIDTH = 20_000
+#: The logit of a class that training lacks.
+NEVER = -30.0
+
+
+class AtOnceSettings(JobSettings):
+    @classmethod
+    def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
+        own = {"steps": 1, "early_stopping": False, "env_augmentation": 0.0}
+        return super().specs(dataset, preset) | {k: Hparam(v, firm=True) for k, v in own.items()}
+
+
+class FittedAtOnce(Method):
+    """Its job's one step is `fit`, on all training examples."""
+
+    tasks = ANY_TASK
+    uses_context = False
+
+    def __init__(
+        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.width, self.n_outputs = math.prod(input_shape), num_classes
+        if self.width > MAX_WIDTH:
+            raise UserError(
+                f"{type(self).__name__} takes up to {MAX_WIDTH:,} numbers an example, and these "
+                f"have {self.width:,}. Give it the features of a frozen encoder."
+            )
+
+    def update(self, minibatches: Minibatches | Batch, unlabeled: object = None) -> Losses:
+        raise UserError(f"{type(self).__name__} takes no steps. Train it with `fit`, or in a job.")
+
+    def fit(self, x: Tensor, y: Tensor, seed: int) -> None:
+        from sklearn.exceptions import ConvergenceWarning
+
+        if not x.is_floating_point():
+            raise UserError(f'{type(self).__name__} needs numbers. Set "freeze_backbone": true.')
+        if len(y.unique()) < 2:
+            raise UserError(f"{type(self).__name__} needs two classes in the training data.")
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            self.fit_arrays(x.flatten(1).numpy(), self.task.scaled(y).numpy(), seed % 2**32)
+
+    def fit_arrays(self, x: np.ndarray, y: np.ndarray, seed: int) -> None:
+        raise NotImplementedError
+
+    def answer(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
+    ) -> Tensor:
+        return self(queries.flatten(1)).expand(len(sizes), -1, -1)
+
+    def _classifier_options(self) -> dict[str, Any]:
+        return {"class_weight": "balanced" if self.settings.class_balanced else None}
+
+    def _places(self, fitted: Any) -> tuple[list[int], Tensor]:
+        """The output of each of scikit-learn's, and each output's start. Two classes have one."""
+        if isinstance(self.task, Regression):
+            return [0], torch.zeros(1)
+        classes, start = fitted.classes_.tolist(), torch.full((self.n_outputs,), NEVER)
+        start[classes] = 0
+        return classes[len(classes) == 2 :], start
+
+
+class LinearSettings(AtOnceSettings):
+    linear_penalty = Setting(3.0, POSITIVE, lambda r: 10 ** r.uniform(-2, 3))
+
+
+class LinearModel(FittedAtOnce, stateless=True):
+    """Logistic or ridge regression on standardised inputs."""
+
+    settings = LinearSettings()
+
+    def __init__(
+        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.classifier = nn.Linear(self.width, num_classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(x)
+
+    def fit_arrays(self, x: np.ndarray, y: np.ndarray, seed: int) -> None:
+        from sklearn.linear_model import LogisticRegression, Ridge
+        from sklearn.preprocessing import StandardScaler
+
+        penalty, scaler = self.settings.linear_penalty, StandardScaler()
+        fitted = (
+            Ridge(penalty)
+            if isinstance(self.task, Regression)
+            else LogisticRegression(C=1 / penalty, max_iter=500, **self._classifier_options())
+        ).fit(scaler.fit_transform(x), y)
+        places, start = self._places(fitted)
+        weight = np.atleast_2d(fitted.coef_) / scaler.scale_
+        self.classifier.weight.zero_()[places] = self.classifier.weight.new_tensor(weight)
+        start[places] = start.new_tensor(fitted.intercept_ - weight @ scaler.mean_)
+        self.classifier.bias.copy_(start)
+
+
+class TreeSettings(AtOnceSettings):
+    tree_rounds = Setting(100, integer(1, 10_000))
+    tree_rate = Setting(0.1, POSITIVE, lambda r: 10 ** r.uniform(-1.7, -0.5))
+
+
+#: scikit-learn's trees have up to 31 leaves. With this depth each is one pass of fixed length.
+N_NODES, MAX_DEPTH = 61, 12
+
+
+class BoostedTrees(FittedAtOnce, stateless=True):
+    """Histogram gradient boosting. A leaf's children are itself."""
+
+    settings = TreeSettings()
+    feature: Tensor
+    threshold: Tensor
+    children_of: Tensor
+    value: Tensor
+
+    def __init__(
+        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.bias = nn.Parameter(torch.zeros(num_classes))
+        n_nodes = self.settings.tree_rounds * num_classes * N_NODES
+        self.register_buffer("feature", torch.zeros(n_nodes, dtype=torch.int64))
+        self.register_buffer("threshold", torch.zeros(n_nodes))
+        self.register_buffer("children_of", torch.arange(n_nodes).repeat_interleave(2))
+        self.register_buffer("value", torch.zeros(n_nodes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        nodes = torch.arange(0, len(self.value), N_NODES, device=x.device).expand(x.shape[0], -1)
+        for _ in range(MAX_DEPTH):
+            goes_right = x.gather(1, self.feature[nodes]) > self.threshold[nodes]
+            nodes = self.children_of[2 * nodes + goes_right.long()]
+        return self.value[nodes].unflatten(1, (-1, self.n_outputs)).sum(1) + self.bias
+
+    def fit_arrays(self, x: np.ndarray, y: np.ndarray, seed: int) -> None:
+        from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
+        settings = self.settings
+        options = {"max_iter": settings.tree_rounds, "learning_rate": settings.tree_rate}
+        options |= {"max_depth": MAX_DEPTH, "early_stopping": False, "random_state": seed}
+        fitted = (
+            HistGradientBoostingRegressor(**options)
+            if isinstance(self.task, Regression)
+            else HistGradientBoostingClassifier(**options, **self._classifier_options())
+        ).fit(x, y)
+        places, start = self._places(fitted)
+        start[places] = start.new_tensor(fitted._baseline_prediction.ravel())
+        self.bias.copy_(start)
+        # scikit-learn has no public way to these trees; a test holds our outputs to its own.
+        for number, trees in enumerate(fitted._predictors):
+            for place, tree in zip(places, trees, strict=True):
+                self._store(tree.nodes, (number * self.n_outputs + place) * N_NODES)
+
+    def _store(self, nodes: np.ndarray, first: int) -> None:
+        own, is_leaf = np.arange(len(nodes)), nodes["is_leaf"] == 1
+        children = np.where(is_leaf, own, [nodes["left"], nodes["right"]]).T.ravel()
+        # Rounded down, or an input just above a threshold could come to equal it.
+        threshold = nodes["num_threshold"].astype(np.float32)
+        lower = np.nextafter(threshold, np.float32(-np.inf))
+        threshold = np.where(threshold > nodes["num_threshold"], lower, threshold)
+        for buffer, start, values in (
+            (self.feature, first, nodes["feature_idx"].astype(np.int64)),
+            (self.threshold, first, threshold),
+            (self.children_of, 2 * first, first + children),
+            (self.value, first, np.where(is_leaf, nodes["value"], 0)),
+        ):
+            buffer[start : start + len(values)] = buffer.new_tensor(values)

@@ -1,0 +1,181 @@
+"""A model as one graph, from raw numbers to outputs, for torch.export or ONNX."""
+
+import copy
+import io
+import json
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_icrm.core.files import atomic_write
+from domainbed_icrm.core.predictor import Predictor
+from domainbed_icrm.core.state import UNGUARDED, leaving_no_trace
+from domainbed_icrm.data.readers import Reader
+from domainbed_icrm.data.tables.columns import Columns
+from domainbed_icrm.errors import UserError, import_extra
+from domainbed_icrm.models.adaptation import Adaptation
+from domainbed_icrm.models.trained import TrainedModel
+
+FORMAT = 1
+#: The key of the description, in the file's metadata.
+KEY = "icrm.json"
+#: The graph may differ from the model by this share of the largest output.
+TOLERANCE = 2e-3
+#: Single precision would blur a column whose mean is this many deviations from zero.
+FAR_FROM_ZERO = 1e4
+
+
+class Graph(nn.Module):
+    def __init__(self, method: Predictor, readers: list[Reader], name: str) -> None:
+        super().__init__()
+        steps, answer = [reader.traceable() for reader in readers], method.traceable()
+        if None in steps or method.takes_integers:
+            raise UserError("Only a model of numbers can be exported, and this one takes texts.")
+        if not answer:
+            raise UserError(
+                f"{name} cannot be exported: it adapts by steps, reads labels or has no graph for "
+                "a context of any length. Use `save` and `load`."
+            )
+        self.method, self.answer = method, answer
+        self.steps: list[Callable[[Tensor], Tensor]] = [step for step in steps if step]
+        self.encoders = nn.ModuleList(step for step in steps if isinstance(step, nn.Module))
+
+    def forward(self, x: Tensor, context: Tensor) -> Tensor:
+        # A graph cannot branch on an empty input, so each gets a last row that counts for nothing.
+        count, spare = (
+            x.new_full((), context.shape[0], dtype=torch.int64),
+            x.new_zeros(1, *x.shape[1:]),
+        )
+        inputs, context = (self.read(torch.cat([rows, spare])) for rows in (x, context))
+        context = context * (torch.arange(context.shape[0]) < count).view(
+            -1, *[1] * (context.ndim - 1)
+        )
+        return self.method.task.in_units(self.answer(inputs, context, count))[:-1]
+
+    def read(self, x: Tensor) -> Tensor:
+        for step in self.steps:
+            x = step(x)
+        return x
+
+
+def export(model: TrainedModel | Adaptation, path: str | PathLike[str]) -> dict[str, Any]:
+    """Writes .onnx or .pt2, with the inputs `x` and `context`. Gives the file's description.
+
+    The graph is first held to the model, so that no wrong one is written.
+    """
+    path = Path(path).expanduser()
+    trained = model.model if isinstance(model, Adaptation) else model
+    if not isinstance(trained, TrainedModel):
+        raise UserError("model must come from `fit` or `load`, or be an adaptation of such a one.")
+    if path.suffix not in (".onnx", ".pt2"):
+        raise UserError(f"The name must end in .onnx or .pt2, and {path.name!r} does not.")
+    if torch.__version__ < "2.8":
+        raise UserError(f"`export` needs torch 2.8 or later, and this is {torch.__version__}.")
+    for module in ("onnxscript", "onnxruntime") if path.suffix == ".onnx" else ():
+        import_extra(module, "onnx")
+    name = model.name if isinstance(model, Adaptation) else trained.args["algorithm"]
+    with leaving_no_trace(), torch.no_grad(), _quietly():
+        method = copy.deepcopy(trained.method).cpu().float().eval().requires_grad_(False)
+        method = model.episodic(method) if isinstance(model, Adaptation) else method
+        graph, rows = Graph(method, trained.readers, name).eval(), _probe(trained)
+        about = _description(trained, name, rows)
+        contents, run = _traced(graph, rows, json.dumps(about), path.suffix, name)
+        for count, size in ((7, 0), (1, 1), (3, min(9, method.max_context or 9))):
+            x, context = rows[:count], rows[len(rows) - size :]
+            expected = method.predict(graph.read(x), graph.read(context) if size else None)
+            found, expected = run(x, context), method.task.in_units(expected)
+            if not found.allclose(expected, 0, TOLERANCE * max(float(expected.abs().max()), 1e-3)):
+                raise UserError(f"{name}'s graph differs from the model, so nothing was written.")
+    with atomic_write(path) as file:
+        file.write(contents)
+    return about
+
+
+def _traced(
+    graph: Graph, rows: Tensor, about: str, suffix: str, name: str
+) -> tuple[bytes, Callable[[Tensor, Tensor], Tensor]]:
+    """The file's contents, and a function that runs them."""
+    lengths = {key: {0: torch.export.Dim.AUTO} for key in ("x", "context")}
+    example = rows[:5].clone(), rows[: min(3, graph.method.max_context or 3)].clone()
+    try:
+        program = torch.export.export(graph, example, dynamic_shapes=lengths, strict=False)
+        if suffix == ".pt2":
+            torch.export.save(program, buffer := io.BytesIO(), extra_files={KEY: about})
+            return buffer.getvalue(), torch.export.load(io.BytesIO(buffer.getvalue())).module()
+        program = program.run_decompositions({torch.ops.aten.lgamma.default: _lgamma})
+        names: Any = {"input_names": ["x", "context"], "output_names": ["outputs"]}
+        converted = torch.onnx.export(program, dynamo=True, verbose=False, **names)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise UserError(f"{name} cannot be exported: {cause}") from error
+    assert converted
+    converted.model.metadata_props[KEY] = about
+    for node in converted.model.graph.all_nodes():
+        node.metadata_props.clear()  # They hold tracebacks, with this machine's paths.
+    contents = converted.model_proto.SerializeToString()
+    session = import_extra("onnxruntime", "onnx").InferenceSession(contents)
+    return contents, lambda x, context: torch.from_numpy(
+        session.run(None, {"x": x.numpy(), "context": context.numpy()})[0]
+    )
+
+
+def _lgamma(x: Tensor) -> Tensor:
+    """ONNX has none. This is Stirling's series, at x + 4."""
+    z = x + 4
+    series = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + 1 / (12 * z) - 1 / (360 * z**3)
+    return series - (x * (x + 1) * (x + 2) * (x + 3)).log()
+
+
+def _probe(model: TrainedModel) -> Tensor:
+    """Random raw rows, of the type that the graph takes."""
+    first = model.readers[0] if model.readers else None
+    torch.default_generator.manual_seed(0)
+    if not isinstance(first, Columns):
+        return torch.rand(16, *getattr(first, "shape", model.input_shape))
+    mean, std = (
+        torch.tensor([about.get(key, 1) for about in first.columns.values()], dtype=torch.float64)
+        for key in ("mean", "std")
+    )
+    rows = mean + std * torch.randn(16, len(mean))
+    return rows if (mean.abs() > FAR_FROM_ZERO * std).any() else rows.float()
+
+
+def _description(model: TrainedModel, name: str, rows: Tensor) -> dict[str, Any]:
+    first = model.readers[0] if model.readers else None
+    about = {
+        "format": FORMAT,
+        "algorithm": name,
+        "shape": list(rows.shape[1:]),
+        "dtype": str(rows.dtype).removeprefix("torch."),
+        "classes": list(getattr(model.task, "class_names", ())) or None,
+        "max_context": model.method.max_context,
+    }
+    if isinstance(first, Columns):
+        codes = {
+            heading: {name: None if math.isnan(code) else code for name, code in own.items()}
+            for heading, own in first.codes.items()
+        }
+        return about | {"columns": list(first.columns), "categories": codes}
+    return about | {"preprocessing": model.preprocessing and vars(model.preprocessing)}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """torch's exporters warn of their own insides."""
+    before, token = logging.root.manager.disable, UNGUARDED.set(True)
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+        UNGUARDED.reset(token)

@@ -1,0 +1,216 @@
+"""Predicting for many sites in one call, and telling when a site is unlike all of training."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed_icrm import notices
+from domainbed_icrm.core.predictor import Predictor, Stream, check_finite
+from domainbed_icrm.core.task import Classification, Task, as_name
+from domainbed_icrm.data.contents import row_keys
+from domainbed_icrm.data.environment import ArrayEnvironment, Split
+from domainbed_icrm.data.ranges import Ranges, Shift
+from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.evaluation.scenario import Block, Scenario, Scene, block_size
+from domainbed_icrm.settings import Hparams, JobSettings
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Reading = Callable[[Any, str], Tensor]
+
+
+@dataclass(frozen=True)
+class TrainedOn:
+    """What a model knows of its training domains. A file of format 1 has none of it."""
+
+    #: The headings of the "domain" column, and of any "order".
+    headings: Mapping[str, str] = field(default_factory=dict)
+    ranges: Ranges | None = None
+
+
+class Deployed(ABC):
+    """What a trained model and an adaptation share."""
+
+    hparams: Hparams
+    trained_on = TrainedOn()
+    #: The domain of what has been observed, if its rows named one.
+    _observed_domains: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def predict(
+        self, x: Any, context: Any = None, *, domain: Any = None, order: Any = None
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def inputs(self, x: Any, name: str) -> Tensor:
+        """Raw data, as the network takes it."""
+
+    @abstractmethod
+    def predictor(self, inputs: Tensor) -> Predictor:
+        """For inputs like these."""
+
+    @abstractmethod
+    def task_of(self, n_outputs: int) -> Task: ...
+
+    def predict_proba(self, x: Any, context: Any = None, **more: Any) -> np.ndarray:
+        """Probabilities [n, classes], in the order of `class_names`. Called as `predict` is."""
+        outputs = self.predict(x, context, **more)
+        if not isinstance(self.task_of(outputs.shape[1]), Classification):
+            raise UserError("A model of amounts gives no probabilities. Use predict_labels.")
+        return outputs.cpu().double().softmax(1).numpy()
+
+    def predict_labels(self, x: Any, context: Any = None, **more: Any) -> np.ndarray:
+        """Each row's class as the data spelt it, or its amount. It takes what `predict` does."""
+        outputs = self.predict(x, context, **more).float().cpu().numpy()
+        task = self.task_of(outputs.shape[1])
+        return task.labels(task.predictions(outputs))
+
+    def shifted(self, x: Any, domain: Any = None) -> DataFrame:
+        """A row for each feature in which a domain lies far outside all training domains."""
+        import pandas as pd
+
+        if not (ranges := self.trained_on.ranges):
+            raise UserError(
+                "This model does not know its training ranges. A model of a table or of signals "
+                "does, if it was trained with this version."
+            )
+        inputs = self.inputs(x, "x").float().cpu().numpy()
+        if domain is None and _has_column(x, heading := self.trained_on.headings.get("domain")):
+            domain = heading
+        sites = {"": np.arange(len(inputs))} if domain is None else _sites(x, domain, None)[0]
+        rows = [
+            (name, *shift) for name, own in sites.items() for shift in ranges.shifts(inputs[own])
+        ]
+        return pd.DataFrame(rows, columns=["domain", *Shift._fields])
+
+    def _by_domain(self, x: Any, context: Any, domain: Any, order: Any) -> Tensor:
+        """Neither the rows' order in `x` nor the other domains change a domain's outputs."""
+        from domainbed_icrm.eval_context import Evaluator
+
+        if domain is None or context is not None:
+            raise UserError("Give domain, maybe with order; or else a context.")
+        inputs = self.inputs(x, "x")
+        method = self.predictor(inputs)
+        method.check_inputs(inputs, "x")
+        if method.uses_labels or not len(inputs):
+            raise UserError("With domain, x needs rows, and the method must read no labels.")
+        if order is None and method.uses_context and "order" in self.trained_on.headings:
+            order = self.trained_on.headings["order"]
+            if not _has_column(x, order):
+                raise UserError(
+                    "This model was trained with the past as context, so give each row's order. "
+                    "With order=False its context is drawn at random, from later rows too."
+                )
+        sites, ranks = _sites(x, domain, order)
+        check_finite(inputs, "x")
+        rows = (inputs.float() if inputs.is_floating_point() else inputs).cpu().numpy()
+        self._warn_if_far({f"The domain {name!r}": rows[own] for name, own in sites.items()})
+        keys = (row_keys(rows.reshape(len(rows), -1)), *([] if ranks is None else [ranks]))
+        members = [own[np.lexsort([key[own] for key in keys])] for own in sites.values()]
+        places = np.concatenate(members)
+        environments = [
+            ArrayEnvironment("", None, rows[own], np.zeros(len(own)), lambda x: x.to(inputs.dtype))
+            for own in members
+        ]
+        size = min(max(JobSettings(self.hparams).context_sizes), method.max_context or np.inf)
+        scenario = OwnDomain(None if ranks is None else ranks[places])
+        splits = list(map(Split.whole, environments))
+        scores = Evaluator(method).score_all(splits, [int(size)], scenario, keep_logits=True)
+        outputs = torch.from_numpy(np.concatenate([score.logits for score in scores], 1)[0])
+        return outputs[places.argsort()].to(inputs.device)
+
+    def reading_for(self, stream: Stream, read: Reading) -> Reading:
+        """`read`, for a stream whose context must stay of one domain."""
+        domains: frozenset[str] = frozenset()
+        shape = stream.method.input_shape
+
+        def checked(x: Any, name: str) -> Tensor:
+            nonlocal domains
+            if stream.method.uses_context:
+                domains = self._one_domain(x, known=domains if len(stream) else frozenset())
+            inputs = read(x, name)
+            if inputs.shape[-len(shape) :] == shape:  # Otherwise the stream says what is wrong.
+                self._warn_if_far({name: inputs.reshape(-1, *shape)})
+            return inputs
+
+        return checked
+
+    def _warn_if_far(self, named: Mapping[str, Tensor | np.ndarray]) -> None:
+        for sentence in far_sentences(self.trained_on.ranges, named):
+            notices.warn(sentence)
+            notices.forget()
+
+    def _one_domain(self, *given: Any, known: frozenset[str] = frozenset()) -> frozenset[str]:
+        """The domain that frames name in their column, which must be one and the same."""
+        heading = self.trained_on.headings.get("domain")
+        own = (np.ravel(x[heading]).tolist() for x in given if _has_column(x, heading))
+        if len(names := known.union(*(map(as_name, set(values)) for values in own))) > 1:
+            raise UserError(
+                f"These rows are from several domains ({listing(sorted(names))}), and a context is "
+                f"of one. Use predict(x, domain={heading!r}), or take one domain at a time, with "
+                "reset() between them. To mix them on purpose, drop that column."
+            )
+        return names
+
+
+def far_sentences(ranges: Ranges | None, named: Mapping[str, Tensor | np.ndarray]) -> list[str]:
+    """One sentence, or none."""
+    if not ranges:
+        return []
+    inputs = {k: x.float().cpu().numpy() if isinstance(x, Tensor) else x for k, x in named.items()}
+    far = {name: shifts for name, x in inputs.items() if (shifts := list(ranges.shifts(x)))}
+    if not far:
+        return []
+    name, shifts = next(iter(far.items()))
+    more = f" So do {len(far) - 1:,} more; `shifted` lists them." * (len(far) > 1)
+    return [
+        f"{name} lies far outside all training domains in {listing(map(str, shifts), 3)}.{more} "
+        "Check the units and the codes for a missing value before you trust these predictions."
+    ]
+
+
+class OwnDomain(Scenario):
+    """Other rows of the query's domain, none twice. With `ranks`, those just before it."""
+
+    def __init__(self, ranks: np.ndarray | None) -> None:
+        super().__init__()
+        self.ranks = ranks
+
+    def blocks(self, scene: Scene, sizes: Sequence[int]) -> Iterator[Block]:
+        rows = scene.rows
+        if self.ranks is None:
+            yield from super().blocks(scene, [min(sizes[0], len(rows) - block_size(len(rows)))])
+            return
+        for tied in np.split(rows, np.flatnonzero(np.diff(self.ranks[rows])) + 1):
+            context = np.arange(max(rows[0], tied[0] - sizes[0]), tied[0])
+            yield Block(tied, context, [(0, len(context))])
+
+    def context(self, scene: Scene, queries: np.ndarray, outside: np.ndarray) -> np.ndarray:
+        return scene.rng.permutation(outside)
+
+
+def _has_column(x: Any, heading: str | None) -> bool:
+    return heading is not None and hasattr(x, "keys") and heading in x
+
+
+def _sites(x: Any, domain: Any, order: Any) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+    """Each domain's rows, and each row's rank in the order. Both may be headings."""
+    from domainbed_icrm.data.tables.groups import rows_by_domain
+    from domainbed_icrm.data.tables.routes import column_of
+
+    columns = []
+    for meaning, given in {"domain": domain, "order": order}.items():
+        if isinstance(given, str) and not _has_column(x, given):
+            raise UserError(f"x has no column {given!r}. Give the {meaning} of each row.")
+        if given is not None and given is not False:
+            rows = x[next(iter(x))] if isinstance(x, Mapping) else x
+            columns.append(column_of(x[given] if isinstance(given, str) else given, meaning, rows))
+    return rows_by_domain("x", *columns)

@@ -4,6 +4,7 @@
 
 Each dataset is an .npz with `x`, `label`, `domain` and `fold`. Each fold's domains are tested in
 turn. It prints the tables of docs/results.md, and the time of a fit on one core.
+`--methods Linear auto` scores `ContextClassifier`, which chooses within each fold's training data.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from timing import verdict
 import domainbed_icrm as icrm
 
 SCENARIOS = ("iid", "skewed:alpha=0.1", "label_shift:alpha=0.1")
-METHODS = ("Linear", "ERM", "ContextNorm", "ICRM", "ICRM_Gaussian")
+METHODS = ("Linear", "ERM", "ContextNorm", "ICRM", "ICRM_Gaussian", "auto")
 SIZES = [0, 10, 100]
 
 
@@ -36,6 +37,9 @@ def one_fold(file: dict[str, np.ndarray], fold: int, methods: list[str]) -> pd.D
         if name == "Linear":
             linear = make_pipeline(StandardScaler(), LogisticRegression(C=0.3, max_iter=500))
             models[name] = linear.fit(x[~tested], y[~tested])
+        elif name == "auto":
+            tables.append(by_the_estimator(x, y, file["domain"], tested).assign(fold=fold))
+            continue
         elif name == "ICRM_Gaussian":
             models[name] = icrm.adapt(models["ERM"], name, source=data)
         else:
@@ -45,6 +49,17 @@ def one_fold(file: dict[str, np.ndarray], fold: int, methods: list[str]) -> pd.D
             scores = icrm.evaluate(models[name], data, SIZES, scenario, ["accuracy", "nll"])
             tables.append(scores.assign(method=name, fold=fold, seconds=seconds))
     return pd.concat(tables)
+
+
+def by_the_estimator(x: np.ndarray, y: np.ndarray, domain: np.ndarray, tested: np.ndarray):
+    started = time.perf_counter()
+    fitted = icrm.ContextClassifier(n_jobs=1).fit(x[~tested], y[~tested], domain[~tested])
+    seconds = time.perf_counter() - started
+    print(f"auto chose {fitted.method_}:\n{fitted.comparison_.cells}", file=sys.stderr, flush=True)
+    right = pd.Series(fitted.predict(x[tested], domain[tested]) == y[tested])
+    scores = (100 * right.groupby(domain[tested]).mean()).rename_axis("environment")
+    about = {"method": "auto", "scenario": "iid", "context": 100, "metric": "accuracy"}
+    return scores.reset_index(name="value").assign(**about, seconds=seconds)
 
 
 def markdown(table: pd.DataFrame, digits: int = 1) -> str:
@@ -78,7 +93,10 @@ def report(scores: pd.DataFrame) -> bool:
     print(markdown(nll.rename_axis("NLL"), 2))
     seconds = scores.pivot_table("seconds", ["dataset", "fold"], "method")
     print(markdown(seconds.groupby("dataset").max()[plain.columns].rename_axis("Seconds")))
-    if set(METHODS) - set(plain):
+    if {"auto", "Linear"} <= set(plain):
+        worst = (plain.auto - plain.Linear).min()
+        verdict("auto over Linear, on its worst dataset (at least -3)", f"{worst:.2f}", worst >= -3)
+    if set(METHODS[:-1]) - set(plain):
         return True
     gain = plain.ICRM_Gaussian - plain.ERM
     at_least = {
@@ -90,7 +108,7 @@ def report(scores: pd.DataFrame) -> bool:
         "The same, under label_shift": ((shifted.ICRM_Gaussian - shifted.ERM).mean(), -0.5),
     }
     below = {
-        "Seconds of the longest fit": (seconds.max().max(), 30),
+        "Seconds of the longest fit": (seconds[list(METHODS[:-1])].max().max(), 30),
         "Adapting against fitting": ((seconds.ICRM_Gaussian / seconds.ERM).max(), 1),
     }
     if "heart" in plain.index:
@@ -106,7 +124,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help="default: every file with labels")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS[:-1])
     parser.add_argument("--keep", type=Path, help="a folder that keeps each dataset's scores")
     args = parser.parse_args()
     torch.set_num_threads(1)

@@ -58,6 +58,7 @@ if TYPE_CHECKING:
 ALL = "(all)"
 #: How many training inputs an adaptation keeps.
 SAMPLED_INPUTS = 2000
+REPEATS = "Too few examples, so some contexts hold repeats"
 
 
 def fit(
@@ -84,7 +85,7 @@ def fit(
     check_checkpoint_name(checkpoint)
     resources = Resources(str(device), progress=progress, **as_plain({"workers": workers}))
     given: dict[str, Any] = {} if isinstance(algorithm, str) else {"algorithm": algorithm}
-    with leaving_the_process_alone(resources.device) as place, torch.enable_grad():
+    with leaving_the_process_alone(resources.device, progress) as place, torch.enable_grad():
         if not isinstance(backbone := hparams.get("backbone", ""), str | PathLike):
             given["backbone"], hparams["backbone"] = backbone, OwnBackbone.of(backbone)
         source = _trainable(data).source
@@ -182,7 +183,7 @@ def evaluate(
     source = adaptation.source if adaptation else FromSource()
     asked, found = _values_to_try(search, adaptation), None
 
-    with leaving_the_process_alone(), notices.collecting() as caveats:
+    with leaving_the_process_alone(progress=progress), notices.collecting() as caveats:
         given = (
             source.class_names if class_names is None else class_names,
             transform,
@@ -259,7 +260,7 @@ def _table(
 
     environments, sizes, rows = evaluation.data.environments, evaluation.sizes, []
     if names := [environments[i].name for i, s in evaluation.scores.items() if s.repeated_context]:
-        notices.caveat(f"Too few examples, so some contexts hold repeats: {listing(names)}.")
+        notices.caveat(f"{REPEATS}: {listing(names)}.")
     units = {name: 100 if entry.percent else 1 for name, entry in metrics.items()}
     for index, score in evaluation.scores.items():
         env = environments[index]

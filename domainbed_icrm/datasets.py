@@ -122,6 +122,12 @@ _CATALOGUE = [
         n_train_envs=33,
     ),
     _dataset(
+        "PovertyMap",
+        "host.wilds.datasets",
+        "WILDS satellite images, with wealth as a number; an environment is a country",
+        presets.poverty_map,
+    ),
+    _dataset(
         "Amazon",
         "host.wilds.datasets",
         "WILDS product reviews; an environment is a reviewer",

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -152,6 +153,19 @@ def copied_to(out: Path, err: Path) -> AbstractContextManager[None]:
     return _showing(show)
 
 
+_progress = ContextVar[bool | None]("progress", default=None)
+
+
+@contextmanager
+def with_progress(show: bool | None) -> Iterator[None]:
+    """For the bars inside that are told nothing themselves."""
+    token = _progress.set(show)
+    try:
+        yield
+    finally:
+        _progress.reset(token)
+
+
 def progress_bar(
     title: str, total: int | None, done: int = 0, show: bool | None = None, unit: str = " steps"
 ) -> Any:
@@ -160,7 +174,7 @@ def progress_bar(
 
     # Jupyter's streams are no terminal, but redraw a line; tqdm's widget would need ipywidgets.
     in_notebook = "ipykernel.iostream" in sys.modules
-    if show is None:
+    if (show := _progress.get() if show is None else show) is None:
         show = in_notebook or sys.stderr.isatty()
     stream = sys.stdout if in_notebook else sys.stderr
     return tqdm(

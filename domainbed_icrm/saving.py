@@ -75,9 +75,12 @@ def load(
 
 
 @contextmanager
-def leaving_the_process_alone(device: str = "cpu") -> Iterator[torch.device]:
+def leaving_the_process_alone(
+    device: str = "cpu", progress: bool | None = None
+) -> Iterator[torch.device]:
     with ExitStack() as stack:
         stack.callback(notices.forget)
+        stack.enter_context(notices.with_progress(progress))
         before = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         place = choose_device(device)
         if place.type == "cuda":

@@ -227,7 +227,7 @@ class JobSettings(DomainBedSettings):
     envs_per_step = Setting(0, integer(0))
     examples_per_step = Setting[int | None](None, optional(integer(1, 10**7)))
     examples_per_pass = Setting(0, integer(0))
-    cuda_graph = Setting(False, BOOLEAN)
+    cuda_graph = Setting[bool | str]("auto", one_of("auto", True, False))
     backbone = Setting("host", TEXT)
     weights = Setting("pretrained", TEXT)
     feature_dropout = Setting(0.0, BELOW_ONE)
@@ -235,7 +235,11 @@ class JobSettings(DomainBedSettings):
     #: Whether `tuned` gives its values for tables, vectors and frozen features.
     vector_inputs = Setting(False, BOOLEAN)
     early_stopping = Setting(False, BOOLEAN)
-    precision = Setting("fp32", one_of("fp32", "bf16", "auto"))
+    precision = Setting[str](
+        # bf16 keeps under three digits, which would blur an amount.
+        lambda hp: "auto_gpu" if hp["preset"] == "tuned" and hp["task"] != "regression" else "fp32",
+        one_of("fp32", "bf16", "auto", "auto_gpu"),
+    )
     lr_schedule = Setting("constant", one_of("constant", "one_cycle"))
     steps = Setting[int | None](None, optional(integer(1, 10**9)))
     checkpoint_freq = Setting[int | None](None, optional(integer(1)))

@@ -43,7 +43,9 @@ def folds_of(data: Domains, count: int, seed: int) -> list[Fold]:
         sources: list[Source] = [replace(whole, reader_options=o, _datasets={}) for o in options]
     else:
         assert isinstance(data.source, Registered)
-        tests = ({*reserved, *(i for i, n in enumerate(names) if n in part)} for part in parts)
+        tests = (
+            {*reserved, *(i for i, n in enumerate(names) if n in part)} for part in map(set, parts)
+        )
         roles: list[list[Role]] = [
             ["test" if i in own else "train" for i in range(len(names))] for own in tests
         ]

@@ -143,7 +143,12 @@ def compare(
     n_examples = sum(
         len(env) for env in Domains.of(parts[0].source).environments if env.name in held
     )
-    return Comparison(scores, named, entry, len(parts), n_examples, list(dict.fromkeys(notes)))
+    return Comparison(scores, named, entry, len(parts), n_examples, _once_each(notes))
+
+
+def _once_each(notes: Sequence[str]) -> list[str]:
+    """Each fold names its own small domains, where one sentence will do."""
+    return list(dict.fromkeys(f"{api.REPEATS}." if api.REPEATS in n else n for n in notes))
 
 
 def _usual_methods(data: Domains, n_domains: int) -> list[str]:

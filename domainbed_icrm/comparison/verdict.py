@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from scipy import stats
 
@@ -18,8 +19,10 @@ from domainbed_icrm.report.formats import printable
 
 #: The context is the domain's own; has random class shares; or, as a control, is another's.
 PLAIN, SKEWED, OTHER = "plain", "skewed", "other"
-#: The chance that all methods' intervals hold their true gains.
-LEVEL = 0.95
+#: The chance that some method's interval lies above its true gain, and so of a false claim.
+RISK = 0.05
+#: More domains than these would hardly narrow an interval.
+SIMULATIONS, SIMULATED_DOMAINS = 10_000, 60
 #: With fewer domains, only a very large gain can be told from chance.
 FEW_DOMAINS = 6
 MAX_NOTES = 8
@@ -115,9 +118,7 @@ class Comparison:
         return " ".join(self._sentences())
 
     def interval(self, differences: pd.Series) -> Gain:
-        """Student's, widened for the number of methods with context as Bonferroni does."""
-        tail = (1 - LEVEL) / 2 / max(1, len(self.with_context))
-        half = stats.t.isf(tail, len(differences) - 1) * differences.sem()
+        half = self._critical * differences.sem()
         return Gain(mean := differences.mean(), mean - half, mean + half)
 
     def number(self, value: float, sign: str = "") -> str:
@@ -174,6 +175,19 @@ class Comparison:
 
         return write_page(self, Path(path).expanduser())
 
+    @cached_property
+    def _critical(self) -> float:
+        """Dunnett's: the t that the luckiest of the methods, as correlated, exceeds by chance."""
+        freedom, rng = len(self.by_domain) - 1, np.random.default_rng(0)
+        gains = [own for own in map(self.gains, self.with_context) if own.std() > 0]
+        if len(gains) < 2:
+            return float(stats.t.isf(RISK, freedom))
+        count = min(freedom + 1, SIMULATED_DOMAINS)
+        draws = rng.multivariate_normal(
+            np.zeros(len(gains)), np.corrcoef(gains), (SIMULATIONS, count)
+        )
+        return float(np.quantile((draws.mean(1) / stats.sem(draws, 1)).max(1), 1 - RISK))
+
     def _signed(self, *column: object) -> pd.Series:
         return self.by_domain[column] * (1 if self.metric.higher_is_better else -1)
 
@@ -193,8 +207,9 @@ class Comparison:
         gains, unit = self.gains(name), "in points" if self.metric.percent else self.metric.name
         yield "Context helps." if self.helped else "There is no evidence that context helps."
         yield (
-            f"Against {baseline}, the best method without it, {name} gains {self._gain(name)} "
-            f"{'points' if self.metric.percent else f'in {unit}'}, and is better in "
+            f"Against {baseline}, the best method without it, the gain of {name} is "
+            f"{self._gain(name)} "
+            f"{'points' if self.metric.percent else f'in {unit}'}. It is better in "
             f"{(gains > 0).sum():,} of {count:,} domains."
         )
         if self.helped and (name, SKEWED, self.context) in self.by_domain:

@@ -126,13 +126,14 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def choose_precision(asked: str, device: torch.device) -> str:
-    if asked != "auto":
+    if asked in ("fp32", "bf16"):
         return asked
-    return "bf16" if has_fast_bf16(device) else "fp32"
+    is_wanted = asked == "auto" or device.type == "cuda"
+    return "bf16" if is_wanted and has_fast_bf16(device) else "fp32"
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    if precision == "fp32":
+    if choose_precision(precision, device) == "fp32":
         return nullcontext()
     # An update may step its weights and use them again, so their casts must not be cached.
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)

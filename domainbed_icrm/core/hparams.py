@@ -319,7 +319,7 @@ def is_plugins_backbone(value: object) -> bool:
 
 def as_begun(algorithm: Algorithm, stored: Hparams) -> Hparams:
     """A stored job's values, with those that it had before they could be chosen."""
-    stored = stored and {"vector_inputs": False} | stored
+    stored = stored and {"vector_inputs": False, "cuda_graph": False} | stored
     if not stored or "job_format" in stored:
         return stored
     then = {"job_format": 1, "select_by": "accuracy", "select_last": False, "drop_copies": False}

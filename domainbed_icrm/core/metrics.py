@@ -1,10 +1,44 @@
 """Metrics: each is a number from outputs [n, n_outputs] and targets [n]."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 N_BINS = 15
+
+
+@dataclass(frozen=True)
+class Condensed:
+    """All that these metrics read of the logits of many classes. It stands in for them."""
+
+    #: [..., n, 3]: the best class, its log-probability, and that of the label.
+    rows: np.ndarray
+    n_classes: int
+
+    @staticmethod
+    def of(logits: "np.ndarray | Condensed", labels: np.ndarray) -> "Condensed":
+        """Of logits [n, classes]."""
+        if isinstance(logits, Condensed):
+            return logits
+        best, places = logits.argmax(1), np.arange(len(labels))
+        below = logits - logits[places, best][:, None]
+        own = below[places, labels.clip(max=logits.shape[1] - 1)]
+        top = -np.log(np.exp(below).sum(1, dtype=float))
+        return Condensed(np.stack([best, top, own + top], 1), logits.shape[1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.rows.shape[:-1], self.n_classes)
+
+    def argmax(self, axis: int) -> np.ndarray:
+        return self.rows[..., 0].astype(np.int64)
+
+    def copy(self) -> "Condensed":
+        return self
+
+    def __getitem__(self, index: int) -> "Condensed":
+        return Condensed(self.rows[index], self.n_classes)
 
 
 def accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -43,14 +77,12 @@ def by_class(predicted: np.ndarray, labels: np.ndarray) -> dict[str, float]:
 def nll(logits: np.ndarray, labels: np.ndarray) -> float:
     if labels.max() >= logits.shape[1]:
         return math.nan
-    below = logits - logits.max(1, keepdims=True)
-    losses = np.log(np.exp(below).sum(1)) - below[np.arange(len(labels)), labels]
-    return float(losses.mean(dtype=float))
+    return -float(Condensed.of(logits, labels).rows[:, 2].mean())
 
 
 def calibration(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """[3, bins] of equal width in confidence: examples, their confidences' sum, and right ones."""
-    confidence = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1, dtype=float)
+    confidence = np.exp(Condensed.of(logits, labels).rows[:, 1])
     bins = np.ceil(confidence * N_BINS).astype(int).clip(1, N_BINS) - 1
     sums = (None, confidence, logits.argmax(1) == labels)
     return np.array([np.bincount(bins, weights, N_BINS) for weights in sums])

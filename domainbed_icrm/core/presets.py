@@ -12,6 +12,7 @@ from domainbed_icrm.settings import (
     Hparams,
     ReaderSettings,
     number,
+    one_of,
     optional,
     override,
 )
@@ -22,6 +23,7 @@ OFFICIAL_SELECTION = {
     "FMoW": "acc_worst_region",
     "Amazon": "10th_percentile_acc",
     "CivilComments": "acc_wg",
+    "PovertyMap": "r_wg",
 }
 
 
@@ -191,6 +193,15 @@ def paper_pictures(image_size: int, envs_per_step: int, **values: object) -> Def
         return _pictures(preset, image_size, full) | fixed(train_holdout=False, **values)
 
     return defaults
+
+
+def poverty_map(preset: str) -> dict[str, Hparam]:
+    """No pretrained network has seen its 8 bands."""
+    chosen = paper_pictures(224, 4, task="regression", select_by=OFFICIAL_SELECTION["PovertyMap"])(
+        preset
+    )
+    chosen |= {} if preset in FOR_A_CPU else fixed(backbone="resnet18", weights="none")
+    return chosen | {"fold": Hparam("A", rule=one_of(*"ABCDE"))}
 
 
 def domainbed_pictures(image_size: int, **values: object) -> Defaults:

@@ -1,6 +1,7 @@
 """A dataset as a pretrained or frozen backbone reads it: preprocessed, or as its features."""
 
 import copy
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -9,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
+from domainbed_icrm import notices
 from domainbed_icrm.core.backbones import CLIP, encoder_of, is_frozen_encoder, is_timms, timm_of
 from domainbed_icrm.core.hashing import fingerprint, weights_digest
 from domainbed_icrm.core.hub import from_hub, transform_of
@@ -20,7 +21,7 @@ from domainbed_icrm.data.cache import Arrays, cached_arrays
 from domainbed_icrm.data.contents import in_chunks
 from domainbed_icrm.data.environment import Converting, Derived, Environment, Split, Table
 from domainbed_icrm.data.folders import stamp
-from domainbed_icrm.data.loading import Loader
+from domainbed_icrm.data.loading import Loader, room_on
 from domainbed_icrm.data.pictures import PictureEnvironment
 from domainbed_icrm.data.preprocessing import Preprocessing, imitating
 from domainbed_icrm.data.readers import OfTensors, Pixels, Reader, Resized, Scaling
@@ -30,7 +31,9 @@ from domainbed_icrm.networks.clip import towers
 from domainbed_icrm.networks.encoders import build_encoder, revision_in_use
 from domainbed_icrm.settings import JOB_FORMAT, Hparams, JobSettings
 
-EXAMPLES_AT_ONCE = 256
+EXAMPLES_AT_ONCE, EXAMPLES_PER_PASS = 256, 32
+#: Where no bar shows, the log gets a line this often.
+SECONDS_PER_LINE = 20
 
 
 def for_backbone(
@@ -218,14 +221,20 @@ class Features:
 
     def _compute(self) -> Arrays:
         rows = np.empty((self.starts[-1], 0), np.float32)
-        bar = tqdm(desc="Encoding", total=len(rows), delay=5, disable=None, leave=False)
-        with bar, Loader(self.sources, self.workers, self.device) as loader:
+        bar, told = notices.progress_bar("Encoding", len(rows), unit=" examples"), time.monotonic()
+        is_slow = len(self.sources[0].load(np.arange(1)).shape) > 2 and not room_on(self.device)
+        width = EXAMPLES_PER_PASS if is_slow else EXAMPLES_AT_ONCE
+        # Features that are kept need their pictures only once.
+        with bar, Loader(self.sources, self.workers, self.device, not self.key) as loader:
             for env, start in zip(self.sources, self.starts, strict=False):
-                for places, x in loader.passes(Split.whole(env), EXAMPLES_AT_ONCE):
+                for places, x in loader.passes(Split.whole(env), width):
                     found = self.encode(x).cpu()
                     rows = rows if rows.size else np.empty((len(rows), found.shape[1]), np.float32)
                     rows[start + places] = found
                     bar.update(len(x))
+                    if bar.disable and time.monotonic() > told + SECONDS_PER_LINE:
+                        told = time.monotonic()
+                        notices.status(f"Encoded {start + places[-1] + 1:,} of {len(rows):,}.")
         return {"features": rows}
 
 
@@ -265,9 +274,6 @@ class FrozenEnvironment(Derived):
 
     def table(self) -> Table:
         return Table(self.stored, Converting(Tensor.float))
-
-
-EXAMPLES_PER_PASS = 32
 
 
 @dataclass

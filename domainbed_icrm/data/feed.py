@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from domainbed_icrm.core.devices import to_device
 from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.data.environment import Split
-from domainbed_icrm.data.loading import Loader
+from domainbed_icrm.data.loading import Gather, Loader, Pending
 from domainbed_icrm.errors import UserError
 
 
@@ -205,6 +206,14 @@ class Feed:
             self._ahead = {step + 1: self._request(step + 1)}
         return pending()
 
+    @cached_property
+    def _gather(self) -> Gather | None:
+        return (
+            self.loader.resident.stacked(self._environments)
+            if self.pooled or self.variety
+            else None
+        )
+
     def _request(self, step: int) -> Callable[[], Batch]:
         whole = self.draw(step)
         own = self.deal(whole)
@@ -212,7 +221,12 @@ class Feed:
         numbers = np.concatenate([draw.splits for draw in own])
         places = self._starts[numbers] + np.concatenate([draw.rows for draw in own])
         seeds = np.concatenate([draw.seeds for draw in own])
-        pending = self.loader.examples(self._environments, numbers, self._indices[places], seeds)
+        wanted = numbers, self._indices[places], seeds
+        pending: Pending
+        if self._gather:
+            pending = partial(self._gather, *wanted)
+        else:
+            pending = self.loader.examples(self._environments, *wanted)
 
         def result() -> Batch:
             inputs = pending(), torch.from_numpy(self._labels[places])

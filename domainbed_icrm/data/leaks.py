@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -153,6 +152,8 @@ def _to_the_first_copys_side(splits: list[Parts], keys: list[np.ndarray]) -> Non
 
 #: A record names this many pairs of environments, those that share most.
 MAX_PAIRS = 100
+#: An example that many environments share is traced to the first few, not to all pairs of them.
+MAX_SOURCES = 8
 
 
 def keys_of(dataset: EnvironmentDataset) -> list[np.ndarray] | None:
@@ -217,12 +218,12 @@ def find_overlap(keys: Sequence[np.ndarray], roles: Sequence[Role | None]) -> Ov
     leaked = 0
     example: list[list[int]] = []
     for copies in places.values():
+        sources = [env for env in copies if roles[env] != "test"][:MAX_SOURCES]
         found = [
             (source, test)
-            for source, test in (
-                sorted(p, key=lambda e: roles[e] == "test") for p in combinations(copies, 2)
-            )
-            if roles[source] != "test" and roles[test] in ("test", None)
+            for source in sources
+            for test in copies
+            if roles[test] == "test" or (roles[test] is None and source < test)
         ]
         for source, test in found:
             pairs[source, test] = pairs.get((source, test), 0) + len(copies[test])

@@ -27,9 +27,13 @@ from domainbed_icrm.data.pictures import PictureEnvironment, Pictures, Pipeline
 
 #: The data's share of the device's free memory. The rest is for the step, and for other jobs.
 MAX_SHARE = 1 / 8
+#: On a CPU the rows would be a copy, so only a small one is made.
+ROOM_ON_A_CPU = 2**28
 
 #: Neighbouring examples of one environment, as indices into it.
 Run = tuple[Environment, np.ndarray]
+#: From each example's environment, index and seed to the inputs.
+Gather = Callable[[np.ndarray, np.ndarray, np.ndarray], Tensor]
 
 
 def room_on(device: torch.device | None) -> float:
@@ -66,7 +70,7 @@ class Resident:
     def rows(self, runs: Sequence[Run], form: Form) -> Tensor:
         """On the device. All the runs are of `form`'s kind."""
         if form.kind not in self._rows:
-            self._rows[form.kind] = self._upload(form)
+            self._rows[form.kind] = self._upload(form, room_on(self.device))
         held = self._rows[form.kind]
         if held is not None and all(id(env) in self._starts for env, _ in runs):
             places = np.concatenate([self._starts[id(env)] + indices for env, indices in runs])
@@ -74,13 +78,30 @@ class Resident:
         rows = np.concatenate([self._read(env, indices) for env, indices in runs])
         return to_device(torch.from_numpy(rows), self.device)
 
+    def stacked(self, environments: Sequence[Environment]) -> Gather | None:
+        """For examples of many environments, which would each be read alone on a CPU."""
+        forms = [self.form(env) for env in environments]
+        if not (form := forms[0]) or any(not own or own.kind != form.kind for own in forms):
+            return None
+        if (held := self._rows.get(form.kind)) is None:
+            held = self._rows[form.kind] = self._upload(form, room_on(self.device) or ROOM_ON_A_CPU)
+        if held is None or any(id(env) not in self._starts for env in environments):
+            return None
+        starts = np.array([self._starts[id(env)] for env in environments])
+
+        def gather(numbers: np.ndarray, indices: np.ndarray, seeds: np.ndarray) -> Tensor:
+            places = to_device(torch.from_numpy(starts[numbers] + indices), self.device)
+            return form.table.finish(held.index_select(0, places), seeds)
+
+        return gather
+
     def _read(self, env: Environment, indices: np.ndarray) -> np.ndarray:
         form = self.form(env)
         assert form
         return form.table.read(indices)
 
-    def _upload(self, form: Form) -> Tensor | None:
-        if not (room := room_on(self.device)):
+    def _upload(self, form: Form, room: float) -> Tensor | None:
+        if not room:
             return None
         alike = [
             env for env in self.candidates if (own := self.form(env)) and own.kind == form.kind
@@ -189,7 +210,10 @@ class Loader:
         environments: Sequence[Environment] = (),
         workers: int = 0,
         device: torch.device | None = None,
+        keeps_pictures: bool = True,
     ) -> None:
+        """Without `keeps_pictures`, it reads the picture cache but adds nothing to it."""
+        self.keeps_pictures = keeps_pictures
         self.device, self.resident = device, Resident(environments, device)
         self.workers = Workers([env for env in environments if not env.in_memory], workers)
         #: They read the picture cache, and pass on to the workers what it lacks.
@@ -289,10 +313,11 @@ class Loader:
         found = env.cached(indices, augment)
         missing = [index for index, picture in zip(indices, found, strict=True) if not picture]
         new: list[Decoded]
+        asked = missing, augment, self.keeps_pictures
         if missing and served:
-            new, untold = self.workers.call(env, "decode", missing, augment).result()
+            new, untold = self.workers.call(env, "decode", *asked).result()
         else:
-            new, untold = env.decode(missing, augment), []
+            new, untold = env.decode(*asked), []
         return [picture or new.pop(0) for picture in found], untold
 
 

@@ -176,9 +176,9 @@ class PictureEnvironment(ItemEnvironment):
             return [None] * len(indices)
         return cache.read(indices, [stamp(self.file(i) or "") for i in indices])
 
-    def decode(self, indices: Sequence[int], augment: bool) -> list[Decoded]:
-        """And keep them for `cached`."""
-        decoded, cache = [], self.cache(augment)
+    def decode(self, indices: Sequence[int], augment: bool, keep: bool = True) -> list[Decoded]:
+        """And `keep` them for `cached`."""
+        decoded, cache = [], self.cache(augment) if keep else None
         for index in indices:
             before, picture = stamp(self.file(index) or ""), self.picture(index)
             decoded.append(self.pipeline.reduce(picture, augment))

@@ -18,6 +18,8 @@ from domainbed_icrm.evaluation.scenario import Block, Stage
 
 #: The limits on a round's encodings and on its tables.
 MAX_ENCODED_BYTES, MAX_INDICES = 2**28, 2**22
+#: A pass has room for fewer inputs if they would have more outputs than this.
+MAX_OUTPUTS = 2**22
 #: The share of a pass's work that may be padding. On a GPU, one more pass costs more than that.
 MAX_PADDING, MAX_PADDING_ON_A_GPU = 0.1, 0.4
 
@@ -213,7 +215,8 @@ class Passes:
 
     def pack(self, blocks: Iterator[Block]) -> Iterator[Round]:
         assert self.blockwise
-        return rounds(blocks, self.stage, self.blockwise, self.width, self.device)
+        room = min(self.width, MAX_OUTPUTS // max(1, self.method.task.n_outputs))
+        return rounds(blocks, self.stage, self.blockwise, room, self.device)
 
     def of_round(self, packed: Round) -> Iterator[Answered]:
         assert self.blockwise

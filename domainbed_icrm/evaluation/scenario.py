@@ -93,11 +93,13 @@ class Scene:
 
     def others(self) -> list[np.ndarray]:
         """The rows of each other environment, from the next one round the list."""
+        return list(map(self.stage.rows, self.other_numbers().tolist()))
+
+    def other_numbers(self) -> np.ndarray:
         count, total = len(self.stage.scored), len(self.stage.splits)
-        numbers = [(self.number + step) % count for step in range(1, count)] or range(count, total)
-        if not numbers:
+        if total == 1:
             raise UserError("This scenario needs a second environment, and the data has only one.")
-        return [self.stage.rows(number) for number in numbers]
+        return (self.number + np.arange(1, count)) % count if count > 1 else np.arange(1, total)
 
 
 class Scenario:

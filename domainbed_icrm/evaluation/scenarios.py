@@ -28,8 +28,8 @@ class Other(Scenario):
     """Half-way round the environments, since neighbours in the list are often alike."""
 
     def context(self, scene: Scene, queries: np.ndarray, outside: np.ndarray) -> np.ndarray:
-        others = scene.others()
-        return at_random(scene, others[(len(others) - 1) // 2])
+        others = scene.other_numbers()
+        return at_random(scene, scene.stage.rows(others[(len(others) - 1) // 2]))
 
 
 class SkewSettings(Settings):

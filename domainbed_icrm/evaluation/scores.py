@@ -1,14 +1,17 @@
 """Gathering blocks' logits into each split's score, and holding a scenario to the protocol."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any
 
 import numpy as np
 import torch
 
 from domainbed_icrm import notices
 from domainbed_icrm.core import registry
+from domainbed_icrm.core.metrics import Condensed
 from domainbed_icrm.core.task import STREAM_PARTS, Metric, Task
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.domains import Domains
@@ -18,6 +21,8 @@ from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage
 
 #: Outputs are read back from the device once they take 256 MB.
 MAX_UNREAD_LOGITS = 2**26
+#: From this many classes on, a split's logits would take far more memory than its scores need.
+MANY_CLASSES = 500
 
 
 @dataclass(frozen=True)
@@ -77,14 +82,31 @@ class Scoresheet:
         unread, self._unread, self._n_unread, start = self._unread, [], 0, 0
         if not unread:
             return
-        flat = torch.cat([logits.flatten() for _, logits in unread]).float().cpu().numpy()
+        parts = [logits.flatten() for _, logits in unread]
+        flat = (torch.cat(parts) if len(parts) > 1 else parts[0]).float().cpu().numpy()
         for blocks, logits in unread:
             values = flat[start : start + logits.numel()].reshape(logits.shape)
             start += logits.numel()
+            if values.shape[::2] == (1, 1) and self._add_lone(blocks, values[0, :, 0]):
+                continue
             for number, block in enumerate(blocks):
                 own = values[:, number, : len(block.queries)]
                 for split, rows, places in self.stage.locate(block.queries):
                     self.by_split[split].add(block, rows, places, own[:, places])
+
+    def _add_lone(self, blocks: Sequence[Block], logits: np.ndarray) -> bool:
+        """Blocks of one query and one size, as ordered data has, are added all at once."""
+        if any(block.place or block.repeats for block in blocks):
+            return False
+        found = [(b.queries[0], b.columns[0][0], b.short) for b in blocks]
+        queries, columns, short = np.array(found).T
+        for column in np.unique(columns).tolist():
+            own = np.flatnonzero(columns == column)
+            for split, rows, places in self.stage.locate(queries[own]):
+                at = own[places]
+                block = Block(rows, rows[:0], [(column, 0)], bool(short[at].any()))
+                self.by_split[split].add(block, rows, places, logits[None, at])
+        return True
 
 
 class SplitOutputs:
@@ -98,6 +120,9 @@ class SplitOutputs:
         self.parts: np.ndarray | None = None
         self.shape, self.missing = (n_sizes, len(split)), n_sizes * len(split)
         self.logits: np.ndarray | None = None
+        #: Their number, if only the `Condensed` logits are kept.
+        self.n_classes = 0
+        self.labels = split.labels
         self.short = self.repeats = False
         self.score: Score | None = None
 
@@ -105,8 +130,10 @@ class SplitOutputs:
         self, block: Block, rows: np.ndarray, places: np.ndarray | slice, logits: np.ndarray
     ) -> None:
         if self.logits is None:
-            self.logits = np.empty((*self.shape, logits.shape[-1]), np.float32)
+            self.logits = self._blank(logits.shape[-1])
         for (column, _), values in zip(block.columns, logits, strict=True):
+            if self.n_classes:
+                values = Condensed.of(values, self.labels[rows]).rows
             self.logits[column, rows] = values
             if block.place and column == self.shape[0] - 1:
                 self.parts = np.zeros(self.shape[1], int) if self.parts is None else self.parts
@@ -120,11 +147,21 @@ class SplitOutputs:
         if not self.missing:
             self.score, self.logits = self._score(self.logits), None
 
-    def _score(self, logits: np.ndarray) -> Score:
+    def _blank(self, width: int) -> np.ndarray:
+        """A metric of the user's own may read any logit, so then all are kept."""
+        are_ours = all(
+            getattr(m, "__module__", "") == Condensed.__module__ for m in self.metrics.values()
+        )
+        if width < MANY_CLASSES or self.keep or not are_ours:
+            return np.empty((*self.shape, width), np.float32)
+        self.n_classes = width
+        return np.empty((*self.shape, 3))
+
+    def _score(self, logits: Any) -> Score:
         if not np.isfinite(logits).all():
             raise DivergedError(f"the logits for environment {self.split.env.name} are not finite")
-        task, targets = self.task, self.split.labels
-        logits = task.in_units(logits)
+        task, targets = self.task, self.labels
+        logits = Condensed(logits, self.n_classes) if self.n_classes else task.in_units(logits)
         predictions = task.predictions(logits)
         return Score(
             predictions,
@@ -181,6 +218,7 @@ def recorded_metrics(data: Domains) -> dict[str, Metric]:
 
 
 def _forgiving(name: str, metric: Metric) -> Metric:
+    @wraps(metric)
     def measure(logits: np.ndarray, labels: np.ndarray) -> float:
         try:
             return float(metric(logits, labels))

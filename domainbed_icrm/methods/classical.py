@@ -33,7 +33,7 @@ NEVER = -30.0
 class AtOnceSettings(JobSettings):
     @classmethod
     def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
-        own = {"steps": 1, "early_stopping": False, "env_augmentation": 0.0}
+        own = {"steps": 1, "early_stopping": False, "env_augmentation": 0.0, "precision": "fp32"}
         return super().specs(dataset, preset) | {k: Hparam(v, firm=True) for k, v in own.items()}
 
 
@@ -130,6 +130,8 @@ class TreeSettings(AtOnceSettings):
 
 #: scikit-learn's trees have up to 31 leaves. With this depth each is one pass of fixed length.
 N_NODES, MAX_DEPTH = 61, 12
+#: Past this many features times classes, finding the splits takes nearly all of the time.
+WIDE, FEW_BINS = 1000, 32
 
 
 class BoostedTrees(FittedAtOnce, stateless=True):
@@ -165,6 +167,7 @@ class BoostedTrees(FittedAtOnce, stateless=True):
         settings = self.settings
         options = {"max_iter": settings.tree_rounds, "learning_rate": settings.tree_rate}
         options |= {"max_depth": MAX_DEPTH, "early_stopping": False, "random_state": seed}
+        options["max_bins"] = 255 if self.width * self.n_outputs <= WIDE else FEW_BINS
         fitted = (
             HistGradientBoostingRegressor(**options)
             if isinstance(self.task, Regression)

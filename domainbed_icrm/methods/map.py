@@ -50,8 +50,10 @@ class BaseStep:
         #: grad_alpha R(omega_old); None if the backbone took no step, as in DANN's other phase.
         self.gradient: list[Tensor] | None = None
         self._clear_gradients()
-        with before_step(self._watch):
+        with before_step(self._watch), _Backwards() as backwards:
             self.losses = update()
+        #: With one backward pass, nothing but the step itself reads the gradient in omega.
+        self.is_plain = backwards.count == 1
 
     def _watch(self, optimizer: Optimizer, *_: object) -> None:
         rates = _rates(optimizer)
@@ -82,7 +84,8 @@ class BaseStep:
             with torch.no_grad():
                 for parameter, step in direction.items():
                     parameter += epsilon * (step / length.clamp_min(1e-30))
-            self._replay()
+            with _Backwards(self.alpha if self.is_plain else None):
+                self._replay()
             pairs = zip(self._alpha_gradients(), self.gradient, strict=True)
             return [(old - moved) * (length / epsilon) for moved, old in pairs]
 
@@ -118,6 +121,23 @@ class BaseStep:
 
 def _rates(optimizer: Optimizer) -> dict[Tensor, float]:
     return {p: float(group["lr"]) for group in optimizer.param_groups for p in group["params"]}
+
+
+class _Backwards(TorchFunctionMode):
+    """Counts the calls of `backward`. With `inputs`, they spare the gradients in all others."""
+
+    def __init__(self, inputs: Sequence[Tensor] | None = None) -> None:
+        super().__init__()
+        self.inputs, self.count = inputs, 0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is Tensor.backward:
+            self.count += 1
+            kwargs = kwargs | {"inputs": kwargs.get("inputs") or self.inputs}
+        return func(*args, **kwargs)
 
 
 class _SecondOrder(TorchFunctionMode):

@@ -17,11 +17,14 @@ from domainbed_icrm import notices
 from domainbed_icrm.core.state import Snapshot
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.base import Losses, Method, logged
+from domainbed_icrm.settings import JobSettings
 from domainbed_icrm.train.schedule import scaled_rates
 
 #: A replay may differ by this share of what the ordinary step changed, and its losses by this.
 TOLERANCE, LOSS_TOLERANCE = 0.02, 1e-3
 WARM_UP_STEPS = 2
+#: The packages whose layers keep no state in globals or closures, which a replay would freeze.
+KNOWN = ("domainbed_icrm", "torch", "torchvision", "timm")
 
 
 class UncapturableError(Exception):
@@ -57,14 +60,18 @@ def record(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Ten
     return replay
 
 
-def say_why_not(reason: str) -> None:
-    notices.note(f"The step runs without a CUDA graph: {reason}.")
+def say_why_not(reason: str, settings: JobSettings) -> None:
+    """Only to a user who asked for one."""
+    if settings.cuda_graph != "auto":
+        notices.note(f"The step runs without a CUDA graph: {reason}.")
 
 
 def why_not(method: Method, device: torch.device) -> str | None:
     """What is known before any step."""
     if not can_record(device):
         return f"the device is {device.type}"
+    if method.settings.cuda_graph == "auto" and not all(map(_is_known, method.modules())):
+        return "a user's own code may keep state where no check can see it"
     if method.overrides("backward", Method):
         return "the method has a backward of its own"
     if method.overrides("start_step", Method) and "phase" not in vars(type(method)):
@@ -74,6 +81,10 @@ def why_not(method: Method, device: torch.device) -> str | None:
     if method.settings.examples_per_pass:
         return "examples_per_pass reads the random state"
     return None
+
+
+def _is_known(layer: object) -> bool:
+    return type(layer).__module__.partition(".")[0] in KNOWN
 
 
 class GraphedStep:
@@ -88,7 +99,7 @@ class GraphedStep:
         if not method.optimizer.state:  # A graph would make the moments anew at each replay.
             self._captured = self._replay = None
         elif set(batch.sizes) != {method.settings.batch_size}:
-            notices.note("Steps with a short minibatch run without the CUDA graph.")
+            say_why_not("it has a short minibatch", method.settings)
         elif not self.refused:
             if self._captured != (conditions := self._conditions(batch)):
                 self._captured, self._replay = conditions, None
@@ -130,9 +141,9 @@ class GraphedStep:
         except Exception as error:  # A fault of the method's own recurs in the ordinary step.
             self.refused, self._replay = True, None
             cause = str(error).strip().partition("\n")[0].rstrip(".")[:200]
-            say_why_not(
-                cause if isinstance(error, UncapturableError) else f"its capture failed ({cause})"
-            )
+            if not isinstance(error, UncapturableError):
+                cause = f"its capture failed ({cause})"
+            say_why_not(cause, self.method.settings)
         finally:
             before.restore()
         if self.refused and not optimizer.defaults.get("fused"):

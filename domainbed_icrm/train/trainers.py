@@ -148,7 +148,7 @@ class Trainer:
         else:
             reason = graphs.why_not(self.algorithm, self.device)
         if reason:
-            graphs.say_why_not(reason)
+            graphs.say_why_not(reason, self.settings)
         return None if reason else graphs.GraphedStep(self.algorithm)
 
     def update(self, batches: list[Batch], unlabeled: Unlabeled) -> Mapping[str, Any] | None:

@@ -69,9 +69,6 @@ class Training:
         self.hparams = hparams = Watched(experiment.hparams(kind))
         self._keep(earlier)
         settings, source, seed = self.settings, experiment.source, experiment.seed
-        hparams["precision"] = choose_precision(
-            "fp32" if entry.base else settings.precision, device
-        )
 
         #: The data as it was read. `data` may come to hold cached features instead.
         self.original = self.data = data or for_training(source, hparams, experiment.holdout, seed)
@@ -79,7 +76,11 @@ class Training:
         if settings.task not in (None, task.name):
             raise UserError(f"This data is read for {task.name}. Give task to Domains, not to fit.")
         if (shown := self._kind_of_data(task)) and not earlier:
-            hparams.update(experiment.hparams(shown), precision=settings.precision)
+            hparams.update(experiment.hparams(shown))
+        asked = settings.precision
+        if entry.base or (asked == "auto_gpu" and earlier.get("precision") == "fp32"):
+            asked = "fp32"
+        hparams["precision"] = choose_precision(asked, device)
         self.entry = entry = _for_task(entry, task)
         if settings.select_by not in getattr(self.data.dataset, "METRICS", ()):
             task.check_metric(registry.metric(settings.select_by))

@@ -31,10 +31,9 @@ def import_wilds(module: str) -> Any:
         return importlib.import_module(f"wilds.{module}")
 
 
-def open_dataset(wilds_class: type, root: str) -> Any:
-    """`wilds_class(root_dir=root)`."""
+def open_dataset(wilds_class: type, root: str, **options: Any) -> Any:
     with _opening(wilds_class):
-        return wilds_class(root_dir=root)
+        return wilds_class(root_dir=root, **options)
 
 
 @contextmanager

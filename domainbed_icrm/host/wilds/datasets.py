@@ -1,16 +1,24 @@
-"""WILDS' classification datasets as environments, under their official splits."""
+"""WILDS' datasets as environments, under their official splits."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
 from domainbed_icrm.core.files import write_error, write_text
+from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import ROLES, Role
+from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.base import EnvironmentDataset, data_folder
+from domainbed_icrm.data.contents import sample_of_files
+from domainbed_icrm.data.environment import ItemEnvironment
 from domainbed_icrm.data.folders import Scan, missing_data
 from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Pipeline
@@ -19,7 +27,7 @@ from domainbed_icrm.data.tables.rows import TextRows
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.wilds.compat import import_wilds, open_dataset, without_torch_scatter
-from domainbed_icrm.settings import Hparams
+from domainbed_icrm.settings import Hparams, ReaderSettings
 from domainbed_icrm.sources.archives import GB, Archive
 from domainbed_icrm.sources.recipe import Recipe
 
@@ -40,6 +48,8 @@ class FromWilds(EnvironmentDataset):
     DOMAIN: ClassVar[str]
     METRICS: ClassVar[tuple[str, ...]] = ("acc_avg", "acc_wg")
     TABLES: ClassVar[tuple[str, ...]] = ("metadata.csv",)
+    #: For wilds' class.
+    _options: Mapping[str, str] = {}
 
     def _locate(self, root: str | None) -> None:
         self.data_dir = data_folder(root, type(self).__name__).absolute()
@@ -60,9 +70,9 @@ class FromWilds(EnvironmentDataset):
         rows, predicted = self._in_wilds_order(role, predictions)
         wilds = self._wilds
         with without_torch_scatter():
-            scores, _ = wilds.eval(
-                torch.from_numpy(predicted), wilds.y_array[rows], wilds.metadata_array[rows]
-            )
+            y = wilds.y_array[rows]
+            given = torch.from_numpy(predicted).to(y.dtype).view_as(y)
+            scores, _ = wilds.eval(given, y, wilds.metadata_array[rows])
         return {name: float(scores[name]) for name in self.METRICS}
 
     def export_predictions(
@@ -73,13 +83,12 @@ class FromWilds(EnvironmentDataset):
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise write_error(folder, error) from error
-        paths = []
+        paths, fold = [], self._options.get("fold")
+        replicate = f"fold:{fold}" if fold else f"seed:{trial_seed}"
         places = [*self._rows, *self._more_rows]
         for split in dict.fromkeys(places[index][0] for index in sorted(predictions)):
             _, predicted = self._in_wilds_order(split, predictions)
-            paths.append(
-                folder / f"{self.NAME}_split:{split}_seed:{trial_seed}_epoch:best_pred.csv"
-            )
+            paths.append(folder / f"{self.NAME}_split:{split}_{replicate}_epoch:best_pred.csv")
             write_text(paths[-1], "".join(f"{label}\n" for label in predicted))
         return paths
 
@@ -102,7 +111,7 @@ class FromWilds(EnvironmentDataset):
     def _wilds(self) -> Any:
         module = self._module()
         try:
-            return open_dataset(getattr(module, self.CLASS), str(self.data_dir))
+            return open_dataset(getattr(module, self.CLASS), str(self.data_dir), **self._options)
         except Exception as error:  # wilds checks its tables with bare assertions, or not at all.
             raise UserError(
                 f"wilds cannot read {' and '.join(self.TABLES)} in {self.data_dir / self._folder()}"
@@ -112,7 +121,7 @@ class FromWilds(EnvironmentDataset):
     def _domains(self) -> tuple[np.ndarray, Sequence[str] | None]:
         """The domain of each of wilds' examples; and the domains' names, if they have any."""
         wilds = self._wilds
-        domains = wilds.metadata_array[:, wilds.metadata_fields.index(self.DOMAIN)].numpy()
+        domains = wilds.metadata_array[:, wilds.metadata_fields.index(self.DOMAIN)].long().numpy()
         return domains, (wilds.metadata_map or {}).get(self.DOMAIN)
 
     def _rows_of(self, splits: Sequence[str]) -> Rows:
@@ -144,12 +153,12 @@ class FromWilds(EnvironmentDataset):
     def _in_wilds_order(
         self, split: str, predictions: Mapping[int, np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """wilds' indices of a whole split, ascending, and the class predicted for each."""
+        """wilds' indices of a whole split, ascending, and what is predicted for each."""
         rows, predicted = [], []
         for index, (key, own) in enumerate((self._rows | self._more_rows).items()):
             if key[0] == split:
                 rows.append(own)
-                predicted.append(np.asarray(predictions[index], np.int64))
+                predicted.append(np.asarray(predictions[index]))
                 if predicted[-1].shape != own.shape:
                     raise ValueError(f"{key[1]} needs one prediction for each of its examples.")
         order = np.argsort(np.concatenate(rows))
@@ -243,6 +252,49 @@ class FMoW(WildsEnvironments):
 
 class RxRx1(WildsEnvironments):
     NAME, CLASS, VERSION, DOMAIN = "rxrx1", "RxRx1Dataset", "1.0", "experiment"
+
+
+class Bands(ItemEnvironment):
+    """Satellite images of 8 bands, which come normalised."""
+
+    def __init__(self, name: str, role: Role, y: np.ndarray, paths: list[str], size: int) -> None:
+        super().__init__(name, role, y)
+        self.paths, self.size = paths, size
+
+    def item(self, index: int, augment: bool) -> Tensor:
+        try:
+            with np.load(self.paths[index]) as file:
+                x = torch.from_numpy(file["x"]).float()
+        except (OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
+            raise UserError(f"Cannot read {self.paths[index]}: {error}. Restore it.") from error
+        return F.adaptive_avg_pool2d(x, self.size)
+
+    def files(self) -> list[str]:
+        return self.paths
+
+
+class PovertyMap(FromWilds):
+    NAME, CLASS, VERSION, DOMAIN = "poverty", "PovertyMapDataset", "1.1", "country"
+    METRICS = ("r_wg", "r_all")
+    TABLES = ("dhs_metadata.csv",)
+
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
+        self._locate(root)
+        self._options, self._size = {"fold": hparams["fold"]}, ReaderSettings(hparams).image_size
+        EnvironmentDataset.__init__(self, *self._contents(self._rows))
+
+    def only_exported(self) -> EnvironmentDataset | None:
+        return EnvironmentDataset(*self._contents(_as_roles(self._more_rows)))
+
+    def _contents(self, rows: Rows) -> tuple[list[Bands], tuple[int, ...], Regression, str]:
+        folder, y = self.data_dir / self._folder() / "images", self._wilds.y_array.numpy()[:, 0]
+        paths = np.array([str(folder / f"landsat_poverty_img_{i}.npz") for i in range(len(y))])
+        environments = [
+            Bands(name, role, y[own], paths[own].tolist(), self._size)
+            for (role, name), own in rows.items()
+        ]
+        digest = fingerprint(list(rows), y, *rows.values(), *sample_of_files(paths))
+        return environments, (8, self._size, self._size), Regression(), digest
 
 
 class Amazon(WildsTexts):

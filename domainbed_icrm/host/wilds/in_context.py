@@ -12,6 +12,7 @@ from torch import Tensor
 
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape
+from domainbed_icrm.core.task import Classification, Regression, Task
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.entries import BackboneEntry
@@ -36,8 +37,8 @@ class Scored(NamedTuple):
 class InContext(SingleModelAlgorithm):
     def __init__(self, config: Any, datasets: Any, grouper: Any) -> None:
         train = datasets["train"]["dataset"]
-        if not train.is_classification or train.y_size != 1:
-            raise UserError(f"{config.algorithm} needs a dataset with one class for each example.")
+        if train.y_size != 1 or not isinstance(train.y_array, Tensor):
+            raise UserError(f"{config.algorithm} needs a dataset with one target for each example.")
         fields = context_fields(train, config.groupby_fields or [])
         groups = import_wilds("common.grouper").CombinatorialGrouper(train.dataset, fields)
         n_groups = len(groups.metadata_to_group(train.metadata_array).unique())
@@ -55,7 +56,13 @@ class InContext(SingleModelAlgorithm):
             n_groups_per_batch=config.n_groups_per_batch,
             **config.loader_kwargs,
         )
-        method = _method(config, entry.load(), train.n_classes, n_groups)
+        task: Task = Classification.of(range(train.n_classes or 0))
+        if not train.is_classification:
+            task = Regression().fitted(train.y_array.numpy())
+        if task.name not in entry.load().tasks:
+            raise UserError(f"{config.algorithm} needs classes, and this data has {task}.")
+        method = _method(config, entry.load(), task.n_outputs, n_groups)
+        method.task = task
         n_steps = math.ceil(len(batches) / config.gradient_accumulation_steps) * config.n_epochs
         loss = import_module("losses").initialize_loss(config.loss_function, config)
         metric = import_module("configs.supported").algo_log_metrics[config.algo_log_metric]
@@ -71,16 +78,17 @@ class InContext(SingleModelAlgorithm):
         results = {key: value.to(self.device) for key, value in results.items()}
         if isinstance(x, Scored):
             return results | {"metadata": metadata, "y_pred": x.logits.to(self.device)}
-        whole = Batch(x.to(self.device), results["y_true"], (len(y),), self.pooled)
+        targets = results["y_true"].flatten()
+        whole = Batch(x.to(self.device), targets, (len(y),), self.pooled)
         losses, logits = [], []
         for part in self.model.passes(whole.cut(self.config.icrm_hparams["batch_size"])):
             loss, seen = _loss_and_logits(self.model, part)
             losses.append(loss * len(part.y) / len(y))
-            logits.append((part.y, seen))
+            logits.append((part.y, self.model.task.in_units(seen)))
         # Passes may reorder the examples, and the log needs each beside its own label.
         labels, y_pred = (torch.cat(parts) for parts in zip(*logits, strict=True))
-        back = torch.empty_like(labels)
-        back[results["y_true"].argsort(stable=True)] = labels.argsort(stable=True)
+        back = torch.empty_like(labels, dtype=torch.int64)
+        back[targets.argsort(stable=True)] = labels.argsort(stable=True)
         return results | {"metadata": metadata, "y_pred": y_pred[back], "own_loss": sum(losses)}
 
     def update(self, *args: Any, **named: Any) -> dict[str, Any]:
@@ -166,7 +174,7 @@ class Encoded(Predictor):
         super().__init__(shape, method.hparams)
         self.method = method
         self.uses_context, self.max_context = method.uses_context, method.max_context
-        self.stateless = method.stateless
+        self.stateless, self.task = method.stateless, method.task
 
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None

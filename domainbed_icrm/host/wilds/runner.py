@@ -17,6 +17,7 @@ from domainbed_icrm.core import registry
 from domainbed_icrm.core.backbones import encoder_of
 from domainbed_icrm.core.devices import HAS_SAFE_GLOBALS
 from domainbed_icrm.core.hparams import declared, plugin_specs
+from domainbed_icrm.core.presets import regresses
 from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.host.wilds.patch import added_dataset, as_a_command
@@ -43,6 +44,12 @@ USUAL_CONTEXT, USUAL_GROUPS, USUAL_EPOCHS = 100, 2, 10
 #: Flags that came with WILDS 2, which forks leave out, with the values that turn them off.
 _IF_A_FORK_LACKS_THEM: dict[str, Any] = {"unlabeled_split": None, "pretrained_model_path": None}
 _IF_A_FORK_LACKS_THEM |= {"load_featurizer_only": False, "gradient_accumulation_steps": 1}
+_OF_REGRESSION: dict[str, Any] = {
+    "loss_function": "mse",
+    "algo_log_metric": "mse",
+    "val_metric": "mse_avg",
+}
+_OF_REGRESSION |= {"val_metric_decreasing": True, "process_outputs_function": None}
 _OF_WILDS = DatasetEntry("WILDS", "", needs_data_dir=False)
 
 
@@ -102,10 +109,9 @@ def populate(
         config.dataset_kwargs = config.dataset_kwargs | {"hparams": of_data}
         config.dataset_kwargs["inputs"] = "rgb" if config.transform or not our_model else "tensors"
     config = original(config)
-    if our_method and config.loss_function != "cross_entropy":
+    if our_method and config.loss_function not in ("cross_entropy", "mse"):
         raise UserError(
-            f"{config.algorithm} is for classification by cross-entropy, and this has the loss "
-            f"{config.loss_function}."
+            f"{config.algorithm} takes the loss cross_entropy or mse, not {config.loss_function}."
         )
     config.icrm_hparams = hparams
     return config
@@ -160,7 +166,7 @@ def _sequences(config: Any, usual_length: int, n_groups: int, size: int | None) 
 
 def _dataset_defaults(hparams: Hparams, n_groups: int) -> dict[str, Any]:
     rates = [f"dann_{part}_lr" for part in ("classifier", "featurizer", "discriminator")]
-    return dict.fromkeys(["lr", *rates], hparams["lr"]) | {
+    usual = dict.fromkeys(["lr", *rates], hparams["lr"]) | {
         "split_scheme": "official",
         "groupby_fields": ["environment"],
         "no_group_logging": True,
@@ -178,6 +184,7 @@ def _dataset_defaults(hparams: Hparams, n_groups: int) -> dict[str, Any]:
         "irm_lambda": 1.0,
         "dann_penalty_weight": 0.1,
     }
+    return usual | _OF_REGRESSION if regresses(hparams) else usual
 
 
 def _inputs(config: Any, entry: DatasetEntry, hparams: Hparams, our_model: bool) -> dict[str, Any]:
@@ -240,7 +247,13 @@ def add_algorithms(module: ModuleType, run: Run) -> None:
         if not hasattr(config, "icrm_hparams"):
             return original(config, datasets, train_grouper, *more, **named)
         with as_a_command():
-            config.icrm_example = datasets["train"]["dataset"][0][0]
+            train = datasets["train"]["dataset"]
+            config.icrm_example = train[0][0]
+            if train.is_classification == (config.loss_function == "mse"):
+                raise UserError(
+                    f"The loss {config.loss_function} does not fit this data's targets. For a file "
+                    "of amounts, give --dataset_kwargs task=regression."
+                )
             if config.algorithm not in _added:
                 return original(config, datasets, train_grouper, *more, **named)
             from domainbed_icrm.host.wilds.in_context import InContext

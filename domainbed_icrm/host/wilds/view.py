@@ -12,6 +12,7 @@ from torch import Tensor
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import registry
+from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.environment import official_parts
 from domainbed_icrm.data.features import for_backbone
@@ -70,14 +71,17 @@ class WildsView(WILDSDataset):
         self._split_scheme = split_scheme
         self._split_array = _splits(self.source, test_envs)
         self._y_array = torch.from_numpy(np.concatenate([e.labels for e in self.source.datasets]))
-        self._y_size = 1
-        self._n_classes = self.source.num_classes
+        self._y_size, self._regresses = 1, isinstance(self.source.task, Regression)
+        self._n_classes = None if self._regresses else self.source.num_classes
         if len(shape := self.source.input_shape) == 3:
             self._original_resolution = shape[1:]
         environments = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
         self._metadata_fields = ["environment", "y"]
         self._metadata_array = torch.stack([environments, self._y_array], dim=1)
         self._metadata_map = {"environment": _names(self.source), "y": self.source.class_names}
+        if self._regresses:  # As wilds' own PovertyMap has them.
+            self._y_array = self._y_array[:, None]
+            del self._metadata_map["y"]
         self._eval_grouper = import_wilds("common.grouper").CombinatorialGrouper(
             self, ["environment"]
         )
@@ -112,10 +116,11 @@ class WildsView(WILDSDataset):
         metadata: Tensor,
         prediction_fn: Callable[[Tensor], Tensor] | None = None,
     ) -> tuple[dict[str, float], str]:
-        """Accuracy overall (`acc_avg`), in each environment, and in the worst (`acc_wg`)."""
-        accuracy = import_wilds("common.metrics.all_metrics").Accuracy(prediction_fn=prediction_fn)
+        """Overall (`acc_avg`), in each environment and in the worst (`acc_wg`); or so `mse_`."""
+        metrics = import_wilds("common.metrics.all_metrics")
+        metric = metrics.MSE() if self._regresses else metrics.Accuracy(prediction_fn=prediction_fn)
         with without_torch_scatter():
-            return self.standard_group_eval(accuracy, self._eval_grouper, y_pred, y_true, metadata)
+            return self.standard_group_eval(metric, self._eval_grouper, y_pred, y_true, metadata)
 
 
 def _names(dataset: EnvironmentDataset) -> list[str]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import torch
 
 import domainbed_icrm as icrm
@@ -122,3 +123,23 @@ def same(first, second):
     if isinstance(first, list | tuple):
         return len(first) == len(second) and all(map(same, first, second))
     return first == second
+
+
+def patients(n_sites=6, each=30, seed=0):
+    """Each hospital shifts `pressure` by an offset of its own. `dose` is an amount to predict."""
+    rng, n = np.random.default_rng(seed), n_sites * each
+    site, ill = np.arange(n) % n_sites, rng.integers(2, size=n)
+    columns = {
+        "hospital": [f"h{number}" for number in site],
+        "age": rng.uniform(30, 80, n),
+        "pressure": 120 + 15 * ill + rng.normal(0, 15, n_sites)[site] + rng.normal(0, 3, n),
+        "ward": rng.choice(["north", "south", "east"], n),
+        "outcome": np.where(ill, "ill", "well"),
+    }
+    return pd.DataFrame(columns | {"dose": 1000 + 3 * columns["age"] + rng.normal(0, 2, n)})
+
+
+def of_patients(frame, label="outcome", **options):
+    options = {"features": ["age", "pressure", "ward"]} | options
+    task = {"task": "regression"} if label == "dose" else {}
+    return icrm.Domains.from_frame(frame, label, "hospital", **task | options)

@@ -203,8 +203,7 @@ class Loop:
             search = (learn_from_source(evaluator, data) if size else None) or search
             scores = score_job(evaluator, data, hparams, training.n_steps)
             if is_last and "test" in data.roles:
-                if training.experiment.command:  # Only a report on a job's folder reads it.
-                    scores[records.KEY] |= cost_of(evaluator, data, size, None)
+                scores[records.KEY] |= cost_of(evaluator, data, size, None)
                 warn_if_idle(training.entry.name, scores[records.KEY].get("adaptation", {}))
         should_move = is_last and training.settings.lr and training.method.trains
         if should_move and _weight_sum(training) == self._first_weights:

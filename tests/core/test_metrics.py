@@ -11,7 +11,10 @@ from sklearn import calibration, metrics
 
 import domainbed_icrm as icrm
 from domainbed_icrm.core import registry
+from domainbed_icrm.core.metrics import Condensed, average_precision
+from domainbed_icrm.core.task import Classification
 from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.evaluation import scores
 from domainbed_icrm.jobs.rescoring import reload_data
 from tests.helpers import cli, records, train
 from tests.pictures import train_on, write_pictures
@@ -74,7 +77,7 @@ def test_saved_logits_give_the_records_metrics_row_by_row(tmp_path):
     assert [path.split("/")[-2] for path in saved["path"]] == list(
         saved["class_names"][saved["label"]]
     )
-    assert len(details["metrics"]) == 6
+    assert len(details["metrics"]) == 7
     for name, by_env in details["metrics"].items():
         assert [value(name, z, saved["label"]) for z in saved["logits"]] == pytest.approx(
             by_env["0"], abs=1e-5
@@ -186,3 +189,25 @@ def test_the_cost_counts_each_pass_of_the_backbone_and_no_check(whose, tmp_path,
     # Eight queries go in eight blocks, each with a context of four: three steps, then statistics.
     assert (tent["forward_per_query"], tent["backward_per_query"]) == (1 + 4 * 4, 3 * 4)
     assert min(tent["seconds_per_query"], tent["peak_bytes"], plain["peak_bytes"]) > 0
+
+
+@given(st.integers(0, 99))
+def test_average_precision_is_scikit_learns_also_with_ties(seed):
+    rng = np.random.default_rng(seed)
+    logits, labels = rng.integers(5, size=(40, 2)).astype(float), np.arange(40) % 7 // 6
+    expected = metrics.average_precision_score(labels, logits[:, 1] - logits[:, 0])
+    assert average_precision(logits, labels) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("order", [None, range(90)])
+def test_with_many_classes_no_logit_is_kept_and_every_score_is_the_same(monkeypatch, order):
+    x, y = np.random.default_rng(0).normal(size=(90, 4)), np.arange(90) % 5
+    data = icrm.Domains.from_arrays(x, y, np.arange(90) % 3, order=order, test=[0, 1])
+    model = icrm.fit("ICRM", data, steps=3)
+    whole = icrm.evaluate(model, data, [0, 7])
+    monkeypatch.setattr(scores, "MANY_CLASSES", 3)
+    pooled = []
+    monkeypatch.setattr(Classification, "curves", lambda _, kept, *rest: pooled.append(kept) or {})
+    np.testing.assert_allclose(icrm.evaluate(model, data, [0, 7]).value, whole.value, 1e-6)
+    assert {type(kept) for kept in pooled} == {Condensed}
+    assert icrm.evaluate(model, data, [0], metrics=lambda logits, _: logits.size).value[0] == 150

@@ -140,3 +140,12 @@ def test_labels_that_look_missing_are_named_with_their_lines(tmp_path):
     assert "5 classes" in prepare(listed, "--hparams", '{"missing_labels": "keep"}').ok().out
     dropped = prepare(listed, "--hparams", '{"missing_labels": "drop"}').ok()
     assert all(words in dropped.out for words in ("2 classes", "1 environments, 6 examples"))
+
+
+def test_a_row_that_all_domains_share_is_counted_in_each_but_traced_to_a_few():
+    from domainbed_icrm.data.leaks import MAX_SOURCES, find_overlap
+
+    keys = [np.array([-1, number]) for number in range(3000)]
+    overlap = find_overlap(keys, ["train", "test"] * 1500)
+    assert (overlap["examples"], overlap["of"]) == (1500, 3000)
+    assert overlap["n_pairs"] == MAX_SOURCES * 1500

@@ -1,5 +1,7 @@
 """Small WILDS folders, for the real `wilds` to read. Red is the label and green the domain."""
 
+import numpy as np
+
 from tests.data.layouts import put, write_csv
 
 
@@ -94,4 +96,19 @@ def civilcomments(root):
         text = f"a {('good', 'bad')[toxic]} {i}"
         rows.append([i, text, ("train", "val", "test")[i % 3], 0.6 * toxic, *mentions, *[0] * 7])
     write_csv(folder / "all_data_with_identities.csv", rows)
+    return root
+
+
+def povertymap(root):
+    """wilds sets 2,000 rows of the training countries aside. The first band shows the wealth."""
+    folder = _folder(root, "poverty", "1.1")
+    countries = ["kenya", "togo"] * 1020 + ["benin", "angola", "mali"] * 8
+    wealth = np.random.default_rng(0).normal(size=len(countries)).round(4)
+    rows = [[country, i // 3 % 2 == 0, wealth[i]] for i, country in enumerate(countries)]
+    write_csv(folder / "dhs_metadata.csv", [["country", "urban", "wealthpooled"], *rows])
+    (folder / "images").mkdir()
+    for i, value in enumerate(wealth):
+        x = np.zeros((8, 16, 16), np.float32)
+        x[0] = value
+        np.savez(folder / "images" / f"landsat_poverty_img_{i}.npz", x=x)
     return root

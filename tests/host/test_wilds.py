@@ -195,3 +195,27 @@ def test_checkpoints_are_chosen_by_wilds_own_score_of_its_validation_split(tmp_p
     assert chosen["metric"] == metric
     assert chosen["value"] == pytest.approx(dataset.official_metrics(predicted, "val")[metric])
     assert metric in cli("collect", "--input_dir", tmp_path / "job").ok().out
+
+
+@pytest.mark.slow
+def test_povertymap_is_regression_under_wilds_own_folds_and_scores(tmp_path):
+    dataset = written("PovertyMap", tmp_path)
+    roles = {env.name.removeprefix("country_"): env.role for env in dataset}
+    assert roles == {"kenya": "train", "togo": "train", "benin": "val"} | dict.fromkeys(
+        ["angola", "mali"], "test"
+    )
+    assert all(env[0][0][0].mean() == pytest.approx(env.labels[0]) for env in dataset)
+    exact = {i: 2 * env.labels for i, env in enumerate(dataset) if env.role == "test"}
+    assert dataset.official_metrics(exact) == pytest.approx({"r_wg": 1, "r_all": 1})
+    other = icrm.get_dataset_class("PovertyMap")(tmp_path, [], {"fold": "B", "image_size": 8})
+    assert [env.name for env in other if env.role == "test"] == ["country_benin"]
+
+    job, flags = tmp_path / "job", ("--data_dir", tmp_path)
+    train(job, "ICRM", "PovertyMap", *flags, steps=60, image_size=16, fold="A").ok()
+    details = icrm.load(job).record["icrm"]
+    assert details["selection"]["metric"] == "r_wg"
+    assert details["official"]["r_all"][-1] > 0.8
+    cli("evaluate", "--input_dir", job, "--export_predictions", tmp_path / "out").ok()
+    name = "out/context_0/poverty/poverty_split:test_fold:A_epoch:best_pred.csv"
+    wealth = dataset._wilds.get_subset("test").y_array[:, 0]
+    assert np.corrcoef(np.loadtxt(tmp_path / name), wealth)[0, 1] > 0.8

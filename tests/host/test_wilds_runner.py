@@ -207,3 +207,23 @@ def test_a_checkpoint_with_a_score_of_numpys_loads_again(run_expt, tmp_path):
     [path] = (tmp_path / "logs").glob("*best_model.pth")
     torch.save(torch.load(path) | {"best_val_metric": np.percentile([0.5, 1], 10)}, path)
     run_expt("gaussianshift", "ERM", *flags, "--eval_only").ok()
+
+
+@pytest.mark.parametrize("algorithm", ["ICRM", "ERM"])
+def test_a_table_of_amounts_is_regressed_in_its_own_units(run_expt, tmp_path, algorithm):
+    x = np.random.default_rng(0).normal(size=1600)
+    centre = 500 if algorithm == "ICRM" else 0  # WILDS's own algorithms do not scale targets.
+    table = {"domain": np.arange(1600) % 4, "target": centre + 2 * x, "x": x}
+    pd.DataFrame(table).to_csv(tmp_path / "t.csv", index=False)
+    flags = ("--model_kwargs", "preset=quick", "--n_groups_per_batch", 2, "--n_epochs", 8)
+    data = ("--dataset_kwargs", "test_envs=0")
+    run_expt("tabledomains", algorithm, *flags, *data).refused("task=regression")
+    run_expt("tabledomains", algorithm, *flags, *data, "task=regression").ok()
+    assert last(tmp_path / "logs/test_eval.csv", "mse_avg") < 0.4
+
+
+def test_icrm_regresses_on_wilds_own_poverty(run_expt, tmp_path):
+    wilds_layouts.povertymap(tmp_path)
+    groups = ("--n_groups_per_batch", 2, "--batch_size", 8, "--eval_splits", "test")
+    run_expt("poverty", "ICRM", *SMALL, *groups, "--evaluate_all_splits", "false").ok()
+    assert np.isfinite(last(tmp_path / "logs/test_eval.csv", "r_all"))

@@ -49,7 +49,8 @@ def report(tmp_path_factory):
 def test_the_page_needs_no_other_file_and_names_stay_text(report):
     page = Page((report / "index.html").read_text())
     assert NAME in page.texts
-    assert "30.0 ± 0.0" in page.texts
+    assert "30.0" in page.texts
+    assert not any("±" in text for text in page.texts)  # There is one trial.
     assert not page.all("script") + page.all("link")
     assert [image["src"][:15] for image in page.all("img")] == ["data:image/png;"] * 4
     links = {link["href"] for link in page.all("a")}
@@ -137,3 +138,21 @@ def test_a_sweeps_row_gets_one_command(tmp_path):
         write_job(tmp_path, record(args)).path.rename(tmp_path / f"{trial}{draw:031}")
     (command,) = commands_of(tmp_path)
     assert "Would launch 4 jobs" in cli(*command, "--dry_run").ok().out
+
+
+@pytest.mark.slow
+def test_the_page_opens_with_a_summary_and_shows_no_table_without_a_number(tmp_path):
+    for trial in range(3):
+        for name, test in (("ERM", 0.5), ("ICRM", 0.6 + trial / 100)):
+            args = arguments(name, trial=trial, seed=trial)
+            more = {"uses_context": name == "ICRM", "n_examples": 1234}
+            write_job(tmp_path, record(args, test=[[0.5, test]] * 2, iid=None, **more))
+    cli("report", "--input_dir", tmp_path, "--selection", "validation", "training-domain").ok()
+    html = (tmp_path / "report" / "index.html").read_text()
+    opening = html.partition("<table")[0]
+    for words in ("ERM, ICRM on Toy: 1,234 examples in 5 domains", "3 trials", "Backbone: mlp"):
+        assert words in opening
+    assert "ICRM at context 10 has the best average accuracy, 61.0%" in opening
+    assert "Its gain over ERM is +11.00 points" in opening
+    assert ">X<" not in html
+    assert "Left out, as it has no number" in html

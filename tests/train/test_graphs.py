@@ -8,12 +8,14 @@ import torch
 from torch.testing import assert_close
 
 from domainbed_icrm import notices
+from domainbed_icrm.core.devices import choose_precision
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.penalised import VREx
 from domainbed_icrm.train import graphs
 from domainbed_icrm.train.loop import Loop
-from tests.builders import same
+from domainbed_icrm.train.training import Training
+from tests.builders import experiment_of, of_patients, patients, same
 from tests.devices import needs_gpu, record_on_cpu, training_on
 from tests.helpers import train
 from tests.jobs.test_resume import assert_same_job
@@ -179,3 +181,39 @@ def test_resume_is_exact(name, device, tmp_path, monkeypatch):
 def test_on_a_cpu_it_says_so(tmp_path):
     shown = train(tmp_path, "ICRM", "GaussianShift", "--device", "cpu", cuda_graph=True).ok()
     assert shown.err.count("without a CUDA graph: the device is cpu") == 1
+
+
+def test_by_default_a_graph_is_used_where_it_can_be_and_nothing_is_said_elsewhere(device, printed):
+    class Mine(ERM):
+        pass
+
+    assert run(device, "ICRM")[1].trainer.graphed._replay
+    with offering(AlgorithmEntry("Mine", Mine)):
+        assert run(device, "Mine")[1].trainer.graphed is None
+    assert run(device, "VREx_MAP")[1].trainer.graphed is None
+    assert "graph" not in printed.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("chosen", "earlier", "expected"),
+    [
+        ({}, None, ("auto", "bf16")),
+        ({"preset": "quick"}, None, ("auto", "fp32")),
+        ({}, {"job_format": 2, "precision": "fp32"}, (False, "fp32")),
+    ],
+)
+def test_tuned_takes_bf16_on_a_card_but_a_job_resumes_as_it_began(
+    monkeypatch, chosen, earlier, expected
+):
+    def on_a_card(asked, device):
+        return choose_precision(asked, torch.device("cuda"))
+
+    monkeypatch.setattr("domainbed_icrm.core.devices.has_fast_bf16", lambda device: True)
+    monkeypatch.setattr("domainbed_icrm.train.training.choose_precision", on_a_card)
+    experiment = experiment_of(of_patients(patients()), "ICRM", chosen)
+    hparams = Training(experiment, torch.device("cpu"), earlier=earlier).hparams
+    assert (hparams["cuda_graph"], hparams["precision"]) == expected
+    assert choose_precision("auto_gpu", torch.device("cpu")) == "fp32"
+    for name, label in (("ICRM", "dose"), ("LinearModel", "outcome")):
+        exact = experiment_of(of_patients(patients(), label), name, chosen)
+        assert Training(exact, torch.device("cpu")).hparams["precision"] == "fp32"

@@ -1,0 +1,122 @@
+"""`compare`, from data to scores."""
+
+import numpy as np
+import pytest
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import domainbed_icrm as icrm
+from domainbed_icrm.comparison import running
+from domainbed_icrm.comparison.folds import folds_of
+from domainbed_icrm.core.files import cache_root
+from domainbed_icrm.methods.erm import ERM
+from tests.builders import of_patients, patients
+from tests.data import layouts
+from tests.helpers import cli
+
+FRAME = patients(8, 40)
+QUICK = {"steps": 3, "jobs": 1, "context": 10}
+
+
+def test_each_domain_is_held_out_once_and_is_no_part_of_its_folds_statistics(tmp_path):
+    split = np.where((FRAME.hospital == "h7") | (FRAME.index < 16), "test", "train")
+    FRAME.assign(split=split).drop(columns="dose").to_csv(tmp_path / "t.csv", index=False)
+    columns = {"label_column": "outcome", "domain_column": "hospital"}
+    folds = folds_of(icrm.Domains.from_name("TableDomains", tmp_path / "t.csv", **columns), 3, 0)
+    assert sorted(name for fold in folds for name in fold.held_out) == [f"h{i}" for i in range(7)]
+    for fold in folds:
+        data, usable = icrm.Domains.of(fold.source), FRAME[split == "train"]
+        assert [data.environments[i].name for i in data.indices("test")] == fold.held_out
+        assert sum(map(len, data.environments)) == len(usable)
+        mean = usable.pressure[~usable.hospital.isin(fold.held_out)].mean()
+        assert data.dataset.readers[0].columns["pressure"]["mean"] == pytest.approx(mean)
+
+
+def test_names_classes_and_estimators_are_scored_as_they_would_be_alone():
+    class Mine(ERM):
+        pass
+
+    scaled = make_column_transformer((StandardScaler(), ["age", "pressure"]))
+    pipeline = make_pipeline(scaled, LogisticRegression())
+    found = icrm.compare(of_patients(FRAME), ["ICRM_Gaussian", Mine, pipeline], 8, **QUICK)
+    assert list(found.cells.index) == ["ICRM_Gaussian", "Mine", "Pipeline"]
+    assert found.with_context == ["ICRM_Gaussian"]
+    held, rest = FRAME[FRAME.hospital == "h3"], FRAME[FRAME.hospital != "h3"]
+    expected = 100 * pipeline.fit(rest, rest.outcome).score(held, held.outcome)
+    assert found.by_domain.loc["h3", ("Pipeline", "plain", 0)] == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_it_finds_a_real_gain_in_other_processes_and_best_is_what_fit_takes():
+    data = of_patients(patients(16, 60))
+    found = icrm.compare(data, ["LinearModel", "ContextNorm"], 2, steps=150, jobs=2)
+    assert "Context helps." in str(found)
+    assert icrm.fit(found.best, data, steps=1).args["algorithm"] == "ContextNorm"
+
+
+def test_after_an_interruption_only_the_unfinished_folds_run(monkeypatch):
+    ran, run = [], running.Piece.run
+
+    def interrupted(piece):
+        if len(ran) == 3 and stops.pop():
+            raise KeyboardInterrupt
+        ran.append(piece)
+        return run(piece)
+
+    data, stops = of_patients(FRAME), [False, True]
+    calm = icrm.compare(data, ["LinearModel", "ERM"], 2, **QUICK)
+    monkeypatch.setattr(running.Piece, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        icrm.compare(data, ["LinearModel", "ERM"], 2, **QUICK)
+    assert icrm.compare(data, ["LinearModel", "ERM"], 2, **QUICK).table.equals(calm.table)
+    assert len(ran) == 4
+    assert not list((cache_root() / "compare").iterdir())
+
+
+@pytest.mark.slow
+def test_the_command_reads_a_file_of_amounts_in_order_and_writes_a_page(tmp_path):
+    FRAME.assign(day=FRAME.index // 8).to_csv(tmp_path / "t.csv", index=False)
+    columns = ("--label", "dose", "--domain", "hospital", "--order", "day", "--task", "regression")
+    flags = ("--folds", 2, "--jobs", 1, "--hparams", '{"steps": 2}', "--html", tmp_path / "p.html")
+    shown = cli("compare", tmp_path / "t.csv", *columns, *flags).ok().out
+    assert "Mean rmse over 8 held-out domains (320 examples, 2 folds). Lower is better." in shown
+    assert "no evidence that context helps" in shown
+    assert shown.count("\nICRM") == 1  # ICRM_Gaussian needs classes.
+    assert "Skewed" not in shown
+    assert "Use LinearModel." in (tmp_path / "p.html").read_text()
+    cli("compare", tmp_path / "t.csv", "--html", tmp_path / "t.csv").refused("an .html file")
+    cli("compare", tmp_path / "none.csv").refused("There is no")
+
+
+def test_image_folders_are_compared_without_their_test_domain(tmp_path):
+    layouts.domains(tmp_path, "abcd", each=4)
+    data = icrm.Domains.from_folder(tmp_path, test="d")
+    found = icrm.compare(data, ["ERM"], preset="quick", image_size=16, **QUICK)
+    assert list(found.by_domain.index) == ["a", "b", "c"]
+
+
+def test_a_rare_class_is_judged_by_average_precision_and_two_domains_try_no_context():
+    frame = patients(2, 200)
+    frame = frame[(frame.outcome == "well") | (frame.index % 25 < 2)]
+    found = icrm.compare(of_patients(frame), **QUICK)
+    assert found.metric.name == "average_precision"
+    assert "No method that reads context was tried" in found.verdict
+
+
+@pytest.mark.parametrize(
+    ("frame", "given", "cause"),
+    [
+        (patients(1), {}, "at least 2"),
+        (FRAME, {"folds": 1}, "folds must be"),
+        (FRAME, {"methods": ["ICRN"]}, "ICRM"),
+        (FRAME, {"methods": [3]}, "a name, a class or an estimator"),
+        (FRAME, {"metric": "rmse"}, "is for regression"),
+        (FRAME, {"stepz": 3}, "steps"),
+        (FRAME, {"methods": ["BN_Adapt"]}, "BN_Adapt: .* BatchNorm"),
+    ],
+)
+def test_bad_input_is_refused(frame, given, cause):
+    with pytest.raises(icrm.UserError, match=cause):
+        icrm.compare(of_patients(frame), **QUICK | given)

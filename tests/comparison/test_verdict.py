@@ -1,0 +1,71 @@
+"""From scores to words."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from domainbed_icrm.comparison.verdict import Comparison
+from domainbed_icrm.core import registry
+from tests.report.test_page import NAME, Page
+
+
+def comparison(baseline, with_context, metric="accuracy", domains=None):
+    """`with_context` has each method's scores: plain, with another's context, and skewed."""
+    domains = domains or [f"d{number}" for number in range(len(baseline))]
+    columns = {("ERM", "plain", 0): baseline}
+    for name, own in with_context.items():
+        keys = [(name, scenario, 100) for scenario in ("plain", "other", "skewed")]
+        columns |= {(name, "plain", 0): baseline} | dict(zip(keys, own, strict=False))
+    lines = [
+        (name, domain, *rest, value)
+        for (name, *rest), values in columns.items()
+        for domain, value in zip(domains, values, strict=True)
+    ]
+    scores = pd.DataFrame(lines, columns=["method", "domain", "scenario", "context", "value"])
+    names = {name: name for name in ["ERM", *with_context]}
+    return Comparison(scores, names, registry.metric(metric), 4, 100, [])
+
+
+BASE = np.array([70.0, 75, 60, 80, 65, 72])
+BETTER = BASE + np.array([5, 6, 4, 7, 5, 3])
+
+
+def test_a_gain_that_needs_the_domains_own_context_is_claimed():
+    found = comparison(BASE, {"ICRM": [BETTER, BASE - 1, BASE - 2]})
+    assert found.verdict.startswith("Context helps.")
+    assert "better in 6 of 6" in found.verdict
+    assert "With a skewed context the gain is -2.0" in found.verdict
+    row = found.table.query("method == 'ICRM' and scenario == 'plain' and context == 100").iloc[0]
+    # Student's t at 95% with 5 degrees of freedom, times the standard error.
+    assert (row.gain, row.high - row.gain) == pytest.approx((5, 2.015 * 0.57735), 1e-3)
+    assert found.best == "ICRM"
+
+
+def test_a_better_network_is_not_taken_for_a_gain_from_context():
+    found = comparison(BASE, {"ICRM": [BETTER, BETTER + np.array([1, -1] * 3)]})
+    assert "no evidence that context helps" in found.verdict
+    assert (found.best, found.highest) == ("ERM", "ICRM")
+
+
+def test_a_lower_error_is_the_gain():
+    assert comparison(BETTER, {"ICRM": [BASE, BETTER]}, "rmse").best == "ICRM"
+    assert comparison(BASE, {"ICRM": [BETTER, BASE]}, "rmse").best == "ERM"
+
+
+@pytest.mark.slow
+def test_many_methods_make_a_false_claim_no_likelier():
+    rng, claims = np.random.default_rng(0), 0
+    for _ in range(100):
+        # The control is no help here, so the first test alone must hold the rate.
+        methods = {f"M{k}": [BASE + rng.normal(size=6), BASE - 99] for k in range(8)}
+        claims += bool(comparison(BASE, methods).helped)
+    assert 1 <= claims <= 10  # Without the allowance it would be about 34.
+
+
+def test_the_page_needs_no_other_file_and_names_stay_text(tmp_path):
+    found = comparison(BASE, {NAME: [BETTER, BASE]}, domains=[NAME, *"abcde"])
+    page = Page(found.to_html(tmp_path / "page.html").read_text())
+    assert NAME in page.texts
+    assert found.verdict in page.texts
+    assert not page.all("script") + page.all("link")
+    assert [image["src"][:15] for image in page.all("img")] == ["data:image/png;"]

@@ -7,19 +7,22 @@ import itertools
 import json
 import sys
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from side_ours import flops
 from timing import in_new_process, median_seconds, peak_megabytes
 
 import domainbed_icrm as icrm
+from domainbed_icrm.core import registry
 from domainbed_icrm.core.process import keep_freed_memory
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.data.preprocessing import greyscale
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.jobs.args import JobArgs
-from domainbed_icrm.methods.base import adam
+from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.training import Training
 
 SIZES = [0, 25, 50, 75, 100]
@@ -51,26 +54,48 @@ def step_seconds(fused: bool = True, **hparams: object) -> float:
         JobArgs(None, "RotatedDigits", "ICRM", hparams=chosen).experiment(), torch.device("cpu")
     )
     if not fused:
-        training.algorithm.optimizer = adam(training.algorithm.network, training.hparams)
+        training.algorithm.optimizer = torch.optim.Adam(training.algorithm.parameters())
     steps = itertools.count()  # A feed loads several steps at once.
     return median_seconds(lambda: training.step(next(steps)), 100)
 
 
-def natural_against_iid(name: str) -> float:
-    """In time, on one environment of 1,000 examples, as at a job's later checkpoints."""
+def loading_share(name: str) -> float:
+    """Both are timed within the same steps, so loading meets the caches as a job leaves them."""
+    x = np.random.default_rng(0).random((30_000, 1, 28, 28), np.float32)
+    data = icrm.Domains.from_arrays(x, np.arange(30_000) % 62, np.arange(30_000) // 150)
+    experiment = Experiment(registry.algorithm(name), data.source, {"preset": "quick"})
+    training, spent = Training(experiment, torch.device("cpu")), []
+    batch = training.feeds[0].batch
+
+    def timed_batch(step: int) -> Any:
+        started = time.perf_counter()
+        loaded = batch(step)
+        spent.append(time.perf_counter() - started)
+        return loaded
+
+    training.step(training.n_steps - 1)  # To warm up.
+    training.feeds[0].batch, started = timed_batch, time.perf_counter()
+    for step in range(512):
+        training.step(step)
+    return sum(spent) / (time.perf_counter() - started)
+
+
+def natural_against_iid(name: str) -> np.ndarray:
+    """In time and in operations, on one environment of 1,000 examples, as at later checkpoints."""
     hparams = icrm.default_hparams(name, "FEMNIST", preset="quick")
     model = icrm.get_algorithm_class(name)((1, 28, 28), 62, 1, hparams)
     rows = np.random.default_rng(0).random((1000, 1, 28, 28), np.float32)
 
-    def seconds(ordered: bool) -> float:
+    def cost(ordered: bool) -> np.ndarray:
         split, evaluator = (
             Split.whole(ArrayEnvironment("e", "test", rows, np.zeros(1000))),
             Evaluator(model),
         )
         split.env.ordered = ordered
-        return median_seconds(lambda: evaluator.score(split, SIZES), 1 if ordered else 5)
+        work = partial(evaluator.score, split, SIZES)
+        return np.array([median_seconds(work, 1 if ordered else 5), flops(work)])
 
-    return seconds(True) / seconds(False)
+    return cost(True) / cost(False)
 
 
 def main() -> None:
@@ -80,7 +105,12 @@ def main() -> None:
         time_ratio, memory_ratio = (result[key] / base[key] for key in ("seconds", "megabytes"))
         print(f"  10x the {what}: {time_ratio:.1f}x the time, {memory_ratio:.2f}x the memory")
     for name in ("ICRM", "ARM_CML", "BN_Adapt"):
-        print(f"natural against iid, quick {name}: {natural_against_iid(name):.1f}x the time")
+        slower, more = natural_against_iid(name)
+        print(
+            f"natural against iid, quick {name}: {slower:.1f}x the time, {more:.1f}x the products"
+        )
+    for name in ("ICRM", "ICRM_Mix", "ERM"):
+        print(f"Loading's share of a quick step, 200 domains, {name}: {loading_share(name):.1%}")
     plain = step_seconds()
     print(f"Fused Adam, quick step: {step_seconds(fused=False) / plain:.2f}x")
     print(f"freeze_backbone, quick step: {plain / step_seconds(freeze_backbone=True):.2f}x")

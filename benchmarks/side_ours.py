@@ -1,55 +1,34 @@
-"""This package's side of against_release.py."""
+"""This package's ICRM, for against_peers.py."""
 
 import json
 import sys
-import time
+from itertools import count
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
-from timing import median_seconds
-from torch.utils.flop_counter import FlopCounterMode
+from timing import median_seconds, now, report_first_step
 
-from domainbed_icrm.core.devices import autocast, has_fast_bf16
+from domainbed_icrm.cli.main import main
 from domainbed_icrm.core.process import keep_freed_memory
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.train.training import Training
 
-CPU = torch.device("cpu")
 #: Their names for the same layers.
 RENAMED = {
     "0.context_net": "featurizer.layers",
     "1._read": "head.read",
     "1._backbone": "head.gpt2",
 }
+QUERIES, SIZES = 400, [0, 25, 50, 75, 100]
 
 
-def training_of(data_dir: str, preset: str, algorithm: str = "ICRM") -> Training:
-    hparams = json.dumps({"preset": preset})
-    return Training(JobArgs(data_dir, "FEMNIST", algorithm, hparams=hparams).experiment(), CPU)
-
-
-def loading_share(training: Training) -> float:
-    """Both are timed within the same steps, so loading meets the caches as a job leaves them."""
-    (feed,), spent = training.feeds, []
-    batch, steps = feed.batch, range(1, 500 if training.hparams["preset"] == "quick" else 3)
-
-    def timed_batch(step: int) -> Any:
-        started = time.perf_counter()
-        loaded = batch(step)
-        spent.append(time.perf_counter() - started)
-        return loaded
-
-    training.step(training.n_steps - 1)  # To warm up.
-    with mock.patch.object(feed, "batch", timed_batch):
-        started = time.perf_counter()
-        for step in steps:
-            training.step(step)
-    return sum(spent) / (time.perf_counter() - started)
+def training_of(data_dir: str, preset: str, device: str = "cpu") -> Training:
+    args = JobArgs(data_dir, "FEMNIST", "ICRM", hparams=json.dumps({"preset": preset}))
+    return Training(args.experiment(), torch.empty(0, device=device).device)
 
 
 def prepare(data_dir: str, folder: str) -> dict[str, Any]:
@@ -69,47 +48,62 @@ def logit_difference(model: Any, x: torch.Tensor, folder: str) -> float:
             target[: len(tensor)] = tensor[: len(target)]
         else:
             target.copy_(tensor)
-    with torch.no_grad():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         found = [model.predict(x[k : k + 16], context=x[:k])[0] for k in (0, 25, 99)]
     return float((torch.stack(found) - expected[[0, 25, 99]]).abs().max())
 
 
-def gflop_per_image(model: Any, batch: Any) -> float:
+def flops(work: Any) -> int:
+    from torch.utils.flop_counter import FlopCounterMode
+
     # The counter knows only the products that return a new tensor.
     def product(_: Any, a: Any, b: Any, **__: Any) -> int:
         return 2 * int(np.prod(a)) * b[-1]
 
     in_place = dict.fromkeys([torch.ops.aten.baddbmm_, torch.ops.aten.addmm_], product)
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        model.update([batch])
-    return counter.get_total_flops() / len(batch[1]) / 1e9
+        work()
+    return counter.get_total_flops()
 
 
-def time_work(data_dir: str, folder: str) -> dict[str, Any]:
+def per_image(training: Training, split: Split, device: str) -> dict[str, float]:
+    """Seconds and operations, in a job's own step, with its loading, and in an evaluation."""
+    steps, repeats = count(), 2 if device == "cpu" else 20
+    evaluator, images = Evaluator(training.method), training.budget["examples_per_step"]
+    with training.running():
+        return {
+            "step flops": flops(lambda: training.step(next(steps))) / images,
+            "step": median_seconds(lambda: (training.step(next(steps)), now(device)), repeats)
+            / images,
+            "evaluation flops": flops(lambda: evaluator.score(split, SIZES)) / QUERIES,
+            "evaluation": median_seconds(lambda: evaluator.score(split, SIZES), repeats) / QUERIES,
+        }
+
+
+def time_work(data_dir: str, device: str, folder: str) -> dict[str, Any]:
     keep_freed_memory()
-    training = training_of(data_dir, "release")
-    model, (x, y) = training.algorithm, torch.load(Path(folder, "examples.pt"))
-    result: dict[str, Any] = {"logit_difference": logit_difference(model, x, folder)}
-    batches = list(zip(x.split(101), y.split(101), strict=True))
-    split = Split.whole(ArrayEnvironment("queries", "test", x[:400].numpy(), y[:400].numpy()))
-    for precision in ["fp32", "bf16"] if has_fast_bf16(CPU) else ["fp32"]:
-        with autocast(precision, CPU):
-            step = median_seconds(lambda: model.update(batches), 2)
-            scoring = median_seconds(lambda: Evaluator(model).score(split, [0, 25, 50, 75, 100]), 2)
-        result[precision] = {"training": step / len(x), "evaluation": scoring / 400}
-
-    result["gflop"] = gflop_per_image(model, batches[0])
-    with mock.patch("domainbed_icrm.networks.small.WIDE", 10**9):
-        result["direct_gflop"] = gflop_per_image(model, batches[0])
-    square = torch.randn(2048, 2048)
-    result["peak_gflops"] = 2 * 2048**3 / 1e9 / median_seconds(lambda: square @ square, 5)
-    result["loading"] = {"release ICRM": loading_share(training)} | {
-        f"quick {name}": loading_share(training_of(data_dir, "quick", name))
-        for name in ("ICRM", "ICRM_Mix", "ERM")
+    x, y = torch.load(Path(folder, "examples.pt"))
+    split = Split.whole(ArrayEnvironment("new", "test", x[:QUERIES].numpy(), y[:QUERIES].numpy()))
+    training = training_of(data_dir, "release", device)
+    found = {"logit_difference": logit_difference(training.algorithm, x.to(device), folder)}
+    found["release"] = per_image(training, split, device)
+    found["paper"] = per_image(training_of(data_dir, "paper", device), split, device)
+    square = torch.randn([2048 if device == "cpu" else 8192] * 2, device=device)
+    return found | {
+        "peak": 2 * len(square) ** 3 / median_seconds(lambda: (square @ square, now(device)), 5),
+        "images": training.budget["examples_per_step"],
+        "queries": sum(len(split) for _, split in training.data.scored_splits()),
     }
-    return result | {"threads": torch.get_num_threads()}
+
+
+def start(data_dir: str, folder: str) -> None:
+    from domainbed_icrm.methods.icrm import ICRM
+
+    ICRM.loss = report_first_step
+    job = ["--algorithm", "ICRM", "--dataset", "FEMNIST", "--hparams", '{"preset": "release"}']
+    main(["train", *job, "--data_dir", data_dir, "--output_dir", folder])
 
 
 if __name__ == "__main__":
-    tasks: Any = {"prepare": prepare, "time": time_work}
+    tasks: Any = {"prepare": prepare, "time": time_work, "start": start}
     print(json.dumps(tasks[sys.argv[1]](*sys.argv[2:])))

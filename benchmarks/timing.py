@@ -23,6 +23,13 @@ def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
     return statistics.median(times)
 
 
+def now(device: str) -> float:
+    """Once the device has done its work."""
+    if device == "cuda":
+        sys.modules["torch"].cuda.synchronize()
+    return time.perf_counter()
+
+
 def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 

@@ -1,4 +1,4 @@
-"""The released code's side of against_release.py. It imports that code from its checkout."""
+"""The ICRM authors' code, for against_peers.py. It is imported from its checkout."""
 
 import importlib
 import json
@@ -9,7 +9,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from timing import median_seconds, report_first_step
+from timing import median_seconds, now, report_first_step
 
 
 def import_release(checkout: str) -> Any:
@@ -39,24 +39,25 @@ def adapt_cache(model: Any) -> None:
     gpt2.forward = with_tuples
 
 
-def time_work(checkout: str, data_dir: str, folder: str) -> dict[str, float]:
+def time_work(checkout: str, device: str, folder: str) -> dict[str, float]:
     algorithms = import_release(checkout)
     hparams = importlib.import_module("hparams_registry").default_hparams("ICRM", "FEMNIST")
-    model = algorithms.ICRM((1, 28, 28), 62, hparams | {"device": "cpu", "is_parallel": False})
-    adapt_cache(model)
-    x, y = torch.load(Path(folder, "examples.pt"))
+    model = algorithms.ICRM((1, 28, 28), 62, hparams | {"device": device, "is_parallel": False})
+    adapt_cache(model.to(device))
+    x, y = torch.load(Path(folder, "examples.pt"), device)
+    repeats = 2 if device == "cpu" else 20
 
     batches = list(zip(x[:1000].split(100), y[:1000].split(100), strict=True))
-    training = median_seconds(lambda: model.update(batches), 2) / 1000
+    training = median_seconds(lambda: (model.update(batches), now(device)), repeats) / 1000
     queries = torch.utils.data.TensorDataset(x[:400, None], y[:400, None])
     loader = importlib.import_module("utils").FastDataLoader(queries, 100, 0, drop_last=True)
     context = (x[None, :99], y[None, :99])
-    evaluation = median_seconds(lambda: model.evaluate(loader, cache=context), 2) / 400
+    evaluation = median_seconds(lambda: model.evaluate(loader, cache=context), repeats) / 400
 
-    with torch.no_grad():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         logits = model.eval().predict(x[:100], y[:100])
     torch.save((model.network.state_dict(), logits), Path(folder, "release.pt"))
-    return {"training": training, "evaluation": evaluation}
+    return {"step": training, "evaluation": evaluation}
 
 
 def start(checkout: str, data_dir: str, folder: str) -> None:

@@ -51,9 +51,8 @@ def icrm(authors: Path, data: Path, device: str) -> tuple[list[bool], float]:
     for work, target in TARGETS[device].items():
         times = (1e3 * side[work] for side in (theirs, ours["release"]))
         met.append(compared(f"ICRM's {work}", *times, target, "ms an image"))
-        print(
-            f"  at {ours['release'][f'{work} flops'] / ours['release'][work] / peak:.0%} of the peak"
-        )
+        rate = ours["release"][f"{work} flops"] / ours["release"][work]
+        print(f"  at {rate / peak:.0%} of the peak")
     met.append(compared("Start to first step", slow["start"], fast["start"]))
     met.append(compared("Memory by then", slow["megabytes"], fast["megabytes"], unit="MB"))
 

@@ -4,11 +4,15 @@ import json
 import re
 import runpy
 import shlex
+from functools import partial
 
 import pytest
 
+import domainbed_icrm as icrm
+from domainbed_icrm import api
 from domainbed_icrm.cli.main import parser_of
 from domainbed_icrm.host.domainbed.flags import SCRIPTS, expand_abbreviations
+from tests.builders import patients
 from tests.helpers import ROOT, cli
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -94,6 +98,41 @@ def test_the_notebook_shows_progress_and_what_its_text_claims(tmp_path, monkeypa
     assert [text for text in warnings if "IProgress" not in text] == []  # torch imports tqdm.auto.
     erm, icrm, misled, adapted = json.loads(outputs[-1].text)
     assert min(icrm, adapted) > max(erm, misled) + 15
+
+
+@pytest.mark.slow
+def test_the_notebook_goes_from_a_csv_file_to_an_exported_model(tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript")
+    import nbclient
+    import nbformat
+
+    monkeypatch.chdir(tmp_path)
+    notebook = nbformat.read(ROOT / "examples" / "csv_to_onnx.ipynb", 4)
+    checks = (
+        "assert accuracy > 0.9 and np.allclose(logits, model.predict(new[:5], new[5:]), 0, 1e-4)"
+    )
+    # The manual's own lines then run on its model.
+    for code in (checks, *blocks(ROOT / "docs" / "deploying.md", "python")):
+        notebook.cells.append(nbformat.v4.new_code_cell(code))
+    nbclient.NotebookClient(notebook).execute()
+    assert "Context helps." in notebook.cells[3].outputs[-1].data["text/plain"]
+
+
+@pytest.mark.slow
+def test_the_lines_on_comparing_run(monkeypatch):
+    pytest.importorskip("sklearn", "1.6")
+    monkeypatch.setattr(api, "fit", partial(api.fit, steps=2))
+    monkeypatch.setattr(icrm, "compare", partial(icrm.compare, folds=2, jobs=1), raising=False)
+    frame = patients()
+    names = {
+        "frame": frame,
+        "X": frame[["age", "ward"]],
+        "y": frame.outcome,
+        "site": frame.hospital,
+    }
+    exec("".join(blocks(ROOT / "docs" / "comparing.md", "python")), names)
+    assert names["chances"].shape == (180, 2)
+    assert all(0 < score < 1 for score in names["scores"]["test_score"])
 
 
 @by_page

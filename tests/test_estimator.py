@@ -16,8 +16,8 @@ from tests.builders import patients
 pytest.importorskip("sklearn", "1.6")
 FRAME = patients(16, 50)
 X, Y, SITE = FRAME[["age", "pressure"]], FRAME.outcome, FRAME.hospital
-#: Each check that fails, with the reason.
-EXEMPT = {}
+#: They allow 1e-7, and single precision rounds by more in a batch of another size.
+EXEMPT_FOR_A_NETWORK = {"check_methods_subset_invariance", "check_methods_sample_order_invariance"}
 
 
 def normed(**more):
@@ -31,7 +31,13 @@ def test_scikit_learns_own_checks_pass(kind, given):
     results = check_estimator(getattr(icrm, kind)(**given), on_fail=None, on_skip=None)
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
     assert len(results) > 40
-    assert failed.keys() <= EXEMPT.keys(), failed
+    assert failed.keys() <= (EXEMPT_FOR_A_NETWORK if given else set()), failed
+
+
+def test_without_groups_a_networks_rows_never_meet():
+    fitted = icrm.ContextRegressor("ICRM", hparams={"steps": 2}).fit(X, FRAME.dose, SITE)
+    alone = [fitted.predict(X[row : row + 1])[0] for row in range(9)]
+    np.testing.assert_allclose(fitted.predict(X[8::-1])[::-1], alone, 1e-6)
 
 
 @pytest.mark.slow

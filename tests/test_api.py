@@ -239,7 +239,7 @@ def changed(values, value):
         ({"x": np.zeros((30, 32, 32, 3))}, "x has the shape .* channels"),
         ({"y": changed(Y, np.nan)}, "row 7: the label is missing"),
         ({"y": changed(["cat"] * 30, np.nan)}, "label is missing"),
-        ({"y": X[:, 0]}, "may be measurements"),
+        ({"y": X[:, 0]}, "If they are measurements"),
         ({"y": np.eye(2)[Y]}, "y must have one value"),
         ({"y": [1] * 30}, "y has only the class '1'"),
         ({"domain": changed(DOMAIN, None)}, "domain is missing"),

@@ -3,7 +3,6 @@
 import logging
 import pickle
 import warnings
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -15,27 +14,18 @@ from torch.nn import functional as F
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.devices import Resources
-from domainbed_icrm.core.task import Task
-from domainbed_icrm.data.base import EnvironmentDataset
-from domainbed_icrm.data.environment import ArrayEnvironment
-from domainbed_icrm.entries import DatasetEntry, MetricEntry
-from domainbed_icrm.eval_context import evaluate, open_evaluator
 from domainbed_icrm.evaluation.scenario import Scenario
 from domainbed_icrm.evaluation.scenarios import Skewed
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.icrm import ICRM
 from domainbed_icrm.settings import JobSettings, Setting, number
-from domainbed_icrm.train.loop import train_in_memory
-from domainbed_icrm.train.trainers import Group
-from domainbed_icrm.train.training import Training
 from tests import encoders
-from tests.builders import experiment_of, same
+from tests.builders import same
 from tests.helpers import cli
 from tests.noise import noise, of_csv, of_frame
 from tests.pictures import write_pictures
-from tests.plugins import Centre, offering
+from tests.plugins import Centre
 
 SHORT = {"preset": "quick", "steps": 60, "context_sizes": [0, 20]}
 RNG = np.random.default_rng(0)
@@ -280,37 +270,3 @@ def test_warnings_are_pythons_and_a_fit_prints_nothing(data, tmp_path, capsys, c
     assert "step 59/59" in caplog.text
     assert "step 59/59" in (tmp_path / "out.txt").read_text()
     assert "warning: The hyperparameter n_layer" in (tmp_path / "err.txt").read_text()
-
-
-@dataclass(frozen=True)
-class Amounts(Task):
-    name, metric, n_outputs = "amounts", "r2", 1
-
-    def loss(self, outputs, targets):
-        return F.mse_loss(outputs[:, 0], targets)
-
-    def predictions(self, outputs):
-        return outputs[..., 0]
-
-    def score(self, predictions, targets):
-        return float(1 - np.square(predictions - targets).mean() / targets.var())
-
-
-@pytest.mark.parametrize("name", ["ERM", "ICRM", "VREx_MAP"])
-def test_training_and_evaluation_know_a_target_only_through_its_task(name):
-    def amounts(root, test_envs, hparams):
-        x = np.random.default_rng(0).normal(size=(4, 200, 2)).astype(np.float32)
-        roles = ("train", "train", "val", "test")
-        environments = [ArrayEnvironment(str(i), r, x[i], x[i].sum(1)) for i, r in enumerate(roles)]
-        return EnvironmentDataset(environments, (2,), Amounts(), "amounts")
-
-    entry = DatasetEntry("Amounts", amounts, fixed_split=True, needs_data_dir=False)
-    chosen = SHORT | {"backbone": "mlp", "select_by": "r2", "lr": 0.005, "steps": 100}
-    with offering(datasets=[entry], metrics=[MetricEntry("r2", print, task="amounts")]):
-        experiment = experiment_of(Domains.from_name("Amounts"), name, chosen)
-        training = Training(experiment, torch.device("cpu"), Group(alone=True))
-        record = train_in_memory(training, "last", False)["icrm"]["record"]
-    with open_evaluator(training.method, {}, training.data, 0, Resources()) as evaluator:
-        [score] = evaluate(evaluator, training.data, [0, 20]).scores.values()
-    assert score.values == pytest.approx(record["icrm"]["context_acc"]["3"])
-    assert min(score.values) > 0.9

@@ -39,7 +39,7 @@ def test_the_methods_that_the_manual_names_regress_and_the_others_say_that_they_
         icrm.adapt(icrm.fit("LinearModel", doses()), "LAME")
 
 
-@pytest.mark.parametrize("name", [*REGRESS, "LinearModel", "BoostedTrees"])
+@pytest.mark.parametrize("name", [*REGRESS, "LinearModel", "BoostedTrees", "ICRM_MAP"])
 def test_it_learns_and_predicts_in_the_targets_units(name, tmp_path):
     small = {"steps": 50, "envs_per_step": 2, "batch_size": 21, "context_sizes": [20]}
     icrm.fit(name, doses(), **small).save(tmp_path / "m")

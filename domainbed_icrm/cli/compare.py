@@ -5,7 +5,6 @@ from pathlib import Path
 
 from domainbed_icrm.cli.arguments import whole_number
 from domainbed_icrm.core import hparams, presets, registry
-from domainbed_icrm.core.task import ANY_TASK
 from domainbed_icrm.errors import UserError
 
 
@@ -13,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="a table, an .npz file or a folder of images")
     for meaning in ("label", "domain", "order"):
         parser.add_argument(f"--{meaning}", metavar="COLUMN", help=f"if it is not headed {meaning}")
-    parser.add_argument("--task", choices=ANY_TASK)
+    parser.add_argument("--task", help="classification or regression; default: by the label")
     parser.add_argument("--dataset", help="its reader, such as TextDomains; default: by its name")
     parser.add_argument("--methods", nargs="+", metavar="NAME")
     parser.add_argument("--metric")

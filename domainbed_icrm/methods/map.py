@@ -14,6 +14,7 @@ from domainbed_icrm.core.backbones import is_frozen_encoder
 from domainbed_icrm.core.devices import before_step, is_autocasting, plain_attention
 from domainbed_icrm.core.foreign import as_predictor
 from domainbed_icrm.core.predictor import Shape, Stream
+from domainbed_icrm.core.task import ANY_TASK
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
@@ -188,6 +189,8 @@ class MAP(Wrapper):
     """Steps the base through its own `update`; no objective is copied."""
 
     settings = MAPSettings()
+    #: As far as its base does them.
+    tasks = ANY_TASK
 
     def __init__(
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams

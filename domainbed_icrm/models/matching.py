@@ -64,17 +64,17 @@ def predictor_and_data(
         return model.method, _converted(data, task, role)
     own = model if isinstance(model, OwnModel) else OwnModel(model)
     module, is_sized = own.module, "image_size" in data.source.options
+    if isinstance(module, Estimator):
+        its_task = Classification.of(module.class_names) if module.class_names else Regression()
+        its_task.check_same(data.task)
     read = partial(_as_given, own, transform, is_sized, features)
     data = _as_in_training(data, None, role, read)
     if isinstance(module, Predictor) or getattr(module, "is_wrapper", False):
         predictor = as_predictor(module, data.dataset.input_shape)  # From a loop of one's own.
         predictor.task.check_same(data.task)
         return predictor, data
-    if isinstance(module, Estimator):
-        its_task = Classification.of(module.class_names) if module.class_names else Regression()
-        its_task.check_same(data.task)
-        if isinstance(data.dataset, RowDataset):
-            own = OwnModel(Precomputed(its_task.n_outputs))
+    if isinstance(module, Estimator) and isinstance(data.dataset, RowDataset):
+        own = OwnModel(Precomputed(its_task.n_outputs))
     tested = data.parts(role, "in")[0]
     own.settle(tested.env.load(tested.indices[:PROBED_ROWS]), isinstance(data.task, Regression))
     names = names_of(module) if class_names is None else [as_name(n) for n in class_names]

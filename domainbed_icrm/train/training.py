@@ -314,7 +314,8 @@ def _for_task(entry: AlgorithmEntry, task: Task) -> AlgorithmEntry:
     if isinstance(task, Classification):
         return entry
     entry = (entry.from_host and registry.stand_in_for(entry)) or entry
-    if task.name not in getattr(entry.load(), "tasks", ()):
+    parts = [entry, *([registry.algorithm(entry.base)] if entry.base else [])]
+    if any(task.name not in getattr(part.load(), "tasks", ()) for part in parts):
         own = [e for _, e in registry.owned_entries("algorithm") if not e.stand_in]
         able = [e.name for e in own if task.name in getattr(e.load(), "tasks", ())]
         raise UserError(

@@ -197,8 +197,8 @@ def test_a_module_without_parameters_is_scored_by_its_logits_or_probabilities():
         (nn.Linear(3, 5), r"cannot take inputs of shape \(n, 16\)"),
         (nn.Module(), "no forward"),
         (LogisticRegression(), "no fitted classifier"),
-        (LinearRegression().fit([[0], [1]], [0, 1]), "no fitted classifier"),
-        (len, "torch module or a scikit-learn classifier"),
+        (LinearRegression().fit([[0], [1]], [0, 1]), "model is for regression"),
+        (len, "torch module or a scikit-learn estimator"),
     ],
 )
 def test_what_is_no_classifier_is_refused_with_the_cause(model, words):

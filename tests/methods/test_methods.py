@@ -46,7 +46,7 @@ def test_the_gpt2_has_the_weight_names_and_first_spread_of_transformers():
     ours, theirs = model.network.head.gpt2.state_dict(), transformers_gpt2(64, 2, 4, 8).state_dict()
     assert {k: v.shape for k, v in ours.items()} == {k: v.shape for k, v in theirs.items()}
     for name in ours.keys() - {"wte.weight"}:
-        assert ours[name].std() == pytest.approx(theirs[name].std(), rel=0.15), name
+        assert ours[name].std().isclose(theirs[name].std(), rtol=0.15), name
 
 
 def plain_gpt2(model, tokens):

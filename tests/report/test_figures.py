@@ -55,8 +55,7 @@ def test_attention_puts_each_weight_under_its_own_image():
     weights = torch.tensor([[[0.25] * 4] * 2, [[0.1, 0.6, 0.2, 0.1], [0.1, 0.4, 0.4, 0.1]]])
     model = SimpleNamespace(
         attention=lambda query, context: weights,
-        predict=lambda x, context: torch.tensor([[0.0, 1.0]]),
-        class_names=["cat", "dog"],
+        predict_labels=lambda x, context: ["dog"],
         preprocessing=None,
     )
     query, context = torch.ones(1, 2, 2), torch.tensor([0, 0.25, 0.5]).view(3, 1, 1, 1)

@@ -188,9 +188,9 @@ def test_by_default_a_graph_is_used_where_it_can_be_and_nothing_is_said_elsewher
         pass
 
     assert run(device, "ICRM")[1].trainer.graphed._replay
-    with offering(AlgorithmEntry("Mine", Mine)):
+    with offering(algorithms=[AlgorithmEntry("Mine", Mine)]):
         assert run(device, "Mine")[1].trainer.graphed is None
-    assert run(device, "VREx_MAP")[1].trainer.graphed is None
+    assert training_on(device, "VREx_MAP").trainer.graphed is None
     assert "graph" not in printed.readouterr().err
 
 

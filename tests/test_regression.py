@@ -85,6 +85,22 @@ def test_bad_targets_are_refused(change, cause):
         icrm.fit("LinearModel", doses(FRAME.assign(dose=change(FRAME.dose))))
 
 
+@pytest.mark.parametrize("marks", [",.", ".,", " ,"])
+def test_a_spreadsheets_amounts_are_the_same_amounts_and_its_totals_are_refused(tmp_path, marks):
+    def read(frame):
+        frame.to_csv(tmp_path / "t.csv", sep=";", index=False)
+        return icrm.Domains.from_name("TableDomains", tmp_path / "t.csv")
+
+    spelt = [f"{dose:,.2f}".translate(str.maketrans(",.", marks)) for dose in FRAME.dose]
+    table = pd.DataFrame({"domain": FRAME.hospital, "ward": FRAME.ward, "target": spelt})
+    assert read(table).fingerprint == read(table.assign(target=FRAME.dose.round(2))).fingerprint
+    with pytest.raises(icrm.UserError, match=r"row 2.*finite number"):
+        read(table.assign(target="$" + table.target))
+    table.loc[len(table)] = "Total", "", spelt[0]
+    with pytest.raises(icrm.UserError, match="'Total' looks like a line of totals"):
+        read(table)
+
+
 def test_a_column_headed_target_is_amounts_only_if_it_cannot_be_classes():
     def task(values):
         frame = FRAME[["hospital", "age"]].assign(target=values)

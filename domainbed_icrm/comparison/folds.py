@@ -1,5 +1,6 @@
 """Holding out whole domains in turn. The user's own test domains take no part."""
 
+import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,10 +9,12 @@ from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core import hparams, presets
 from domainbed_icrm.core.records import Role
+from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.source import InMemory, Registered, Source
 from domainbed_icrm.data.tables.rows import RowDataset, TextRows
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.settings import Hparams
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,26 @@ class Fold:
     held_out: list[str]
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WithoutTests(Registered):
+    """A dataset less its own test environments, whose names others may share."""
+
+    reserved: frozenset[int]
+
+    def _read(self, hparams: Hparams) -> EnvironmentDataset:
+        whole = super()._read(hparams)
+        dataset = copy.copy(whole)
+        dataset.datasets = [e for i, e in enumerate(whole.datasets) if i not in self.reserved]
+        dataset.ENVIRONMENTS = [env.name for env in dataset.datasets]
+        dataset.keys = dataset.by_chance = None
+        # A benchmark's own scores are defined on its own test set.
+        vars(dataset)["official_metrics"] = lambda *_: {}
+        return dataset
+
+
 def folds_of(data: Domains, count: int, seed: int) -> list[Fold]:
     is_reserved = data.dataset.fixed_split or data.source.test_envs
-    reserved = set(data.indices("test") if is_reserved else ())
+    reserved = frozenset(data.indices("test") if is_reserved else ())
     names = data.dataset.ENVIRONMENTS
     used = list(dict.fromkeys(name for i, name in enumerate(names) if i not in reserved))
     if len(used) < 2:
@@ -37,10 +57,10 @@ def folds_of(data: Domains, count: int, seed: int) -> list[Fold]:
         )
     order = np.random.default_rng(seed).permutation(len(used))
     parts = [[used[i] for i in sorted(order[k::count])] for k in range(min(count, len(used)))]
-    if isinstance(data.dataset, RowDataset):
+    if isinstance(data.dataset, RowDataset) and data.dataset.is_users:
         whole = _without_roles(data, data.dataset, reserved)
-        options = (whole.reader_options | {"test_domains": part} for part in parts)
-        sources: list[Source] = [replace(whole, reader_options=o, _datasets={}) for o in options]
+        reading = (whole.reader_options | {"test_domains": part} for part in parts)
+        sources: list[Source] = [replace(whole, reader_options=o, _datasets={}) for o in reading]
     else:
         assert isinstance(data.source, Registered)
         tests = (
@@ -49,11 +69,17 @@ def folds_of(data: Domains, count: int, seed: int) -> list[Fold]:
         roles: list[list[Role]] = [
             ["test" if i in own else "train" for i in range(len(names))] for own in tests
         ]
-        sources = [replace(data.source, roles=own, test_envs=None) for own in roles]
+        options = data.source.options | {"select_by": data.task.metric}
+        shared: Hparams = vars(data.source) | {
+            "options": options,
+            "test_envs": None,
+            "reserved": reserved,
+        }
+        sources = [replace(WithoutTests(**shared), roles=own) for own in roles]
     return list(map(Fold, sources, parts))
 
 
-def _without_roles(data: Domains, dataset: RowDataset, reserved: set[int]) -> InMemory:
+def _without_roles(data: Domains, dataset: RowDataset, reserved: frozenset[int]) -> InMemory:
     given, source, members = dataset.given, data.source, dataset.groups.members
     rows = np.sort(
         np.concatenate([own for i, (*_, own) in enumerate(members) if i not in reserved])

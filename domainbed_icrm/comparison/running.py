@@ -27,6 +27,7 @@ from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.models.adaptation import Adaptation
 from domainbed_icrm.saving import leaving_the_process_alone
 from domainbed_icrm.settings import MAX_CONTEXT, Hparam, Hparams, integer
+from domainbed_icrm.train.provenance import UNUSED
 
 #: Each process holds the data, so more must be asked for.
 USUAL_JOBS = 8
@@ -87,7 +88,7 @@ class Piece:
             table = api.evaluate(
                 model, data, sizes, named, self.metric, trial_seed=self.seed, progress=False
             )
-            is_own = table.environment.isin(self.fold.held_out) & table.metric.isin(self.metric)
+            is_own = table.metric.isin(self.metric)
             own = table.loc[is_own, ["environment", "context", "value"]].to_numpy().tolist()
             found += [(domain, scenario, size, value) for domain, size, value in own]
         return found
@@ -122,9 +123,7 @@ def compare(
         n_domains = sum(len(fold.held_out) for fold in parts)
         named = _named(_usual_methods(data, n_domains) if methods is None else methods)
         [(title, entry)] = api.metric_entries([metric or _usual_metric(data)], data.task).items()
-    if len(data.dataset.input_shape) == 1 and not isinstance(data.dataset, TextRows):
-        # Under `tuned`, no held-out part chooses anything for vectors.
-        hparams = {"train_holdout": hparams.get("preset", "tuned") != "tuned"} | hparams
+        hparams = _usual_hparams(data, hparams) | hparams
     shared = (context, {title: metric or title}, seed, str(place), hparams)
     pieces = [Piece(fold, group, *shared) for group in _by_training(named) for fold in parts]
     n_jobs = jobs or (min(joblib.cpu_count(), USUAL_JOBS) if place.type == "cpu" else 1)
@@ -137,18 +136,21 @@ def compare(
         notes.append(f"{name} is left out: {why}")
     lines = [line for result in results for line in result["scores"] if line[0] not in failed]
     lines.sort(key=lambda line: list(named).index(line[0]))
-    notes += [*data.dataset.notes, *(note for result in results for note in result["notes"])]
+    notes += [*data.dataset.notes, *_notes_of(results, hparams)]
     scores = pd.DataFrame(lines, columns=["method", "domain", "scenario", "context", "value"])
-    held = {name for fold in parts for name in fold.held_out}
-    n_examples = sum(
-        len(env) for env in Domains.of(parts[0].source).environments if env.name in held
-    )
-    return Comparison(scores, named, entry, len(parts), n_examples, _once_each(notes))
+    n_examples = sum(map(len, Domains.of(parts[0].source).environments))
+    return Comparison(scores, named, entry, len(parts), n_examples, list(dict.fromkeys(notes)))
 
 
-def _once_each(notes: Sequence[str]) -> list[str]:
-    """Each fold names its own small domains, where one sentence will do."""
-    return list(dict.fromkeys(f"{api.REPEATS}." if api.REPEATS in n else n for n in notes))
+def _notes_of(results: Sequence[dict[str, Any]], hparams: Hparams) -> list[str]:
+    """Less what each fold or method says only of itself."""
+    notes = [note for result in results for note in result["notes"]]
+    for name in hparams:
+        start = UNUSED.format(name)
+        unused = [note for note in notes if note.startswith(start)]
+        notes = [note for note in notes if note not in unused]
+        notes += [f"{start} any of the methods."] * (len(unused) >= len(results))
+    return [f"{api.REPEATS}." if note.startswith(api.REPEATS) else note for note in notes]
 
 
 def _usual_methods(data: Domains, n_domains: int) -> list[str]:
@@ -157,6 +159,17 @@ def _usual_methods(data: Domains, n_domains: int) -> list[str]:
         return list(WITHOUT_CONTEXT)
     has_classes = isinstance(data.task, Classification)
     return [*WITHOUT_CONTEXT, *(name for name in WITH_CONTEXT if has_classes or not _adapts(name))]
+
+
+def _usual_hparams(data: Domains, chosen: Hparams) -> Hparams:
+    chosen = data.source.options | chosen
+    if data.source.preset != "tuned" and not chosen.keys() & {"preset", "backbone"}:
+        notices.caveat('The preset is "quick", as this takes many fits. Give it to `fit` too.')
+        return {"preset": "quick"}
+    # Under `tuned`, no held-out part chooses anything for vectors.
+    has_vectors = len(data.dataset.input_shape) == 1 and not isinstance(data.dataset, TextRows)
+    is_tuned = chosen.get("preset", data.source.preset) == "tuned"
+    return {"train_holdout": False} if has_vectors and is_tuned else {}
 
 
 def _usual_metric(data: Domains) -> str:

@@ -1,6 +1,7 @@
 """What a report opens with: what was compared, on what, and what won by how much."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from domainbed_icrm.errors import listing
 from domainbed_icrm.report.cells import decimals_for, marks_of
@@ -25,7 +26,7 @@ def _compared(scores: Scores, rows: list[RowScores]) -> Iterator[str]:
     runs = [choice.run.trained or choice.run for row in rows for choice in row.choices.values()]
     n_examples = max(run.details.get("n_examples", 0) for run in runs)
     examples = f"{count(n_examples, 'example')} in " * bool(n_examples)
-    tested = "for testing" if experiment.fixed else "tested in turn"
+    tested = "for testing" if experiment.fixed or len(scores.covered) == 1 else "tested in turn"
     n_trials = max(len(row.get("avg")) for row in rows)
     yield (
         f"{listing(map(row_title, rows), 12)} on {experiment.label}: {examples}"
@@ -65,9 +66,11 @@ def _outcome(scores: Scores, rows: list[RowScores]) -> Iterator[str]:
         + ", though not all of its jobs have finished" * bool(marks)
         + "."
     )
-    for rival in {id(row): row for row in [*others[:1], *plain_baselines(others)[:1]]}.values():
-        gain = gain_of(scores, best, rival, rival.largest, row_title(rival))
+    named = {row_title(row): row for row in [*others[:1], *plain_baselines(others)[:1]]}
+    gains = [gain_of(scores, best, row, row.largest, name) for name, row in named.items()]
+    for gain, following in zip_longest(gains, gains[1:]):
         if gain.mean is not None:
             interval = f" ({LEVEL:.0%} interval {gain.range})" if gain.interval else ""
             yield f"Its gain over {gain.over} is {gain.amount} {gain.unit}{interval}."
-            yield gain.verdict
+            if gain.interval or not following or following.verdict != gain.verdict:
+                yield gain.verdict

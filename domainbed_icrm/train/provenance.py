@@ -345,5 +345,8 @@ def _is_composed(name: str, code: Code) -> bool:
     return False
 
 
+UNUSED = "The hyperparameter {} is not used by"
+
+
 def unused_sentence(name: str, reason: str, where: str) -> str:
-    return f"The hyperparameter {name} is not used by {where}, so it has no effect: {reason}."
+    return f"{UNUSED.format(name)} {where}, so it has no effect: {reason}."

@@ -1,5 +1,7 @@
 """`compare`, from data to scores."""
 
+import pickle
+
 import numpy as np
 import pytest
 from sklearn.compose import make_column_transformer
@@ -93,8 +95,25 @@ def test_the_command_reads_a_file_of_amounts_in_order_and_writes_a_page(tmp_path
 def test_image_folders_are_compared_without_their_test_domain(tmp_path):
     layouts.domains(tmp_path, "abcd", each=4)
     data = icrm.Domains.from_folder(tmp_path, test="d")
-    found = icrm.compare(data, ["ERM"], preset="quick", image_size=16, **QUICK)
+    found = icrm.compare(data, ["ERM"], image_size=16, **QUICK)
     assert list(found.by_domain.index) == ["a", "b", "c"]
+    assert 'The preset is "quick"' in str(found)
+
+
+def test_a_published_test_set_takes_no_part_even_under_the_same_names():
+    data = icrm.Domains.from_name("RotatedDigits")
+    for fold in folds_of(data, 2, 0):
+        sizes = map(len, icrm.Domains.of(pickle.loads(pickle.dumps(fold.source))).environments)
+        assert sorted(sizes) == [300] * 12 + [4200] * 12
+
+
+def test_a_hyperparameter_is_called_unused_only_if_no_method_uses_it():
+    found = icrm.compare(
+        of_patients(FRAME), ["LinearModel", "ERM"], 2, linear_penalty=1, n_layer=1, **QUICK
+    )
+    assert [note for note in found.notes if "not used" in note] == [
+        "The hyperparameter n_layer is not used by any of the methods."
+    ]
 
 
 def test_a_rare_class_is_judged_by_average_precision_and_two_domains_try_no_context():

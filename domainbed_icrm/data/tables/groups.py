@@ -25,6 +25,7 @@ from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
 Coded = tuple[np.ndarray, list[str]]
 #: A file, or what an error calls data that was given in Python.
 Source = Path | str
+_SUMMARY = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,12 @@ def _with_amounts(
     """The other columns are read as they would be beside a single class."""
     amounts = read_amounts(source, keys["label"], options)
     rows = np.flatnonzero(~np.isnan(amounts))
+    last, before = keys["domain"].iloc[-1], keys["domain"].iloc[:-1]
+    if _SUMMARY.fullmatch(str(last).strip()) and not before.isin([last]).any():
+        raise UserError(
+            f"{source}, row {keys['domain'].index[-1]}: the domain {last!r} looks like a line of "
+            "totals. Remove the row, or rename it."
+        )
     rest = {meaning: column.iloc[rows] for meaning, column in keys.items()}
     rest["label"] = pd.Series(0, rest["domain"].index)
     groups, kept = read_groups(source, rest, options | {"task": "classification"})

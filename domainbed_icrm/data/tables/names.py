@@ -66,10 +66,14 @@ def are_many_numbers(classes: Sequence[str]) -> bool:
     return len(classes) >= MANY_NUMBERS and all(map(_is_number, classes))
 
 
+#: A number with thousands separators, a currency or a percent sign.
+WITH_SIGNS = re.compile(r"[-+]?[^\w\s]?\s?\d[\d.,'\s]*[^\w\s]?")
+
+
 def may_be_amounts(classes: Sequence[str], has_trend: bool = False) -> bool:
     """`classes` are in order."""
     if not classes or not all(_is_number(name.replace(",", ".")) for name in classes):
-        return False
+        return len(classes) >= MANY_MORE_NUMBERS and all(map(WITH_SIGNS.fullmatch, classes))
     fractions = not all(name.lstrip("-").isdigit() for name in classes)
     return fractions or has_trend or (len(classes) >= MANY_MORE_NUMBERS and bool(int(classes[0])))
 

@@ -24,7 +24,6 @@ from domainbed_icrm.data.texts import Tokens, as_texts
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.settings import Hparams, ReaderSettings
 
-_WITH_UNITS = re.compile(r"[-+]?[^\w\s]?\s?\d[\d.,'\s]*[^\w\s]?")
 #: A feature whose class means follow the labels this closely shows that those are amounts.
 TREND = 0.9
 
@@ -224,7 +223,9 @@ def _check_categories(
     is_known = np.isin(np.array(cells.category_names(texts, version), object), known)
     if is_known[table.values[rows, table.names.index(column.name)].astype(int)].mean() >= 0.5:
         return
-    if not cells.holds_numbers(column) and all(map(_WITH_UNITS.fullmatch, sorted(texts)[-20:])):
+    if not cells.holds_numbers(column) and all(
+        map(names.WITH_SIGNS.fullmatch, sorted(texts)[-20:])
+    ):
         first = int(cells.numbers_and_misfits(column)[1].argmax())
         raise UserError(
             f"{cells.cell(column, first, source)}, a number with signs that cannot be read. "

@@ -59,6 +59,14 @@ def test_the_targets_units_change_nothing():
     torch.testing.assert_close(first * 2**40, second)
 
 
+def test_a_short_context_is_not_taken_for_the_start_of_an_ordered_domain():
+    time, cell = np.arange(480) % 12, np.arange(480) // 12
+    x = time[:, None] + np.random.default_rng(0).normal(0, 2, (480, 2))
+    data = icrm.Domains.from_arrays(x, time + 0.5, cell, order=time, task="regression")
+    model = icrm.fit("ICRM", data, steps=300, batch_size=12, context_sizes=[11])
+    assert model.predict(x[time == 9]).mean() == pytest.approx(9.5, abs=2)
+
+
 def test_a_regressor_of_ones_own_is_scored():
     columns = ["age", "pressure"]
     fitted = LinearRegression().fit(FRAME[columns], FRAME.dose)

@@ -102,6 +102,10 @@ def _label_shifted(
     return rng.choice(len(split), count, repeats or count > len(split), chances / chances.sum())
 
 
+#: A run that wraps has a jump that no test context has. But in a short domain every other run
+#: begins at its first row, so a model would take the context's length for the time.
+FEW_WRAP = 0.25
+
 #: A step leaves the processor's caches cold, which doubles the cost of loading a small batch.
 #: So in-memory data is loaded for several steps in a row, up to these limits.
 STEPS_AT_ONCE, BYTES_AT_ONCE = 32, 2**23
@@ -131,8 +135,8 @@ class Feed:
     #: `context_variety`, and the length of the sequences that it varies; 0 is a whole minibatch.
     variety: float = 0.0
     sequence_length: int = 0
-    #: False if a minibatch of ordered data must not go on from a domain's end to its start.
-    wraps: bool = True
+    #: The share of the runs of ordered data that may go on from a domain's end to its start.
+    wrapping: float = 1.0
     #: `env_augmentation`: from inputs, and a seed and a split's number for each, to new inputs.
     transform: Callable[[torch.Tensor, np.ndarray, np.ndarray], torch.Tensor] | None = None
 
@@ -178,7 +182,7 @@ class Feed:
         if self.splits[split].env.ordered and not self.class_balanced:
             # Either way, the first and last examples are drawn nearly as often as the others.
             start = rng.integers(size)
-            if not self.wraps:
+            if self.wrapping < 1 and rng.random() >= self.wrapping:
                 start = np.clip(start - count // 2, 0, size - count)
             return (start + np.arange(count)) % size
         return rng.choice(size, count, False, self.weights[split])

@@ -23,7 +23,7 @@ from domainbed_icrm.data import leaks
 from domainbed_icrm.data.contents import first_non_finite
 from domainbed_icrm.data.environment import NON_FINITE, Split, non_finite
 from domainbed_icrm.data.features import through_frozen
-from domainbed_icrm.data.feed import Feed, shard
+from domainbed_icrm.data.feed import FEW_WRAP, Feed, shard
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.data.transforms import NewEnvironments
 from domainbed_icrm.domains import Domains, for_training
@@ -285,7 +285,7 @@ class Training:
         labelled: dict[str, Any] = {
             "class_balanced": settings.class_balanced,
             "variety": settings.context_variety,
-            "wraps": not settings.vector_inputs,
+            "wrapping": FEW_WRAP if settings.vector_inputs else 1.0,
             "sequence_length": length if length > 1 else 0,
             "transform": self._new_environments(splits),
         }

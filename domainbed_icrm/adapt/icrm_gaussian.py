@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from domainbed_icrm import notices
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Labelled, Learnt, working_copy
 from domainbed_icrm.adapt.gaussians import Gaussians
+from domainbed_icrm.core.devices import without_autocast
 from domainbed_icrm.core.predictor import Blockwise, Shape, Traceable, features_and_outputs
 from domainbed_icrm.core.records import Search
 from domainbed_icrm.errors import UserError
@@ -138,7 +139,7 @@ class ICRM_Gaussian(Adapter, isolates=True):
     def _encode(self, x: Tensor) -> Tensor:
         """A number that tells the input from others, its coordinates, and the base's logits."""
         features, logits = features_and_outputs(self.network, x)
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             z = (features.float() - self.learnt["centre"]) @ self._gaussians.basis
             flat = x.flatten(1).float().nan_to_num()
             key = (flat * torch.arange(1, flat.shape[1] + 1, device=x.device).sin()).sum(1, True)
@@ -148,7 +149,7 @@ class ICRM_Gaussian(Adapter, isolates=True):
         (_, z, logits), (keys, others, their_logits) = self._parts(queries), self._parts(context)
         if not (context.shape[1] and self._trust):
             return logits
-        with torch.autocast(z.device.type, enabled=False):
+        with without_autocast(z):
             given = (z, logits, others, their_logits, _is_new(keys[..., 0]))
             return _adapted(self._gaussians, *given, self._trust)
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_icrm.adapt import layers
+from domainbed_icrm.core.devices import without_autocast
 from domainbed_icrm.settings import JobSettings, Setting, integer, number, one_of
 
 MAX_ROUNDS, TOLERANCE = 100, 1e-8
@@ -84,7 +85,7 @@ class LAME(layers.OnFeatures, isolates=True):
         result, p = torch.empty_like(unary), unary.softmax(2)
         unsettled, energy = torch.arange(len(p), device=p.device), p.new_zeros(len(p))
         for done in range(MAX_ROUNDS):
-            with torch.autocast(p.device.type if p.is_cuda else "cpu", enabled=False):
+            with without_autocast(p):
                 exponent = torch.baddbmm(unary, affinity, p)
             totals = exponent.logsumexp(2, keepdim=True)
             result[unsettled] = log_p = exponent - totals

@@ -139,6 +139,11 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
 
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """On other devices, such as MPS under an older torch, even turning it off raises."""
+    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
+
+
 @contextmanager
 def repeatable_kernels(allow_tf32: bool) -> Iterator[None]:
     """As in the host, for the length of a job."""

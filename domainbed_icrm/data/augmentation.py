@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from domainbed_icrm.core.devices import per_channel, to_device
+from domainbed_icrm.core.devices import per_channel, to_device, without_autocast
 from domainbed_icrm.data.cache import Decoded
 
 AREA, JITTER, CROP_ATTEMPTS = (0.7, 1.0), 0.3, 10
@@ -96,7 +96,7 @@ def apply(
     sent = to_device(torch.from_numpy(numbers.astype(np.float32)), pixels.device)
     count = max(1, PIXELS_AT_ONCE_ON_A_CPU // side**2) if pixels.is_cpu else len(pixels)
     results = []
-    with torch.autocast("cuda" if pixels.is_cuda else "cpu", enabled=False):
+    with without_autocast(pixels):
         for part in (slice(start, start + count) for start in range(0, len(pixels), count)):
             top, left, height, width, flip, hue = sent[part, :6].T[..., None, None]
             down = _resampling(top, height, torch.zeros_like(flip), pixels.shape[1], side) / 255

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from domainbed_icrm import notices
 from domainbed_icrm.core.backbones import CLIP, encoder_of, is_frozen_encoder, is_timms, timm_of
+from domainbed_icrm.core.devices import without_autocast
 from domainbed_icrm.core.hashing import fingerprint, weights_digest
 from domainbed_icrm.core.hub import from_hub, transform_of
 from domainbed_icrm.core.state import leaving_no_trace
@@ -242,7 +243,7 @@ def through_frozen(dataset: EnvironmentDataset, backbone: nn.Module) -> Environm
     """For a method whose own backbone is frozen, so that each input passes it once in a job."""
 
     def encode(x: Tensor) -> Tensor:
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        with torch.no_grad(), without_autocast(x):
             return torch.cat([backbone(part) for part in x.split(2 * EXAMPLES_PER_PASS)])
 
     found = copy.copy(dataset)
@@ -311,7 +312,7 @@ class Frozen(OfTensors):
         network, features = self._built[0].to(x.device), x.new_empty(len(x), self.width).float()
         # Texts of like length go together, since a pass is as long as its longest.
         order = (x >= 0).sum(1).argsort(stable=True) if of_text else torch.arange(len(x))
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        with torch.no_grad(), without_autocast(x):
             for rows in order.split(EXAMPLES_PER_PASS) if len(x) else ():
                 features[rows] = network(x[rows])
         return features

@@ -231,6 +231,12 @@ def test_what_another_adapter_has_observed_is_not_lost_in_silence(erm, tmp_path)
     assert icrm.load(path).predict(NEW, NEW).equal(adaptation.predict(NEW, NEW))
 
 
+def test_it_keeps_the_latest_of_what_it_has_observed(erm, data):
+    adaptation = icrm.adapt(erm, NAME, source=data, gaussian_window=30, gaussian_trust=0.6)
+    latest = adaptation.predict(NEW, NEW[10:40])
+    assert_close(adaptation.observe(NEW[:20]).observe(NEW[20:40]).predict(NEW), latest)
+
+
 def test_a_stream_has_the_rows_before_each_as_its_context(adaptation):
     stream = adaptation.stream(window=4)
     found = torch.stack([stream.predict(row) for row in NEW[:7]])

@@ -102,7 +102,7 @@ def civilcomments(root):
 def povertymap(root):
     """wilds sets 2,000 rows of the training countries aside. The first band shows the wealth."""
     folder = _folder(root, "poverty", "1.1")
-    countries = ["kenya", "togo"] * 1020 + ["benin", "angola", "mali"] * 8
+    countries = ["kenya", "togo"] * 1020 + ["ghana"] * 100 + ["benin", "angola", "mali"] * 8
     wealth = np.random.default_rng(0).normal(size=len(countries)).round(4)
     rows = [[country, i // 3 % 2 == 0, wealth[i]] for i, country in enumerate(countries)]
     write_csv(folder / "dhs_metadata.csv", [["country", "urban", "wealthpooled"], *rows])

@@ -201,9 +201,8 @@ def test_checkpoints_are_chosen_by_wilds_own_score_of_its_validation_split(tmp_p
 def test_povertymap_is_regression_under_wilds_own_folds_and_scores(tmp_path):
     dataset = written("PovertyMap", tmp_path)
     roles = {env.name.removeprefix("country_"): env.role for env in dataset}
-    assert roles == {"kenya": "train", "togo": "train", "benin": "val"} | dict.fromkeys(
-        ["angola", "mali"], "test"
-    )
+    trained = dict.fromkeys(["kenya", "togo", "ghana"], "train")
+    assert roles == trained | {"benin": "val", "angola": "test", "mali": "test"}
     assert all(env[0][0][0].mean() == pytest.approx(env.labels[0]) for env in dataset)
     exact = {i: 2 * env.labels for i, env in enumerate(dataset) if env.role == "test"}
     assert dataset.official_metrics(exact) == pytest.approx({"r_wg": 1, "r_all": 1})

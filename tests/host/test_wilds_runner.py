@@ -215,7 +215,8 @@ def test_a_table_of_amounts_is_regressed_in_its_own_units(run_expt, tmp_path, al
     centre = 500 if algorithm == "ICRM" else 0  # WILDS's own algorithms do not scale targets.
     table = {"domain": np.arange(1600) % 4, "target": centre + 2 * x, "x": x}
     pd.DataFrame(table).to_csv(tmp_path / "t.csv", index=False)
-    flags = ("--model_kwargs", "preset=quick", "--n_groups_per_batch", 2, "--n_epochs", 8)
+    flags = ("--model_kwargs", "preset=quick", "--n_epochs", 8)
+    flags += ("--n_groups_per_batch", 2) if algorithm == "ICRM" else ()
     data = ("--dataset_kwargs", "test_envs=0")
     run_expt("tabledomains", algorithm, *flags, *data).refused("task=regression")
     run_expt("tabledomains", algorithm, *flags, *data, "task=regression").ok()

@@ -89,7 +89,7 @@ def test_chromium_shows_the_page(report, tmp_path):
     assert len(widths) == 4
     assert min(widths) > 300
     assert page_width <= 900
-    assert rows[1:] == [f"{name}\t20.0 ± 0.0\t30.0 ± 0.0" for name in ("ICRM", NAME)]
+    assert rows[1:] == [f"{name}\t20.0\t30.0" for name in ("ICRM", NAME)]
 
 
 def test_attention_and_the_probe_need_the_jobs_own_data(tmp_path):

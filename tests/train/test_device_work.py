@@ -15,6 +15,7 @@ from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation import passes
 from domainbed_icrm.evaluation.scenario import Stage, parse_scenario
 from domainbed_icrm.evaluation.scenarios import Usual
+from domainbed_icrm.evaluation.search import learn_from_source
 from domainbed_icrm.methods.icrm import ICRM
 from domainbed_icrm.train.recording import score_job
 from tests.builders import all_logits, build, inputs, labels, split_of, trained
@@ -92,7 +93,11 @@ class Traffic(TorchDispatchMode):
 @pytest.mark.parametrize("name", [*BLOCKWISE, "ERM", "ERM_Plus"])
 @pytest.mark.slow
 def test_a_checkpoint_waits_once_and_sends_only_indices(name, without_values, monkeypatch):
-    training = training_on(META, name)
+    training = training_on(META, name, gaussian_trust=0.5)
+    if name == "ICRM_Gaussian":  # It learns from values, which this device lacks.
+        real = training_on("cpu", name, gaussian_trust=0.5)
+        learn_from_source(Evaluator(real.method), real.data)
+        training.method.learnt = {k: v.to(META) for k, v in real.method.learnt.items()}
     evaluator = Evaluator(training.method, 0, training.loader)
     for checkpoint in range(2):
         with Traffic() as seen:

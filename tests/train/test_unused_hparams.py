@@ -29,6 +29,8 @@ SPECS = {k: spec for k, spec in hparams.plugin_specs().items() if k != "wandb"}
 #: These act on copies, doubtful labels, stored jobs, tables and a CLIP, and are tested with those.
 ELSEWHERE = ("drop_copies", "missing_labels", "task", "job_format", "select_last")
 ELSEWHERE += ("clip_template", "clip_class_names")
+#: Likewise, on vectors and streams.
+ELSEWHERE += ("vector_inputs", "extended_inputs", "gaussian_window")
 SETTING = TINY | {"image_size": 16, "context_length": 3, "steps": 3, "checkpoint_freq": 2}
 SETTING |= {"context_sizes": [0, 3], "backbone": "small_convnet"}
 #: Values for the keys whose rule does not suggest one.
@@ -129,6 +131,7 @@ def test_every_hyperparameter_takes_effect_or_draws_a_warning(run, name):
     algorithms = [*registry.names("algorithm"), "ERM_MAP"]
     owners = [a for a in algorithms if name in hparams.resolve(a, "ImageDomains", SETTING)]
     owners = [a for a in owners if a not in STEPLESS]
+    owners.sort(key="ICRM_Gaussian".__eq__)  # It has too few domains here to search on.
     for algorithm in dict.fromkeys(["ERM", "ICRM", *owners[:1]]):
         check_takes_effect_or_warns(run, algorithm, name)
 

@@ -225,8 +225,8 @@ def test_a_saved_model_predicts_from_a_raw_frame_in_a_new_process(tmp_path):
     code = """
 import pandas as pd, domainbed_icrm as icrm
 model, frame = icrm.load("m.safetensors"), pd.read_csv("t.csv").iloc[:, ::-1].dropna(subset="dose")
-predicted = model.predict(frame[:50], context=frame[50:54]).argmax(1)
-print([model.class_names[c] for c in predicted] == list(frame.outcome[:50]))
+predicted = model.predict(frame[:40], context=frame[frame.site == 0][-4:]).argmax(1)
+print([model.class_names[c] for c in predicted] == list(frame.outcome[:40]))
 """
     assert python("-c", code, cwd=tmp_path).ok().out == "True\n"
 

@@ -207,7 +207,7 @@ class Comparison:
         gains, unit = self.gains(name), "in points" if self.metric.percent else self.metric.name
         yield "Context helps." if self.helped else "There is no evidence that context helps."
         yield (
-            f"Against {baseline}, the best method without it, the gain of {name} is "
+            f"Against {baseline}, the best method that reads none, the gain of {name} is "
             f"{self._gain(name)} "
             f"{'points' if self.metric.percent else f'in {unit}'}. It is better in "
             f"{(gains > 0).sum():,} of {count:,} domains."

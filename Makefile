@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-oldest lint install
+.PHONY: demo test test-quick test-oldest lint install bytecode
 
 demo: install
 	$(BIN)/domainbed-icrm demo
 
-test: .venv/dev-installed
+test: .venv/dev-installed bytecode
 	$(BIN)/pytest -n 2 --dist worksteal
 
-test-quick: .venv/dev-installed
+test-quick: .venv/dev-installed bytecode
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
 
 test-oldest: .venv-oldest/installed .venv/installed
@@ -22,6 +22,10 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 
 install: .venv/installed
+
+# Where Python may not cache bytecode, each of the tests' many processes would compile the package.
+bytecode: .venv/installed
+	$(BIN)/python -m compileall -q domainbed_icrm
 
 # The start-up files are copied at installation, so a change to them installs again.
 .venv/installed: pyproject.toml $(wildcard startup/*.*)

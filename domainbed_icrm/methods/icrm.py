@@ -247,7 +247,9 @@ class ICRM(Method, stateless=True):
 
         def answer(queries: Tensor) -> Tensor:
             tokens = network.extended(queries, scaling(queries, moments)) if scaling else queries
-            return head.read_out(head.query(memory, tokens)[0])
+            # For a lone query, the next token is the same in half the operations.
+            attend = head.extend if len(tokens) == 1 else head.query
+            return head.read_out(attend(memory, tokens)[0])
 
         return answer
 

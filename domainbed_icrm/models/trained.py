@@ -28,6 +28,7 @@ from domainbed_icrm.core.predictor import (
     check_finite,
     evaluating,
     features_and_outputs,
+    like_weights,
 )
 from domainbed_icrm.core.records import Record
 from domainbed_icrm.core.registry import HOSTS, contested, for_checkout, for_plugins
@@ -259,8 +260,8 @@ class TrainedModel(nn.Module, Deployed):
     def inputs(self, x: Any, name: str) -> Tensor:
         """Raw data, as the method takes it."""
         x = self.preprocess(*x) if self.preprocessing and are_pictures(x) else x
-        for reader in self.all_readers:
-            x = reader(x, name).to(next(self.parameters()).device)
+        for number, reader in enumerate(self.all_readers):
+            x = reader(x.to(like_weights(self).device) if number else x, name)
         found = as_inputs(x, name, self, self.method.takes_integers)
         return found[:, None] if found.ndim == 1 and self.input_shape == (1,) else found
 

@@ -144,7 +144,7 @@ class GPT2Head(nn.Module):
             return tokens, memory
         start = memory.length
         positions = torch.arange(start + len(tokens), device=tokens.device)
-        visible = positions <= positions[start:, None]
+        visible = positions <= positions[start:, None] if len(tokens) > 1 else None
         hidden = tokens + self.gpt2.wpe(positions[start:])
         keys, values = [], []
         for layer, block in enumerate(self.gpt2.h):

@@ -62,7 +62,7 @@ def losses(name, preset, folder):
 def logits(name, preset, folder):
     """At each context size. Adam would magnify rounding, so only BatchNorm has learnt."""
     published = {"adapter_search": False, "lame_affinity": "rbf", "mirror": True}
-    job = run(folder, name, preset, lr=0, map_lr=0, tent_lr=1e-3, **published)
+    job = run(folder, name, preset, lr=0, map_lr=0, tent_lr=1e-3, context_sizes=[0], **published)
     model = icrm.load(job, "last")
     split = split_of(inputs(8, shape=model.input_shape).sigmoid())
     return all_logits(model.algorithm, split, [0, 2, 5])[:, [0, 7], 0].flatten().tolist()

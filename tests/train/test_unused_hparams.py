@@ -50,6 +50,7 @@ TEXTS = {
     "sar_margin": 0.01,
     "sar_reset_below": 32,
 }
+UNSEARCHED = {"adapter_search": False}
 #: What the keys that begin so need beside them, to have any effect on so small a job.
 BESIDE = {
     "examples_per_pass": {"freeze_bn": True},
@@ -57,9 +58,10 @@ BESIDE = {
     "mirror": {"data_augmentation": True},
     "env_transforms": {"env_augmentation": 1},
     "keep_optimizer": {"lr_schedule": "constant"},
-    "eata_": {"eata_margin": 2, "eata_similarity": 2, "eata_steps": 2},
-    "sar_": {"sar_margin": 2, "sar_reset_below": 0, "sar_steps": 2},
-    "cotta_": {"cotta_views": 3, "cotta_momentum": 0.9, "cotta_steps": 2},
+    "eata_": UNSEARCHED | {"eata_margin": 2, "eata_similarity": 2, "eata_steps": 2},
+    "sar_": UNSEARCHED | {"sar_margin": 2, "sar_reset_below": 0, "sar_steps": 2},
+    "cotta_": UNSEARCHED | {"cotta_views": 3, "cotta_momentum": 0.9, "cotta_steps": 2},
+    **dict.fromkeys(("roid_", "tent_"), UNSEARCHED),
 }
 
 

@@ -96,6 +96,10 @@ class Columns(Reader):
 
     def cells(self, x: Any, name: str) -> Cells:
         """Columns are found by name. An array has them in order."""
+        is_plain = type(x) is np.ndarray and x.dtype.kind == "f" and not self._without_numbers
+        if is_plain and x.shape[1:] == (len(self.columns),) and not np.isinf(x).any():
+            # A frame would take as long to make as a small model takes to answer.
+            return Cells(list(self.columns), x.astype("f4" if x.dtype == "f4" else float))
         frame = self._frame(x, name)
         if list(frame.columns) != list(self.columns):
             if missing := [heading for heading in self.columns if heading not in frame]:

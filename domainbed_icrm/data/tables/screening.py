@@ -87,7 +87,9 @@ def _follows_from(values: np.ndarray, labels: np.ndarray, sample: np.ndarray) ->
         of_class[labels[rows]] = own
         if (of_class[labels[rows]] != own).any():
             return False
-    return len(own) - np.unique(own, return_counts=True)[1].max() >= MIN_ROWS
+    # A class's first row agrees with itself in any column, so it is no evidence.
+    most = max(np.unique(own, return_counts=True)[1].max(), len(np.unique(labels)))
+    return len(own) - most >= MIN_ROWS
 
 
 def _gives_away(
@@ -95,12 +97,14 @@ def _gives_away(
 ) -> bool:
     """True if, among the `present` rows, each class nearly always has one value of its own."""
     for rows, limit in ((sample[present[sample]], NEAR_COPY - 0.15), (present, NEAR_COPY)):
-        classes, counts = labels[rows], np.bincount(labels[rows], minlength=1)
+        has_company = np.bincount(labels[rows])[labels[rows]] > 1
+        classes = labels[rows][has_company]
+        counts = np.bincount(classes, minlength=1)
         if len(classes) - counts.max() < MIN_ROWS:
             if rows is present:
                 return False
             continue
-        codes = np.unique(values[rows], return_inverse=True)[1]
+        codes = np.unique(values[rows][has_company], return_inverse=True)[1]
         pairs, sizes = np.unique(codes * len(counts) + classes, return_counts=True)
         recall_by_value = np.zeros(codes.max() + 1)
         np.maximum.at(recall_by_value, pairs // len(counts), sizes / counts[pairs % len(counts)])

@@ -118,3 +118,11 @@ def test_columns_that_all_repeat_the_label_train_nothing_but_may_be_scored():
     assert accuracy(torch.nn.Identity(), data) == 100
     with pytest.raises(UserError, match="has no feature: '0' repeats the label"):
         fit(data)
+
+
+@pytest.mark.parametrize("repeated", [0, 30])
+def test_a_class_with_one_row_is_no_sign_that_a_column_repeats_the_label(repeated):
+    y = np.concatenate([np.arange(400), np.arange(repeated)])
+    x = RNG.normal(size=(len(y), 4))
+    data = Domains.from_arrays(x, y, np.arange(len(y)) % 2, task="classification")
+    assert data.dataset.input_shape == (4,)

@@ -200,7 +200,7 @@ class Loop:
                 fixed = training.experiment.chosen
                 evaluator, search = choose_settings(evaluator, hparams, data, [size], fixed=fixed)
                 hparams = hparams | (search["chosen"] if search else {})
-            search = (learn_from_source(evaluator, data) if size else None) or search
+            search = learn_from_source(evaluator, data) or search
             scores = score_job(evaluator, data, hparams, training.n_steps)
             if is_last and "test" in data.roles:
                 scores[records.KEY] |= cost_of(evaluator, data, size, None)

@@ -118,7 +118,7 @@ class Training:
         if isinstance(self.method, Method) and self.method.overrides("loss", Method):
             self._read |= {"lr", "weight_decay"}  # Its optimizer is made on first use.
         self.method.check_context_size(max(self.settings.context_sizes))
-        if isinstance(self.method, TrainedToAdapt) and max(settings.context_sizes) and not earlier:
+        if isinstance(self.method, TrainedToAdapt) and not earlier:
             self.method.adapter_class.check_source(n_train)
         if self.data.has_integer_inputs:
             self.method.takes_integers = True

@@ -260,3 +260,8 @@ def test_a_job_under_its_name_evaluate_and_adapt_all_agree(tmp_path):
     icrm.load(tmp_path / NAME).save(tmp_path / "m.safetensors")
     assert_close(icrm.load(tmp_path / "m.safetensors").predict(NEW, NEW), expected)
     assert NAME in cli("collect", "--input_dir", tmp_path).ok().out
+
+
+def test_a_model_that_was_never_scored_with_context_can_still_use_it(data):
+    model = icrm.fit(NAME, data, steps=20, context_sizes=[0], gaussian_trust=0.6)
+    assert not torch.allclose(model.predict(NEW, NEW), model.predict(NEW))

@@ -71,7 +71,7 @@ def as_inputs(x: Any, name: str, model: nn.Module, keep_integers: bool = False) 
 
 def blame_inputs(logits: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
     """The logits, unless an input has spoilt them. A method may take NaN for a missing value."""
-    if not logits.isfinite().all():
+    if not math.isfinite(logits.detach().sum()):
         for name, x in inputs.items():
             check_finite(x, name)
     return logits
@@ -272,13 +272,19 @@ class Predictor(nn.Module):
             raise UserError(f"{type(self).__name__} needs one label for each context example.")
 
 
+def _has_training_layer(model: nn.Module | None) -> bool:
+    """`modules` builds each layer's name, which takes an eighth of a small model's query."""
+    if model is None:
+        return False
+    return model.training or any(map(_has_training_layer, model._modules.values()))
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode, after which each layer is back in the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    if not any(mode for _, mode in modes):  # Setting them takes as long as a small model's query.
-        modes = []
-    else:
+    modes = []
+    if _has_training_layer(model):
+        modes = [(module, module.training) for module in model.modules()]
         model.eval()
     try:
         yield

@@ -56,7 +56,7 @@ class Projection(nn.Module):
         self.bias = nn.Parameter(torch.zeros(n_outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addmm(self.bias, x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
+        return F.linear(x, self.weight.t(), self.bias)
 
 
 def _named(**layers: nn.Module) -> nn.Sequential:

@@ -63,9 +63,8 @@ HOSTS = [
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*ALGORITHMS, *WRAPPED])
 def test_train_save_load_and_reproduce_the_logged_accuracy(name, tmp_path):
-    train(
-        tmp_path, name, "RotatedDigits", steps=1, tent_steps=1, cotta_views=1, context_sizes=[0, 2]
-    ).ok()
+    brief = {"tent_steps": 1, "cotta_views": 1, "adapter_search": False, "context_sizes": [0, 2]}
+    train(tmp_path, name, "RotatedDigits", steps=1, **brief).ok()
     model, (record,) = icrm.load(tmp_path), records(tmp_path)
     assert not model.training
     assert model.class_names == list("0123456789")

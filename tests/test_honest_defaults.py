@@ -215,6 +215,7 @@ def test_a_job_chooses_its_adapters_settings_once(tmp_path, searches):
         ("paper", "LAME", {}, [4]),
     ],
 )
+@pytest.mark.usefixtures("brief_cost")
 def test_evaluate_searches_at_the_jobs_size_unless_told_otherwise(
     tmp_path, searches, preset, name, settings, expected
 ):

@@ -3,8 +3,6 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.transforms import InterpolationMode
-from torchvision.transforms import functional as T
 
 from domainbed_icrm import notices
 from domainbed_icrm.settings import BOOLEAN, JobSettings, Setting
@@ -26,6 +24,9 @@ def view(
     x: Tensor, rng: np.random.Generator, padding: str, blur_and_noise: bool, mirror: bool = False
 ) -> Tensor:
     """The inputs are normalised, so each channel's range in the batch stands for 0 to 1."""
+    # It is slow to import, and any job may load this module for its settings.
+    from torchvision.transforms import functional as T
+
     low = x.amin((0, 2, 3), keepdim=True)
     span = (x.amax((0, 2, 3), keepdim=True) - low).clamp_min(1e-12)
     pixels, size = _recoloured(((x - low) / span).float(), rng), list(x.shape[2:])
@@ -33,7 +34,7 @@ def view(
     shift = [round(rng.uniform(-1, 1) * side / 16) for side in pixels.shape[:1:-1]]
     turn, scale = rng.uniform(-15, 15), rng.uniform(0.9, 1.1)
     pixels = T.center_crop(
-        T.affine(pixels, turn, shift, scale, [0.0], InterpolationMode.BILINEAR), size
+        T.affine(pixels, turn, shift, scale, [0.0], T.InterpolationMode.BILINEAR), size
     )
     if blur_and_noise:
         pixels = T.gaussian_blur(pixels, [5, 5], [rng.uniform(0.001, 0.5)] * 2)
@@ -44,6 +45,8 @@ def view(
 
 
 def _recoloured(pixels: Tensor, rng: np.random.Generator) -> Tensor:
+    from torchvision.transforms import functional as T
+
     changes = [(torch.mul, 0.6, 1.4), (torch.pow, 0.7, 1.3)]
     if pixels.shape[1] in (1, 3):
         changes += [

@@ -112,12 +112,10 @@ def _with_imports(names: set[str], counts: Callable[[str], bool]) -> dict[str, b
             continue
         files[name] = _source(name)
         package = getattr(sys.modules.get(name), "__package__", None) or name.rpartition(".")[0]
-        for node in (node for statement in _parsed(files[name]) for node in ast.walk(statement)):
+        for node in _imports(files[name]):
             if isinstance(node, ast.Import):
                 queue += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(
-                package
-            ):
+            elif node.level <= package.count(".") + bool(package):
                 origin = resolve_name("." * node.level + (node.module or ""), package)
                 queue += [origin, *(f"{origin}.{alias.name}" for alias in node.names)]
     return {name: source for name, source in files.items() if source}
@@ -164,6 +162,12 @@ def _parsed(source: bytes) -> list[ast.stmt]:
 
 
 @cache
+def _imports(source: bytes) -> list[ast.Import | ast.ImportFrom]:
+    nodes = (node for statement in _parsed(source) for node in ast.walk(statement))
+    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
+@cache
 def _defines(node: ast.stmt) -> set[str]:
     if isinstance(node, ast.ClassDef | ast.FunctionDef):
         return {node.name}
@@ -201,8 +205,13 @@ def _bytecode(item: Any) -> ast.AST:
 
 def _digest(code: Iterable[ast.AST], *more: object) -> str:
     """Blind to comments, docstrings, layout, position in the file and the Python version."""
-    parts = [*sorted(map(_shape, code)), *map(repr, more)]
+    parts = [*sorted(map(_statement_shape, code)), *map(repr, more)]
     return hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()[:7]
+
+
+@cache
+def _statement_shape(statement: ast.AST) -> str:
+    return _shape(statement)
 
 
 def _shape(node: Any) -> str:

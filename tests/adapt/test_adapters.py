@@ -251,11 +251,12 @@ def test_a_view_keeps_the_range_and_treats_all_rows_alike(channels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("base", ["ERM", "VREx_MAP", "ICRM"])
+@pytest.mark.usefixtures("brief_cost")
 def test_every_adapter_applies_to_any_checkpoint_and_idle_ones_are_reported(base, host, tmp_path):
     write_pictures(tmp_path / "data", domains="abc")
     train_on(tmp_path / "data", tmp_path / "job", base).ok()
     flags = ("evaluate", "--input_dir", tmp_path / "job", "--algorithms", *registered("adapter"))
-    flags += ("--hparams", '{"sar_margin": 0, "cotta_views": 2}')
+    flags += ("--hparams", '{"sar_margin": 0, "cotta_views": 2, "adapter_search": false}')
     assert "warning: SAR kept no example in" in cli(*flags).ok().err
     cli(*flags, "--scenario", "continual").ok()
     (own,) = icrm.load(tmp_path / "job").record["icrm"]["metrics"]["nll"].values()

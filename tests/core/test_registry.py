@@ -21,7 +21,8 @@ from domainbed_icrm.jobs.rescoring import reload_data
 from domainbed_icrm.settings import PRESETS
 from domainbed_icrm.storage import checkpoints
 from tests.builders import SHAPE, build, inputs, minibatches, same, split_of, trained
-from tests.helpers import cli, python, records, train
+from tests.helpers import cli, python, records
+from tests.pictures import train_on, write_pictures
 from tests.plugins import ALGORITHMS, WRAPPED, registered
 
 HOSTS = [
@@ -62,16 +63,21 @@ HOSTS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*ALGORITHMS, *WRAPPED])
-def test_train_save_load_and_reproduce_the_logged_accuracy(name, tmp_path):
+@pytest.mark.usefixtures("brief_cost")
+def test_train_save_load_and_reproduce_the_logged_scores(name, tmp_path):
+    write_pictures(tmp_path / "data", domains="abc")
     brief = {"tent_steps": 1, "cotta_views": 1, "adapter_search": False, "context_sizes": [0, 2]}
-    train(tmp_path, name, "RotatedDigits", steps=1, **brief).ok()
-    model, (record,) = icrm.load(tmp_path), records(tmp_path)
+    train_on(tmp_path / "data", tmp_path / "job", name, steps=1, **brief).ok()
+    model, (record,) = icrm.load(tmp_path / "job"), records(tmp_path / "job")
     assert not model.training
-    assert model.class_names == list("0123456789")
-    split = reload_data(model.args, model.hparams).splits[-1]["in"]
-    accuracy = Evaluator(model.method).score(split, [0, 2]).values
-    assert accuracy == record["icrm"]["context_acc"]["35"]
-    assert model.predict(split.env.load(split.indices[:3])).shape == (3, 10)
+    assert model.class_names == ["dark", "light"]
+    data = reload_data(model.args, model.hparams)
+    (split,) = data.parts("test", "in")
+    metrics = {"nll": data.metric(registry.metric("nll"))}
+    (score,) = Evaluator(model.method).score_all([split], [0, 2], metrics=metrics)
+    assert score.values == record["icrm"]["context_acc"]["0"]
+    assert score.metrics["nll"] == pytest.approx(record["icrm"]["metrics"]["nll"]["0"], rel=1e-4)
+    assert model.predict(split.env.load(split.indices[:3])).shape == (3, 2)
 
 
 def check_resumes_exactly(name, path, **chosen):

@@ -51,7 +51,7 @@ def child(folder, name, ready, die_in_write, size_limit):
 
 def start(folder, name="ICRM_Mix", die_in_write=0, size_limit=0):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["domainbed_icrm.jobs.launchers.preload", __name__])
+    context.set_forkserver_preload(["domainbed_icrm.jobs.launchers.preload"])
     ready = context.Event()
     process = context.Process(target=child, args=(folder, name, ready, die_in_write, size_limit))
     process.start()

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -55,6 +56,13 @@ class Encoder(nn.Module):
                     for key in saved:
                         del state[prefix + key]
                     state |= renamed
+            is_renamed = len(saved) == len(own) and any(prefix + key not in state for key in own)
+            if is_renamed and hasattr(self.model, "from_pretrained"):
+                raise UserError(
+                    f"transformers {metadata.version('transformers')} does not know the saved "
+                    f"encoder's names, such as {min(saved.keys() - own)}. If the model was saved "
+                    "under a later transformers, upgrade to that."
+                )
         super()._load_from_state_dict(state, prefix.removesuffix("model."), *rest)
 
 

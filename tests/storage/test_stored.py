@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import domainbed_icrm as icrm
+from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.launchers.on_slurm import Submitted
@@ -148,7 +150,12 @@ def test_a_model_of_format_1_on_an_encoder_gives_its_logits(encoder, library, us
     x = reviews(48)[0][:4] if encoder == "bert" else pixels
     name = f"{encoder}-{use}{library}.safetensors"
     expected = torch.tensor(json.loads(Path(f"logits{library}.json").read_text())[name])
-    torch.testing.assert_close(icrm.load(name).predict(x), expected)
+    if name == "vit-tuned.safetensors" and version("transformers").startswith("4."):
+        # It was saved under transformers 5, which renamed ViT's layers.
+        with pytest.raises(UserError, match="saved under a later transformers"):
+            icrm.load(name)
+    else:
+        torch.testing.assert_close(icrm.load(name).predict(x), expected)
 
 
 def test_a_stored_end_point_continues_as_the_longer_job_did(tmp_path):

@@ -106,7 +106,8 @@ def applied(transform: Callable[[Image.Image], Any], picture: Image.Image) -> Te
     found = transform(picture)
     found = found["pixel_values"][0] if isinstance(found, Mapping) else found
     try:
-        return torch.as_tensor(found).float()
+        # torch takes no reversed view, which is how some processors give BGR.
+        return torch.as_tensor(found.copy() if isinstance(found, np.ndarray) else found).float()
     except (TypeError, RuntimeError):
         raise UserError(f"transform must give a tensor, not {type(found).__name__}.") from None
 

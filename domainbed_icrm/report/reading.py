@@ -24,8 +24,16 @@ from domainbed_icrm.report.runs import (
     run_of,
 )
 
-#: msgspec's errors are ValueErrors. The others come of values that do not fit each other.
-_NOT_A_RECORD = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+#: Python's own errors come of values that do not fit each other.
+_NOT_A_RECORD = (
+    msgspec.DecodeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+)
 #: A record of hundreds of environments is longer than the default buffer.
 _BUFFER_BYTES = 2**16
 
@@ -170,7 +178,7 @@ def _parse(line: bytes) -> Record:
     """Parsing is most of the time that a large sweep takes. Only `json` reads the host's NaN."""
     try:
         return msgspec.json.decode(line)
-    except ValueError:
+    except (msgspec.DecodeError, ValueError):
         return json.loads(line)
 
 

@@ -56,7 +56,9 @@ class Projection(nn.Module):
         self.bias = nn.Parameter(torch.zeros(n_outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.t(), self.bias)
+        if x.ndim == 2:
+            return torch.addmm(self.bias, x, self.weight)
+        return torch.addmm(self.bias, x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
 
 
 def _named(**layers: nn.Module) -> nn.Sequential:

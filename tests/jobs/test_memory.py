@@ -188,7 +188,7 @@ print(cache_dir())
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch lacks some shapes' rules")
 def test_default_jobs_of_long_texts_fit_a_small_card(tmp_path):
-    transformers.DistilBertConfig(n_layers=2).save_pretrained(tmp_path / "bert")
+    transformers.DistilBertConfig().save_pretrained(tmp_path / "bert")
     flags = ["--dry_run", "--data_dir", tmp_path, "--algorithms", "ERM", "--datasets", "Amazon"]
     chosen = json.dumps({"backbone": str(tmp_path / "bert")})
     assert 2 < gigabytes(sweep(tmp_path / "out", *flags, "--hparams", chosen))[0] < 16

@@ -33,10 +33,15 @@ from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.settings import Hparams, ReaderSettings
 
 if TYPE_CHECKING:
-    from domainbed_icrm.data.tables.reading import Given
+    from domainbed_icrm.data.tables.groups import RawData
 
 #: Python's short names for options of the reader.
-_SHORT = {"features": "feature_columns", "categorical": "categorical_columns"}
+_SHORT = {
+    "features": "feature_columns",
+    "categorical": "categorical_columns",
+    "drop": "drop_columns",
+    "keep": "keep_columns",
+}
 #: Options that are a job's hyperparameters too, and so may also be given to `fit`.
 _OF_A_JOB = presets.STANDARDIZE | presets.SPLITTING
 _OF_THE_READER = presets.LABELS | presets.FEATURES | presets.CHANNELS
@@ -133,19 +138,23 @@ class Domains:
         val: Any = None,
         **options: Any,
     ) -> Domains:
-        """From a DataFrame and the names of its columns. `features` defaults to all the others.
+        """From a table of pandas, polars or Arrow, and the names of its columns.
 
-        Columns of texts, and those in `categorical`, are categories. Values may be missing.
+        Several columns may make the `domain` together. The others are the features, but for those
+        in `drop`. Those in `keep` are features whatever the reader finds in them.
         """
         from domainbed_icrm.data.tables import routes
 
         named = {"label": label, "domain": domain, "split": split, "order": order}
-        columns = {
+        columns: Hparams = {
             f"{meaning}_column": name if name is None or name is False else str(name).strip()
             for meaning, name in named.items()
         }
-        route = partial(routes.of_frame, routes.copy_of(frame))
-        return _in_memory(route, (frame.shape[1],), options, test, val, columns)
+        if isinstance(domain, list | tuple) and domain:
+            columns["domain_column"] = [str(name).strip() for name in domain]
+        table = routes.copy_of(frame)
+        route = partial(routes.of_frame, table)
+        return _in_memory(route, (table.shape[1],), options, test, val, columns)
 
     @staticmethod
     def from_folder(
@@ -360,7 +369,7 @@ def for_training(
     readers: Sequence[Reader] | None = None,
 ) -> Domains:
     """`readers` are a trained model's. Without them, the training environments fit new ones."""
-    dataset, is_given = source.read(hparams, seed), source.name == GIVEN_IN_PYTHON
+    dataset, is_given = source.read(hparams, seed, readers or ()), source.name == GIVEN_IN_PYTHON
     if dataset.untrainable:
         raise UserError(dataset.untrainable)
     if dataset.is_users and not is_given:
@@ -423,7 +432,7 @@ def divided(data: Domains, holdout: Holdout, hparams: Hparams) -> Domains:
 
 
 def _in_memory(
-    rows: Given | Callable[[Hparams], Given],
+    rows: RawData | Callable[[Hparams], RawData],
     shape: tuple[int, ...] | None,
     options: Hparams,
     test: Any,

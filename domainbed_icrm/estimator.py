@@ -15,7 +15,7 @@ from typing_extensions import Self
 from domainbed_icrm import api, notices
 from domainbed_icrm.algorithms import BASELINE, WITHOUT_CONTEXT
 from domainbed_icrm.comparison.running import compare
-from domainbed_icrm.data.tables.routes import column_of
+from domainbed_icrm.data.tables.frames import column_of
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams

@@ -83,6 +83,11 @@ NUMBERS = Rule(
     "a number or a list of numbers",
     lambda codes: all(map(number().accepts, codes if type(codes) is list else [codes])),
 )
+CODES = Rule(
+    f"{NUMBERS.expected}, or those for each column by its name",
+    lambda codes: all(map(NUMBERS.accepts, codes.values() if type(codes) is dict else [codes])),
+)
+COLUMNS = Rule("a column's name, or a list of them", lambda v: bool(v) and NAMES.accepts(v))
 COLUMN_OR_NONE = Rule("a column's name, or false for none", lambda v: v is False or TEXT.accepts(v))
 
 
@@ -284,14 +289,16 @@ class ReaderSettings(JobSettings):
 
     file, images, encoding = _unset(TEXT), _unset(TEXT), _unset(TEXT)
     layout = _unset(one_of("folders", "lists", "table"))
-    input_column, label_column, domain_column = _unset(TEXT), _unset(TEXT), _unset(TEXT)
+    input_column, label_column, domain_column = _unset(TEXT), _unset(TEXT), _unset(COLUMNS)
     split_column, order_column = _unset(COLUMN_OR_NONE), _unset(COLUMN_OR_NONE)
     test_domains, val_domains = _unset(NAMES), _unset(NAMES)
     feature_columns, categorical_columns = _unset(NAMES), _unset(NAMES)
-    # These four say what is meant where the data has two readings.
+    # These say what is meant where the data has two readings.
+    drop_columns, keep_columns = _unset(NAMES), _unset(NAMES)
+    date_order = _unset(one_of("DMY", "MDY", "YMD"))
     missing_labels = _unset(one_of("drop", "keep"))
     decimal = _unset(one_of(".", ","))
-    missing_values = _unset(NUMBERS)
+    missing_values = _unset(CODES)
     channels_last = _unset(BOOLEAN)
     standardize = Setting(True, BOOLEAN)
     drop_copies = Setting(False, BOOLEAN)

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from domainbed_icrm.cli.arguments import whole_number
 from domainbed_icrm.core import hparams, presets, registry
@@ -10,8 +11,12 @@ from domainbed_icrm.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="a table, an .npz file or a folder of images")
-    for meaning in ("label", "domain", "order"):
+    for meaning in ("label", "order"):
         parser.add_argument(f"--{meaning}", metavar="COLUMN", help=f"if it is not headed {meaning}")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "COLUMN"}
+    parser.add_argument("--domain", **several, help="one, or several that make it together")
+    parser.add_argument("--drop", **several, help="columns that are no features")
+    parser.add_argument("--keep", **several, help="features, whatever the reader finds in them")
     parser.add_argument("--task", help="classification or regression; default: by the label")
     parser.add_argument("--dataset", help="its reader, such as TextDomains; default: by its name")
     parser.add_argument("--methods", nargs="+", metavar="NAME")
@@ -39,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
     named = {
         f"{meaning}_column": getattr(args, meaning) for meaning in ("label", "domain", "order")
     }
-    chosen |= {name: value for name, value in (named | {"task": args.task}).items() if value}
+    named |= {"drop_columns": args.drop, "keep_columns": args.keep, "task": args.task}
+    chosen |= {name: value for name, value in named.items() if value}
     reading = {name: chosen.pop(name) for name in presets.OF_A_FILE if name in chosen}
     for name in chosen.keys() & vars(args).keys():
         raise UserError(f"Give --{name} as a flag, not in --hparams.")

@@ -174,8 +174,9 @@ def _understood(dataset: Any) -> Iterator[str]:
     columns: Any = next(
         (reader.columns for reader in dataset.readers if hasattr(reader, "columns")), {}
     )
-    for kind, key in (("numbers", "mean"), ("categories", "categories")):
+    for kind, key in (("dates", "cycles"), ("categories", "categories"), ("numbers", "mean")):
         if own := [name for name, about in columns.items() if key in about]:
+            columns = {name: about for name, about in columns.items() if name not in own}
             yield f"columns of {kind}: {shown(own)}"
     yield f"input shape: {tuple(dataset.input_shape)}"
     sizes = {r: sum(len(env.official.get(r, ())) for env in dataset) for r in records.ROLES}

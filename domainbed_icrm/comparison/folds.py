@@ -1,6 +1,7 @@
 """Holding out whole domains in turn. The user's own test domains take no part."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,8 +11,9 @@ from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core import hparams, presets
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import EnvironmentDataset
+from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.data.source import InMemory, Registered, Source
-from domainbed_icrm.data.tables.rows import RowDataset, TextRows
+from domainbed_icrm.data.tables.rows import RowDataset, TableRows, TextRows
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.settings import Hparams
@@ -30,8 +32,8 @@ class WithoutTests(Registered):
 
     reserved: frozenset[int]
 
-    def _read(self, hparams: Hparams) -> EnvironmentDataset:
-        whole = super()._read(hparams)
+    def _read(self, hparams: Hparams, stored: Sequence[Reader]) -> EnvironmentDataset:
+        whole = super()._read(hparams, stored)
         dataset = copy.copy(whole)
         dataset.datasets = [e for i, e in enumerate(whole.datasets) if i not in self.reserved]
         dataset.ENVIRONMENTS = [env.name for env in dataset.datasets]
@@ -80,7 +82,7 @@ def folds_of(data: Domains, count: int, seed: int) -> list[Fold]:
 
 
 def _without_roles(data: Domains, dataset: RowDataset, reserved: frozenset[int]) -> InMemory:
-    given, source, members = dataset.given, data.source, dataset.groups.members
+    given, source, members = dataset.raw_data, data.source, dataset.groups.members
     rows = np.sort(
         np.concatenate([own for i, (*_, own) in enumerate(members) if i not in reserved])
     )
@@ -91,6 +93,8 @@ def _without_roles(data: Domains, dataset: RowDataset, reserved: frozenset[int])
         source, "reader_options", {}
     )
     reading = {name: values.get(name) for name in presets.OF_A_FILE}
+    if isinstance(dataset, TableRows):
+        reading |= dataset.decisions()
     return InMemory(
         rows=replace(given, keys=keys, x=x),
         shape=None if isinstance(dataset, TextRows) else tuple(dataset.input_shape),

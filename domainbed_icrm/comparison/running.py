@@ -228,7 +228,11 @@ def _fitted_estimator(estimator: Any, data: Domains) -> Any:
         x = dataset.raw[rows].reshape(len(rows), -1)
     else:
         x = dataset.raw.iloc[rows]
-        x = x[dataset.feature_names] if dataset.feature_names else x[dataset.offered].to_numpy()
+        x = (
+            x[dataset.feature_names]
+            if dataset.feature_names
+            else x[dataset.table.offered].to_numpy()
+        )
     return clone(estimator).fit(x, data.task.labels(data.targets("train")))
 
 

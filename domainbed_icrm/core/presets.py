@@ -228,7 +228,8 @@ def arrays(input_shape: tuple[int, ...]) -> Defaults:
 _reader = ReaderSettings.named
 COLUMNS = _reader("input_column", "label_column", "domain_column", "split_column", "order_column")
 LABELS = _reader("missing_labels", "task")
-FEATURES = _reader("feature_columns", "categorical_columns", "decimal", "missing_values")
+FEATURES = _reader("feature_columns", "categorical_columns", "drop_columns", "keep_columns")
+FEATURES |= _reader("decimal", "date_order", "missing_values")
 CHANNELS, STANDARDIZE = _reader("channels_last"), _reader("standardize")
 _ENCODING, _IMAGES = _reader("encoding"), _reader("images", "layout")
 _ROWS = COLUMNS | LABELS | _reader("test_domains", "val_domains", "file")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -159,10 +159,15 @@ class Classification(Task):
     pooled_metrics = (metrics.auroc, metrics.average_precision)
     #: A method in a loop of one's own needs none.
     class_names: tuple[str, ...] = ()
+    #: Each class as the user has it, where it came with a type.
+    class_values: tuple[Any, ...] = field(default=(), compare=False)
 
     @staticmethod
-    def of(names: Sequence[Any]) -> Classification:
-        return Classification(tuple(map(str, names)))
+    def of(names: Sequence[Any], values: Sequence[Any] = ()) -> Classification:
+        plain = [v.item() if isinstance(v, np.generic) else v for v in values]
+        # A model's file holds them as JSON.
+        stored = (v if isinstance(v, str | int | float) else as_name(v) for v in plain)
+        return Classification(tuple(map(str, names)), tuple(stored))
 
     def __str__(self) -> str:
         return f"classes {listing(self.class_names)}"
@@ -185,13 +190,9 @@ class Classification(Task):
         return min((float(self.loss(given / t, wanted)), t) for t in TEMPERATURES)
 
     def labels(self, predictions: np.ndarray) -> np.ndarray:
-        """Whole numbers and truth values get their types back, as pandas would read them."""
-        names: Sequence[Any] = self.class_names
-        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names):
-            names = list(map(int, names))
-        elif {name.casefold() for name in names} == {"false", "true"}:
-            names = [name.casefold() == "true" for name in names]
-        return np.array(names, object if isinstance(names[0], str) else None)[predictions]
+        values = self.class_values or _as_pandas_reads(self.class_names)
+        has_texts = any(isinstance(value, str) for value in values)
+        return np.array(values, object if has_texts else None)[predictions]
 
     def targets(self, labels: Any, respelt: Callable[[str], str] = str) -> Tensor:
         """A number is also a column of the logits, unless some class has another as its name."""
@@ -331,6 +332,16 @@ class Regression(Task):
         return (metrics.rmse(outputs, targets) / self.std) ** 2, 1.0
 
 
+def _as_pandas_reads(names: Sequence[str]) -> Sequence[Any]:
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names):
+        return list(map(int, names))
+    if all(re.fullmatch(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]*[1-9])?", name) for name in names):
+        return list(map(float, names))
+    if {name.casefold() for name in names} == {"false", "true"}:
+        return [name.casefold() == "true" for name in names]
+    return names
+
+
 ANY_TASK = (Classification.name, Regression.name)
 _NAME_THEM = "Pass class_names, with a name for each output in order."
 
@@ -397,5 +408,7 @@ def as_name(value: Any) -> str:
     """3 and 3.0 are one name, since a column turns to floats so easily."""
     if isinstance(value, Tensor):
         value = value.item()
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
     whole = isinstance(value, float | np.floating) and float(value).is_integer()
     return str(int(value) if whole else value)

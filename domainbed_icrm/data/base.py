@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.preprocessing import Preprocessing
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.settings import Hparams
 
 #: The limits for a user's own data.
 MAX_DOMAINS, MAX_CLASSES = 10_000, 100_000
@@ -31,8 +32,8 @@ class EnvironmentDataset:
     ENVIRONMENTS: Sequence[str] = ()
     #: The names of a table's columns.
     feature_names: list[str] | None = None
-    #: The headings of a user's "domain" column, and of any "order".
-    headings: Mapping[str, str] = {}
+    #: The headings of a user's "domain" columns, and of any "order".
+    headings: Mapping[str, list[str]] = {}
     #: What turned its raw data into its inputs, in order.
     readers: Sequence[Reader] = ()
     #: How a user's files were understood.
@@ -105,6 +106,19 @@ class EnvironmentDataset:
 
     def __len__(self) -> int:
         return len(self.datasets)
+
+
+class UsersFile(EnvironmentDataset):
+    """A dataset that can also be opened with a trained model's readers."""
+
+    def __new__(cls, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> Any:
+        return cls.open(root, test_envs, hparams, ())
+
+    @staticmethod
+    def open(
+        root: str | None, test_envs: Sequence[int], hparams: Hparams, stored: Sequence[Reader]
+    ) -> EnvironmentDataset:
+        raise NotImplementedError
 
 
 def data_folder(root: str | Path | None, dataset: str) -> Path:

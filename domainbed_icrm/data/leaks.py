@@ -8,48 +8,74 @@ import numpy as np
 import torch
 
 from domainbed_icrm.core.records import Overlap, Role
-from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.contents import content_keys, row_keys, with_labels
 from domainbed_icrm.data.environment import Environment, Split
 from domainbed_icrm.data.folders import some
 from domainbed_icrm.errors import UnreadableDataError
 
-#: How common each value is, is read off so many rows.
-SAMPLE = 50_000
-#: Of the rows that count as copies, about this share at most is equal by chance.
-FALSE_DISCOVERIES = 0.05
+#: The chance that any row of a table counts as a copy, though it is equal by chance.
+FALSE_ALARMS = 0.05
 
 Parts = dict[str, Split]
 
 
-def by_chance(keys: np.ndarray, labels: np.ndarray, values: np.ndarray) -> np.ndarray:
+def by_chance(
+    keys: np.ndarray, labels: np.ndarray, domains: np.ndarray, values: np.ndarray
+) -> np.ndarray:
     """Which rows of a table equal another by chance, as rows of a few categories often do.
 
-    A row is a copy if it occurs far more often than its values' frequencies explain. Columns that
-    depend on each other fool that test, so the labels check it: a copy has its original's label.
+    A copy has its original's label too, and occurs far more often than chance would explain.
     """
-    labels = classes_of(labels)
-    _, first, group, sizes = np.unique(
-        keys, return_index=True, return_inverse=True, return_counts=True
+    _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    is_repeated = sizes[group] > 1
+    if not is_repeated.any():
+        return is_repeated
+    _, first, twins, counts = np.unique(
+        with_labels(keys, labels), return_index=True, return_inverse=True, return_counts=True
     )
-    if not len(repeated := np.flatnonzero(sizes > 1)):
-        return np.zeros(len(keys), bool)
-    twins = len(keys) * _probability(values, first[repeated], first)
-    others = sizes[repeated] - 1
-    log_factorials = np.log(np.arange(1, sizes.max())).cumsum()
-    # The leading term of Poisson's tail, and then Benjamini and Hochberg's rule.
-    log_p = others * np.log(twins + 1e-300) - log_factorials[others - 1]
-    log_p[twins >= 1] = 0
-    limits = np.log(FALSE_DISCOVERIES * np.arange(1, len(repeated) + 1) / len(first))
-    copied = repeated[log_p <= limits[np.sort(log_p) <= limits].max(initial=-np.inf)]
-    last = np.empty_like(first)
-    last[group] = np.arange(len(keys))
-    n_conflicts = np.count_nonzero(labels[first[copied]] != labels[last[copied]])
-    usual = 1 - np.square(np.bincount(labels) / len(labels)).sum()
-    is_chance = sizes > 1
-    is_chance[copied] = n_conflicts > max(2, usual * len(copied) / 4)
-    return is_chance[group] | with_mixed_labels(keys, labels)
+    repeated = np.flatnonzero(counts > 1)
+    rows, others = first[repeated], counts[repeated] - 1
+    expected = _expected_twins(values, rows, first)
+    # The leading term of Poisson's tail.
+    log_factorials = np.log(np.arange(1, counts.max())).cumsum()
+    log_p = others * np.log(expected + 1e-300) - log_factorials[others - 1]
+    copied = repeated[(expected < 1) & (log_p < np.log(FALSE_ALARMS / len(first)))]
+    # Things such as products recur with other labels, or in domain after domain.
+    has_other_labels = sizes[group[first[copied]]] > counts[copied]
+    n_domains = np.bincount(np.unique(domains * len(sizes) + group) % len(sizes))
+    if has_other_labels.sum() > len(copied) / 4 or (n_domains[group] > 2).mean() > 0.5:
+        return is_repeated
+    return is_repeated & ~np.isin(twins, copied)
+
+
+def _expected_twins(values: np.ndarray, rows: np.ndarray, distinct: np.ndarray) -> np.ndarray:
+    """How many others would equal each of `rows` by chance.
+
+    Were the columns independent, their frequencies would tell. Where they depend on each other,
+    the rows that differ from it in one column only do.
+    """
+    independent, from_neighbours = np.full(len(rows), float(len(values))), np.zeros(len(rows))
+    weights = np.random.default_rng(0).integers(2**63, size=values.shape[1]) | 1
+    whole = sum(row_keys(own[:, None]) * w for own, w in zip(values.T, weights, strict=True))
+    for column, weight in zip(values.T, weights, strict=True):
+        own = row_keys(column[:, None])
+        share = (_count(own[rows], own[distinct]) - 1).clip(0.5) / len(distinct)
+        rest = whole - own * weight
+        neighbours = _count(rest[rows], rest) - _count(whole[rows], whole)
+        # Measurements with many digits have gaps that are far wider than their resolution.
+        gaps = np.diff(np.unique(column[~np.isnan(column)]))
+        if len(gaps) > 0.9 * len(distinct) > 10:
+            # That does not hold for a gap, or for a whole number such as a usual 0.
+            share[column[rows] % 1 > 0] *= gaps.min() / np.median(gaps)
+        independent *= share
+        from_neighbours = np.maximum(from_neighbours, neighbours * share / (1 - share))
+    return np.maximum(independent, from_neighbours)
+
+
+def _count(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
+    ordered = np.sort(among)
+    return ordered.searchsorted(wanted, "right") - ordered.searchsorted(wanted)
 
 
 def with_mixed_labels(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -66,25 +92,6 @@ def with_mixed_labels(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
     commonest = np.zeros_like(sizes)
     np.maximum.at(commonest, group, pair_sizes[pair])
     return ((sizes >= 4) & (commonest <= 0.7 * sizes))[group]
-
-
-def _probability(values: np.ndarray, rows: np.ndarray, distinct: np.ndarray) -> np.ndarray:
-    """That another row has all the values of each of `rows`, were the columns independent."""
-    rng, found = np.random.default_rng(0), np.ones(len(rows))
-    sample = rng.choice(len(values), min(SAMPLE, len(values)), replace=False)
-    for column in values.T:
-        own, seen = (np.nan_to_num(column[at], nan=np.inf, posinf=np.inf) for at in (rows, sample))
-        known, counts = np.unique(seen, return_counts=True)
-        place = known.searchsorted(own).clip(max=len(known) - 1)
-        found *= np.where(known[place] == own, counts[place], 1) / len(sample)
-        # Measurements with many digits have gaps that are far wider than their resolution.
-        gaps = np.diff(known[np.isfinite(known)])
-        if len(gaps) > 0.9 * min(len(sample), len(distinct)) > 10:
-            # That does not hold for a gap, or for a whole number such as a usual 0.
-            found[own != own.round()] *= gaps.min() / np.median(gaps)
-        if found.max() < 1e-30:
-            break
-    return found
 
 
 def apart(

@@ -30,6 +30,11 @@ class Reader(ABC):
         """True if `x` is a single example, not a batch."""
         return False
 
+    @property
+    def date_order(self) -> str | None:
+        """Such as "DMY", if it has read dates in which that made a difference."""
+        return None
+
     def to_store(self) -> "Reader":
         return self
 

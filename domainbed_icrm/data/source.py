@@ -17,14 +17,15 @@ from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import GIVEN_IN_PYTHON, Role
 from domainbed_icrm.core.registry import for_checkout, for_plugins
 from domainbed_icrm.core.state import leaving_no_trace, seed_everything
-from domainbed_icrm.data.base import EnvironmentDataset
+from domainbed_icrm.data.base import EnvironmentDataset, UsersFile
+from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.errors import NoDataError, UnreadableDataError, UserError
 from domainbed_icrm.settings import Hparam, Hparams, ReaderSettings
 
 if TYPE_CHECKING:
-    from domainbed_icrm.data.tables.reading import Given
+    from domainbed_icrm.data.tables.groups import RawData
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -57,16 +58,18 @@ class Source(ABC):
         """The hyperparameters that the data adds, or has defaults for."""
 
     @abstractmethod
-    def _read(self, hparams: Hparams) -> EnvironmentDataset: ...
+    def _read(self, hparams: Hparams, stored: Sequence[Reader]) -> EnvironmentDataset: ...
 
     @abstractmethod
     def in_format_1(self) -> Source:
         """The same data as a job of format 1 named it."""
 
-    def read(self, hparams: Hparams, seed: int = 0) -> EnvironmentDataset:
-        """Seeds as DomainBed does, since its MNIST sets are shuffled and coloured at random."""
-        seed_everything(seed)
-        return self._read(hparams)
+    def read(
+        self, hparams: Hparams, seed: int = 0, stored: Sequence[Reader] = ()
+    ) -> EnvironmentDataset:
+        """`stored` are a trained model's readers, which decide how a table is read."""
+        seed_everything(seed)  # DomainBed's MNIST sets are shuffled and coloured at random.
+        return self._read(hparams, stored)
 
     def read_as_usual(self) -> EnvironmentDataset:
         with leaving_no_trace():
@@ -130,7 +133,7 @@ class Registered(Source):
         test, val = options.pop("test_domains"), options.pop("val_domains")
         return replace(self, options=options, has_named_roles=False).with_roles(test, val)
 
-    def _read(self, hparams: Hparams) -> EnvironmentDataset:
+    def _read(self, hparams: Hparams, stored: Sequence[Reader]) -> EnvironmentDataset:
         entry, host, unseen = self.entry, registry.host(), self.test_envs or [0]
         if entry.needs_data_dir and self.data_dir is None:
             raise UserError(f"{entry.name} needs --data_dir.")
@@ -142,7 +145,10 @@ class Registered(Source):
         try:
             with host.opening_data() if host and entry.from_host else nullcontext():
                 given = for_checkout(hparams) if entry.from_host else hparams
-                loaded = dataset_class(self.data_dir, unseen, given)
+                if isinstance(dataset_class, type) and issubclass(dataset_class, UsersFile):
+                    loaded = dataset_class.open(self.data_dir, unseen, given, stored)
+                else:
+                    loaded = dataset_class(self.data_dir, unseen, given)
             hparams.update(for_plugins(given))  # A fork's dataset may leave values for its method.
         except UserError as error:
             if entry.fixed_split is None and not isinstance(error, NoDataError):
@@ -167,7 +173,7 @@ class InMemory(Source):
     """Rows that were given in Python. They go through the same reader as a file's."""
 
     #: The rows; or for a frame, the function that finds its columns.
-    rows: Given | Callable[[Hparams], Given]
+    rows: RawData | Callable[[Hparams], RawData]
     #: The shape of an example. Texts have none.
     shape: tuple[int, ...] | None
     #: The reader's options, which belong to the data and so are no job's hyperparameters.
@@ -185,15 +191,19 @@ class InMemory(Source):
     def in_format_1(self) -> Source:
         return replace(self, options={})
 
-    def _read(self, hparams: Hparams) -> EnvironmentDataset:
+    def _read(self, hparams: Hparams, stored: Sequence[Reader]) -> EnvironmentDataset:
         from domainbed_icrm.data.tables.reading import read
 
         settings, options = ReaderSettings(hparams), hparams | self.reader_options
         key = (encoder_of(hparams), settings.job_format, settings.standardize, settings.max_tokens)
-        if key not in self._datasets:
-            rows = self.rows(options) if callable(self.rows) else self.rows
-            self._datasets[key] = read(rows, options)
-        return self._datasets[key]
+        known = self._datasets.get(key)
+        if known and (not stored or list(stored[:1]) == known.readers):
+            return known
+        rows = self.rows(options) if callable(self.rows) else self.rows
+        dataset = read(rows, options, stored=stored)
+        if not stored:
+            self._datasets[key] = dataset
+        return dataset
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_datasets": {}}

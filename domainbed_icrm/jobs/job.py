@@ -24,6 +24,7 @@ from domainbed_icrm.core.files import PARTIAL_SUFFIX, write_error, write_text
 from domainbed_icrm.core.process import StopSignal, keep_freed_memory, logging_to, starting_up
 from domainbed_icrm.core.records import Record
 from domainbed_icrm.core.registry import for_checkout
+from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import DIVERGED, JobFolder, State
@@ -31,10 +32,12 @@ from domainbed_icrm.jobs.same_job import (
     rebuilt,
     refuse_other_arguments,
     refuse_other_data,
+    stored_table_reader,
     warn_of_other_code,
 )
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage import checkpoints
+from domainbed_icrm.storage.model_file import described
 from domainbed_icrm.train import budget
 from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.loop import Loop, Progress, StoppedError
@@ -57,6 +60,10 @@ class FolderStore:
     def began_with(self) -> Hparams:
         """The hyperparameters of the resume point, if there is one."""
         return self._resume_point().get("setting", {})
+
+    def began_reading_with(self) -> list[Reader] | None:
+        point = self._resume_point()
+        return stored_table_reader(self.folder, point) if point else None
 
     def begin(self, training: Training) -> Progress:
         # Read again: another launch may have trained on until this one claimed the folder.
@@ -167,8 +174,9 @@ def _is_whole(line: str) -> bool:
 
 def _resume_point_of(training: Training, progress: Progress) -> dict[str, Any]:
     """It shares nothing that later steps change."""
+    readers = training.original.dataset.readers
     return {
-        records.KEY: {"format": checkpoints.FORMAT},
+        records.KEY: {"format": checkpoints.FORMAT, "readers": described(readers)},
         "setting": copy.deepcopy(_setting(training)),
         "progress": asdict(progress),
         "algorithm": checkpoints.on_cpu(state.capture(training.algorithm)),
@@ -251,7 +259,8 @@ def train_in_folder(
             keep_freed_memory()
         with building():
             workers = resources.workers_for(device)
-            training = Training(experiment, device, group, workers, earlier=store.began_with())
+            began = (store.began_with(), store.began_reading_with())
+            training = Training(experiment, device, group, workers, None, *began)
         if group.is_main and not claimed_early:
             stack.enter_context(_own(folder, args))
         stack.enter_context(group.joined(device))
@@ -271,7 +280,7 @@ def _divergence(error: DivergedError) -> str:
 
 def _confirm_done(folder: JobFolder, experiment: Experiment) -> None:
     record = folder.last_record()
-    if records.KEY in record and (training := rebuilt(experiment, record)):
+    if records.KEY in record and (training := rebuilt(experiment, folder)):
         refuse_other_data(folder, record, training.original, "Choose another --output_dir.")
         warn_of_other_code(folder, record, training.origin)
     folder.restore_done()

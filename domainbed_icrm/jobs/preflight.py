@@ -11,7 +11,6 @@ from domainbed_icrm.core.process import starting_up
 from domainbed_icrm.core.records import FAIR_RATIO, Budget
 from domainbed_icrm.errors import UnreadableDataError, UserError
 from domainbed_icrm.jobs.sweep import Job, one_of_each
-from domainbed_icrm.settings import JOB_FORMAT
 
 if TYPE_CHECKING:
     from domainbed_icrm.train.training import Training
@@ -43,24 +42,16 @@ def preflight(to_run: Sequence[Job], done: Sequence[Job], must_build: bool) -> N
             *(job.args.test_envs or ()),
         )
         budgets[alike][algorithm], reasons[job.kind] = training.budget, training.unused
-        # Each format reads the data in its own way.
-        by_format = {JOB_FORMAT: training}
+        # A job of an earlier release may have read the same data in another way.
+        by_fingerprint = {training.original.fingerprint: training}
         for other in finished[job.kind]:
             record = other.folder.last_record()
-            began = record.get("hparams", {}).get(
-                "job_format", 1 if records.KEY in record else JOB_FORMAT
-            )
-            if began not in by_format:
-                by_format[began] = rebuilt(other.args.experiment(), record) or training
-            same_seed = own_data and other is job
-            source = by_format[began].original
-            refuse_other_data(
-                other.folder,
-                record,
-                source,
-                "Choose another --output_dir.",
-                same_seed and began == JOB_FORMAT,
-            )
+            began = record.get(records.KEY, {}).get("fingerprint", training.original.fingerprint)
+            if began not in by_fingerprint:
+                by_fingerprint[began] = rebuilt(other.args.experiment(), other.folder) or training
+            same_seed = own_data and other is job and by_fingerprint[began] is training
+            data = by_fingerprint[began].original
+            refuse_other_data(other.folder, record, data, "Choose another --output_dir.", same_seed)
         if finished[job.kind]:
             warn_of_other_code(job.folder, job.folder.last_record(), training.origin)
     for (where, *_), by_algorithm in budgets.items():
@@ -94,9 +85,7 @@ def _built(
             if isinstance(error, UnreadableDataError):
                 from domainbed_icrm.jobs.same_job import rebuilt
 
-                rebuilt(
-                    job.args.experiment(), job.folder.last_record()
-                )  # Its own format may accept the file.
+                rebuilt(job.args.experiment(), job.folder)  # Its own format may accept the file.
         except Exception:  # A crash belongs in that job's log, and the other jobs can run.
             continue
         else:

@@ -1,5 +1,8 @@
 """Whether the work in a folder is that of the job asked for: its arguments, data and code."""
 
+from contextlib import suppress
+from typing import Any
+
 import torch
 
 from domainbed_icrm import __version__, notices
@@ -7,10 +10,12 @@ from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.records import Origin, Record
 from domainbed_icrm.core.registry import for_plugins
 from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import UnreadableDataError, UserError
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.storage import checkpoints, model_file
 from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
@@ -56,15 +61,30 @@ def refuse_other_data(
             )
 
 
-def rebuilt(experiment: Experiment, record: Record) -> Training | None:
+def stored_table_reader(folder: JobFolder, resume_point: dict[str, Any]) -> list[Reader] | None:
+    """The columns that a job on a table began with, whatever the reader would choose today."""
+    stored = resume_point.get(records.KEY, {})
+    for path in (folder.selected_model, folder.last_model):
+        if "readers" not in stored and path.exists():
+            with suppress(UserError):  # The resume point can write a damaged one again.
+                stored = checkpoints.load(path).get(records.KEY, {})
+    steps = (stored.get("readers") or {}).get("steps", [])
+    is_table = [step["kind"] for step in steps] == ["Columns"]
+    return model_file.restored(stored["readers"]) if is_table else None
+
+
+def rebuilt(experiment: Experiment, folder: JobFolder) -> Training | None:
     """A finished job, as it began. None if its data or code is gone, since it needs neither.
 
     A user's file that is there and cannot be read is not the one that was trained on: an error.
     """
+    record, readers = folder.last_record(), stored_table_reader(folder, {})
     earlier = for_plugins(record.get("hparams", {})) if records.KEY in record else None
     with notices.held(), leaving_no_trace():
         try:
-            return Training(experiment, torch.device("cpu"), Group(alone=True), earlier=earlier)
+            return Training(
+                experiment, torch.device("cpu"), Group(alone=True), 0, None, earlier, readers
+            )
         except UnreadableDataError:
             raise
         except Exception:

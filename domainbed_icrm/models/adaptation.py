@@ -204,6 +204,9 @@ class Adaptation(Deployed):
             return found
         assert self.own
         if self._estimator:
+            from domainbed_icrm.data.tables.frames import as_pandas  # It takes pandas.
+
+            x = as_pandas(x)
             features = [self.source.reader(x, name).flatten(1)] if self.source.reader else []
             logits = self._estimator.logits(x)
             return torch.cat([torch.from_numpy(logits).float(), *features], 1)

@@ -136,7 +136,7 @@ def _as_in_training(
     usual = hyperparameters.values(BASELINE, source)
     of_the_file = {name: usual[name] for name in presets.OF_A_FILE if name in usual}
     hparams = usual | (model.hparams if model else {}) | of_the_file | source.options
-    dataset = source.read(hparams, stored.get("seed", 0))
+    dataset = source.read(hparams, stored.get("seed", 0), model.readers if model else ())
     if model:
         dataset = for_backbone(dataset, hparams, model.all_readers)
         _check_fit(dataset, model)

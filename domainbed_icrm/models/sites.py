@@ -22,7 +22,7 @@ from domainbed_icrm.evaluation.scenario import Block, Scenario, Scene, block_siz
 from domainbed_icrm.settings import Hparams, JobSettings
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
 
 Reading = Callable[[Any, str], Tensor]
 
@@ -31,9 +31,16 @@ Reading = Callable[[Any, str], Tensor]
 class TrainedOn:
     """What a model knows of its training domains. A file of format 1 has none of it."""
 
-    #: The headings of the "domain" column, and of any "order".
-    headings: Mapping[str, str] = field(default_factory=dict)
+    #: The headings of the "domain" columns, and of any "order".
+    headings: Mapping[str, list[str]] = field(default_factory=dict)
     ranges: Ranges | None = None
+    #: The order of day, month and year in its tables' dates, where that made a difference.
+    date_order: str | None = None
+
+    def column(self, x: Any, meaning: str) -> Series | None:
+        """The rows' own domain or order, if they have the columns that training had."""
+        headings = self.headings.get(meaning)
+        return _named_column(x, headings) if headings else None
 
 
 class Deployed(ABC):
@@ -83,9 +90,8 @@ class Deployed(ABC):
                 "does, if it was trained with this version."
             )
         inputs = self.inputs(x, "x").float().cpu().numpy()
-        if domain is None and _has_column(x, heading := self.trained_on.headings.get("domain")):
-            domain = heading
-        sites = {"": np.arange(len(inputs))} if domain is None else _sites(x, domain, None)[0]
+        domain = self.trained_on.column(x, "domain") if domain is None else domain
+        sites = {"": np.arange(len(inputs))} if domain is None else self._sites(x, domain, None)[0]
         rows = [
             (name, *shift) for name, own in sites.items() for shift in ranges.shifts(inputs[own])
         ]
@@ -103,13 +109,13 @@ class Deployed(ABC):
         if method.uses_labels or not len(inputs):
             raise UserError("With domain, x needs rows, and the method must read no labels.")
         if order is None and method.uses_context and "order" in self.trained_on.headings:
-            order = self.trained_on.headings["order"]
-            if not _has_column(x, order):
+            order = self.trained_on.column(x, "order")
+            if order is None:
                 raise UserError(
                     "This model was trained with the past as context, so give each row's order. "
                     "With order=False its context is drawn at random, from later rows too."
                 )
-        sites, ranks = _sites(x, domain, order)
+        sites, ranks = self._sites(x, domain, order)
         check_finite(inputs, "x")
         rows = (inputs.float() if inputs.is_floating_point() else inputs).cpu().numpy()
         self._warn_if_far({f"The domain {name!r}": rows[own] for name, own in sites.items()})
@@ -150,15 +156,24 @@ class Deployed(ABC):
 
     def _one_domain(self, *given: Any, known: frozenset[str] = frozenset()) -> frozenset[str]:
         """The domain that frames name in their column, which must be one and the same."""
-        heading = self.trained_on.headings.get("domain")
-        own = (np.ravel(x[heading]).tolist() for x in given if _has_column(x, heading))
-        if len(names := known.union(*(map(as_name, set(values)) for values in own))) > 1:
+        columns = (self.trained_on.column(x, "domain") for x in given)
+        names = known.union(*(map(as_name, set(own)) for own in columns if own is not None))
+        if len(names) > 1:
             raise UserError(
                 f"These rows are from several domains ({listing(sorted(names))}), and a context is "
-                f"of one. Use predict(x, domain={heading!r}), or take one domain at a time, with "
-                "reset() between them. To mix them on purpose, drop that column."
+                "of one. Use predict(x) alone, or take one domain at a time, with reset() between "
+                "them. To mix them on purpose, drop the domain's column."
             )
         return names
+
+    def _sites(
+        self, x: Any, domain: Any, order: Any
+    ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+        """Each domain's rows, and each row's rank in the order. Both may be headings."""
+        from domainbed_icrm.data.tables.groups import rows_by_domain
+
+        ranked = None if order is None or order is False else _column(x, order, "order")
+        return rows_by_domain("x", _column(x, domain, "domain"), ranked, self.trained_on.date_order)
 
 
 def far_sentences(ranges: Ranges | None, named: Mapping[str, Tensor | np.ndarray]) -> list[str]:
@@ -197,20 +212,24 @@ class OwnDomain(Scenario):
         return scene.rng.permutation(outside)
 
 
-def _has_column(x: Any, heading: str | None) -> bool:
-    return heading is not None and hasattr(x, "keys") and heading in x
+def _named_column(x: Any, headings: Sequence[str]) -> Series | None:
+    """None unless x has all of them. Several make one value together."""
+    if isinstance(x, Tensor | np.ndarray):
+        return None
+    from domainbed_icrm.data.tables import frames  # It takes pandas, which tensors do not.
+
+    return frames.named_column(x, headings)
 
 
-def _sites(x: Any, domain: Any, order: Any) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-    """Each domain's rows, and each row's rank in the order. Both may be headings."""
-    from domainbed_icrm.data.tables.groups import rows_by_domain
-    from domainbed_icrm.data.tables.routes import column_of
+def _column(x: Any, given: Any, meaning: str) -> Series:
+    """`given` is a heading, a list of them, or a value for each row."""
+    from domainbed_icrm.data.tables import frames
 
-    columns = []
-    for meaning, given in {"domain": domain, "order": order}.items():
-        if isinstance(given, str) and not _has_column(x, given):
+    headings = [given] if isinstance(given, str) else given
+    if isinstance(headings, list | tuple) and all(isinstance(name, str) for name in headings):
+        if (found := _named_column(x, headings)) is not None:
+            return found
+        if isinstance(given, str):
             raise UserError(f"x has no column {given!r}. Give the {meaning} of each row.")
-        if given is not None and given is not False:
-            rows = x[next(iter(x))] if isinstance(x, Mapping) else x
-            columns.append(column_of(x[given] if isinstance(given, str) else given, meaning, rows))
-    return rows_by_domain("x", *columns)
+    rows = x[next(iter(x))] if isinstance(x, Mapping) else frames.as_pandas(x)
+    return frames.column_of(given, meaning, rows)

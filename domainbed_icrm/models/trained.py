@@ -47,7 +47,7 @@ from domainbed_icrm.methods.base import Wrapper
 from domainbed_icrm.methods.clip_zeroshot import CLIP_ZeroShot
 from domainbed_icrm.models.sites import Deployed, TrainedOn
 from domainbed_icrm.settings import Hparams, JobSettings
-from domainbed_icrm.storage import model_file
+from domainbed_icrm.storage import migrate, model_file
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -89,7 +89,9 @@ class TrainedModel(nn.Module, Deployed):
         n_classes = saved["model_num_classes"]
         self.class_names: list[str] = extra.get("class_names", [str(i) for i in range(n_classes)])
         scale = extra.get("regression")
-        self.task: Task = Regression(**scale) if scale else Classification.of(self.class_names)
+        self.task: Task = Classification.of(self.class_names, extra.get("class_values", ()))
+        if scale:
+            self.task = Regression(**scale)
         #: For a model of a table: the columns that it reads, in order.
         self.feature_names: list[str] | None = extra.get("feature_names")
         #: What turns raw data into inputs, as it was fitted in training.
@@ -102,7 +104,9 @@ class TrainedModel(nn.Module, Deployed):
         #: Hashes of the examples that it was trained or chosen on. Format 1 has none.
         self.seen = Seen.restored(extra["seen"]) if "seen" in extra else None
         ranges = extra.get("ranges") and Ranges(**extra["ranges"])
-        self.trained_on = TrainedOn(extra.get("headings", {}), ranges)
+        headings = migrate.headings(extra.get("headings", {}))
+        date_order = self.readers[0].date_order if self.readers else None
+        self.trained_on = TrainedOn(headings, ranges, date_order)
         sizes = (self.input_shape, n_classes, saved["model_num_domains"])
         # The saved weights replace pretrained ones, so fetch none; the host gives no such choice.
         blank = {} if self.settings.backbone == "host" else {"weights": "none"}

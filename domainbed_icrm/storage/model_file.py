@@ -15,14 +15,14 @@ from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.files import atomic_write
 from domainbed_icrm.core.hashing import checksum
 from domainbed_icrm.core.records import Record
-from domainbed_icrm.core.task import Regression, Task
+from domainbed_icrm.core.task import Classification, Regression, Task
 from domainbed_icrm.data.features import Frozen
 from domainbed_icrm.data.readers import Reader, Resized, Scaling
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.storage import checkpoints
+from domainbed_icrm.storage import checkpoints, migrate
 
 FORMAT = 2
 #: The tensor that has the hashes of the training examples. Format 1 lacks it.
@@ -83,7 +83,7 @@ def _checksum(tensors: Mapping[str, Tensor], text: str) -> str:
     return f"{checksum(parts):08x}"
 
 
-READERS_FORMAT = 2
+READERS_FORMAT = 3
 
 
 def described(readers: Sequence[Reader]) -> dict[str, Any] | None:
@@ -103,7 +103,7 @@ def restored(stored: Mapping[str, Any] | None) -> list[Reader]:
     from domainbed_icrm.data.tables.columns import Columns  # It takes pandas.
 
     kinds = {kind.__name__: kind for kind in (Columns, Scaling, Tokens, Resized, Frozen)}
-    steps = [{"version": 1} | s if s["kind"] == "Frozen" else dict(s) for s in stored["steps"]]
+    steps = map(migrate.reader, stored["steps"])
     return [kinds[step.pop("kind")](**step) for step in steps]
 
 
@@ -126,6 +126,7 @@ def model_contents(
             "built_in": registry.is_built_in("algorithm", entry.base or entry.name),
             "unregistered": isinstance(entry, registry.Unregistered),
             "class_names": dataset.class_names,
+            "class_values": list(task.class_values) if isinstance(task, Classification) else [],
             "regression": asdict(task) if isinstance(task, Regression) else None,
             "feature_names": dataset.feature_names,
             "headings": dict(dataset.headings),

@@ -1,6 +1,6 @@
 """A job's data, algorithm, feeds and trainer: everything that a training step needs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property, partial
 from typing import Any
@@ -25,6 +25,7 @@ from domainbed_icrm.data.environment import NON_FINITE, Split, non_finite
 from domainbed_icrm.data.features import through_frozen
 from domainbed_icrm.data.feed import FEW_WRAP, Feed, shard
 from domainbed_icrm.data.loading import Loader
+from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.data.transforms import NewEnvironments
 from domainbed_icrm.domains import Domains, for_training
 from domainbed_icrm.entries import AlgorithmEntry
@@ -58,8 +59,9 @@ class Training:
         workers: int = 0,
         data: Domains | None = None,
         earlier: Hparams | None = None,
+        readers: Sequence[Reader] | None = None,
     ) -> None:
-        """`earlier` has the values that the job began with, which outlast a change of defaults."""
+        """`earlier` and `readers` are those that the job began with. They outlast new defaults."""
         self.experiment, self.device, self.group = experiment, device, group or Group()
         self.entry = entry = experiment.method
         if self.group.size > 1 and not entry.distributed:
@@ -71,7 +73,8 @@ class Training:
         settings, source, seed = self.settings, experiment.source, experiment.seed
 
         #: The data as it was read. `data` may come to hold cached features instead.
-        self.original = self.data = data or for_training(source, hparams, experiment.holdout, seed)
+        data = data or for_training(source, hparams, experiment.holdout, seed, readers)
+        self.original = self.data = data
         task = self.data.task.fitted(self.data.targets("train"))
         if settings.task not in (None, task.name):
             raise UserError(f"This data is read for {task.name}. Give task to Domains, not to fit.")

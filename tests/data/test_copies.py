@@ -67,6 +67,37 @@ def test_rows_that_are_equal_by_chance_stay(columns, labels):
     assert splits_of(data).n_copies == 0
 
 
+def checklist(rng, slips):
+    """Each illness has its usual symptoms, so the columns depend on each other."""
+    illness = rng.integers(6, size=1500)
+    symptoms = (rng.random((6, 24)) < 0.4)[illness] ^ (rng.random((1500, 24)) < slips)
+    return symptoms, illness
+
+
+def products(rng, label):
+    specifications = rng.normal(size=(30, 3))[rng.integers(30, size=1500)]
+    return specifications, label(specifications[:, 0] + 0.1 * rng.normal(size=1500))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rng: checklist(rng, 0.01),
+        lambda rng: checklist(rng, 0.05),
+        lambda rng: products(rng, lambda price: price),
+        lambda rng: products(rng, lambda price: price > 0),
+        lambda rng: (x := products(rng, abs)[0], x[:, 0] > 0),
+    ],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_things_that_recur_are_no_copies(make, seed):
+    x, y = make(np.random.default_rng(seed))
+    task = "regression" if y.dtype == float else "classification"
+    data = Domains.from_arrays(x, y, np.arange(1500) % 5, test=4, task=task)
+    assert len(np.unique(x, axis=0)) < 1200
+    assert splits_of(data).n_copies == 0
+
+
 def test_real_pupils_who_are_alike_stay_and_their_schools_are_still_known(real_data):
     file = np.load(real_data / "suite" / "school.npz")
     x, y, school = file["x"], file["target"] > 20, file["domain"]
@@ -139,6 +170,10 @@ def test_coin_flips_stay_at_chance_whatever_is_added(added, seed):
         frame = pd.concat([frame, others.sample(frac=0.3, random_state=seed)])
     if "saved index" in added:
         frame = frame.reset_index(names="Unnamed: 0")
+    if "numbers" in added and added & {"order", "copies"}:  # They no longer count the rows.
+        with pytest.raises(UserError, match="'n' sorts the rows by class"):
+            of_frame(frame)
+        frame = frame.drop(columns="n")
     model = fit(of_frame(frame), steps=150, checkpoint="last")
     last = model.history.iloc[-1]
     assert is_chance(last["test@0"])

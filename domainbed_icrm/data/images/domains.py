@@ -32,8 +32,8 @@ from domainbed_icrm.data.images.layouts import (
 )
 from domainbed_icrm.data.pictures import Pipeline
 from domainbed_icrm.data.tables import names
-from domainbed_icrm.data.tables.amounts import is_regression, read_amounts
-from domainbed_icrm.data.tables.csv_files import TARGET, Wanted, find_header, read_text
+from domainbed_icrm.data.tables.csv_files import TARGET, ColumnFinder, find_header, read_text
+from domainbed_icrm.data.tables.targets import is_regression, read_targets
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
 
@@ -131,7 +131,7 @@ def _in_files(scan: Scan, options: Hparams) -> Readings:
 def _is_table(path: Path, options: Hparams) -> bool:
     """It needs only a column of paths: whatever else it lacks is then named."""
     with suppress(UserError):
-        wanted = Wanted({"path": HEADINGS["path"]}, options)
+        wanted = ColumnFinder({"path": HEADINGS["path"]}, options)
         return bool(find_header(path, read_text(path, ReaderSettings(options).encoding), wanted))
     return False
 
@@ -153,7 +153,7 @@ def _with_amounts(scan: Scan, source: Path, found: Found, options: Hparams) -> L
             f"{source} holds classes. Regression needs a CSV file of paths and targets."
         )
     column = pd.Series([row.label for row in found.rows], found.lines, name=TARGET)
-    amounts = read_amounts(source, column, options)
+    amounts = read_targets(source, column, options)
     kept = np.flatnonzero(~np.isnan(amounts))
     rows = [found.rows[i]._replace(label="0") for i in kept]
     found = replace(found, rows=rows, lines=[found.lines[i] for i in kept])

@@ -23,8 +23,14 @@ from domainbed_icrm.data.folders import (
     is_stray,
     tidy,
 )
-from domainbed_icrm.data.tables.csv_files import COMMON, Wanted, find_header, read_text, roles_of
-from domainbed_icrm.data.tables.names import NO_VALUE, in_order, order_keys, plain
+from domainbed_icrm.data.tables.csv_files import (
+    COMMON,
+    ColumnFinder,
+    find_header,
+    read_text,
+    roles_of,
+)
+from domainbed_icrm.data.tables.names import NO_VALUE, in_order, joined, order_keys, plain
 from domainbed_icrm.errors import UserError
 
 PATHS = ("path", "filepath", "imagepath", "filename", "file", "image", "imgfilename", "imgpath")
@@ -55,7 +61,7 @@ class Manifest:
 def read_manifest(
     path: Path, encoding: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Manifest:
-    header = find_header(path, read_text(path, encoding), Wanted(HEADINGS, options or {}))
+    header = find_header(path, read_text(path, encoding), ColumnFinder(HEADINGS, options or {}))
     found: list[Row] = []
     orders: list[str] = []
     splits: list[str] = []
@@ -70,7 +76,9 @@ def read_manifest(
         where = f"{path}, line {line}"
         values = _values(where, cells, len(header.cells), header.columns, optional)
         listed = relocated(path.parent, as_path(values["path"]))
-        row = Row(listed, spelling(values["label"]), spelling(values["domain"]))
+        parts = [value for meaning, value in values.items() if meaning.startswith("domain")]
+        domain = joined(parts) if len(parts) > 1 else spelling(parts[0])
+        row = Row(listed, spelling(values["label"]), domain)
         first = lines.setdefault(real_file(path.parent, row.path, real_folder), line)
         if first != line:
             raise UserError(f"{where}: {row.path} is on line {first} too. List it once.")
@@ -89,7 +97,7 @@ def read_manifest(
     ranks, n_tied = sorted(range(len(found)), key=lambda i: composed(found[i].path)), 0
     if orders:
         # Files and their names are often sorted by class, so a tie must follow neither.
-        keys = order_keys(orders, lambda i: f"{path}, line {in_file[i]}")
+        keys = order_keys(orders, lambda i: f"{path}, line {in_file[i]}", None)
         ranks = sorted(np.random.RandomState(0).permutation(ranks).tolist(), key=keys.__getitem__)
         moments = Counter((r.role, r.domain, key) for r, key in zip(found, keys, strict=True))
         n_tied = sum(count for count in moments.values() if count > 1)

@@ -1,8 +1,10 @@
-"""A table's rows as vectors: standardised numbers, marks for gaps, and one-hot categories."""
+"""A table's rows as vectors: standardised numbers and dates, marks for gaps, and categories."""
 
+import math
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,74 +14,59 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm import notices
-from domainbed_icrm.data.readers import Reader, spread
-from domainbed_icrm.data.tables.cells import (
-    LARGE_CODE,
-    USUAL_MISSING,
-    Cells,
-    category_names,
-    category_places,
-    is_listed,
-    is_numeric,
-)
+from domainbed_icrm.data.readers import Reader
+from domainbed_icrm.data.tables import categories
+from domainbed_icrm.data.tables.cells import Cells
+from domainbed_icrm.data.tables.frames import as_frame, as_pandas
+from domainbed_icrm.data.tables.screening import is_listed
 from domainbed_icrm.errors import UserError, listing
 
-MAX_CATEGORIES = 100
 #: Rows times inputs: 8 GiB of them.
 MAX_VALUES = 2**31
 VALUES_AT_ONCE = 2**18
-#: A large code is missing in any column where it lies this many deviations out.
-FAR_OUT = 10
+#: The squares of larger inputs would soon overflow single precision.
+MAX_INPUT = 1e15
+
+#: One input: its column's heading, a function of that column, and the function's parameters.
+Input = tuple[str, Callable[..., Tensor], tuple[float, ...]]
 
 
 @dataclass
 class Columns(Reader):
-    #: heading -> {"mean", "std", "has_gaps", maybe "missing"} or {"categories"}
+    #: heading -> what training showed of it. docs/formats.md has the keys.
     columns: dict[str, dict[str, Any]]
-    #: 1 merges the spellings of a number among categories, and puts x10 before x2.
-    version: int = 1
+    #: The headings in the order of their inputs. By default they are sorted.
+    input_order: list[str] | None = None
     #: All the columns of an array, where some of them are no features.
     headings: list[str] | None = None
     #: False for an array, whose columns have only their positions.
     named: bool = True
-    #: True if codes such as -9999 are missing also in columns where training had none.
-    finds_missing: bool = False
-
-    @staticmethod
-    def statistics(
-        cells: Cells, rows: np.ndarray, standardize: bool, version: int
-    ) -> dict[str, dict[str, Any]]:
-        """The value of `columns`, from the training `rows` alone."""
-        return {
-            name: _of_categories(values[rows], category_names(cells.levels[name], version))
-            if name in cells.levels
-            else _of_numbers(values[rows].astype(float), standardize)
-            for name, values in cells.columns()
-        }
+    #: heading -> why it is no feature
+    left_out: dict[str, str] = field(default_factory=dict)
 
     @cached_property
-    def starts(self) -> dict[str, int]:
-        """Each column's first input. They follow the names, so that order changes no result."""
-        names = sorted(self.columns, key=str if self.version == 1 else _with_numbers_by_value)
-        widths = [_width(self.columns[name]) for name in names]
-        return dict(zip(names, np.cumsum([0, *widths[:-1]]).tolist(), strict=True))
+    def categorical(self) -> list[str]:
+        return [name for name, about in self.columns.items() if "categories" in about]
 
     @cached_property
-    def width(self) -> int:
-        return sum(map(_width, self.columns.values()))
+    def dated(self) -> dict[str, str | None]:
+        return {name: a["date_order"] for name, a in self.columns.items() if "cycles" in a}
 
-    @cached_property
-    def categorical(self) -> set[str]:
-        return {name for name, about in self.columns.items() if about.get("categories")}
+    @property
+    def date_order(self) -> str | None:
+        return next(filter(None, self.dated.values()), None)
 
     @property
     def measured(self) -> list[bool]:
-        """Which inputs are numbers, not marks of a category or a gap."""
-        return np.isin(np.arange(self.width), self._numbers[1]).tolist()
+        """Which inputs are measurements, not dates or marks of a category or a gap."""
+        return [function is _standardised for _, function, _ in self._inputs]
 
     def measures(self) -> dict[str, tuple[int, float, float]]:
-        own = ((name, about) for name, about in self.columns.items() if "mean" in about)
-        return {name: (self.starts[name], about["mean"], about["std"]) for name, about in own}
+        return {
+            heading: (position, *parameters)  # type: ignore[misc]
+            for position, (heading, function, parameters) in enumerate(self._inputs)
+            if function is _standardised
+        }
 
     def is_one(self, x: Any) -> bool:
         one_dict = isinstance(x, Mapping) and not any(map(np.ndim, x.values()))
@@ -87,7 +74,8 @@ class Columns(Reader):
 
     def __call__(self, x: Any, name: str) -> Tensor:
         values = self.values(self.cells(x, name), name)
-        if not (self.named or self._numbers[2].any()) and np.isnan(values).any():
+        takes_gaps = self.named or any(a.get("has_gaps") for a in self.columns.values())
+        if not takes_gaps and np.isnan(values).any():
             raise UserError(
                 f"{name} holds NaN, first in row {np.isnan(values).any(1).argmax()}, and the model "
                 "was trained on an array without gaps. Fill them in."
@@ -96,34 +84,34 @@ class Columns(Reader):
 
     def cells(self, x: Any, name: str) -> Cells:
         """Columns are found by name. An array has them in order."""
-        is_plain = type(x) is np.ndarray and x.dtype.kind == "f" and not self._without_numbers
-        if is_plain and x.shape[1:] == (len(self.columns),) and not np.isinf(x).any():
+        is_plain = type(x) is np.ndarray and x.dtype.kind == "f" and not np.isinf(x).any()
+        if (
+            is_plain
+            and x.shape[1:] == (len(self.columns),)
+            and not (self.categorical or self.dated)
+        ):
             # A frame would take as long to make as a small model takes to answer.
-            return Cells(list(self.columns), x.astype("f4" if x.dtype == "f4" else float))
-        frame = self._frame(x, name)
+            return Cells(list(self.columns), x.astype(float))
+        frame = self._frame(as_pandas(x), name)
         if list(frame.columns) != list(self.columns):
             if missing := [heading for heading in self.columns if heading not in frame]:
                 raise UserError(f"{name} lacks the columns {listing(missing)}.")
             if twice := self.columns.keys() & set(frame.columns[frame.columns.duplicated()]):
                 raise UserError(f"{name} has two columns {min(twice)!r}.")
             frame = frame[list(self.columns)]
-        return Cells.of(frame, self._without_numbers, name)
+        return Cells.of(frame, self.categorical, self.dated, name)
 
     def values(self, cells: Cells, name: str) -> np.ndarray:
         """Overwrites the cells: NaN for missing numbers, and the places of categories or -1."""
-        for heading in self._coded:
-            about, own = self.columns[heading], cells.values[:, self._places[heading]]
+        for place, (heading, about) in enumerate(self.columns.items()):
             if "missing" in about:
-                own[is_listed(own, about["missing"])] = np.nan
-            elif not about["categories"]:
-                own[:] = -1
-            else:
+                cells.values[is_listed(cells.values[:, place], about["missing"]), place] = np.nan
+            elif "categories" in about:
                 texts, where = cells.levels[heading], f"{name}: the column {heading!r}"
-                places = category_places(
-                    texts, about["categories"], self.version, heading in cells.numeric, where
-                )
-                own[:] = places[own.astype(int)]
-                if others := [repr(t[:40]) for t, at in zip(texts, places, strict=True) if at < 0]:
+                places = categories.find(texts, about, heading in cells.numeric, where)
+                cells.values[:, place] = places[cells.values[:, place].astype(int)]
+                others = [repr(t[:40]) for t, at in zip(texts, places, strict=True) if at < 0]
+                if others and about["categories"]:
                     notices.caveat(
                         f"Values of {heading!r} that training lacks, or has too rarely, count as "
                         f"none of its categories: {listing(sorted(others), 3)}."
@@ -131,125 +119,129 @@ class Columns(Reader):
         return cells.values
 
     def inputs(self, values: np.ndarray, name: str) -> np.ndarray:
-        if not self.width:
+        if not (width := len(self._inputs)):
             raise UserError(f"{name} has no column of numbers, and none of categories that repeat.")
-        if len(values) * self.width > MAX_VALUES:
+        if len(values) * width > MAX_VALUES:
             raise UserError(
-                f"{name} makes {len(values):,} rows of {self.width:,} inputs, and the limit is "
+                f"{name} makes {len(values):,} rows of {width:,} inputs, and the limit is "
                 f"{MAX_VALUES:,} values. Use fewer rows or columns."
             )
-        inputs = np.zeros((len(values), self.width), np.float32)
-        places, starts, marked, mean, std = self._numbers
-        count = max(1, VALUES_AT_ONCE // values.shape[1])
+        inputs, count = np.empty((len(values), width), np.float32), max(1, VALUES_AT_ONCE // width)
         for first in range(0, len(values), count):
-            given, out = values[first : first + count, places], inputs[first : first + count]
-            scaled = (given - mean) / std
-            if self.finds_missing and (far := np.abs(scaled) > FAR_OUT).any():
-                far[far] = is_listed(given[far], USUAL_MISSING)
-                scaled[far & (np.abs(given) >= LARGE_CODE)] = np.nan
-            gaps = np.isnan(scaled)
-            with np.errstate(over="ignore"):
-                out[:, starts] = np.where(gaps, 0, scaled)
-            out[:, starts[marked] + 1] = gaps[:, marked]
-            if not (finite := np.isfinite(out).all(1)).all():
-                raise UserError(f"{name}, row {first + finite.argmin()}: a number is too large.")
-        for heading in self.categorical:
-            own = values[:, self._places[heading]].astype(int)
-            inputs[own >= 0, self.starts[heading] + own[own >= 0]] = 1
+            rows = slice(first, first + count)
+            inputs[rows] = self._encoder(torch.from_numpy(values[rows]).double())
+        if inputs.size and not -MAX_INPUT < inputs.min() <= inputs.max() < MAX_INPUT:
+            row, position = np.argwhere(np.abs(inputs) >= MAX_INPUT)[0]
+            heading = self._inputs[position][0]
+            value = values[row, list(self.columns).index(heading)]
+            raise UserError(
+                f"{name}, row {row}: the column {heading!r} holds {value:g}, which is too large."
+            )
         return inputs
 
     @property
     def codes(self) -> dict[str, dict[str, float]]:
         """The number that stands for each category in an export: itself, or else its place."""
         found = {}
-        for heading in filter(self.categorical.__contains__, self.columns):
+        for heading in self.categorical:
             names = self.columns[heading]["categories"]
-            own = [name for name in names if re.fullmatch(r"|0|-?[1-9][0-9]{0,6}", name)]
-            codes = [float(name or "nan") for name in own] if own == names else range(len(names))
-            found[heading] = dict(zip(names, codes, strict=True))
+            are_whole = all(re.fullmatch(r"|0|-?[1-9][0-9]{0,14}", name) for name in names)
+            found[heading] = {
+                name: math.nan if not name else int(name) if are_whole else place
+                for place, name in enumerate(names)
+            }
         return found
 
     def traceable(self) -> Callable[[Tensor], Tensor]:
-        places, starts, marked, mean, std = map(torch.from_numpy, self._numbers)
-        listed = [about.get("missing", []) for about in self.columns.values() if "mean" in about]
-        large = [code for code in USUAL_MISSING if abs(code) >= LARGE_CODE and self.finds_missing]
-        missing = np.full((len(listed), len(large) + max([1, *map(len, listed)])), np.nan)
-        for row, own, centre, scale in zip(missing, listed, *self._numbers[3:], strict=True):
-            own = [*own, *(code for code in large if abs(code - centre) > FAR_OUT * scale)]
-            row[: len(own)] = own
-        categories = [
-            (self._places[heading], self.starts[heading] + number, code)
-            for heading, own in self.codes.items()
-            for number, code in enumerate(own.values())
-        ]
-        sources, targets, codes = torch.tensor(categories, dtype=torch.float64).view(-1, 3).T
-        order = torch.cat([starts, starts + 1, targets.long()]).argsort(stable=True)
-        is_used = torch.cat([marked | True, marked, targets >= 0])
-        order, gaps_of = order[is_used[order]], torch.from_numpy(missing).float()
-        sources, codes = sources.long(), codes.float()
+        listed = [about.get("missing", []) for about in self.columns.values()]
+        missing = torch.full((len(listed), max(1, *map(len, listed))), math.nan)
+        for row, codes in zip(missing, listed, strict=True):
+            row[: len(codes)] = torch.tensor(codes)
+        exported = {heading: list(own.values()) for heading, own in self.codes.items()}
+        encoder = Encoder(list(self.columns), list(self._describe(exported)))
 
         def read(x: Tensor) -> Tensor:
-            given = x[:, places]
-            gaps = given.isnan() | (given[..., None] == gaps_of).any(-1)
-            parts = [((given.double() - mean) / std).float().masked_fill(gaps, 0), gaps.float()]
-            if categories:
-                given = x[:, sources]
-                parts.append(((given == codes) | (given.isnan() & codes.isnan())).float())
-            return torch.cat(parts, 1)[:, order]
+            is_code = (x.float()[..., None] == missing).any(-1)
+            return encoder(x.masked_fill(is_code, math.nan))
 
         return read
 
     @cached_property
-    def _places(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self.columns)}
+    def _inputs(self) -> list[Input]:
+        places = {name: range(len(self.columns[name]["categories"])) for name in self.categorical}
+        return list(self._describe(places))
 
     @cached_property
-    def _without_numbers(self) -> set[str]:
-        return {name for name, about in self.columns.items() if "categories" in about}
+    def _encoder(self) -> "Encoder":
+        return Encoder(list(self.columns), self._inputs)
 
-    @cached_property
-    def _coded(self) -> list[str]:
-        return [n for n, about in self.columns.items() if about.keys() & {"categories", "missing"}]
-
-    @cached_property
-    def _numbers(self) -> tuple[np.ndarray, ...]:
-        """For each numeric column: place, first input, whether gaps are marked, mean and std."""
-        own = {name: about for name, about in self.columns.items() if "mean" in about}
-        places = (np.array([of[name] for name in own], int) for of in (self._places, self.starts))
-        kinds = {"has_gaps": bool, "mean": float, "std": float}
-        return *places, *(np.array([a[k] for a in own.values()], kinds[k]) for k in kinds)
+    def _describe(self, codes: Mapping[str, Sequence[float]]) -> Iterator[Input]:
+        """Inputs follow the names, so that the order of a table's columns changes no result."""
+        for heading in self.input_order or sorted(self.columns, key=_with_numbers_by_value):
+            about = self.columns[heading]
+            if "range" in about:
+                yield heading, _elapsed, (about["mean"], about["std"], *about["range"])
+            elif "mean" in about:
+                yield heading, _standardised, (about["mean"], about["std"])
+            if about.get("has_gaps"):
+                yield heading, _equals, (math.nan,)
+            for cycle in about.get("cycles", ()):
+                yield from ((heading, _wave, (cycle, phase)) for phase in (0, 0.25))
+            yield from ((heading, _equals, (code,)) for code in codes.get(heading, ()))
 
     def _frame(self, x: Any, name: str) -> pd.DataFrame:
         try:
-            has_names = isinstance(x, pd.DataFrame | Mapping) or _are_dicts(x)
-            frame = as_frame(x.detach().cpu().double().numpy() if isinstance(x, Tensor) else x)
+            frame = as_frame(x)
         except (TypeError, ValueError) as error:
             raise UserError(f"{name} must be a DataFrame, or an array of rows: {error}.") from error
+        has_names = isinstance(x, pd.DataFrame | Mapping) or _are_dicts(x)
         if has_names and (self.named or self.columns.keys() <= set(frame.columns)):
             return frame
         if not len(frame):
             return pd.DataFrame(np.empty((0, len(self.columns))), columns=list(self.columns))
         for headings in (self.headings or [], list(self.columns)):
             if len(headings) == frame.shape[1]:
-                frame.columns = headings
-                return frame
-        wanted = f": {listing(self.columns)}" * self.named
+                return frame.set_axis(headings, axis=1)
+        wanted = f": {listing(self.columns)}" if self.named else ""
         raise UserError(
             f"{name} has {frame.shape[1]:,} columns, but the model takes "
             f"{len(self.headings or self.columns):,}{wanted}."
         )
 
 
-def as_frame(x: Any) -> pd.DataFrame:
-    """With texts as headings, and with an index that has a name among the columns."""
-    if isinstance(x, np.ndarray) and is_numeric(x.dtype) and x.dtype not in (np.float32, float):
-        x = x.astype(float)  # pandas lacks float16, and the other order of bytes.
-    frame = pd.DataFrame(x)
-    if levels := [name for name in frame.index.names if name and name not in frame]:
-        frame = frame.reset_index(levels)
-    frame = frame.copy(deep=False)
-    frame.columns = [str(heading).strip() for heading in frame.columns]
-    return frame
+class Encoder:
+    """From float64 [rows, columns] to the inputs. The model and its export share it."""
+
+    def __init__(self, headings: Sequence[str], inputs: Sequence[Input]) -> None:
+        place = {heading: position for position, heading in enumerate(headings)}
+        rows = defaultdict(list)
+        for position, (heading, function, parameters) in enumerate(inputs):
+            rows[function].append((position, place[heading], *parameters))
+        tables = {f: torch.tensor(own, dtype=torch.float64).T for f, own in rows.items()}
+        self.steps = [(f, own[1].long(), own[2:].unbind()) for f, own in tables.items()]
+        self.order = torch.cat([own[0] for own in tables.values()]).argsort()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        parts = [f(x[:, places], *parameters).float() for f, places, parameters in self.steps]
+        return torch.cat(parts, 1)[:, self.order]
+
+
+def _standardised(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    return ((x - mean) / std).masked_fill(x.isnan(), 0)
+
+
+def _elapsed(x: Tensor, mean: Tensor, std: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    """Held to the training range, since a trend says little about the time beyond it."""
+    return _standardised(torch.where(x < first, first, torch.where(x > last, last, x)), mean, std)
+
+
+def _wave(x: Tensor, cycle: Tensor, phase: Tensor) -> Tensor:
+    turns = x / cycle + phase
+    return (2 * math.pi * (turns - turns.floor())).float().sin().masked_fill(x.isnan(), 0)
+
+
+def _equals(x: Tensor, code: Tensor) -> Tensor:
+    return (x == code) | (x.isnan() & code.isnan())
 
 
 def _are_dicts(x: Any) -> bool:
@@ -258,23 +250,3 @@ def _are_dicts(x: Any) -> bool:
 
 def _with_numbers_by_value(name: str) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name
-
-
-def _width(about: Mapping[str, Any]) -> int:
-    return len(about["categories"]) if "categories" in about else 1 + about["has_gaps"]
-
-
-def _of_numbers(values: np.ndarray, standardize: bool) -> dict[str, Any]:
-    known = values[~np.isnan(values)]
-    if not len(known):
-        return {"categories": []}
-    mean, std = (known.mean(), spread(known.mean(), known.std())) if standardize else (0, 1)
-    return {"mean": float(mean), "std": float(std), "has_gaps": len(known) < len(values)}
-
-
-def _of_categories(values: np.ndarray, names: list[str]) -> dict[str, Any]:
-    """One that training sees once could only be learnt by heart."""
-    places, merged = pd.factorize(np.array(names, object), sort=True)
-    counts = np.bincount(places[values.astype(int)], minlength=len(merged))
-    kept = sorted(c for c in np.argsort(-counts, kind="stable")[:MAX_CATEGORIES] if counts[c] > 1)
-    return {"categories": [merged[place] for place in kept]}

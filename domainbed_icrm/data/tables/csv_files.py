@@ -21,6 +21,8 @@ OTHER_ENCODING = 'Save it as CSV in UTF-8, or name its encoding, as in "encoding
 _OTHER_FORMATS = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or an archive, not text. Save it as CSV",
     (b"MATLAB",): "a MATLAB file. Read it with scipy.io.loadmat, and use Domains.from_arrays",
+    (b"$FL2", b"$FL3"): "an SPSS file. Read it with pandas.read_spss, and use Domains.from_frame",
+    (b"<stata_dta>",): "a Stata file. Read it with pandas.read_stata, and use Domains.from_frame",
 }
 
 
@@ -38,7 +40,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     except (LookupError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}. {OTHER_ENCODING}") from error
     if "\0" in text:
-        raise UserError(f"{path} is not text in a known encoding. {OTHER_ENCODING}")
+        raise UserError(
+            f"{path} is not text in a known encoding. If it is in another program's format, read "
+            f"it with pandas and use Domains.from_frame. Otherwise: {OTHER_ENCODING}"
+        )
     return text.removeprefix("\ufeff").removesuffix("\x1a")
 
 
@@ -105,7 +110,8 @@ NUMBERED_SPLITS: dict[str, Role] = {"0": "train", "1": "val", "2": "test"}
 
 
 def option_of(meaning: str) -> str:
-    return f"{meaning if meaning in COMMON else 'input'}_column"
+    kind = meaning.partition(" ")[0]
+    return f"{kind if kind in COMMON else 'input'}_column"
 
 
 def folded(heading: str) -> str:
@@ -113,13 +119,22 @@ def folded(heading: str) -> str:
 
 
 @dataclass(frozen=True)
-class Wanted:
-    usual: Mapping[str, Sequence[str]]
+class ColumnFinder:
+    """Finds the column of each meaning. Further parts of the domain are "domain 2", and so on."""
+
+    headings: Mapping[str, Sequence[str]]
     #: The hyperparameters, which may name a column, or say with `false` that there is none.
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def named(self, meaning: str) -> str | bool | None:
-        return self.options.get(option_of(meaning))
+        name = self.options.get(option_of(meaning))
+        return str(name[int(meaning.partition(" ")[2] or 1) - 1]) if type(name) is list else name
+
+    @property
+    def usual(self) -> dict[str, Sequence[str]]:
+        parts = self.options.get("domain_column") if "domain" in self.headings else None
+        count = len(parts) if isinstance(parts, list) else 1
+        return {**self.headings, **{f"domain {n}": () for n in range(2, count + 1)}}
 
     @property
     def required(self) -> list[str]:
@@ -190,7 +205,7 @@ class Header:
     body: Iterator[tuple[int, list[str]]]
 
 
-def find_header(path: Path, text: str, wanted: Wanted) -> Header:
+def find_header(path: Path, text: str, finder: ColumnFinder) -> Header:
     for start, what in _OTHER_TEXT_FORMATS.items():
         if re.search(start, text[:100_000]):
             raise UserError(f"{path} is {what}, and then save it as CSV or use Domains.from_frame.")
@@ -198,12 +213,12 @@ def find_header(path: Path, text: str, wanted: Wanted) -> Header:
     for delimiter in sorted(DELIMITERS, key=text[:10_000].count, reverse=True):
         body = rows(path, text, delimiter)
         for _, cells in islice(body, MAX_TITLE_ROWS + 1):
-            found = wanted.among(cells)
-            if all(meaning in found for meaning in wanted.required):
-                return Header(cells, wanted.locate(path, cells), delimiter, body)
+            found = finder.among(cells)
+            if all(meaning in found for meaning in finder.required):
+                return Header(cells, finder.locate(path, cells), delimiter, body)
             if (likeness := (len(found), len(cells) > 1)) > closest[0] or not closest[1]:
                 closest = (likeness, cells)
-    wanted.locate(path, closest[1])
+    finder.locate(path, closest[1])
     raise AssertionError("`locate` refuses a header that lacks a column.")
 
 

@@ -15,15 +15,15 @@ import pandas as pd
 
 from domainbed_icrm.data.base import data_folder
 from domainbed_icrm.data.folders import is_stray, some
-from domainbed_icrm.data.tables.columns import as_frame
 from domainbed_icrm.data.tables.csv_files import (
-    Wanted,
+    ColumnFinder,
     check_size,
     find_header,
     folded,
     read_text,
     refuse_other_formats,
 )
+from domainbed_icrm.data.tables.frames import as_frame
 from domainbed_icrm.errors import NoDataError, UserError, import_extra
 from domainbed_icrm.settings import Hparams, ReaderSettings
 
@@ -54,17 +54,17 @@ def the_file(root: str | None, dataset: str, hparams: Hparams, endings: tuple[st
 
 
 def read_frame(
-    path: Path, wanted: Wanted, hparams: Hparams, as_text: Collection[str] = ()
+    path: Path, finder: ColumnFinder, hparams: Hparams, as_text: Collection[str] = ()
 ) -> Located:
     """In the columns `as_text`, 007 does not become 7."""
     is_parquet = path.suffix.lower() in PARQUET
-    found = _parquet(path, wanted) if is_parquet else _csv(path, wanted, hparams, as_text)
+    found = _parquet(path, finder) if is_parquet else _csv(path, finder, hparams, as_text)
     if found[0].empty:
         raise UserError(f"{path} has a header but no rows.")
     return found
 
 
-def _parquet(path: Path, wanted: Wanted) -> Located:
+def _parquet(path: Path, finder: ColumnFinder) -> Located:
     parquet = import_extra("pyarrow.parquet", "parquet")
     try:
         with parquet.ParquetFile(path) as file:
@@ -80,12 +80,14 @@ def _parquet(path: Path, wanted: Wanted) -> Located:
         raise UserError(f"Cannot read {path} as Parquet: {error}") from error
     index = [str(name) for name in frame.index.names if name]
     frame = as_frame(frame).reset_index(drop=True)
-    return frame, wanted.locate(path, list(frame.columns)), index
+    return frame, finder.locate(path, list(frame.columns)), index
 
 
-def _csv(path: Path, wanted: Wanted, hparams: Hparams, categorical: Collection[str]) -> Located:
+def _csv(
+    path: Path, finder: ColumnFinder, hparams: Hparams, categorical: Collection[str]
+) -> Located:
     text = read_text(path, ReaderSettings(hparams).encoding)
-    header = find_header(path, text[:HEAD], wanted)
+    header = find_header(path, text[:HEAD], finder)
     first_line, _ = next(header.body, (0, None))
     if not first_line:
         return pd.DataFrame(), header.columns, []
@@ -134,7 +136,7 @@ def _csv(path: Path, wanted: Wanted, hparams: Hparams, categorical: Collection[s
 
 
 def read_npz(
-    path: Path, wanted: Wanted
+    path: Path, finder: ColumnFinder
 ) -> tuple[dict[str, tuple[str, np.ndarray]], np.ndarray | None]:
     """meaning -> its array's name and values; and `class_names`, if it is there."""
     try:
@@ -148,7 +150,7 @@ def read_npz(
             for member in archive.infolist():
                 _check_shape(path, archive, member)
         with np.load(path, allow_pickle=False) as file:
-            names = {m: file.files[i] for m, i in wanted.locate(path, file.files).items()}
+            names = {m: file.files[i] for m, i in finder.locate(path, file.files).items()}
             return {m: (name, file[name]) for m, name in names.items()}, file.get("class_names")
     except UserError:
         raise

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,37 @@ from domainbed_icrm.core.records import ROLES, Role
 from domainbed_icrm.core.task import Classification, Regression, Task, as_name
 from domainbed_icrm.data.folders import tidy
 from domainbed_icrm.data.tables import names
-from domainbed_icrm.data.tables.amounts import is_regression, read_amounts
 from domainbed_icrm.data.tables.csv_files import roles_of
 from domainbed_icrm.data.tables.names import order_keys
+from domainbed_icrm.data.tables.targets import is_regression, read_targets
 from domainbed_icrm.errors import UserError, listing, nearest
 from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
 
 #: Each row's position among the names, and the names.
 Coded = tuple[np.ndarray, list[str]]
 #: A file, or what an error calls data that was given in Python.
-Source = Path | str
+Origin = Path | str
 _SUMMARY = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class RawData:
+    """A user's rows, as a route hands them to the reader."""
+
+    source: Origin
+    #: meaning -> its column: the label and the domain, and maybe the split and the order
+    keys: Mapping[str, pd.Series]
+    #: A table's columns but for the label; signals or images; or texts.
+    x: pd.DataFrame | np.ndarray | pd.Series
+    #: False for the columns of an array.
+    named: bool = True
+    #: True if the keys came beside `x`, and are none of its columns.
+    is_array: bool = False
+    #: True for a CSV file, whose labels have no type.
+    is_text: bool = False
+    #: The columns that were a frame's index.
+    index: Collection[str] = ()
+    class_names: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +60,8 @@ class Groups:
     ordered: bool = False
     #: True if the labels are numbers that nothing has declared to be classes.
     may_be_scores: bool = False
+    #: Each class as the user has it.
+    class_values: Sequence[object] = ()
 
     @staticmethod
     def of(
@@ -64,7 +87,15 @@ class Groups:
 
     @property
     def task(self) -> Task:
-        return Classification.of(self.classes) if self.classes else Regression()
+        return Classification.of(self.classes, self.class_values) if self.classes else Regression()
+
+    @cached_property
+    def domains(self) -> np.ndarray:
+        """A number for each row, equal where the domain is."""
+        found, numbers = np.empty(len(self.labels), int), {}  # type: ignore[var-annotated]
+        for name, _, rows in self.members:
+            found[rows] = numbers.setdefault(name, len(numbers))
+        return found
 
     def training(self, unseen: Collection[int]) -> np.ndarray:
         """The training environments' rows. Data with none is only scored, by a model's readers."""
@@ -86,19 +117,19 @@ class Groups:
 
 
 def read_groups(
-    source: Source, keys: Mapping[str, pd.Series], options: Hparams
+    source: Origin, keys: Mapping[str, pd.Series], options: Hparams
 ) -> tuple[Groups, np.ndarray | None]:
     """`keys` maps each meaning to its column. Also gives the rows that stay, unless all do."""
     if ReaderSettings(options).task == "regression":
-        return _with_amounts(source, keys, options)
+        return _with_targets(source, keys, options)
     # Jobs of format 1 took names from Python as they were, and refused less in files.
     checked = JobSettings(options).job_format > 1
     spelling = names.plain if checked else names.tidied if isinstance(source, Path) else None
-    meanings = [meaning for meaning in ("label", "domain", "split") if meaning in keys]
-    coded = {meaning: _coded(source, keys[meaning], meaning, spelling) for meaning in meanings}
+    present = [meaning for meaning in ("label", "domain", "split") if meaning in keys]
+    coded = {meaning: _coded(source, keys[meaning], meaning, spelling) for meaning in present}
     (labels, classes), (places, domains) = coded["label"], coded["domain"]
     if is_regression(keys["label"].name, classes, options):
-        return _with_amounts(source, keys, options)
+        return _with_targets(source, keys, options)
     names.check_limits(source, classes, domains)
 
     def rows_with(meaning: str, name: str) -> np.ndarray:
@@ -126,16 +157,16 @@ def read_groups(
             notices.note(note)
         if not declared:
             names.check_classes(source, classes)
-    order = _order(source, keys["order"], places) if "order" in keys else None
+    order = _order(source, keys["order"], places, options) if "order" in keys else None
     return Groups.of(coded["label"], coded["domain"], roles, order, checked and not declared), None
 
 
-def _with_amounts(
-    source: Source, keys: Mapping[str, pd.Series], options: Hparams
+def _with_targets(
+    source: Origin, keys: Mapping[str, pd.Series], options: Hparams
 ) -> tuple[Groups, np.ndarray | None]:
     """The other columns are read as they would be beside a single class."""
-    amounts = read_amounts(source, keys["label"], options)
-    rows = np.flatnonzero(~np.isnan(amounts))
+    targets = read_targets(source, keys["label"], options)
+    rows = np.flatnonzero(~np.isnan(targets))
     last, before = keys["domain"].iloc[-1], keys["domain"].iloc[:-1]
     if _SUMMARY.fullmatch(str(last).strip()) and not before.isin([last]).any():
         raise UserError(
@@ -146,12 +177,12 @@ def _with_amounts(
     rest["label"] = pd.Series(0, rest["domain"].index)
     groups, kept = read_groups(source, rest, options | {"task": "classification"})
     rows = rows if kept is None else rows[kept]
-    groups = replace(groups, labels=amounts[rows], classes=[])
-    return groups, rows if len(rows) < len(amounts) else None
+    groups = replace(groups, labels=targets[rows], classes=[])
+    return groups, rows if len(rows) < len(targets) else None
 
 
 def rows_by_domain(
-    source: Source, domain: pd.Series, order: pd.Series | None = None
+    source: Origin, domain: pd.Series, order: pd.Series | None, date_order: str | None
 ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     """For unlabeled rows: those of each domain, and each row's rank in the order."""
     places, known = _coded(source, domain, "domain", names.plain)
@@ -161,7 +192,7 @@ def rows_by_domain(
         )
     rows = np.split(places.argsort(kind="stable"), np.bincount(places).cumsum()[:-1])
     with notices.held():  # What it says is about training.
-        ranks = None if order is None else _order(source, order, places)
+        ranks = None if order is None else _order(source, order, places, {"date_order": date_order})
     return dict(zip(known, rows, strict=True)), ranks
 
 
@@ -184,8 +215,13 @@ def roles_by_name(domains: Sequence[str], test: Any, val: Any, suffix: str = "")
 
 def as_names(given: Any) -> list[str]:
     """The names in an argument that takes none, one or several."""
-    several = isinstance(given, set | frozenset | range) or np.ndim(given) > 0
-    return list(map(as_name, given if several else [] if given is None else [given]))
+    if given is None:
+        return []
+    several = isinstance(given, list | set | frozenset | range) or np.ndim(given) > 0
+    return [
+        names.joined(list(map(as_name, name))) if isinstance(name, tuple) else as_name(name)
+        for name in (given if several else [given])
+    ]
 
 
 def _says_classes(label: pd.Series) -> bool:
@@ -193,7 +229,7 @@ def _says_classes(label: pd.Series) -> bool:
     return bool(is_named) or isinstance(label.dtype, pd.CategoricalDtype)
 
 
-def _coded(source: Source, column: pd.Series, meaning: str, spelling: Any) -> Coded:
+def _coded(source: Origin, column: pd.Series, meaning: str, spelling: Any) -> Coded:
     try:
         codes, distinct = pd.factorize(column)
     except TypeError as error:
@@ -209,7 +245,7 @@ def _coded(source: Source, column: pd.Series, meaning: str, spelling: Any) -> Co
 
 
 def _roles(
-    source: Source, coded: Mapping[str, Coded], options: Hparams, find: names.Find
+    source: Origin, coded: Mapping[str, Coded], options: Hparams, find: names.Find
 ) -> np.ndarray | None:
     """None leaves a file's to `--test_envs`. Data from Python always has its own."""
     test, val, in_file = (
@@ -236,7 +272,7 @@ def _roles(
     return np.array([ROLES.index(role) for role in roles])[codes]
 
 
-def _order(source: Source, column: pd.Series, places: np.ndarray) -> np.ndarray:
+def _order(source: Origin, column: pd.Series, places: np.ndarray, options: Hparams) -> np.ndarray:
     def place(rows: np.ndarray) -> str:
         return f"{source}, row {column.index[rows.argmax()]}"
 
@@ -248,7 +284,8 @@ def _order(source: Source, column: pd.Series, places: np.ndarray) -> np.ndarray:
     else:
         codes, texts = pd.factorize(column.map(as_name))
         try:
-            keys = order_keys(list(map(tidy, texts)), lambda i: place(codes == i))
+            date_order = ReaderSettings(options).date_order
+            keys = order_keys(list(map(tidy, texts)), lambda i: place(codes == i), date_order)
         except UserError as error:
             raise UserError(f"{error} Or ignore the column, with {ignore}.") from None
         ranks = np.unique(np.array(keys, object), return_inverse=True)[1][codes]

@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from dateutil.parser import isoparse
+import numpy as np
 
 from domainbed_icrm import notices
 from domainbed_icrm.data.base import MAX_CLASSES, MAX_DOMAINS
 from domainbed_icrm.data.folders import check_text, some, tidy
+from domainbed_icrm.data.tables import dates, screening
 from domainbed_icrm.errors import UserError
 
 #: What spreadsheets, databases and pandas write for a missing value.
@@ -25,7 +26,7 @@ TIED = (
 )
 
 
-#: From so many numbers on, labels may be amounts. From the second, they must count from 0.
+#: From so many numbers on, labels may be scores. From the second, they must count from 0.
 MANY_NUMBERS, MANY_MORE_NUMBERS = 21, 31
 
 #: From a column's meaning and a name in it, to the name's first place and its count.
@@ -46,6 +47,14 @@ def plain(name: str) -> str:
     return name
 
 
+def joined(parts: Sequence[str]) -> str:
+    """The name of a domain that several columns make. It is missing if a part is."""
+    spelt = [plain(part) for part in parts]
+    if len(spelt) == 1 or not all(spelt):
+        return spelt[0] if all(spelt) else ""
+    return " / ".join(repr(part) if "/" in part else part for part in spelt)
+
+
 def in_order(names: Collection[str]) -> list[str]:
     """By value if all are numbers, so that the labels 0 to 11 stay what they are."""
     return sorted(sorted(names), key=Decimal if all(map(_is_number, names)) else str)
@@ -56,7 +65,7 @@ def check_limits(source: object, classes: Sequence[str], domains: Sequence[str])
         if len(names) > most:
             raise UserError(
                 f"{source} has {len(names):,} {kind}; the limit is {most:,}: {some([*names])}."
-                + ' For amounts, set task to "regression".' * (names is classes)
+                + ' For numeric targets, set task to "regression".' * (names is classes)
             )
         for name in names:
             check_text(name, f"{source}: one of the {kind}")
@@ -70,7 +79,7 @@ def are_many_numbers(classes: Sequence[str]) -> bool:
 WITH_SIGNS = re.compile(r"[-+]?[^\w\s]?\s?\d[\d.,'\s]*[^\w\s]?")
 
 
-def may_be_amounts(classes: Sequence[str], has_trend: bool = False) -> bool:
+def may_be_targets(classes: Sequence[str], has_trend: bool = False) -> bool:
     """`classes` are in order."""
     if not classes or not all(_is_number(name.replace(",", ".")) for name in classes):
         return len(classes) >= MANY_MORE_NUMBERS and all(map(WITH_SIGNS.fullmatch, classes))
@@ -79,7 +88,7 @@ def may_be_amounts(classes: Sequence[str], has_trend: bool = False) -> bool:
 
 
 def check_classes(source: object, classes: Sequence[str], has_trend: bool = False) -> None:
-    if may_be_amounts(classes, has_trend):
+    if may_be_targets(classes, has_trend):
         raise UserError(
             f"{source}: the label has {len(classes):,} different numbers ({some(list(classes), 3)}"
             '). If they are measurements or scores, set task to "regression". If they are '
@@ -131,10 +140,12 @@ def missing_names(
         is_sign = name == "-" and "+" in among
         return bool(NO_VALUE.fullmatch(name) or PLACEHOLDER.fullmatch(name)) and not is_sign
 
+    numbers = {float(name): name for name in domains_of if _is_number(name)}
+    codes = [numbers.get(code) for code in screening.missing_codes(np.array([np.nan, *numbers]))]
     found = [
-        ("label", n)
-        for n in sorted(domains_of)
-        if looks_missing(n, domains_of) or marks_unlabelled(n)
+        ("label", name)
+        for name in sorted(domains_of)
+        if looks_missing(name, domains_of) or marks_unlabelled(name) or name in codes
     ]
     found += [("domain", name) for name in domains if looks_missing(name, domains)]
     if choice == "drop":
@@ -175,48 +186,28 @@ def _is_number(text: str) -> bool:
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 _LIKE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-#: As spreadsheets write them: 2024/3/1 6:10, and 2024/3/1 6:10:00 PM.
-_SHORT = re.compile(
-    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T]+(\d\d?)(:\S+?)(?: ?([AP])M)?)?( ?(?:Z|[-+][\d:]+))?",
-    re.ASCII | re.IGNORECASE,
-)
 
 
-def order_keys(texts: Sequence[str], place: Callable[[int], str]) -> list[Any]:
-    """Numbers, or dates with the year first; never a mixture, nor a spelling with two readings."""
-    keys: list[Any] = []
-    kinds = set()
+def order_keys(texts: Sequence[str], place: dates.Place, date_order: str | None) -> list[Any]:
+    """Numbers or dates; never a mixture, nor a spelling with two readings."""
 
-    def refusal(position: int, why: str) -> UserError:
-        return UserError(f"{place(position)}: the order {texts[position]!r} {why}")
+    def holding(position: int) -> str:
+        return f"{place(position)}: the order holds {texts[position]!r}"
 
-    for position, text in enumerate(texts):
-        if _NUMBER.fullmatch(text):
-            keys.append(Decimal(text.replace(",", ".")))
-            kinds.add("numbers")
-        else:
-            try:
-                keys.append(isoparse(re.sub(r" (?=[-+Z])", "", _in_full(text).replace("/", "-"))))
-            except ValueError:
-                why = "is neither a plain number nor a date such as 2024-01-31 13:45:00."
-                raise refusal(position, why) from None
-            kinds.add("times with a zone" if keys[-1].tzinfo else "times without a zone")
-        if len(kinds) > 1:
-            raise refusal(position, f"makes a mixture of {' and '.join(sorted(kinds))}. Use one.")
+    def refuse_mixture(is_first_kind: np.ndarray, kinds: str) -> None:
+        if (differs := is_first_kind != is_first_kind[0]).any():
+            raise UserError(f"{holding(differs.argmax())}, which makes a mixture of {kinds}.")
+
+    is_number = np.array([bool(_NUMBER.fullmatch(text)) for text in texts])
+    refuse_mixture(is_number, "numbers and other values")
+    if not is_number.all():
+        seconds, zones = dates.read(texts, date_order, holding)
+        refuse_mixture(np.isnan(zones), "times with and without a zone")
+        return (seconds - np.nan_to_num(zones)).tolist()
     marked = [position for position, text in enumerate(texts) if "." in text or "," in text]
     if 0 < len(marked) < len(texts) and all(_LIKE_THOUSANDS.fullmatch(texts[i]) for i in marked):
-        raise refusal(
-            marked[0],
-            "may be a fraction or thousands. "
-            "Leave out thousands separators, or give every number its decimals.",
+        raise UserError(
+            f"{holding(marked[0])}, which may be a fraction or thousands. Leave out thousands "
+            "separators, or give every number its decimals."
         )
-    return keys
-
-
-def _in_full(text: str) -> str:
-    if not (short := _SHORT.fullmatch(text)):
-        return text
-    year, month, day, hour, rest, half, zone = short.groups("")
-    if half and int(hour) <= 12:
-        hour = str(int(hour) % 12 + 12 * (half.upper() == "P"))
-    return f"{year}-{month:0>2}-{day:0>2}{f'T{hour:0>2}{rest}' if hour else ''}{zone}"
+    return [Decimal(text.replace(",", ".")) for text in texts]

@@ -3,9 +3,9 @@
 import copy
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,14 +17,15 @@ from domainbed_icrm.data import leaks, texts
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.contents import row_keys
 from domainbed_icrm.data.environment import ArrayEnvironment, Environment
+from domainbed_icrm.data.folders import some
 from domainbed_icrm.data.readers import Pixels, Reader, Scaling
-from domainbed_icrm.data.tables.cells import Cells, is_listed, numbers
+from domainbed_icrm.data.tables import categories, screening
+from domainbed_icrm.data.tables.cells import Cells
 from domainbed_icrm.data.tables.columns import Columns
-from domainbed_icrm.data.tables.groups import Groups
+from domainbed_icrm.data.tables.features import KEEP, Table
+from domainbed_icrm.data.tables.groups import Groups, RawData
 from domainbed_icrm.errors import UserError, listing
-
-if TYPE_CHECKING:
-    from domainbed_icrm.data.tables.reading import Given
+from domainbed_icrm.settings import Hparams
 
 #: The environments, and the shape of an input.
 Read = tuple[Sequence[Environment], tuple[int, ...]]
@@ -35,7 +36,7 @@ class RowDataset(EnvironmentDataset, ABC):
     holds: str
     takes: tuple[type, ...]
     #: The columns that it was read from.
-    given: "Given"
+    raw_data: RawData
     #: Positions in the user's table, if some of its rows were left out.
     kept_rows: np.ndarray | None = None
 
@@ -67,8 +68,8 @@ class RowDataset(EnvironmentDataset, ABC):
         raw, dataset = self.raw, copy.copy(self)
         if isinstance(raw, np.ndarray):
             raw = raw.reshape(len(raw), -1)
-        elif isinstance(self, TableRows) and not (len(columns) and self.first_reader.named):
-            raw = raw[self.offered].to_numpy()
+        elif isinstance(self, TableRows) and not (len(columns) and self.table.raw.named):
+            raw = raw[self.table.offered].to_numpy()
         elif missing := [name for name in columns if name not in raw]:
             raise UserError(f"The data lacks the columns {listing(missing)}.")
         environments, dataset.input_shape = self._of_inputs(function(raw))
@@ -126,61 +127,109 @@ class ArrayRows(RowDataset):
 
 
 class TableRows(RowDataset):
-    """`frame` has every column that a model might ask for, and `offered` names the features."""
-
     holds, takes = "a table", (Columns, type(None))
-    #: Reads a file again, with the columns that it is given as text.
-    reopen: Callable[[set[str]], pd.DataFrame] | None = None
 
-    def __init__(
-        self,
-        groups: Groups,
-        frame: pd.DataFrame,
-        offered: list[str],
-        source: str,
-        reader: Columns,
-        cells: Cells,
-        contents: Sequence[object],
-    ) -> None:
-        self.offered, self.source, self.first_reader = offered, source, reader
-        self._cells: Cells | None = cells
-        super().__init__(groups, frame, reader, *contents)
+    def __init__(self, table: Table, reader: Columns, cells: Cells | None = None) -> None:
+        """`cells` are those that the reader has just been fitted on."""
+        if cells is None:
+            wanted = [name for name in reader.columns if name in table.frame]
+            by_name = reader.named and table.raw.named
+            table.frame = table.with_numbers(
+                wanted if by_name else table.offered, reader.categorical
+            )
+        self.table, self.raw = table, table.frame
+        self._cells: Cells | None = cells or self._cells_for(reader)
+        _note_changes(table, reader, self._cells)
+        super().__init__(table.groups, table.frame, reader, *_contents(self._cells, reader))
+
+    def decisions(self) -> Hparams:
+        """Options by which a part of these rows is read as the whole was.
+
+        In a part, row numbers have gaps, and a code or a day above 12 may be absent.
+        """
+        [reader] = self.readers
+        assert isinstance(reader, Columns)
+        columns = reader.columns
+        return {
+            "drop_columns": list(reader.left_out),
+            "keep_columns": [name for name in columns if name in self.table.offered],
+            "missing_values": {name: a["missing"] for name, a in columns.items() if "missing" in a},
+            "date_order": reader.date_order or self.table.settings.date_order,
+        }
 
     def _environments(self, reader: Any) -> Read:
-        cells, self._cells = self._cells, None  # The first reader's were at hand.
+        cells, self._cells = self._cells, None
         if reader is None:
             return self._as_given()
-        cells = cells or self._cells_for(reader)
-        values = reader.values(cells, self.source)
+        values = reader.values(cells or self._cells_for(reader), self.table.source)
         keys = row_keys(values)
         self.keys = self._by_environment(keys)
-        self.by_chance = self._by_environment(leaks.by_chance(keys, self.groups.labels, values))
+        equal = leaks.by_chance(keys, self.groups.labels, self.groups.domains, values)
+        self.by_chance = self._by_environment(equal)
         self.feature_names = list(reader.columns) if reader.named else None
-        return self._of_inputs(reader.inputs(values, self.source))
+        return self._of_inputs(reader.inputs(values, self.table.source))
 
     def _cells_for(self, reader: Columns) -> Cells:
-        """For a model's reader, which may not know this data's codes for a missing value."""
-        frame = self.reopen(reader.categorical) if self.reopen and reader.categorical else self.raw
-        own = self.first_reader
-        if reader.finds_missing or not own.finds_missing:
-            frame = frame.copy(deep=False)
-            for name, about in own.columns.items():
-                if "missing" in about and name not in reader.categorical:
-                    values = numbers(frame[name], self.source)
-                    frame[name] = np.where(is_listed(values, about["missing"]), np.nan, values)
-        if own.named and reader.named:
-            return reader.cells(frame, self.source)
-        return reader.cells(frame[self.offered].to_numpy(), self.source)
+        """With NaN for the codes that the model has stored, or that the user has named."""
+        table, x = self.table, self.raw
+        if not (table.raw.named and reader.named):
+            is_whole_array = not table.raw.named and reader.headings == list(table.raw.x.columns)  # type: ignore[union-attr]
+            x = x[reader.headings if is_whole_array else table.offered].to_numpy()
+        cells = reader.cells(x, table.source)
+        for name, values in cells.columns():
+            if name not in cells.levels:
+                codes = reader.columns[name].get("missing", []) + (table.declared_codes(name) or [])
+                values[screening.is_listed(values, codes)] = np.nan
+        return cells
 
     def _as_given(self) -> Read:
-        values = Cells.of(self.raw[self.offered], (), self.source).values.astype(np.float32, "C")
+        source = self.table.source
+        values = Cells.of(self.raw[self.table.offered], (), {}, source).values
         if (gaps := np.isnan(values).any(1)).any():
             raise UserError(
-                f"{self.source} has gaps, first in row {self.raw.index[gaps.argmax()]}, and this "
+                f"{source} has gaps, first in row {self.raw.index[gaps.argmax()]}, and this "
                 "model was not trained on a table, so nothing says how to fill them."
             )
         self.by_chance = None
-        return self._of_inputs(values)
+        return self._of_inputs(values.astype(np.float32, "C"))
+
+
+def _note_changes(table: Table, reader: Columns, cells: Cells) -> None:
+    for name, reason in reader.left_out.items():
+        if name not in table.dropped and name not in reader.columns and name in table.frame:
+            notices.caveat(
+                f"The column {name!r} {reason}, so it is left out of the features. To use it, "
+                f"name it in {KEEP}."
+            )
+    if table.settings.missing_values is not None:
+        return
+    found: dict[str, list[str]] = {"missing": [], "numbers, as training does not repeat them": []}
+    marked, unmarked = found.values()
+    for name, values in cells.columns():
+        marked += [f"{code:.10g} in {name!r}" for code in reader.columns[name].get("missing", ())]
+        if name not in cells.levels:
+            unmarked += [f"{code:.10g} in {name!r}" for code in screening.missing_codes(values)]
+    for reading, codes in found.items():
+        if codes:
+            notices.caveat(
+                f"Read as {reading}: {some(codes)}. missing_values lists the codes for a missing "
+                "value, and [] means none."
+            )
+
+
+def _contents(cells: Cells, reader: Columns) -> Iterator[object]:
+    """For a fingerprint, which neither the file's format nor the choice of test domains moves."""
+    if not (reader.named or reader.headings or cells.levels):  # As for any other array.
+        yield from (cells.values.shape, np.nan_to_num(cells.values, nan=np.inf).astype("<f4"))
+        return
+    for name, values in sorted(cells.columns(), key=lambda column: column[0]):
+        yield name
+        if name in cells.levels:
+            spelt = categories.names(cells.levels[name], "by_value" in reader.columns[name])
+            places, merged = pd.factorize(np.array(spelt, object), sort=True)
+            yield from (places[values.astype(int)], list(merged))
+        else:
+            yield np.where(np.isnan(values), np.inf, values + 0.0).astype("<f4")
 
 
 class TextRows(RowDataset):

@@ -1,175 +1,165 @@
-"""The columns of a table that are no features: those that number its rows or repeat its label."""
+"""The facts on which a column is left out or refused, or a number is read as missing.
+
+None depends on the order of the rows.
+"""
 
 import re
-from collections.abc import Collection
-from functools import cache
 
 import numpy as np
 
-from domainbed_icrm.core.task import classes_of
-from domainbed_icrm.data.contents import row_keys
-from domainbed_icrm.data.leaks import by_chance
-from domainbed_icrm.data.tables.cells import Cells
-from domainbed_icrm.errors import UserError
-
-KEEP = "list the features in feature_columns (in Python, features)"
-#: Each column is first tried on so many rows, which rules out nearly all.
-SAMPLE = 2000
-#: Fewer rows than this could show any pattern by chance.
-MIN_ROWS = 10
-#: Measurements that should have so many ties have none once in 20,000 times.
-MIN_EXPECTED_TIES = 10
-#: A number may stand for a group of up to so many rows, such as a patient's visits.
-MAX_ROWS_PER_NUMBER = 10
-#: The balanced accuracy from which a column with a value for each class is a near copy.
+#: Fewer rows, or different values, could show any pattern by chance.
+MIN_EVIDENCE = 10
+#: A column all but gives the classes from this balanced accuracy on.
 NEAR_COPY = 0.925
-_IDENTIFIER = re.compile(
-    r"(?i:(.*[\W_])?id|index|idx|level_0|row[\W_]?(no|num|number))|.*[a-z]I[dD]"
+#: A numbering may stand for groups of rows, such as a patient's visits, of up to this size.
+ROWS_PER_NUMBER = 8
+#: Beside a value that is this many times the others' spread away, float32 would blur them.
+TOO_LARGE = 1e7
+IDENTIFIER = re.compile(
+    r"(?i:(.*[\W_])?(uu)?id|id[\W_].*|index|idx|level_0|row[\W_]?(no|num|number|names?))"
+    r"|.*[a-z]I[dD]"
 )
+#: What surveys, instruments and statistics packages write in place of a measurement.
+_CODES = [int(digit * length) for digit in "789" for length in range(2, 8)]
+_CODES += [10**power - less for power in range(2, 6) for less in (0.1, 2, 3)]
+_NEGATIVE_CODES = [1, 7, 8, 9, 99.99, 999.99, 9999.99, 32768, *_CODES]
+USUAL_CODES = np.array([32767, 65535, *_CODES, *np.negative(_NEGATIVE_CODES)], np.float32)
+#: How many usual steps between a column's values a code lies from them: beyond their range, or
+#: below 0 where they never are.
+STEPS_BEYOND, STEPS_BELOW_ZERO = 30, 5
 
 
-def leaking_columns(
-    cells: Cells,
-    labels: np.ndarray,
-    domains: list[np.ndarray],
-    spared: Collection[str],
-    source: str,
-) -> dict[str, str]:
-    """Each with the reason. `domains` has the rows of each, and `spared` are the user's choice."""
-    found = {}
-    sample = np.linspace(0, len(labels) - 1, min(SAMPLE, len(labels)), dtype=int)
-    amounts, labels = labels if labels.dtype.kind == "f" else None, classes_of(labels)
-    n_classes = labels.max() + 1
-    for name, values in cells.columns():
-        if name in spared:
-            continue
-        gaps = np.isnan(values) if name not in cells.levels else values == _empty(cells, name)
-        few_values = len(np.unique(values[sample][~gaps[sample]])) <= n_classes + MIN_ROWS
-        if (
-            amounts is not None
-            and name not in cells.levels
-            and _ranks_alike(values, amounts, sample)
-        ):
-            found[name] = "repeats the target"
-        elif few_values and _follows_from(values, labels, sample):
-            found[name] = "repeats the label"
-        elif (few_values and _gives_away(values, labels, ~gaps, sample)) or (
-            gaps.any() and _gives_away(gaps, labels, np.ones_like(gaps), sample)
-        ):
-            raise UserError(
-                f"{source}: the column {name!r} nearly repeats the label, by its values or by its "
-                "gaps. It may be another record of the outcome, which would make every score "
-                f"meaningless, or a very strong feature. Remove it, or to keep it, {KEEP}."
-            )
-    # A copied row has a copied number, which only shows once the other numbering is gone.
-    while numbering := _numbering(cells.without(found), labels, domains, spared):
-        found |= dict.fromkeys(numbering, "numbers the rows")
-    return found
+def is_listed(values: np.ndarray, codes: np.ndarray | list[float]) -> np.ndarray:
+    """In single precision, so that 999.9 is found in an array of either type."""
+    with np.errstate(over="ignore"):
+        return np.isin(values.astype(np.float32), np.array(codes, np.float32))
 
 
-def _empty(cells: Cells, name: str) -> int:
-    return cells.levels[name].index("") if "" in cells.levels[name] else -1
+def missing_codes(values: np.ndarray) -> dict[float, int]:
+    """The usual codes that lie far outside the other values, each with its number of rows."""
+    if not is_listed(np.array([np.fmin.reduce(values), np.fmax.reduce(values)]), USUAL_CODES).any():
+        return {}
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    is_code = is_listed(distinct, USUAL_CODES)
+    if len(others := distinct[~is_code]) < 2:
+        return {}
+    low, high, step = others[0], others[-1], np.median(np.diff(others))
+    away = np.maximum(low - distinct, distinct - high)
+    is_far = (away > high - low) & (away > STEPS_BEYOND * step)
+    is_far |= (distinct < 0) & (low >= 0) & (away > STEPS_BELOW_ZERO * step)
+    found = zip(distinct[is_code & is_far], counts[is_code & is_far], strict=True)
+    return {float(str(np.float32(code))): int(count) for code, count in found}
 
 
-def _ranks_alike(values: np.ndarray, amounts: np.ndarray, sample: np.ndarray) -> bool:
-    """True for the target in other units, rounded, or as its logarithm."""
-    rows = sample[~np.isnan(values[sample])]
-    steps = np.diff(values[rows][np.lexsort((values[rows], amounts[rows]))])
-    falls = np.diff(values[rows][np.lexsort((-values[rows], amounts[rows]))])
-    is_monotone = (steps >= 0).all() or (falls <= 0).all()
-    return bool(is_monotone and np.count_nonzero(steps) >= MIN_ROWS)
+def too_large(values: np.ndarray) -> np.ndarray:
+    """Which values are so far from the rest that those could no longer be told apart."""
+    known = values[~np.isnan(values)]
+    low, high = np.quantile(known, [0.05, 0.95], method="nearest") if len(known) else (0, 0)
+    return (high > low) & (np.abs(values - low) > TOO_LARGE * float(high - low))
 
 
-def _follows_from(values: np.ndarray, labels: np.ndarray, sample: np.ndarray) -> bool:
-    """True if each class has one value: a copy, a coarser label, or a class's indicator."""
-    for rows in (sample, slice(None)):
-        own, of_class = np.nan_to_num(values[rows], nan=np.inf), np.empty(labels.max() + 1)
-        of_class[labels[rows]] = own
-        if (of_class[labels[rows]] != own).any():
-            return False
+def is_whole(values: np.ndarray) -> bool:
+    return bool((np.isnan(values) | (values == values.round())).all())
+
+
+def counts_the_rows(values: np.ndarray, n_rows: int) -> bool:
+    """`values` lack those of the file's `n_rows` that were left out for a missing label."""
+    first = 0 if values.min() == 0 else 1
+    is_in_range = values.min() >= first and values.max() < first + n_rows
+    if not is_in_range or len(values) < 2 * MIN_EVIDENCE:
+        return False
+    return is_whole(values) and len(np.unique(values)) == len(values)
+
+
+def renames_classes(values: np.ndarray, labels: np.ndarray) -> bool:
+    """True if each class has one value, or a gap, and no other class has that."""
+    own, of_class = np.nan_to_num(values, nan=np.inf), np.empty(labels.max() + 1)
+    of_class[labels] = own
+    counts = np.bincount(labels)
     # A class's first row agrees with itself in any column, so it is no evidence.
-    most = max(np.unique(own, return_counts=True)[1].max(), len(np.unique(labels)))
-    return len(own) - most >= MIN_ROWS
+    evidence = len(labels) - max(counts.max(), len(counts))
+    is_constant_in_classes = (of_class[labels] == own).all()
+    return bool(
+        evidence >= MIN_EVIDENCE
+        and is_constant_in_classes
+        and len(np.unique(own)) == np.count_nonzero(counts)
+    )
 
 
-def _gives_away(
-    values: np.ndarray, labels: np.ndarray, present: np.ndarray, sample: np.ndarray
-) -> bool:
-    """True if, among the `present` rows, each class nearly always has one value of its own."""
-    for rows, limit in ((sample[present[sample]], NEAR_COPY - 0.15), (present, NEAR_COPY)):
-        has_company = np.bincount(labels[rows])[labels[rows]] > 1
-        classes = labels[rows][has_company]
-        counts = np.bincount(classes, minlength=1)
-        if len(classes) - counts.max() < MIN_ROWS:
-            if rows is present:
-                return False
-            continue
-        codes = np.unique(values[rows][has_company], return_inverse=True)[1]
-        pairs, sizes = np.unique(codes * len(counts) + classes, return_counts=True)
-        recall_by_value = np.zeros(codes.max() + 1)
-        np.maximum.at(recall_by_value, pairs // len(counts), sizes / counts[pairs % len(counts)])
-        n_classes = np.count_nonzero(counts)
-        if np.sort(recall_by_value)[-n_classes:].sum() < limit * n_classes:
-            return False
+def nearly_gives_classes(values: np.ndarray, labels: np.ndarray) -> bool:
+    """True if each class nearly always has one value of its own, among the rows that have any."""
+    known = ~np.isnan(values)
+    known &= np.bincount(labels, known)[labels] > 1
+    distinct, codes = np.unique(values[known], return_inverse=True)
+    counts = np.bincount(labels[known], minlength=1)
+    n_classes = np.count_nonzero(counts)
+    if known.sum() - counts.max() < MIN_EVIDENCE or len(distinct) > n_classes + MIN_EVIDENCE:
+        return False
+    pairs, sizes = np.unique(codes * len(counts) + labels[known], return_counts=True)
+    recall_by_value = np.zeros(len(distinct))
+    np.maximum.at(recall_by_value, pairs // len(counts), sizes / counts[pairs % len(counts)])
+    return bool(np.sort(recall_by_value)[-n_classes:].sum() >= NEAR_COPY * n_classes)
+
+
+def numbers_sorted_classes(values: np.ndarray, labels: np.ndarray, domains: np.ndarray) -> bool:
+    """True if, in each domain, the values name rows and keep each class together."""
+    known = ~np.isnan(values)
+    keys = np.stack([labels[known], values[known], domains[known]])
+    keys = keys[:, np.lexsort(keys)]
+    labels, values, domains = keys[:, np.diff(keys, prepend=np.nan).any(0)]
+    runs_through_file = len(np.unique(values)) * ROWS_PER_NUMBER >= known.sum()
+    restarts_in_each_domain = 2 * len(values) >= known.sum()
+    if not (runs_through_file or restarts_in_each_domain):
+        return False
+    n_changes = np.count_nonzero((np.diff(labels) != 0) & (np.diff(domains) == 0))
+    pairs, sizes = np.unique(domains * (labels.max(initial=0) + 1) + labels, return_counts=True)
+    domain_of_pair = (pairs // (labels.max(initial=0) + 1)).astype(int)
+    by_chance = (sizes * (1 - sizes / np.bincount(domain_of_pair, sizes)[domain_of_pair])).sum()
+    # Even in a sorted file, each class but a domain's first must begin somewhere.
+    needed = len(pairs) - len(np.unique(domain_of_pair))
+    spare = by_chance - needed
+    return bool(spare >= 2 * MIN_EVIDENCE and n_changes - needed <= 2 * (1 - NEAR_COPY) * spare)
+
+
+def ranks_as_targets(values: np.ndarray, targets: np.ndarray) -> bool:
+    """True if the two order the rows alike, and where one has ties the other runs on unbroken.
+
+    A strong predictor, such as a quantity for a price, leaves gaps between its groups of targets.
+    """
+    known = ~np.isnan(values)
+    values, targets = values[known], targets[known]
+    if len(values) < 2 * MIN_EVIDENCE:
+        return False
+    if values[targets.argmin()] > values[targets.argmax()]:
+        values = -values
+    order = np.lexsort((values, targets))
+    steps = np.diff([values[order], targets[order]])
+    both_move = (steps > 0).all(0)
+    if (steps[0] < 0).any() or both_move.sum() < 2:
+        return False
+    for own, other in (steps, steps[::-1]):
+        within_ties = own[(own > 0) & (other == 0)]
+        if len(within_ties) >= MIN_EVIDENCE:
+            return bool(np.median(own[both_move]) <= MIN_EVIDENCE * np.median(within_ties))
     return True
 
 
-def _numbering(
-    cells: Cells, labels: np.ndarray, domains: list[np.ndarray], spared: Collection[str]
-) -> list[str]:
-    largest = np.sort(max(domains, key=len))[:SAMPLE]
-    sample = cells.values[largest]
-    sample = sample[_originals(sample, labels[largest])]
-    found, originals = [], cache(lambda: _originals(cells.values, labels))
-    for (name, values), own in zip(cells.columns(), sample.T, strict=True):
-        if name in spared or name in cells.levels:
-            continue
-        own = own[~np.isnan(own)]
-        if _rises_evenly(own) or _rises_evenly(values[:SAMPLE]):
-            found.append(name)
-        elif len(own) and (own == own.round()).all():
-            if _IDENTIFIER.fullmatch(name) and len(np.unique(values)) >= 2 * MIN_ROWS:
-                found.append(name)
-            elif len(np.unique(own)) * MAX_ROWS_PER_NUMBER >= len(own):
-                used = originals() & ~np.isnan(values)
-                parts = [values[rows[used[rows]]] for rows in domains if len(rows) >= 2 * MIN_ROWS]
-                if (
-                    _lacks_ties([values[used]])
-                    or (parts and _lacks_ties(parts))
-                    or _numbers_groups(values[used], labels[used])
-                ):
-                    found.append(name)
-    return found
+def rescales_targets(values: np.ndarray, targets: np.ndarray) -> bool:
+    """True if one is a line in the other, or in its logarithm, but for rounding."""
+    known = ~np.isnan(values)
+    values, targets = values[known].astype(float), targets[known].astype(float)
+    with np.errstate(all="ignore"):
+        pairs = [(values, targets)]
+        pairs += [(log(values), targets) for log in (np.log, np.log1p)]
+        pairs += [(values, log(targets)) for log in (np.log, np.log1p)]
+        return any(
+            1 - np.corrcoef(a, b)[0, 1] ** 2 <= 1e-4 + 2 * (_lost(a, b) + _lost(b, a))
+            for a, b in pairs
+        )
 
 
-def _originals(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Which rows are no copy of an earlier one."""
-    kept = by_chance(keys := row_keys(values), labels, values)
-    kept[np.unique(keys, return_index=True)[1]] = True
-    return kept
-
-
-def _numbers_groups(values: np.ndarray, labels: np.ndarray) -> bool:
-    """True if many values each have the same number of rows, all of one class."""
-    _, first, group, sizes = np.unique(
-        values, return_index=True, return_inverse=True, return_counts=True
-    )
-    even = np.bincount(sizes)[2:].max(initial=0) >= max(0.9 * len(sizes), 10 * MIN_ROWS)
-    return bool(even and (labels[first][group] == labels).all())
-
-
-def _rises_evenly(values: np.ndarray) -> bool:
-    steps = np.diff(values)
-    if len(values) < MIN_ROWS or not (usual := np.sort(steps)[len(steps) // 2]):
-        return False
-    return bool(np.mean(np.abs(steps - usual) < 0.01 * abs(usual)) >= 0.9)
-
-
-def _lacks_ties(parts: list[np.ndarray]) -> bool:
-    """The birthday test: measurements that lie as densely as these would often be equal."""
-    gaps = np.concatenate([np.diff(np.sort(part)) for part in parts])
-    if not len(steps := gaps[gaps > 0]):
-        return False
-    # Gaps between random values are exponential, so their mean is the median over ln 2.
-    expected = len(gaps) / 2 * steps.min() * np.log(2) / np.median(steps)
-    return bool(expected >= MIN_EXPECTED_TIES and len(gaps) - len(steps) <= expected / 20)
+def _lost(fine: np.ndarray, coarse: np.ndarray) -> float:
+    """The share of the variance of `fine` that lies within the ties of `coarse`."""
+    groups = np.unique(coarse, return_inverse=True)[1]
+    means = np.bincount(groups, fine) / np.bincount(groups)
+    return float((fine - means[groups]).var() / fine.var())

@@ -66,6 +66,9 @@ COLUMNS = {
     "commas": lambda rng, n: rng.choice(["0,25", "1,5", "3"], n),
     "codes": lambda rng, n: rng.choice(["7", "007", "250.1", "250.10"], n),
     "numeric codes": lambda rng, n: rng.choice([1, 2, 4.5, np.nan], n),
+    "dates": lambda rng, n: (
+        pd.Timestamp("2023-05-01") + pd.to_timedelta(rng.integers(9999, size=n), "h")
+    ),
     "row numbers": lambda rng, n: rng.permutation(n),
 }
 NAMES = [[0, 1, 2], [1.0, 2.0, 10.0], ["10", "9", "8.00E+00"], ["a", "b ", "ü"], [True, False]]
@@ -94,7 +97,9 @@ def test_generated_tables_are_one_dataset_by_all_four_routes(
         )
     declared = [f"x{i}" for i, kind in enumerate(kinds) if kind in ("codes", "numeric codes")]
     found = [route() for route in every_route(frame, tmp_path_factory.getbasetemp(), declared)]
-    assert [content(data) for data in found] == [content(found[0])] * 4
+    # An order that comes beside arrays is none of their columns, so its dates are no features.
+    alike = found[:3] if order == "dates" else found
+    assert [content(data) for data in alike] == [content(found[0])] * len(alike)
     assert len({data.dataset.fingerprint for data in found[:3]}) == 1
     assert sum(map(len, found[0].dataset)) == n
 
@@ -233,6 +238,9 @@ def overstated():
         ("TableDomains", lambda: "1 1:0.5 2:7.1\n2 1:0.3 2:6.2\n" * 9, "libsvm"),
         ("TextDomains", lambda: '{"text": "a", "label": 1, "domain": 2}\n' * 3, "read_json"),
         ("TableDomains", matlab, "loadmat"),
+        ("TableDomains", lambda: b"$FL2@(#) SPSS DATA FILE\0\0\2\0", "read_spss"),
+        ("TableDomains", lambda: b"<stata_dta><header>\0", "read_stata"),
+        ("TableDomains", lambda: b"ARROW1\0\0\xff\xff", "another program's format"),
         ("ArrayDomains", matlab, "loadmat"),
         ("ArrayDomains", overstated, "states the shape"),
     ],

@@ -183,7 +183,7 @@ def test_a_row_is_read_alike_among_any_others(values):
     reader = columns.Columns({"c": {"categories": ["", "2", "3", "4.5", "x"]}})
     together = reader(pd.DataFrame({"c": values}), "x")
     assert torch.equal(together, torch.cat([reader(pd.DataFrame({"c": [v]}), "x") for v in values]))
-    assert together.sum() == sum(value not in (1, True) for value in values)
+    assert together.sum() == sum(value not in (1, True, "03") for value in values)
 
 
 def patients(n=240):

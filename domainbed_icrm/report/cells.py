@@ -83,9 +83,9 @@ class Table:
 
 
 def decimals_for(values: Sequence[float]) -> int:
-    """As many as give the least of some amounts four digits."""
+    """As many as give the least of `values` four digits."""
     least = min((abs(value) for value in values if value), default=1)
-    return min(12, max(0, 3 - math.floor(math.log10(least))))
+    return max(0, 3 - math.floor(math.log10(least)))
 
 
 def marks_of(troubled: Sequence[Run]) -> str:

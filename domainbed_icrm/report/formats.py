@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from domainbed_icrm.report.cells import Table
+from domainbed_icrm.report.cells import Table, decimals_for
 from domainbed_icrm.report.results import Results
 from domainbed_icrm.report.scores import estimate
 from domainbed_icrm.report.tables import Section, sections
@@ -185,7 +185,8 @@ def tidy_rows(results: Results) -> Iterator[list[Any]]:
                 metric = key.metric + "_rmse" * is_rmse
                 names = [scores.experiment.label, row.row.shown(), scores.rule, env, metric]
                 mean, stderr, n_trials = estimate(row.values[key].values())
-                yield [*names, key.size, round(mean, 10), round(stderr, 10), n_trials]
+                decimals = max(10, decimals_for([mean]) + 6)  # A target's units may be tiny.
+                yield [*names, key.size, round(mean, decimals), round(stderr, decimals), n_trials]
 
 
 def as_csv(results: Results) -> str:

@@ -60,17 +60,18 @@ class Gain:
         return f"{found} on {these}; too few environments to tell for others."
 
 
-def paired_interval(differences: np.ndarray) -> tuple[float, float] | None:
-    """An interval for the mean of `differences` [trial, environment]; None without a spread.
+def paired_interval(first: np.ndarray, second: np.ndarray) -> tuple[float, float] | None:
+    """An interval for the mean of `first - second` [trial, environment]; None without a spread.
 
     Trials and environments are resampled, each as a whole. The percentiles of a bootstrap of
     three trials are far too narrow, so its standard deviation goes into a Student interval.
     """
+    differences = first - second
     if len(differences) < MIN_TRIALS:
         return None
     if differences.shape[1] < MIN_ENVIRONMENTS:
         differences = differences.mean(axis=1, keepdims=True)
-    if np.ptp(differences) < 1e-9:
+    if np.ptp(differences) <= 1e-11 * np.abs([first, second]).max():  # No more than rounding.
         return None
     rng = np.random.default_rng(0)
 
@@ -124,12 +125,13 @@ def gain_of(
     def matrix(of: RowScores, size: int) -> np.ndarray:
         return np.array([[of.get("env", size, env)[t] for env in scores.covered] for t in trials])
 
-    differences = 100 * scores.experiment.sign * (matrix(row, size) - matrix(base, base_size))
+    scale = 100 * scores.experiment.sign
+    first, second = scale * matrix(row, size), scale * matrix(base, base_size)
     found = Gain(
         row_title(row),
         over,
-        float(differences.mean()) if trials else None,
-        paired_interval(differences),
+        float((first - second).mean()) if trials else None,
+        paired_interval(first, second),
         len(trials),
         len(scores.covered),
         marks_of(row.troubled() + base.troubled()),
@@ -205,5 +207,5 @@ def _gap(best: Cell, other: Cell) -> tuple[float, float] | None:
     if len({len(cell.samples[trial]) for cell in (best, other) for trial in trials}) > 1:
         return None  # A metric is defined in other environments for the one than for the other.
     return paired_interval(
-        np.array([np.subtract(best.samples[t], other.samples[t]) for t in trials])
+        np.array([best.samples[t] for t in trials]), np.array([other.samples[t] for t in trials])
     )

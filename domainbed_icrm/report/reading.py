@@ -160,7 +160,9 @@ class Reading:
         steps = {checkpoint.step for checkpoint in run.checkpoints}
         if type(every) is not int or every < 1:
             return
-        due = range(0, max(steps), every)
+        # A job that stops where its pilot did has no checkpoint at step 0.
+        first = every if "pilot" in run.details else 0
+        due = range(first, max(steps), every)
         if lost := len(due) - sum(step in due for step in steps):
             self.warnings.append(
                 f"{run.folder} lacks the records of {lost} checkpoint(s), which cannot be chosen."

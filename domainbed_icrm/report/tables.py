@@ -1,5 +1,6 @@
 """Which tables an experiment gets, and the part of them that a paper has room for."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from domainbed_icrm.report.cells import Cell, Table, cell, decimals_for, filled,
 from domainbed_icrm.report.notes import budget_notes, experiment_notes
 from domainbed_icrm.report.results import Results
 from domainbed_icrm.report.runs import RULES
-from domainbed_icrm.report.scores import RowScores, Scores, estimate
+from domainbed_icrm.report.scores import RowScores, Scores
 from domainbed_icrm.report.setups import Facets, Setup, distinct_labels, method_name
 
 USUAL = "as trained"
@@ -67,8 +68,11 @@ def _cell(scores: Scores, line: dict[str, RowScores], column: str, size: int) ->
     adapted = row.get("avg", size)
     if not (trials := adapted.keys() & alone.keys()):
         return found
-    change = estimate([adapted[trial] - alone[trial] for trial in trials]).mean
-    return replace(found, marks=found.marks + "v" * (scores.experiment.sign * change < -1e-9))
+    after = fmean(adapted[trial] for trial in trials)
+    before = fmean(alone[trial] for trial in trials)
+    if scores.experiment.sign * (after - before) < 0 and not math.isclose(after, before):
+        return replace(found, marks=found.marks + "v")
+    return found
 
 
 def _of_base(scores: Scores, row: RowScores) -> dict[int, float]:

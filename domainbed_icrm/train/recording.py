@@ -161,7 +161,7 @@ def summary(record: Record) -> str:
     words = [f"{name} {record[name]:.4f}" for name in ("loss",) if name in record]
     where = "val" if "val" in details["roles"] else "held-out"
     if chosen_by := details.get("selection"):
-        words.append(f"{where} {chosen_by['metric']} {chosen_by['value']:.4f}")
+        words.append(f"{where} {chosen_by['metric']} {chosen_by['value']:.4g}")
     elif (score := records.selection_score(record)) is not None:
         words.append(f"{where} {spelt(score)}")
     if not details["context_acc"]:

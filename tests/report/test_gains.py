@@ -15,7 +15,7 @@ def test_the_interval_covers_a_true_gain_of_zero(by_trial, by_env):
     covered = 0
     for _ in range(150):
         noise = rng.normal(0, by_trial, (3, 1)) + rng.normal(0, by_env, (1, 6))
-        low, high = paired_interval(noise + rng.normal(0, 0.1, (3, 6)))
+        low, high = paired_interval(noise, -rng.normal(0, 0.1, (3, 6)))
         covered += low <= 0 <= high
     assert 0.89 <= covered / 150 < 1
 
@@ -23,14 +23,15 @@ def test_the_interval_covers_a_true_gain_of_zero(by_trial, by_env):
 def test_with_one_environment_it_is_students_interval():
     values = np.array([1.0, 2.0, 4.0, 3.5])
     expected = stats.ttest_1samp(values, 0).confidence_interval()
-    assert paired_interval(values[:, None]) == pytest.approx(expected, abs=0.08)
+    assert paired_interval(values[:, None], np.zeros((4, 1))) == pytest.approx(expected, abs=0.08)
 
 
 @given(st.integers(0, 99), st.floats(-9, 9))
 def test_the_interval_moves_with_the_differences(seed, shift):
     differences = np.random.default_rng(seed).normal(size=(3, 4))
-    expected = np.add(paired_interval(differences), shift)
-    assert paired_interval(differences + shift) == pytest.approx(expected, abs=1e-6)
+    zeros = np.zeros((3, 4))
+    expected = np.add(paired_interval(differences, zeros), shift)
+    assert paired_interval(differences + shift, zeros) == pytest.approx(expected, abs=1e-6)
 
 
 def verdicts(folder, n_trials, n_envs):

@@ -6,12 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import domainbed_icrm as icrm
 from domainbed_icrm import UserError
 from domainbed_icrm.core import records
 from domainbed_icrm.core.records import Details
 from domainbed_icrm.jobs.folder import State, add_to_plan
 from domainbed_icrm.report.formats import as_csv, as_text
 from domainbed_icrm.report.results import load_results
+from tests.builders import of_patients, patients
 from tests.helpers import python
 from tests.report.sweeps import (
     arguments,
@@ -34,6 +36,17 @@ def test_a_truncated_line_is_skipped_and_its_file_named(tmp_path):
     assert f"{job.results}: skipped line 2" in collect(tmp_path).ok().err
     assert "30.0 +/- 0.0*" in text(tmp_path)
     assert "1 of 1 jobs unfinished" in text(tmp_path)
+
+
+def test_a_job_with_a_pilot_lacks_only_the_records_that_it_wrote(tmp_path):
+    icrm.fit("ERM", of_patients(patients(), test="h0"), output_dir=tmp_path / "default")
+    assert load_results(tmp_path / "default").warnings == []
+    pilot = {"planned": 9, "steps": 7, "temperature": 1.0, "losses": []}
+    lines = [
+        record(step=step, pilot=pilot) | {"hparams": {"checkpoint_freq": 2}} for step in (4, 6)
+    ]
+    (warning,) = load_results(write_job(tmp_path, *lines).path).warnings
+    assert "lacks the records of 1 checkpoint(s)" in warning
 
 
 def test_duplicates_count_once(tmp_path):

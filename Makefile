@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-oldest lint install bytecode
+.PHONY: demo test test-quick test-release test-oldest lint install bytecode
 
 demo: install
 	$(BIN)/domainbed-icrm demo
 
 test: .venv/dev-installed bytecode
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not release'
 
 test-quick: .venv/dev-installed bytecode
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow and not release'
+
+test-release: .venv/dev-installed bytecode
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-oldest: .venv-oldest/installed .venv/installed
 	ICRM_TEST_PYTHON=$(BIN)/python .venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(TESTS)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from domainbed_icrm import notices
 from domainbed_icrm.cli.main import main
+from tests import fork_server
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = {"preset": "quick", "n_layer": 1, "n_embd": 16, "context_sizes": [0, 4], "batch_size": 8}
@@ -51,18 +52,36 @@ def cli(*args):
 
 
 def python(*args, cwd, env=None, stdin="", executable=sys.executable, timeout=600):
-    """A new interpreter. The host's jobs call a bare `python`, so ours leads the PATH."""
-    path = f"{Path(executable).parent}{os.pathsep}{os.environ['PATH']}"
+    """A new process, which has torch and the other heavy libraries imported already.
+
+    A test of what is imported, or of a variable that a library reads then, needs `cold_python`.
+    """
+    if executable != sys.executable or sys.platform != "linux":
+        return cold_python(
+            *args, cwd=cwd, env=env, stdin=stdin, executable=executable, timeout=timeout
+        )
+    done = fork_server.run(list(map(str, args)), cwd, _environment(executable, env), stdin, timeout)
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def cold_python(*args, cwd, env=None, stdin="", executable=sys.executable, timeout=600):
+    """A new interpreter."""
     done = subprocess.run(
         [executable, *map(str, args)],
         cwd=cwd,
-        env={**os.environ, "PATH": path, **(env or {})},
+        env=_environment(executable, env),
         input=stdin,
         capture_output=True,
         text=True,
         timeout=timeout,
     )
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+def _environment(executable, changes):
+    """The host's jobs call a bare `python`, so ours leads the PATH."""
+    path = f"{Path(executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return {**os.environ, "PATH": path, **(changes or {})}
 
 
 def train(folder, algorithm="ICRM", dataset="GaussianShift", *flags, steps=3, **hparams):

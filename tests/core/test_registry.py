@@ -21,7 +21,7 @@ from domainbed_icrm.jobs.rescoring import reload_data
 from domainbed_icrm.settings import PRESETS
 from domainbed_icrm.storage import checkpoints
 from tests.builders import SHAPE, build, inputs, minibatches, same, split_of, trained
-from tests.helpers import cli, python, records
+from tests.helpers import cli, cold_python, records
 from tests.pictures import train_on, write_pictures
 from tests.plugins import ALGORITHMS, WRAPPED, registered
 
@@ -234,7 +234,7 @@ for argv in [["list"], ["--help"], *([name, "--help"] for name in COMMANDS)]:
         main(argv)
 assert not {"torch", "transformers"} & set(sys.modules)
 """
-    shown = python("-c", code, cwd=tmp_path).ok().out
+    shown = cold_python("-c", code, cwd=tmp_path).ok().out
     for kind in set(get_args(registry.Kind)) - {"wrapper"}:
         for _, entry in registry.owned_entries(kind):
             assert re.search(rf"^  {entry.name} +{re.escape(entry.summary)}", shown, re.M)

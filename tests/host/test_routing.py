@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from domainbed_icrm.cli.main import flags_of
 from domainbed_icrm.cli.routing import needs_plugin
 from domainbed_icrm.host.domainbed.flags import HOST_FLAGS, expand_abbreviations
-from tests.helpers import python, records, tiny
+from tests.helpers import cold_python, python, records, tiny
 
 SCRIPT = """
 import sys
@@ -90,7 +90,7 @@ def test_the_hosts_abbreviations_still_mean_the_hosts_flags(command, data):
 
 @pytest.mark.parametrize("script", ["train", "sweep", "collect_results"])
 def test_an_unrouted_script_sees_no_plugin(stand_in, script):
-    shown = python("-m", f"domainbed.scripts.{script}", cwd=stand_in).ok()
+    shown = cold_python("-m", f"domainbed.scripts.{script}", cwd=stand_in).ok()
     assert (shown.out, shown.err) == ("the host ran with ['Plain'] False\n", "")
 
 
@@ -146,6 +146,6 @@ assert not {"pluggy", "domainbed_icrm"} & set(sys.modules)
 boot.install()
 print(sum(isinstance(finder, boot.Finder) for finder in sys.meta_path))
 """
-    assert python("-c", code, cwd=tmp_path).ok().out == "1\n"
-    assert python("-c", code, cwd=tmp_path, env={"DOMAINBED_ICRM": "0"}).ok().out == "0\n"
+    assert cold_python("-c", code, cwd=tmp_path).ok().out == "1\n"
+    assert cold_python("-c", code, cwd=tmp_path, env={"DOMAINBED_ICRM": "0"}).ok().out == "0\n"
     assert "_domainbed_icrm_boot" in sys.modules

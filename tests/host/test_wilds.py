@@ -13,7 +13,7 @@ from domainbed_icrm.host.wilds.compat import import_wilds, skip_version_check
 from tests import encoders
 from tests.data import layouts, wilds_layouts
 from tests.data.layouts import open_dataset, put, reds
-from tests.helpers import cli, python, train
+from tests.helpers import cli, cold_python, train
 
 SPLITS = {
     "Camelyon17": "0:11 3:11 4:11 | 1:12 | 2:12",
@@ -173,7 +173,7 @@ def test_importing_wilds_loads_no_plugin_and_starts_no_version_check(tmp_path):
         "import sys; from domainbed_icrm.host.wilds import skip_version_check as skip; "
         "skip(); import outdated, wilds; print({'torch', 'pluggy'} & set(sys.modules))"
     )
-    assert python("-c", code, cwd=tmp_path).ok().out == "set()\n"
+    assert cold_python("-c", code, cwd=tmp_path).ok().out == "set()\n"
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from domainbed_icrm.jobs.memory import footprint
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.settings import Hparam
 from tests.builders import all_logits, build, inputs, minibatches, split_of, trained
-from tests.helpers import python, sweep, tiny, train
+from tests.helpers import cold_python, sweep, tiny, train
 from tests.plugins import ALGORITHMS, WRAPPED, offering
 
 CPU = torch.device("cpu")
@@ -181,7 +181,7 @@ main({flags})
 from torch._inductor.codecache import cache_dir
 print(cache_dir())
 """
-    shown = python("-c", code, cwd=tmp_path, env={"DOMAINBED_ICRM_CACHE": "shared"}).ok()
+    shown = cold_python("-c", code, cwd=tmp_path, env={"DOMAINBED_ICRM_CACHE": "shared"}).ok()
     assert shown.out.splitlines()[-1] == str(tmp_path / "shared" / "compiled")
 
 

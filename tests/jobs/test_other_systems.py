@@ -7,7 +7,7 @@ from torch import nn
 from domainbed_icrm.jobs.launchers import parallel
 from domainbed_icrm.networks.backbone import build_backbone
 from domainbed_icrm.networks.small import AdaptivePool
-from tests.helpers import outcome, python, sweep
+from tests.helpers import cold_python, outcome, python, sweep
 
 
 @pytest.mark.slow
@@ -31,7 +31,7 @@ for name in ("SIGHUP", "SIGKILL", "SIGUSR1", "SIGUSR2"):
 from domainbed_icrm.jobs.launchers import local, on_ray, on_slurm, parallel
 on_ray._run_one(local.RemoteCommand("touch ran"), 1)
 """
-    python("-c", code, cwd=tmp_path).ok()
+    cold_python("-c", code, cwd=tmp_path).ok()
     assert (tmp_path / "ran").exists()
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import domainbed_icrm as icrm
 from domainbed_icrm.models.exporting import Graph, _lgamma
 from tests.builders import inputs, of_patients, patients
-from tests.helpers import python
+from tests.helpers import cold_python
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="export needs torch 2.8")
 SIZES = (0, 1, 100)
@@ -52,7 +52,7 @@ def test_onnxruntime_without_torch_gives_the_models_outputs(tmp_path, name):
     frame.loc[3, "ward"], frame.loc[4, "age"] = "a new one", 9999
     about = icrm.export(model, tmp_path / "m.onnx")
     np.save(tmp_path / "x.npy", as_numbers(frame, about))
-    assert json.loads(python("-c", WITHOUT_TORCH, cwd=tmp_path).ok().out) == about
+    assert json.loads(cold_python("-c", WITHOUT_TORCH, cwd=tmp_path).ok().out) == about
     assert about["classes"] == ["ill", "well"]
     for size in SIZES:
         expected = model.predict(frame[:9], frame[180 - size :])

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import domainbed_icrm as icrm
 from tests.builders import of_patients, patients
-from tests.helpers import python
+from tests.helpers import cold_python
 
 FRAME = patients().assign(day=np.arange(180) // 12)  # Each hospital has two patients a day.
 NAMES = ["ICRM", "ContextNorm", "ARM_CML", "ICRM_Gaussian", "adapted"]
@@ -176,7 +176,7 @@ def test_loading_and_predicting_import_only_what_the_model_needs(tmp_path):
         "row = {'age': [50], 'pressure': [99], 'ward': ['east']};"
         "icrm.load('m').predict(row, row); print(*sys.modules)"
     )
-    loaded = set(python("-c", code, cwd=tmp_path).ok().out.split())
+    loaded = set(cold_python("-c", code, cwd=tmp_path).ok().out.split())
     assert "domainbed_icrm.methods.icrm" in loaded
     slow = {
         "transformers",

@@ -17,7 +17,7 @@ from domainbed_icrm.data.preprocessing import applied, imitating
 from domainbed_icrm.networks.encoders import PASS_SIZE, build_encoder
 from tests import encoders
 from tests.data.layouts import put
-from tests.helpers import TINY, python
+from tests.helpers import TINY, cold_python
 from tests.pictures import write_pictures
 
 SMALL = encoders.SMALL
@@ -255,7 +255,7 @@ for name in ("made/up", "made/up@" + sys.argv[1]):
         env["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Its own, which gives up after a few seconds.
         env["HF_ENDPOINT"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
         assert (
-            python("-c", code, commit, cwd=tmp_path, env=env, timeout=200).ok().out.split()
+            cold_python("-c", code, commit, cwd=tmp_path, env=env, timeout=200).ok().out.split()
             == [commit] * 2
         )
         silent.setblocking(False)

@@ -14,7 +14,7 @@ from domainbed_icrm.jobs.folder import State, add_to_plan
 from domainbed_icrm.report.formats import as_csv, as_text
 from domainbed_icrm.report.results import load_results
 from tests.builders import of_patients, patients
-from tests.helpers import python
+from tests.helpers import cold_python
 from tests.report.sweeps import (
     arguments,
     collect,
@@ -163,4 +163,4 @@ def test_collect_imports_nothing_heavy(tmp_path):
         "assert main(['collect', '--input_dir', '.']) == 0;"
         "assert not {'torch', 'transformers', 'domainbed', 'matplotlib'} & set(sys.modules)"
     )
-    python("-c", code, cwd=tmp_path).ok()
+    cold_python("-c", code, cwd=tmp_path).ok()

@@ -14,7 +14,7 @@ import torch
 from domainbed_icrm import eval_context, notices
 from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import OwnBackbone
+from domainbed_icrm.core.backbones import register_module
 from domainbed_icrm.core.devices import Resources
 from domainbed_icrm.core.hparams import parse
 from domainbed_icrm.core.hub import Transform
@@ -87,7 +87,7 @@ def fit(
     given: dict[str, Any] = {} if isinstance(algorithm, str) else {"algorithm": algorithm}
     with leaving_the_process_alone(resources.device, progress) as place, torch.enable_grad():
         if not isinstance(backbone := hparams.get("backbone", ""), str | PathLike):
-            given["backbone"], hparams["backbone"] = backbone, OwnBackbone.of(backbone)
+            given["backbone"], hparams["backbone"] = backbone, register_module(backbone)
         source = _trainable(data).source
         folder = None if output_dir is None else Path(output_dir).expanduser()
         began = JobFolder(folder).last_record() if folder else {}

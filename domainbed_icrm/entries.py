@@ -35,7 +35,8 @@ class Entry:
         return attrgetter(path)(importlib.import_module(module))  # The path may hold a colon.
 
 
-_INHERITED: Any = type("Inherited", (), {"__repr__": lambda _: "inherited"})()
+#: In place of an ability that an algorithm takes from the one that it extends.
+_INHERITED: Any = object()
 #: What an algorithm has if it neither says so nor extends another.
 _ABILITIES = {
     "any_envs": False,

@@ -4,6 +4,7 @@ A plugin is a module named in the entry-point group `domainbed`. It is imported 
 so it should import nothing heavy: entries name their class as "package.module:Class".
 """
 
+# mypy: disable-error-code="empty-body"
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -55,19 +56,16 @@ hookimpl = pluggy.HookimplMarker(GROUP)
 @hookspec
 def domainbed_algorithms() -> Iterable[AlgorithmEntry]:
     """Add algorithms."""
-    raise NotImplementedError
 
 
 @hookspec
 def domainbed_adapters() -> Iterable[AdapterEntry]:
     """Add test-time methods."""
-    raise NotImplementedError
 
 
 @hookspec
 def domainbed_wrappers() -> Iterable[WrapperEntry]:
     """Add patterns of names such as `<Base>_MAP`."""
-    raise NotImplementedError
 
 
 @hookspec(firstresult=True)
@@ -78,49 +76,41 @@ def domainbed_derived_algorithm(name: str) -> AlgorithmEntry | None:
 @hookspec
 def domainbed_datasets() -> Iterable[DatasetEntry]:
     """Add datasets."""
-    raise NotImplementedError
 
 
 @hookspec
 def domainbed_backbones() -> Iterable[BackboneEntry]:
     """Add values of the `backbone` hyperparameter."""
-    raise NotImplementedError
 
 
 @hookspec
 def domainbed_feeds() -> Iterable[FeedEntry]:
     """Add ways to draw training batches."""
-    raise NotImplementedError
 
 
 @hookspec
 def domainbed_transforms() -> Iterable[TransformEntry]:
     """Add values of `env_transforms`."""
-    raise NotImplementedError
 
 
 @hookspec
 def domainbed_trainers() -> Iterable[TrainerEntry]:
     """Add ways to take a training step."""
-    raise NotImplementedError
 
 
 @hookspec
 def domainbed_scenarios() -> Iterable[ScenarioEntry]:
     """Add values of `--scenario`."""
-    raise NotImplementedError
 
 
 @hookspec
 def domainbed_metrics() -> Iterable[MetricEntry]:
     """Add metrics, which every record then holds for its test environments."""
-    raise NotImplementedError
 
 
 @hookspec
 def domainbed_launchers() -> Iterable[LauncherEntry]:
     """Add values of `--command_launcher`."""
-    raise NotImplementedError
 
 
 @hookspec

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from domainbed_icrm.core.own_model import without_optimizers
+from domainbed_icrm.core.foreign import without_optimizers
 from domainbed_icrm.core.predictor import (
     BatchFormSettings,
     Blockwise,

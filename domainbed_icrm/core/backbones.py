@@ -1,8 +1,10 @@
 """The built-in backbones, and which library any other name belongs to."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+from weakref import WeakValueDictionary
 
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.hashing import fingerprint, weights_digest
@@ -11,41 +13,31 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import hookimpl
 from domainbed_icrm.settings import BackboneSettings, Hparams, JobSettings
 
-MARK, TIMM, CLIP, MODULE = "hf:", "timm/", "clip:", "module:"
+HUGGING_FACE, TIMM, CLIP, MODULE = "hf:", "timm/", "clip:", "module:"
 
 
-class OwnBackbone(str):
-    """The name under which a user's module, or its class, is the hyperparameter `backbone`."""
-
-    module: Any
-
-    @staticmethod
-    def of(module: Any, name: str | None = None) -> "OwnBackbone":
-        """The name covers layers and weights, so that a job's folder is not taken for another's."""
-        from torch import nn
-
-        if isinstance(module, type) and issubclass(module, nn.Module):
-            name = name or MODULE + module.__name__
-        elif not isinstance(module, nn.Module):
-            raise UserError(f"backbone must be a name or a torch module, not {module!r}.")
-        elif not name:
-            tensors = [t for t in module.state_dict().values() if hasattr(t, "float")]
-            weights = weights_digest(t.float() for t in tensors if not nn.parameter.is_lazy(t))
-            name = f"{MODULE}{type(module).__name__}-{fingerprint(repr(module), weights)[:7]}"
-        found = OwnBackbone(name)
-        found.module = module
-        return found
-
-    def __deepcopy__(self, memo: object) -> "OwnBackbone":
-        return self
+#: The modules, or their classes, that were given as `backbone=`, by the names that stand for them
+#: in hyperparameters. The caller of `fit` or `load` keeps one alive while it is needed.
+own_modules: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
-def with_plain_names(hparams: Hparams) -> Hparams:
-    """For a record or a file, which holds only the name of a user's module."""
-    return {k: str(v) if isinstance(v, OwnBackbone) else v for k, v in dict(hparams).items()}
+def register_module(module: Any, name: str | None = None) -> str:
+    """Its name covers layers and weights, so that a job's folder is not taken for another's."""
+    from torch import nn
+
+    if isinstance(module, type) and issubclass(module, nn.Module):
+        name = name or MODULE + module.__name__
+    elif not isinstance(module, nn.Module):
+        raise UserError(f"backbone must be a name or a torch module, not {module!r}.")
+    elif not name:
+        tensors = [t for t in module.state_dict().values() if hasattr(t, "float")]
+        weights = weights_digest(t.float() for t in tensors if not nn.parameter.is_lazy(t))
+        name = f"{MODULE}{type(module).__name__}-{fingerprint(repr(module), weights)[:7]}"
+    own_modules[name] = module
+    return name
 
 
-def _name(hparams: Hparams) -> str | None:
+def _library_name(hparams: Hparams) -> str | None:
     """None for a backbone that a plugin builds, or that the user gave."""
     name = registry.unmarked(JobSettings(hparams).backbone)
     is_built = name == "host" or name.startswith(MODULE) or registry.plugin_entry("backbone", name)
@@ -54,10 +46,11 @@ def _name(hparams: Hparams) -> str | None:
 
 def timm_of(hparams: Hparams) -> str | None:
     """In the hub's spelling, however it was given."""
-    name = re.sub(r"^hf([-_]hub)?:(?=timm/)", "", _name(hparams) or "")
+    name = re.sub(r"^hf([-_]hub)?:(?=timm/)", "", _library_name(hparams) or "")
     if not name or ":" in name or "/" in name.removeprefix(TIMM):
         return None
-    return name if is_timms(name := TIMM + name.removeprefix(TIMM)) else None
+    name = TIMM + name.removeprefix(TIMM)
+    return name if is_timms(name) else None
 
 
 def encoder_of(hparams: Hparams) -> str | None:
@@ -65,10 +58,11 @@ def encoder_of(hparams: Hparams) -> str | None:
     if name := timm_of(hparams):
         settings = BackboneSettings(hparams)
         return name if settings.freeze_backbone and settings.job_format > 1 else None
-    if not (name := _name(hparams)):
+    if not (name := _library_name(hparams)):
         return None
-    kind, name = CLIP * name.startswith(CLIP), name.removeprefix(CLIP).removeprefix(MARK)
-    return kind + (str(Path(name).expanduser()) if name.startswith("~") else name)
+    prefix = CLIP if name.startswith(CLIP) else ""
+    name = name.removeprefix(CLIP).removeprefix(HUGGING_FACE)
+    return prefix + (str(Path(name).expanduser()) if name.startswith("~") else name)
 
 
 def is_timms(encoder: str) -> bool:
@@ -80,64 +74,55 @@ def is_frozen_encoder(hparams: Hparams) -> bool:
     return bool(encoder_of(hparams) and BackboneSettings(hparams).freeze_backbone)
 
 
-_SMALL = "domainbed_icrm.networks.small"
-_TIMM = "domainbed_icrm.networks.timm_models:timm_backbone"
+_NETWORKS = "domainbed_icrm.networks"
+_TIMM_BACKBONE = f"{_NETWORKS}.timm_models:timm_backbone"
 
-FROM_SCRATCH = [
-    BackboneEntry("convnet", f"{_SMALL}:convnet", "the ICRM paper's two-layer ConvNet"),
-    BackboneEntry("release_convnet", f"{_SMALL}:release_convnet", "ICRM's released featurizer"),
-    BackboneEntry(
-        "small_convnet", f"{_SMALL}:small_convnet", "two narrow convolutions, for 2 cores"
-    ),
-    BackboneEntry(
-        "tuned_convnet", f"{_SMALL}:tuned_convnet", "three convolutions and a dense layer"
-    ),
-    BackboneEntry("mlp", f"{_SMALL}:mlp", "two layers of 64, on flattened input"),
-    BackboneEntry("tuned_mlp", f"{_SMALL}:tuned_mlp", "two layers of 128, with noise and dropout"),
-    BackboneEntry(
-        "half_size_mlp", f"{_SMALL}:half_size_mlp", "two layers of 128, half-size images"
-    ),
-    BackboneEntry("conv1d", f"{_SMALL}:conv1d", "three convolutions over time, for signals"),
-    BackboneEntry(
-        "tuned_conv1d", f"{_SMALL}:tuned_conv1d", "a narrower conv1d that also sees small movements"
-    ),
-    BackboneEntry("by_shape", f"{_SMALL}:by_shape", "mlp, conv1d or a ConvNet, as the inputs need"),
-    BackboneEntry("resnet8", f"{_SMALL}:resnet8", "MAP's network for the COCO sets"),
-]
+FROM_SCRATCH = {
+    "convnet": "the ICRM paper's two-layer ConvNet",
+    "release_convnet": "ICRM's released featurizer",
+    "small_convnet": "two narrow convolutions, for 2 cores",
+    "tuned_convnet": "three convolutions and a dense layer",
+    "mlp": "two layers of 64, on flattened input",
+    "tuned_mlp": "two layers of 128, with noise and dropout",
+    "half_size_mlp": "two layers of 128, half-size images",
+    "conv1d": "three convolutions over time, for signals",
+    "tuned_conv1d": "a narrower conv1d that also sees small movements",
+    "by_shape": "mlp, conv1d or a ConvNet, as the inputs need",
+    "resnet8": "MAP's network for the COCO sets",
+}
 
 
 @hookimpl
-def domainbed_backbones() -> list[BackboneEntry]:
-    return [
-        *FROM_SCRATCH,
-        BackboneEntry(
-            "resnet18",
-            _TIMM,
-            "ResNet-18 with torchvision's first ImageNet weights",
-            pretrained=True,
-        ),
-        BackboneEntry(
-            "resnet50",
-            _TIMM,
-            "ResNet-50 with torchvision's first ImageNet weights",
-            pretrained=True,
-        ),
-    ]
+def domainbed_backbones() -> Iterator[BackboneEntry]:
+    for name, summary in FROM_SCRATCH.items():
+        yield BackboneEntry(name, f"{_NETWORKS}.small:{name}", summary)
+    for depth in (18, 50):
+        summary = f"ResNet-{depth} with torchvision's first ImageNet weights"
+        yield BackboneEntry(f"resnet{depth}", _TIMM_BACKBONE, summary, pretrained=True)
+
+
+def backbone_entry(hparams: Hparams) -> BackboneEntry:
+    """A name that no plugin has is that of a user's module, or Hugging Face's or timm's."""
+    name = JobSettings(hparams).backbone
+    if name.startswith(MODULE):
+        return BackboneEntry(name, f"{_NETWORKS}.backbone:own_backbone")
+    if entry := registry.plugin_entry("backbone", name):
+        return cast(BackboneEntry, entry)
+    target = f"{_NETWORKS}.encoders:encoder_backbone" if encoder_of(hparams) else _TIMM_BACKBONE
+    return BackboneEntry(name, target, pretrained=True)
 
 
 def is_from_scratch(backbone: str) -> bool:
-    return any(entry.name == registry.unmarked(backbone) for entry in FROM_SCRATCH)
+    return registry.unmarked(backbone) in FROM_SCRATCH
 
 
 def is_pretrained(hparams: Hparams) -> bool:
-    """A name that no plugin has is timm's or Hugging Face's."""
     settings = JobSettings(hparams)
-    if settings.backbone.startswith(MODULE):  # Only its BatchNorm statistics can show it.
-        module = getattr(settings.backbone, "module", type)
-        buffers = () if isinstance(module, type) else module.named_buffers()
-        return any(name.endswith("running_mean") and mean.any() for name, mean in buffers)
-    entry = registry.plugin_entry("backbone", settings.backbone)
-    return getattr(entry, "pretrained", entry is None) and settings.weights != "none"
+    module = own_modules.get(settings.backbone)
+    if module is None or isinstance(module, type):
+        return backbone_entry(hparams).pretrained and settings.weights != "none"
+    # Only its BatchNorm statistics can show it.
+    return any(n.endswith("running_mean") and mean.any() for n, mean in module.named_buffers())
 
 
 @hookimpl

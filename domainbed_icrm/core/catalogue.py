@@ -34,7 +34,7 @@ def domainbed_scenarios() -> list[ScenarioEntry]:
 
 @hookimpl
 def domainbed_metrics() -> list[MetricEntry]:
-    of_amounts: Any = {"task": "regression", "percent": False}
+    regression: Any = {"task": "regression", "percent": False}
     return [
         _metric("accuracy", "the share of right predictions"),
         _metric("balanced_accuracy", "the mean of the classes' accuracies"),
@@ -45,11 +45,11 @@ def domainbed_metrics() -> list[MetricEntry]:
         _metric("auroc", "area under the ROC curve, for two classes"),
         _metric("average_precision", "area under the precision-recall curve, for two classes"),
         _metric(
-            "rmse", "regression: root mean squared error", higher_is_better=False, **of_amounts
+            "rmse", "regression: root mean squared error", higher_is_better=False, **regression
         ),
-        _metric("mae", "regression: mean absolute error", higher_is_better=False, **of_amounts),
-        _metric("r2", "regression: the share of the variance explained", **of_amounts),
-        _metric("pearson", "regression: the correlation with the target", **of_amounts),
+        _metric("mae", "regression: mean absolute error", higher_is_better=False, **regression),
+        _metric("r2", "regression: the share of the variance explained", **regression),
+        _metric("pearson", "regression: the correlation with the target", **regression),
     ]
 
 

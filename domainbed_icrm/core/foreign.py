@@ -1,13 +1,17 @@
-"""Any algorithm as a `Predictor` whose queries cannot affect one another."""
+"""Other people's modules: as plain copies, and as a `Predictor` whose queries never meet."""
 
+import copy
 import inspect
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from domainbed_icrm.core.predictor import Predictor, Shape
 from domainbed_icrm.core.state import UNGUARDED, Snapshot
@@ -17,13 +21,51 @@ from domainbed_icrm.core.task import Task
 TOLERANCE, COARSEST_ROUNDING = 1e-4, 0.05
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    if isinstance(model, nn.DataParallel | DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
+
+
+def without_optimizers(model: nn.Module) -> dict[int, Any]:
+    """A memo for `deepcopy`. An optimizer's state is twice the size of the weights."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    return {id(value): None for value in held if isinstance(value, Optimizer)}
+
+
+@torch.inference_mode(False)
+def plain_copy(model: nn.Module) -> nn.Module:
+    """Uncompiled, and in float32 or better: half precision rounds an adapter's steps away.
+
+    It shares the weights that need no conversion.
+    """
+    kept = without_optimizers(model)
+    for tensor in chain(model.parameters(), model.buffers()):
+        kept[id(tensor)] = tensor
+        if tensor.dtype in (torch.float16, torch.bfloat16):
+            precise = tensor.detach().float()
+            kept[id(tensor)] = (
+                nn.Parameter(precise) if isinstance(tensor, nn.Parameter) else precise
+            )
+    plain = copy.deepcopy(model, kept)
+    for module in list(plain.modules()):
+        # Such a function would go on calling the original's layers.
+        if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+            del module.forward
+        for name, child in module.named_children():
+            if (inner := unwrapped(child)) is not child:
+                setattr(module, name, inner)
+    return plain
+
+
 def as_predictor(algorithm: Any, input_shape: Shape, task: Task | None = None) -> Predictor:
     """Any algorithm as a predictor. With `task`, all of its parts are told what a target is."""
-    is_wrapper = getattr(algorithm, "is_wrapper", False)
-    inner = algorithm.base if is_wrapper else algorithm
+    inner = algorithm.base if getattr(algorithm, "is_wrapper", False) else algorithm
     predictor = inner if isinstance(inner, Predictor) else ForeignPredictor(inner, input_shape)
-    for part in [predictor, *[algorithm] * is_wrapper] if task else ():
-        part.task = task
+    if task:
+        predictor.task = task
+        if inner is not algorithm:
+            algorithm.task = task
     return predictor
 
 
@@ -41,7 +83,7 @@ class ForeignPredictor(Predictor):
         self._snapshot: Snapshot | None = None
         self._n_batches = 0
         #: The context sizes at which it was caught letting queries see each other.
-        self._caught: set[int] = set()
+        self._sizes_scored_by_row: set[int] = set()
 
     @contextmanager
     def guarded(self) -> Iterator[Callable[[], None]]:
@@ -61,19 +103,18 @@ class ForeignPredictor(Predictor):
 
     def _isolated(self, x: Tensor, context: Tensor) -> Tensor:
         """One batched call if checks show that it is sound; otherwise a call per row."""
-        if len(context) not in self._caught:
+        if len(context) not in self._sizes_scored_by_row:
             logits, is_random = self._call(x, context)
             checked = len(x) > 1 and not UNGUARDED.get()
-            if is_random or (checked and self._rows_meet(x, context, logits)):
-                self._caught.add(len(context))
-        if len(context) in self._caught:
-            # MTL draws noise even in eval mode; a seed from the row's bytes ties it to the row.
-            seeds = (zlib.crc32(row.tobytes()) for row in x.float().cpu().numpy())
-            rows = zip(x.split(1), seeds, strict=True)
-            logits = torch.cat([self._call(row, context, seed)[0] for row, seed in rows])
-        return self.task.outputs(logits)
+            if not (is_random or (checked and self._depends_on_batch(x, context, logits))):
+                return self.task.outputs(logits)
+            self._sizes_scored_by_row.add(len(context))
+        # MTL draws noise even in eval mode; a seed from the row's bytes ties it to the row.
+        seeds = (zlib.crc32(row.tobytes()) for row in x.float().cpu().numpy())
+        rows = zip(x.split(1), seeds, strict=True)
+        return self.task.outputs(torch.cat([self._call(x, context, seed)[0] for x, seed in rows]))
 
-    def _rows_meet(self, x: Tensor, context: Tensor, logits: Tensor) -> bool:
+    def _depends_on_batch(self, x: Tensor, context: Tensor, logits: Tensor) -> bool:
         """A batch of another size rounds differently, on a GPU or in bf16 by far more than the
         tolerance. A batch of the same size with other neighbours does not, so that decides."""
 
@@ -87,9 +128,9 @@ class ForeignPredictor(Predictor):
         rows = [least_sure, (least_sure + 1 + self._n_batches % (len(x) - 1)) % len(x)]
         alone = torch.cat([self._call(x[row : row + 1], context)[0] for row in rows])
         error, worst = max(zip(_errors(alone, logits[rows]), rows, strict=True))
-        if error > COARSEST_ROUNDING or (
-            error > TOLERANCE and changes_among_copies([worst], worst)
-        ):
+        if error > COARSEST_ROUNDING:
+            return True
+        if error > TOLERANCE and changes_among_copies([worst], worst):
             return True
         # Checking every row triples the cost, so it is done for batch number 1, 2, 4, 8, ...
         self._n_batches += 1

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from domainbed_icrm import notices
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import CLIP, OwnBackbone, is_frozen_encoder
+from domainbed_icrm.core.backbones import CLIP, is_frozen_encoder, own_modules
 from domainbed_icrm.core.hashing import seed_hash
 from domainbed_icrm.core.presets import OFFICIAL_SELECTION, TUNED_VECTORS
 from domainbed_icrm.core.registry import HOSTS, SHARED, UNSET, Algorithm, contested
@@ -310,11 +310,7 @@ def is_plugins_backbone(value: object) -> bool:
     checkout = registry.host()
     if not isinstance(value, str) or (checkout and checkout.quotes(value)):
         return False
-    return (
-        isinstance(value, OwnBackbone)
-        or registry.is_marked(value)
-        or value in registry.names("backbone")
-    )
+    return value in own_modules or registry.is_marked(value) or value in registry.names("backbone")
 
 
 def as_begun(algorithm: Algorithm, stored: Hparams) -> Hparams:

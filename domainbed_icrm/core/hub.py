@@ -12,6 +12,8 @@ from PIL import Image
 
 from domainbed_icrm.errors import UserError
 
+TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "spiece.model")
+
 
 def split_revision(name: str) -> tuple[str, str | None]:
     repository, _, revision = name.partition("@")
@@ -24,13 +26,12 @@ def from_hub(kind: str, name: str, **options: Any) -> Any:
 
     repository, revision = split_revision(name)
     options |= {"trust_remote_code": False, "revision": revision}
+    # Without its files, a tokenizer would load all the same, with no vocabulary.
+    may_be_cached = kind != "AutoTokenizer" or cached(name, *TOKENIZER_FILES)
     try:
         with quietly():
             auto = getattr(transformers, kind)
-            # Without its files, a tokenizer would load all the same, with no vocabulary.
-            if kind != "AutoTokenizer" or cached(
-                name, "tokenizer.json", "vocab.txt", "spiece.model"
-            ):
+            if may_be_cached:
                 with suppress(Exception):
                     return auto.from_pretrained(repository, local_files_only=True, **options)
             return auto.from_pretrained(repository, **options)
@@ -60,9 +61,8 @@ def hub_file(name: str, *files: str) -> Path | None:
         try:
             return Path(hf_hub_download(repository, file, revision=revision))
         except Exception as error:
-            if isinstance(error, LocalEntryNotFoundError) or not isinstance(
-                error, EntryNotFoundError
-            ):
+            is_offline = isinstance(error, LocalEntryNotFoundError)
+            if is_offline or not isinstance(error, EntryNotFoundError):
                 cause = " ".join(str(error).split())[:300]
                 raise UserError(f"Cannot get {file} of the backbone {name!r}: {cause}") from error
     return None
@@ -81,11 +81,12 @@ def _in_cache(name: str, file: str) -> Path | bool | None:
     from huggingface_hub import try_to_load_from_cache
 
     if Path(name).is_dir():
-        return Path(name, file).is_file() and Path(name, file)
+        return Path(name, file) if Path(name, file).is_file() else False
     repository, revision = split_revision(name)
     with suppress(ValueError):  # It is no repository's name.
         found = try_to_load_from_cache(repository, file, revision=revision)
-        return Path(found) if isinstance(found, str) else found and False
+        if found is not None:
+            return Path(found) if isinstance(found, str) else False
     return None
 
 

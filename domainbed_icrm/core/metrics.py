@@ -108,9 +108,8 @@ def average_precision(logits: np.ndarray, labels: np.ndarray, rare: int = 1) -> 
         return math.nan
     doubts = logits[:, 1 - rare].astype(float) - logits[:, rare]
     own = np.sort(doubts[labels == rare])
-    return float(
-        (own.searchsorted(own, "right") / np.sort(doubts).searchsorted(own, "right")).mean()
-    )
+    precisions = own.searchsorted(own, "right") / np.sort(doubts).searchsorted(own, "right")
+    return float(precisions.mean())
 
 
 def rmse(outputs: np.ndarray, targets: np.ndarray) -> float:

@@ -1,13 +1,11 @@
 """A user's torch module or scikit-learn estimator, as a module from inputs to outputs."""
 
-import copy
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,52 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.conv import _ConvNd
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.foreign import ForeignPredictor
+from domainbed_icrm.core.foreign import ForeignPredictor, plain_copy, unwrapped
 from domainbed_icrm.core.hub import Transform, transform_of
 from domainbed_icrm.core.predictor import Shape, evaluating, like_weights
 from domainbed_icrm.core.state import Snapshot
 from domainbed_icrm.errors import UserError
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    if isinstance(model, nn.DataParallel | DistributedDataParallel):
-        return unwrapped(model.module)
-    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
-
-
-def without_optimizers(model: nn.Module) -> dict[int, Any]:
-    """A memo for `deepcopy`. An optimizer's state is twice the size of the weights."""
-    held = (value for module in model.modules() for value in vars(module).values())
-    return {id(value): None for value in held if isinstance(value, Optimizer)}
-
-
-@torch.inference_mode(False)
-def plain_copy(model: nn.Module) -> nn.Module:
-    """Uncompiled, and in float32 or better: half precision rounds an adapter's steps away.
-
-    It shares the weights that need no conversion.
-    """
-    kept = without_optimizers(model)
-    for tensor in chain(model.parameters(), model.buffers()):
-        kept[id(tensor)] = tensor
-        if tensor.dtype in (torch.float16, torch.bfloat16):
-            precise = tensor.detach().float()
-            kept[id(tensor)] = (
-                nn.Parameter(precise) if isinstance(tensor, nn.Parameter) else precise
-            )
-    plain = copy.deepcopy(model, kept)
-    for module in list(plain.modules()):
-        # Such a function would go on calling the original's layers.
-        if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
-            del module.forward
-        for name, child in module.named_children():
-            if (inner := unwrapped(child)) is not child:
-                setattr(module, name, inner)
-    return plain
 
 
 def uncompiled() -> AbstractContextManager[Any]:
@@ -71,7 +30,7 @@ def uncompiled() -> AbstractContextManager[Any]:
 
 
 _SQUASHINGS = (partial(F.softmax, dim=1), partial(F.log_softmax, dim=1), torch.sigmoid)
-_WAY_ON = "Wrap it in a module whose forward gives the logits alone, as [examples, classes]."
+_ADVICE = "Wrap it in a module whose forward gives the logits alone, as [examples, classes]."
 
 
 @dataclass(frozen=True)
@@ -84,32 +43,35 @@ class Output:
     layer: str | None = None
     #: True if there are only probabilities.
     probabilities: bool = False
-    #: True for regression, whose outputs stay as they are.
-    amounts: bool = False
+    #: True if the outputs are regression targets, which stay as they are.
+    regression: bool = False
 
     def logits(self, module: nn.Module, run: Callable[[], Any]) -> Tensor:
         """[examples, classes], in float32 or better."""
         layers = {self.layer: module.get_submodule(self.layer)} if self.layer is not None else {}
-        with _watching(layers) as seen:
+        with _recording(layers) as seen:
             given = run()
         found = _rows(_parts(given)[self.key] if self.layer is None else seen[self.layer][1])
         if self.probabilities:
             found = found if found.shape[1] > 1 else torch.cat([1 - found, found], 1)
             return found.clamp_min(torch.finfo(found.dtype).tiny).log()
-        return found if found.shape[1] > 1 or self.amounts else F.pad(found, (1, 0))
+        return found if found.shape[1] > 1 or self.regression else F.pad(found, (1, 0))
 
 
 def find_output(module: nn.Module, run: Callable[[], Any], n_rows: int) -> Output:
     """By one run on `n_rows` examples."""
     heads = {n: m for n, m in module.named_modules() if isinstance(m, nn.Linear | _ConvNd)}
-    with _watching(heads) as seen:
-        parts = _parts(given := run())
+    with _recording(heads) as seen:
+        given = run()
+    parts = _parts(given)
     scores = {key: part for key, part in parts.items() if _are_scores(part, n_rows)}
     if not scores:
-        what = f"{given.dtype} of shape {tuple(given.shape)}" if None in parts else "no such"
+        what = type(given).__name__
+        if isinstance(given, Tensor):
+            what = f"{given.dtype} of shape {tuple(given.shape)}"
         raise UserError(
             f"The model must give a score for each class, and for {n_rows} examples it gives "
-            f"{what if isinstance(given, Tensor) else type(given).__name__}. {_WAY_ON}"
+            f"{what}. {_ADVICE}"
         )
 
     def made_by(part: Tensor, *steps: Callable[[Tensor], Tensor]) -> str | None:
@@ -129,7 +91,7 @@ def find_output(module: nn.Module, run: Callable[[], Any], n_rows: int) -> Outpu
         # Such as logits with their probabilities, or with an auxiliary head's.
         if len({scores[key].shape for key in keys}) != 1:
             shapes = ", ".join(str(tuple(part.shape)) for part in scores.values())
-            raise UserError(f"Any of the model's outputs {shapes} may be its logits. {_WAY_ON}")
+            raise UserError(f"Any of the model's outputs {shapes} may be its logits. {_ADVICE}")
     key, part = keys[0], scores[keys[0]]
     if made_by(part, Tensor.clone) is not None:
         return Output(key)
@@ -169,13 +131,14 @@ def _same(found: Tensor, given: Tensor) -> bool:
 
 
 @contextmanager
-def _watching(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
+def _recording(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
     """Each layer's latest input and output, in the order of running."""
     seen: dict[str, tuple[Tensor, Tensor]] = {}
 
     def note(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         seen.pop(name, None)
-        seen[name] = (*inputs, output[:0])[0], output.clone()  # The next layer may overwrite it.
+        x = inputs[0] if inputs else output[:0]
+        seen[name] = x, output.clone()  # The next layer may overwrite it.
 
     with ExitStack() as hooks:
         for name, layer in layers.items():
@@ -184,7 +147,15 @@ def _watching(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, tuple[Tenso
 
 
 PROBED_ROWS = 4
-_FAILURES = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, AssertionError)
+_FAILURES = (
+    UserError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    IndexError,
+    AttributeError,
+    AssertionError,
+)
 
 
 @dataclass
@@ -223,7 +194,8 @@ class OwnModel(nn.Module):
             )
         offered = [name for name in ("predict", "forward") if _takes_one(self.module, name)]
         with_context = [name for name in offered if "context" in _parameters(self.module, name)]
-        self.takes_context, self.offered = bool(with_context), with_context or offered
+        self.takes_context = bool(with_context)
+        self.offered = with_context or offered
         if not offered:
             raise UserError(f"{type(self.module).__name__} has no forward that takes one input.")
         self.call = Call(self.offered[0])
@@ -231,7 +203,7 @@ class OwnModel(nn.Module):
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         return self._logits(self.call, x, context)
 
-    def settle(self, x: Tensor, amounts: bool = False) -> None:
+    def settle(self, x: Tensor, regression: bool = False) -> None:
         """Find the call that gives logits. A `predict` serves only where `forward` does not."""
         if self.call.output or not len(x):
             return
@@ -239,16 +211,11 @@ class OwnModel(nn.Module):
         working: list[tuple[Call, Tensor]] = []
         errors: list[Exception] = []
         with torch.no_grad(), evaluating(self):
-            snapshot = Snapshot(self.module)
             for name in self.offered:
-                for as_integers in (False, True)[: 1 + bool((x == x.long()).all())]:
-                    try:
-                        working.append(self._tried(Call(name, as_integers), x, amounts))
-                        break
-                    except (UserError, *_FAILURES) as error:
-                        errors += [] if as_integers else [error]
-                    finally:
-                        snapshot.restore()
+                try:
+                    working.append(self._probe_either_type(name, x, regression))
+                except _FAILURES as error:
+                    errors.append(error)
         if not working and isinstance(errors[-1], UserError):
             raise errors[-1]
         if not working:
@@ -260,14 +227,26 @@ class OwnModel(nn.Module):
         agree = logits.shape == others.shape and logits.argmax(1).equal(others.argmax(1))
         vars(self.call).update(vars(last if agree else first))
 
-    def _tried(self, call: Call, x: Tensor, amounts: bool) -> tuple[Call, Tensor]:
-        if x.is_floating_point() and not call.takes_integers:
+    def _probe_either_type(self, name: str, x: Tensor, regression: bool) -> tuple[Call, Tensor]:
+        try:
+            return self._probe(Call(name), x, regression)
+        except _FAILURES:
+            if (x == x.long()).all():  # They may be token ids.
+                with suppress(*_FAILURES):
+                    return self._probe(Call(name, takes_integers=True), x, regression)
+            raise
+
+    def _probe(self, call: Call, x: Tensor, regression: bool) -> tuple[Call, Tensor]:
+        if x.is_floating_point() and not (
+            call.takes_integers or isinstance(self.module, Estimator)
+        ):
             # Logits of one kind of input, such as indicators, might pass for probabilities.
-            x = torch.cat([x, x / 2]) if not isinstance(self.module, Estimator) else x
-        with uncompiled():
+            x = torch.cat([x, x / 2])
+        with uncompiled(), ExitStack() as undo:
+            undo.callback(Snapshot(self.module).restore)
             found = find_output(self.module, self._run(call, x), len(x))
-        call = replace(call, output=Output(found.key, amounts=True) if amounts else found)
-        logits = self._logits(call, x)
+            call = replace(call, output=Output(found.key, regression=True) if regression else found)
+            logits = self._logits(call, x)
         return replace(call, n_classes=logits.shape[1]), logits
 
     def _logits(self, call: Call, x: Tensor, context: Tensor | None = None) -> Tensor:
@@ -278,13 +257,15 @@ class OwnModel(nn.Module):
     def _run(self, call: Call, x: Tensor, context: Tensor | None = None) -> Callable[[], Any]:
         like = like_weights(self.module)
         dtype = torch.int64 if call.takes_integers else like.dtype
-        x, given = x.to(like.device, dtype), {}
+        x = x.to(like.device, dtype)
+        given = {}
         if self.takes_context:
             given["context"] = context if context is None else context.to(x)
         if call.takes_integers and "attention_mask" in _parameters(self.module, call.name):
             x = x[:, : int((x >= 0).sum(1).max())]  # Texts end in -1.
             padding = getattr(getattr(self.module, "config", None), "pad_token_id", None) or 0
-            x, given["attention_mask"] = x.where(x >= 0, padding), (x >= 0).long()
+            given["attention_mask"] = (x >= 0).long()
+            x = x.where(x >= 0, padding)
         function = self.module if call.name == "forward" else self.module.predict
         return lambda: function(x, **given)  # type: ignore[operator]
 
@@ -334,7 +315,7 @@ class OwnPredictor(ForeignPredictor):
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
     ) -> Tensor:
         logits = super().answer(queries, context, sizes)
-        if self._caught:
+        if self._sizes_scored_by_row:
             notices.caveat(
                 "The model's output for a row is random, or depends on the other rows of its "
                 "batch, so each row is scored alone. To score it in batches of 100, as a loop of "

@@ -236,12 +236,13 @@ def overlap_sentence(
         return f"{roles[env] or ''} {names[env]}".strip()
 
     pairs = [f"{n:,} of {place(b)} in {place(a)}" for a, b, n in overlap["pairs"][:shown]]
-    more = overlap["n_pairs"] - len(pairs)
+    if more := overlap["n_pairs"] - len(pairs):
+        pairs.append(f"{more:,} more pairs")
     what = "test examples" if any(roles) else "examples"
     where = "the training or validation data" if any(roles) else "another environment"
     return (
         f"Train/test overlap: {overlap['examples']:,} of {overlap['of']:,} {what} are identical "
-        f"to one in {where} ({'; '.join(pairs)}{f'; {more:,} more pairs' * (more > 0)})."
+        f"to one in {where} ({'; '.join(pairs)})."
     )
 
 
@@ -276,9 +277,8 @@ def idle_sentence(outcomes: Mapping[str, int]) -> str | None:
     total, idle, reset = (outcomes.get(name, 0) for name in ("batches", "idle", "reset"))
     if not total or idle + reset < IDLE_SHARE * total:
         return None
-    causes = [f"kept no example in {idle:,}"] * bool(idle) + [f"reset itself in {reset:,}"] * bool(
-        reset
-    )
+    counts = {"kept no example in": idle, "reset itself in": reset}
+    causes = [f"{cause} {count:,}" for cause, count in counts.items() if count]
     return (
         f"{' and '.join(causes)} of {total:,} steps, so little but BatchNorm's statistics adapted. "
         "Its thresholds may not suit this model; `evaluate --search` tries others."

@@ -1,10 +1,12 @@
 """Look-up of every kind of entry across plugins and the host, and whose a shared name is."""
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from importlib.metadata import entry_points
-from typing import Any, Literal, cast
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, cast
 
 import pluggy
 
@@ -20,51 +22,6 @@ from domainbed_icrm.entries import (
 )
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.settings import Hparams
-
-#: It has a class for each adapter.
-ADAPTED = "domainbed_icrm.adapt.episodic"
-
-
-def of_adapter(adapter: Entry, unique_name: str) -> AlgorithmEntry:
-    return AlgorithmEntry(
-        adapter.name,
-        f"{ADAPTED}:{unique_name}",
-        adapter.summary,
-        aliases=adapter.aliases,
-        has_settings=True,
-        any_envs=True,
-        distributed=True,
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Wrapped(AlgorithmEntry):
-    def load(self) -> Any:
-        return super().load().around(self.name, self.base)
-
-
-def wrapped(name: str, wrapper: WrapperEntry, base: AlgorithmEntry) -> AlgorithmEntry:
-    if reason := why_not_wrappable(base):
-        raise UserError(f"{wrapper.name} cannot wrap {base.name} faithfully: {reason}.")
-    return _Wrapped(
-        name,
-        wrapper.target,
-        f"{base.name} with {wrapper.summary}",
-        has_settings=True,
-        any_envs=base.any_envs,
-        sampling=base.sampling,
-        trainer=wrapper.trainer,
-        base=base.name,
-    )
-
-
-def why_not_wrappable(base: AlgorithmEntry) -> str | None:
-    if base.base:
-        return "it has adapters already"
-    if base.trainer not in (None, "update", "gradient"):
-        return f"its step is that of the trainer {base.trainer!r}, not its own update"
-    return base.not_wrappable
-
 
 Kind = Literal[
     "algorithm",
@@ -90,9 +47,17 @@ NO_HOST = (
     "or put it on PYTHONPATH."
 )
 
-_owners: dict[str, str] = {}
+#: This module has an algorithm's class for each adapter.
+ADAPTED = "domainbed_icrm.adapt.episodic"
+
 #: distribution -> why it is left out
 broken: dict[str, str] = {}
+
+
+class Claim(NamedTuple):
+    #: The distribution that brought the entry.
+    owner: str
+    entry: Entry
 
 
 def built_in(name: str) -> str:
@@ -120,7 +85,6 @@ def plugins() -> pluggy.PluginManager:
     found.sort(key=lambda f: (f[0] != DISTRIBUTION, f[0]))
     for owner, point in found:
         name = f"{owner}:{point.name}"
-        _owners[name] = owner
         try:
             manager.register(point.load(), name)
         except (Exception, SystemExit) as error:
@@ -128,8 +92,12 @@ def plugins() -> pluggy.PluginManager:
     return manager
 
 
+def _owner_of(plugin: str) -> str:
+    return plugin.partition(":")[0]
+
+
 def _leave_out(manager: pluggy.PluginManager, plugin: str, error: BaseException) -> None:
-    owner = _owners.get(plugin, plugin)
+    owner = _owner_of(plugin)
     if owner == DISTRIBUTION:
         if isinstance(error, ModuleNotFoundError):  # An editable clone that has since been pulled.
             raise UserError(f"{DISTRIBUTION} must be installed again: {error}.") from error
@@ -145,12 +113,24 @@ def _leave_out(manager: pluggy.PluginManager, plugin: str, error: BaseException)
 
 
 def host() -> Host | None:
+    return _host(Path.cwd(), tuple(sys.path), sys.modules.get("domainbed"))
+
+
+@lru_cache(maxsize=1)
+def _host(*search_path: object) -> Host | None:
+    """It looks again only when the places in which Python would look have changed."""
     return cast(Host | None, plugins().hook.domainbed_host())
 
 
-def owned_entries(kind: Kind) -> list[tuple[str, Entry]]:
-    """Every plugin entry of a kind, with the distribution that brought it."""
-    found = []
+def owned_entries(kind: Kind) -> Sequence[Claim]:
+    """Every plugin's entries of a kind."""
+    return _collect(kind, frozenset(plugins().get_plugins()))
+
+
+@lru_cache(maxsize=32)
+def _collect(kind: Kind, registered: frozenset[object]) -> Sequence[Claim]:
+    """The hooks are called again only when a plugin has come or gone."""
+    claims = []
     for hook in getattr(plugins().hook, f"domainbed_{kind}s").get_hookimpls():
         try:
             entries = list(hook.function() or [])
@@ -159,13 +139,29 @@ def owned_entries(kind: Kind) -> list[tuple[str, Entry]]:
         except Exception as error:
             _leave_out(plugins(), hook.plugin_name, error)
         else:
-            found += [(_owners.get(hook.plugin_name, hook.plugin_name), e) for e in entries]
+            claims += [Claim(_owner_of(hook.plugin_name), entry) for entry in entries]
     if kind == "algorithm":
-        for owner, adapter in owned_entries("adapter"):
-            unique = PREFIX * (owner == DISTRIBUTION) + adapter.name
-            found.append((owner, of_adapter(adapter, unique)))
-        found.sort(key=lambda claim: (claim[0] != DISTRIBUTION, claim[1].stand_in))
-    return found
+        claims += [_as_algorithm(*claim) for claim in owned_entries("adapter")]
+        claims.sort(key=lambda claim: (claim.owner != DISTRIBUTION, claim.entry.stand_in))
+    return tuple(claims)
+
+
+def _as_algorithm(owner: str, adapter: Entry) -> Claim:
+    unique_name = built_in(adapter.name) if owner == DISTRIBUTION else adapter.name
+    entry = AlgorithmEntry(
+        adapter.name,
+        f"{ADAPTED}:{unique_name}",
+        adapter.summary,
+        aliases=adapter.aliases,
+        has_settings=True,
+        any_envs=True,
+        distributed=True,
+    )
+    return Claim(owner, entry)
+
+
+def _built_in_names(kind: Kind) -> list[str]:
+    return [entry.name for owner, entry in owned_entries(kind) if owner == DISTRIBUTION]
 
 
 def host_entries(kind: Kind) -> Mapping[str, Entry]:
@@ -173,35 +169,38 @@ def host_entries(kind: Kind) -> Mapping[str, Entry]:
     return checkout.entries(kind) if checkout else {}
 
 
-def _claims(kind: Kind, name: str) -> list[tuple[str, Entry]]:
-    return [(o, e) for o, e in owned_entries(kind) if name == e.name or name in e.aliases]
+def _claims(kind: Kind, name: str) -> list[Claim]:
+    return [c for c in owned_entries(kind) if name == c.entry.name or name in c.entry.aliases]
 
 
-def _winners(kind: Kind, name: str) -> list[tuple[str, Entry]]:
+def _winners(kind: Kind, name: str) -> list[Claim]:
     """The checkout's name wins, then another package's. Two are a clash."""
+    if is_marked(name):
+        return [claim for claim in _claims(kind, unmarked(name)) if claim.owner == DISTRIBUTION]
     if name in host_entries(kind):
         return []
     claims = _claims(kind, name)
-    claims = [(owner, entry) for owner, entry in claims if not entry.stand_in] or claims
-    return [(owner, entry) for owner, entry in claims if owner != DISTRIBUTION] or claims
+    claims = [claim for claim in claims if not claim.entry.stand_in] or claims
+    return [claim for claim in claims if claim.owner != DISTRIBUTION] or claims
+
+
+def _winning_owners(kind: Kind, name: str) -> list[str]:
+    return [claim.owner for claim in _winners(kind, name)]
 
 
 def plugin_entry(kind: Kind, name: str) -> Entry | None:
     """The plugin's entry that `name` means, under a name that means it too."""
-    plain = name.removeprefix(PREFIX)
     winners = _winners(kind, name)
-    if plain != name:
-        winners = [claim for claim in _claims(kind, plain) if claim[0] == DISTRIBUTION]
     if len(winners) > 1:
         raise UserError(
-            f"The {kind} name {name!r} is claimed by both {winners[0][0]} and {winners[1][0]}. "
-            "Rename or remove one of them."
+            f"The {kind} name {name!r} is claimed by both {winners[0].owner} and "
+            f"{winners[1].owner}. Rename or remove one of them."
         )
     if winners:
         owner, entry = winners[0]
-        if name == entry.name or [owner] == [o for o, _ in _winners(kind, entry.name)]:
+        if _winning_owners(kind, entry.name) == [owner]:
             return entry
-        return replace(entry, name=PREFIX + entry.name if owner == DISTRIBUTION else name)
+        return replace(entry, name=built_in(entry.name) if owner == DISTRIBUTION else name)
     if kind == "algorithm" and name not in host_entries(kind):
         return plugins().hook.domainbed_derived_algorithm(name=name) or _wrapped(name)
     return None
@@ -216,19 +215,42 @@ def wrapper_of(name: str) -> WrapperEntry | None:
     return next((w for w in reversed(wrappers()) if name.endswith(w.suffix)), None)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _WrappedEntry(AlgorithmEntry):
+    def load(self) -> Any:
+        return super().load().around(self.name, self.base)
+
+
 def _wrapped(name: str) -> AlgorithmEntry | None:
     """`icrm:X_W` is our W on our X, unless it only sets ours apart from another X_W."""
     if not (wrapper := wrapper_of(name)):
         return None
-    plain, inner, taken = (
-        name.removeprefix(PREFIX),
-        name[: -len(wrapper.suffix)],
-        names("algorithm"),
-    )
-    ours = inner.startswith(PREFIX) and plugin_entry("algorithm", inner) and plain not in taken
-    base = algorithm(inner if ours else inner.removeprefix(PREFIX))
+    base_name = name.removesuffix(wrapper.suffix)
+    taken = names("algorithm")
+    if unmarked(name) in taken or not plugin_entry("algorithm", base_name):
+        base_name = unmarked(base_name)
+    base = algorithm(base_name)
+    if reason := _why_not_wrappable(base):
+        raise UserError(f"{wrapper.name} cannot wrap {base.name} faithfully: {reason}.")
     twin = base.name + wrapper.suffix
-    return wrapped(PREFIX * (twin in taken) + twin, wrapper, base)
+    return _WrappedEntry(
+        built_in(twin) if twin in taken else twin,
+        wrapper.target,
+        f"{base.name} with {wrapper.summary}",
+        has_settings=True,
+        any_envs=base.any_envs,
+        sampling=base.sampling,
+        trainer=wrapper.trainer,
+        base=base.name,
+    )
+
+
+def _why_not_wrappable(base: AlgorithmEntry) -> str | None:
+    if base.base:
+        return "it has adapters already"
+    if base.trainer not in (None, "update", "gradient"):
+        return f"its step is that of the trainer {base.trainer!r}, not its own update"
+    return base.not_wrappable
 
 
 def adapter_behind(algorithm: str) -> Entry | None:
@@ -239,29 +261,29 @@ def adapter_behind(algorithm: str) -> Entry | None:
 
 
 def is_built_in(kind: Kind, name: str) -> bool:
-    return name.startswith(PREFIX) or [o for o, _ in _winners(kind, name)] == [DISTRIBUTION]
+    return is_marked(name) or _winning_owners(kind, name) == [DISTRIBUTION]
 
 
 def ask(hook: str, algorithm: str, dataset: str, **arguments: Any) -> list[Any]:
     """Each plugin's answer, built-ins first. None takes another's entry for its own namesake."""
-    given: dict[Kind, str] = {"algorithm": algorithm, "dataset": dataset}
-    seen_by = {kind: _seen_by(kind, name) for kind, name in given.items()}
     answers = []
     for function in getattr(plugins().hook, hook).get_hookimpls():
-        owner = _owners.get(function.plugin_name, function.plugin_name)
-        known = arguments | {kind: seen_by[kind].get(owner, name) for kind, name in given.items()}
-        names = [*function.argnames, *(name for name in function.kwargnames if name in known)]
-        answers.append(function.function(**{name: known[name] for name in names}))
+        owner = _owner_of(function.plugin_name)
+        arguments["algorithm"] = _name_for(owner, "algorithm", algorithm)
+        arguments["dataset"] = _name_for(owner, "dataset", dataset)
+        wanted = {*function.argnames, *function.kwargnames} & arguments.keys()
+        answers.append(function.function(**{name: arguments[name] for name in wanted}))
     return [answer for answer in answers if answer is not None]
 
 
-def _seen_by(kind: Kind, name: str) -> dict[str, str]:
-    """For each distribution that should not be told the name as it is: what it is told."""
-    if name.startswith(PREFIX):
-        return {DISTRIBUTION: name.removeprefix(PREFIX)}
-    winners = [owner for owner, _ in _winners(kind, name)]
-    losers = [o for o, entry in _claims(kind, name) if o not in winners and not entry.stand_in]
-    return dict.fromkeys(losers, f"{name} (another's)")
+def _name_for(owner: str, kind: Kind, name: str) -> str:
+    """The name as that distribution is told it."""
+    if is_marked(name):
+        return unmarked(name) if owner == DISTRIBUTION else name
+    claimants = [claim.owner for claim in _claims(kind, name) if not claim.entry.stand_in]
+    if owner in claimants and owner not in _winning_owners(kind, name):
+        return f"{name} (another's)"
+    return name
 
 
 def names(kind: Kind) -> list[str]:
@@ -270,15 +292,15 @@ def names(kind: Kind) -> list[str]:
 
 def every_name(kind: Kind) -> list[str]:
     """With those of this package's entries whose plain name is another's."""
-    own = [entry.name for owner, entry in owned_entries(kind) if owner == DISTRIBUTION]
-    return [*names(kind), *(PREFIX + name for name in own if not is_built_in(kind, name))]
+    shadowed = [name for name in _built_in_names(kind) if not is_built_in(kind, name)]
+    return [*names(kind), *map(built_in, shadowed)]
 
 
 def find(kind: Kind, name: str) -> Entry:
     if entry := plugin_entry(kind, name) or host_entries(kind).get(name):
         return entry
-    if name.startswith(PREFIX):
-        own = [PREFIX + e.name for owner, e in owned_entries(kind) if owner == DISTRIBUTION]
+    if is_marked(name):
+        own = list(map(built_in, _built_in_names(kind)))
         raise UserError(f"{DISTRIBUTION} has no {kind} {name!r}.{nearest(name, own)}")
     hint = "`domainbed-icrm list` shows all names." if host() else NO_HOST
     raise UserError(f"Unknown {kind} {name!r}.{nearest(name, names(kind))} {hint}")
@@ -302,16 +324,16 @@ class Unregistered(AlgorithmEntry):
 
 def algorithm_of_class(given: type) -> AlgorithmEntry:
     """It has the hyperparameters and checks of the nearest registered class that it extends."""
-    taken, parent = every_name("algorithm"), None
-    for kind, name in [(k, n) for k in given.__mro__ for n in taken if unmarked(n) == k.__name__]:
-        if issubclass(algorithm(name).load(), kind):
-            if kind is given:
-                return algorithm(name)
-            parent = name
-            break
+    parent = _nearest_registered(given)
+    if (
+        parent
+        and given.__name__ == unmarked(parent)
+        and issubclass(algorithm(parent).load(), given)
+    ):
+        return algorithm(parent)
     # A subclass may take a minibatch's place for its environment, unless its parent has context.
     in_context = bool(parent and getattr(algorithm(parent).load(), "uses_context", False))
-    is_taken = given.__name__ in taken or wrapper_of(given.__name__)
+    is_taken = given.__name__ in every_name("algorithm") or wrapper_of(given.__name__)
     return algorithm(
         Unregistered(
             f"{given.__module__}.{given.__name__}" if is_taken else given.__name__,
@@ -321,6 +343,15 @@ def algorithm_of_class(given: type) -> AlgorithmEntry:
             any_envs=getattr(given, "any_envs", in_context),
         )
     )
+
+
+def _nearest_registered(given: type) -> str | None:
+    registered = every_name("algorithm")
+    for ancestor in given.__mro__:
+        for name in registered:
+            if unmarked(name) == ancestor.__name__ and issubclass(algorithm(name).load(), ancestor):
+                return name
+    return None
 
 
 def lineage(name: Algorithm, descendants: tuple[str, ...] = ()) -> list[AlgorithmEntry]:
@@ -333,7 +364,8 @@ def lineage(name: Algorithm, descendants: tuple[str, ...] = ()) -> list[Algorith
     # Its class was written against ours, whoever has taken that name here.
     ours = any(o == DISTRIBUTION and not e.stand_in for o, e in _claims("algorithm", entry.extends))
     try:
-        parents = lineage(PREFIX * ours + entry.extends, (*descendants, entry.name))
+        parent = built_in(entry.extends) if ours else entry.extends
+        parents = lineage(parent, (*descendants, entry.name))
     except UserError as error:
         raise UserError(f"{entry.name} extends {entry.extends}. {error}") from error
     return [*parents, entry.inheriting(parents[-1])]
@@ -394,7 +426,7 @@ def for_checkout(hparams: Hparams) -> Hparams:
 
 
 def for_plugins(hparams: Hparams) -> Hparams:
-    names = [key.removeprefix(PREFIX) for key in hparams if key.startswith(PREFIX)]
+    names = [unmarked(key) for key in hparams if is_marked(key)]
     view = hparams.copy() if names else hparams
     for name in names:
         view[HOSTS + name] = view.get(name, UNSET)

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.backbones import CLIP, encoder_of, is_frozen_encoder, is_timms, timm_of
+from domainbed_icrm.core.backbones import (
+    CLIP,
+    encoder_of,
+    is_frozen_encoder,
+    is_timms,
+    own_modules,
+    timm_of,
+)
 from domainbed_icrm.core.devices import without_autocast
 from domainbed_icrm.core.hashing import fingerprint, weights_digest
 from domainbed_icrm.core.hub import from_hub, transform_of
@@ -46,7 +53,7 @@ def for_backbone(
     are_pictures = _has_plain_pictures(dataset)
     settings = JobSettings(hparams)
     version = settings.job_format
-    module = getattr(settings.backbone, "module", None)
+    module = own_modules.get(settings.backbone)
     if are_pictures and stored is None and (transform := transform_of(module)):
         return _with_preprocessing(dataset, imitating(transform, settings.backbone))
     if not (name := encoder_of(hparams)):

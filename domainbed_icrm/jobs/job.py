@@ -18,7 +18,6 @@ from tqdm import tqdm
 
 from domainbed_icrm import __version__, notices
 from domainbed_icrm.core import records, registry, state
-from domainbed_icrm.core.backbones import with_plain_names
 from domainbed_icrm.core.devices import Resources, choose_device
 from domainbed_icrm.core.files import PARTIAL_SUFFIX, write_error, write_text
 from domainbed_icrm.core.process import StopSignal, keep_freed_memory, logging_to, starting_up
@@ -188,7 +187,7 @@ def _setting(training: Training) -> dict[str, Any]:
     data = {"the data": training.data.fingerprint, "the data's content": training.original.content}
     data["the image files"] = training.original.files
     return {
-        **with_plain_names(training.hparams),
+        **dict(training.hparams),
         **data,
         "the test environments": training.data.indices("test"),
     }

@@ -17,7 +17,7 @@ from typing_extensions import Self
 
 from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.backbones import MODULE, OwnBackbone, encoder_of
+from domainbed_icrm.core.backbones import MODULE, encoder_of, register_module
 from domainbed_icrm.core.foreign import WithoutContext, as_predictor
 from domainbed_icrm.core.hparams import plugin_specs, with_defaults
 from domainbed_icrm.core.predictor import (
@@ -310,7 +310,7 @@ def _with_module(name: str, module: Any) -> str:
             f"This model's backbone is a {name.removeprefix(MODULE).partition('-')[0]} of your "
             "own. Load it in Python, with `icrm.load(path, backbone=a_module_like_it)`."
         )
-    return OwnBackbone.of(module, name)
+    return register_module(module, name)
 
 
 def _trained_by(saved: dict[str, Any], given: type | None) -> AlgorithmEntry:

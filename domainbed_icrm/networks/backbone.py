@@ -7,38 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import OwnBackbone, encoder_of
-from domainbed_icrm.core.own_model import plain_copy, unwrapped
+from domainbed_icrm.core.backbones import backbone_entry, encoder_of, own_modules
+from domainbed_icrm.core.foreign import plain_copy, unwrapped
 from domainbed_icrm.core.predictor import Shape, evaluating
 from domainbed_icrm.core.registry import for_plugins
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.networks.encoders import encoder_backbone
-from domainbed_icrm.networks.layers import Backbone, InPasses, batch_norms, image_channels
+from domainbed_icrm.networks.layers import Backbone, InPasses
 from domainbed_icrm.settings import BackboneSettings, Hparams, JobSettings
-
-__all__ = ["Backbone", "Shape", "batch_norms", "build_backbone", "image_channels", "named"]
 
 
 def build_backbone(input_shape: Shape, hparams: Hparams) -> Any:
     """The backbone that the hyperparameter `backbone` names."""
     hparams = for_plugins(hparams)
-    name = JobSettings(hparams).backbone
-    if isinstance(name, OwnBackbone):
-        build: Any = partial(own_backbone, name.module)
-    elif entry := registry.plugin_entry("backbone", name):
-        build = entry.load()
-    elif encoder := encoder_of(hparams):
-        build = partial(encoder_backbone, encoder)
-    else:
-        from domainbed_icrm.networks.timm_models import timm_backbone as build
-    return as_asked(build(tuple(input_shape), hparams), name, input_shape, hparams)
+    backbone = backbone_entry(hparams).load()(tuple(input_shape), hparams)
+    return as_asked(backbone, JobSettings(hparams).backbone, input_shape, hparams)
 
 
-def own_backbone(given: Any, input_shape: Shape, hparams: Hparams) -> Backbone:
+def own_backbone(input_shape: Shape, hparams: Hparams) -> Backbone:
     """A copy of a user's module, so that training leaves theirs as it is."""
+    name = JobSettings(hparams).backbone
+    if (given := own_modules.get(name)) is None:
+        raise UserError(f"The backbone {name} is a module of your own. Give it to `fit` in Python.")
     module = given() if isinstance(given, type) else copy.deepcopy(plain_copy(unwrapped(given)))
-    module, problem = module.cpu().float(), f"The backbone {type(module).__name__}"
+    module = module.cpu().float()
+    problem = f"The backbone {type(module).__name__}"
     try:
         with torch.no_grad(), evaluating(module):
             features = module(torch.zeros(2, *input_shape))
@@ -59,28 +51,19 @@ def as_asked(backbone: Any, name: str, input_shape: Shape, hparams: Hparams) -> 
         backbone.requires_grad_(False).eval()
         vars(backbone)["train"] = partial(_stay_in_eval_mode, backbone)
         backbone.register_forward_hook(_with_gradient)
-    return in_passes(named(backbone, name), input_shape, hparams)
+    if settings.examples_per_pass:
+        vars(backbone)["forward"] = InPasses(backbone, input_shape, settings.examples_per_pass)
+    # A job records the backbone that its algorithm really built.
+    label = f"host's {type(backbone).__name__}" if name == "host" else name
+    vars(backbone)["backbone_name"] = label
+    return backbone
 
 
-def _stay_in_eval_mode(backbone: Any, mode: bool = True) -> Any:
+def _stay_in_eval_mode(backbone: nn.Module, mode: bool = True) -> nn.Module:
     """A frozen backbone's BatchNorm would otherwise go on learning."""
     return type(backbone).train(backbone, False)
 
 
-def _with_gradient(_: Any, __: Any, features: Tensor) -> Tensor:
+def _with_gradient(_: nn.Module, __: object, features: Tensor) -> Tensor:
     """Methods such as DANN take gradients with respect to the features."""
     return features.requires_grad_() if torch.is_grad_enabled() else features
-
-
-def in_passes(backbone: Any, input_shape: Shape, hparams: Hparams) -> Any:
-    if count := JobSettings(hparams).examples_per_pass:
-        vars(backbone)["forward"] = InPasses(backbone, input_shape, count)
-    return backbone
-
-
-def named(backbone: Any, name: str) -> Any:
-    """Marks the backbone, so that a job can record the backbone that its algorithm really built."""
-    vars(backbone)["backbone_name"] = (
-        f"host's {type(backbone).__name__}" if name == "host" else str(name)
-    )
-    return backbone

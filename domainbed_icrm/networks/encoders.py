@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.backbones import CLIP, is_frozen_encoder, is_timms
+from domainbed_icrm.core.backbones import CLIP, encoder_of, is_frozen_encoder, is_timms
 from domainbed_icrm.core.hub import from_hub, hub_file, quietly, revision_of
 from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.errors import UserError, listing
@@ -245,7 +245,7 @@ class OverFeatures(Backbone):
         return self.layers(self.noise((x - self.mean) / self.std))
 
 
-def encoder_backbone(name: str, input_shape: Shape, hparams: Hparams) -> Backbone:
+def encoder_backbone(input_shape: Shape, hparams: Hparams) -> Backbone:
     if is_frozen_encoder(hparams):
         if len(input_shape) != 1:
             raise _outside_a_job()
@@ -253,7 +253,7 @@ def encoder_backbone(name: str, input_shape: Shape, hparams: Hparams) -> Backbon
     of_text = len(input_shape) == 1
     shape = input_shape if of_text else (3, *input_shape[1:])
     weights, version = JobSettings(hparams).weights, JobSettings(hparams).job_format
-    encoder, width = build_encoder(name, shape, weights, True, version)
+    encoder, width = build_encoder(str(encoder_of(hparams)), shape, weights, True, version)
     layers = [copy.deepcopy(encoder), nn.Dropout(JobSettings(hparams).resnet_dropout)]
     if shape != input_shape:  # Such as an image stacked with a map of its context.
         mixer = nn.Conv2d(input_shape[0], 3, 1, bias=False)

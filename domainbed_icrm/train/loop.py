@@ -11,7 +11,6 @@ import torch
 
 from domainbed_icrm import notices
 from domainbed_icrm.core import records
-from domainbed_icrm.core.backbones import with_plain_names
 from domainbed_icrm.core.records import Pilot, Record
 from domainbed_icrm.core.registry import for_checkout
 from domainbed_icrm.data.environment import NON_FINITE
@@ -229,7 +228,7 @@ class Loop:
             "epoch": step * training.settings.batch_size / smallest,
             "mem_gb": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0,
             "args": training.args,
-            "hparams": with_plain_names(for_checkout(hparams)),
+            "hparams": dict(for_checkout(hparams)),
         }
 
     def _abandon_evaluation_if_asked(self) -> None:

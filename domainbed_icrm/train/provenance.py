@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import registry
+from domainbed_icrm.core.backbones import own_modules
 from domainbed_icrm.core.hparams import defaults_and_a_draw, kind_of_defaults
 from domainbed_icrm.core.presets import OF_A_FILE
 from domainbed_icrm.core.records import Budget, Origin
@@ -49,7 +50,7 @@ def origin_of(
     roots = [*_classes_of(algorithm, helpers), *(entry.load() for entry in entries if entry)]
     if backbone == "host":
         roots.append(getattr(sys.modules.get("domainbed.networks"), "Featurizer", object))
-    elif module := getattr(backbone, "module", None):
+    elif module := own_modules.get(backbone):
         kinds = [module] if isinstance(module, type) else map(type, module.modules())
         roots += [kind for kind in kinds if not _is_installed(kind.__module__)]
     # Every method of DomainBed's names its featurizer, which runs only as the backbone "host".

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from domainbed_icrm.core import registry
 from domainbed_icrm.core.files import subfolders
 from domainbed_icrm.host.domainbed import checkout
 from domainbed_icrm.storage import checkpoints
@@ -87,6 +88,7 @@ def new_process():
     """Forget what was imported and read, as the next job's Python would have."""
     forget_host()
     checkout._checkout.cache_clear()
+    registry._host.cache_clear()
 
 
 HELPED = ALGORITHMS.replace("loss.backward()", "(SCALE * helper(loss)).backward()")

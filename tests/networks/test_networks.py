@@ -32,7 +32,7 @@ def test_fast_convolutions_equal_the_plain_one(height, width, size, n_out):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("name", [entry.name for entry in backbones.FROM_SCRATCH])
+@pytest.mark.parametrize("name", backbones.FROM_SCRATCH)
 def test_small_backbones_give_their_stated_width(name):
     for shape in [(6, 64), (9,)] if "conv1d" in name else [(1, 28, 28), COLOUR]:
         backbone = build_backbone(shape, {"backbone": name})

@@ -33,8 +33,6 @@ from domainbed_icrm.evaluation.scores import Score, Scoresheet, checked_plan
 from domainbed_icrm.notices import progress_bar
 from domainbed_icrm.settings import Hparams, JobSettings
 
-__all__ = ["Evaluation", "Evaluator", "Score", "evaluate", "form_of", "is_usual", "open_evaluator"]
-
 #: A job has two plans: its test environments, and the rest.
 MAX_KEPT_PLANS, MAX_KEPT_INDICES = 2, 2**23
 #: The limits of what an adapter learns from.
@@ -85,7 +83,7 @@ class Evaluator:
         """`score_all` in two halves: only the function that this gives waits for the device."""
         if not splits:
             return list
-        if len(sizes) > 1 and not self.method.uses_context:
+        if len(sizes) > 1 and not (self.method.uses_context and max(sizes)):
             alone = self.start(splits, [0], metrics=metrics, keep_logits=keep_logits)
             return lambda: [score.at_every_size(len(sizes)) for score in alone()]
         stage = Stage(splits, self.trial_seed, spare)
@@ -100,12 +98,11 @@ class Evaluator:
     def sample(self, splits: Sequence[Split], count: int = SAMPLED_EXAMPLES) -> Iterator[Labelled]:
         """Batches of an equal share of each split, as far as it has that many."""
         rng = np.random.default_rng(self.trial_seed)
-        chosen = [
-            splits[number] for number in np.sort(rng.permutation(len(splits))[:SAMPLED_DOMAINS])
-        ]
+        chosen = [splits[i] for i in np.sort(rng.permutation(len(splits))[:SAMPLED_DOMAINS])]
         if not chosen:
             return
-        stage, share = Stage(chosen), count // len(chosen)
+        stage = Stage(chosen)
+        share = count // len(chosen)
         own = [rng.permutation(stage.rows(number))[:share] for number in range(len(chosen))]
         passes = Passes(self.method, stage, self.loader, self.batch_size, self.heartbeat)
         for rows, x in passes.inputs(np.sort(np.concatenate(own))):
@@ -119,13 +116,7 @@ class Evaluator:
         method.check_context_size(max(sizes))
         if self.form == "batch" and scenario:
             raise UserError("The batch form takes its context from the query's own batch only.")
-        key: tuple[object, ...] = (
-            *stage.splits,
-            len(stage.scored),
-            tuple(sizes),
-            scenario,
-            self.trial_seed,
-        )
+        plan = (*stage.splits, len(stage.scored), tuple(sizes), scenario, self.trial_seed)
         scenario = scenario or (InBatches() if self.form == "batch" else Usual())
         session = Session(self._training_inputs if self.source else None)
         self.outcomes = session.outcomes
@@ -145,17 +136,20 @@ class Evaluator:
             passes = Passes(method, stage, self.loader, self.batch_size, between)
             blocks = checked_plan(scenario, stage, list(sizes))
             if not (method.uses_context and max(sizes)):
-                yield from passes.without_context(len(sizes))
+                yield from passes.without_context()
             elif scenario.queries_meet or not passes.blockwise:
                 yield from passes.one_by_one(blocks)
             else:
-                key += (method, passes.width, passes.device)
+                key = (plan, method, passes.width, passes.device)
                 for packed in self._packed.get(key) or self._keeping(key, passes.pack(blocks)):
                     yield from passes.of_round(packed)
 
     def _training_inputs(self, count: int, size: int) -> Iterator[Tensor]:
-        stage = Stage(self.source, self.trial_seed)
-        return Passes(self.method, stage, self.loader, size, self.heartbeat).at_random(count, size)
+        """Random batches, the same for every method of a trial."""
+        stage = Stage(self.source)
+        rows = np.random.default_rng(self.trial_seed).permutation(stage.starts[-1])[:count]
+        passes = Passes(self.method, stage, self.loader, size, self.heartbeat)
+        return (x for _, x in passes.inputs(rows))
 
     def _keeping(self, key: object, rounds: Iterator[Round]) -> Iterator[Round]:
         kept: list[Round] = []
@@ -183,7 +177,9 @@ class Evaluation:
         """By the index of the environment."""
         data = self.data
         scores = dict(zip(data.indices("test"), self._pending(), strict=True))
-        for i, shared in data.shared.items() if self._with_unshared else ():
+        if not self._with_unshared:
+            return scores
+        for i, shared in data.shared.items():
             targets = data.splits[i]["in"].labels[~shared]
             scores[i].metrics[records.UNSHARED] = [
                 data.task.score(at_size[~shared], targets) if len(targets) else math.nan
@@ -239,11 +235,9 @@ def open_evaluator(
     precision = JobSettings(hparams).precision
     bar = progress_bar("Scoring", None, show=resources.progress, unit=" passes")
     with loader, autocast(precision, device), bar:
-        form, width, source = (
-            form_of(method, hparams),
-            resources.eval_batch_size,
-            data.parts("train", "in"),
-        )
+        form = form_of(method, hparams)
+        width = resources.eval_batch_size
+        source = data.parts("train", "in")
         yield Evaluator(method, trial_seed, loader, width, form, bar.update, source)
 
 

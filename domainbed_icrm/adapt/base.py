@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +16,16 @@ from domainbed_icrm.core.foreign import without_optimizers
 from domainbed_icrm.core.predictor import (
     BatchFormSettings,
     Blockwise,
+    Predictor,
     Shape,
     Traceable,
     like_weights,
 )
 from domainbed_icrm.core.records import Search
 from domainbed_icrm.settings import BOOLEAN, Hparams, JobSettings, Setting, optional
+
+if TYPE_CHECKING:
+    from domainbed_icrm.adapt.episodic import Episodic
 
 #: A batch of inputs on the model's device, with their targets and their domains' numbers.
 Labelled = tuple[Tensor, Tensor, Tensor]
@@ -140,6 +144,17 @@ class Adapter:
     def predict(self, x: Tensor) -> Tensor:
         """Logits. It changes nothing, and no row may affect another's."""
         return self.network(x)
+
+
+class Adapting(Predictor):
+    """A trained model together with an adapter."""
+
+    adapter_class: type[Adapter]
+    learnt: Learnt
+
+    def episodic(self, settings: Hparams) -> "Episodic":
+        """The same model and adapter, with `settings` changed."""
+        raise NotImplementedError
 
 
 @torch.inference_mode(False)  # A tensor that is made in that mode can have no gradient.

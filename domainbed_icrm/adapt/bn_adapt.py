@@ -23,7 +23,7 @@ class BN_Adapt(Adapter, isolates=True):
     @classmethod
     def check(cls, model: nn.Module, hparams: Hparams) -> None:
         if not batch_norms(model):
-            raise layers.lacking(cls.__name__, "BatchNorm", hparams)
+            raise layers.missing_layers_error(cls.__name__, "BatchNorm", hparams)
         layers.check_statistics(cls.__name__, model)
 
     @classmethod
@@ -65,7 +65,7 @@ def statistics_by_block(
         n_blocks, size = context.shape[:2]
 
         def restate(layer: Any, inputs: tuple[Tensor]) -> Tensor:
-            return _as_if_trained_on(layer, inputs[0], n_blocks, size, weight(size))
+            return _renormalised(layer, inputs[0], n_blocks, size, weight(size))
 
         with _before_batch_norms(model, restate) if size else ExitStack():
             logits = model(torch.cat([context, queries], 1).flatten(0, 1))
@@ -80,7 +80,7 @@ def statistics_by_block(
     return Blockwise(lambda x: x, answer, math.prod(shape)) if plain else None
 
 
-def _as_if_trained_on(layer: Any, x: Tensor, n_blocks: int, size: int, weight: float) -> Tensor:
+def _renormalised(layer: Any, x: Tensor, n_blocks: int, size: int, weight: float) -> Tensor:
     """An input on which the trained statistics do what each block's own would do on x.
 
     So the layer itself still runs, with whatever a subclass adds, as timm's activations.

@@ -37,21 +37,18 @@ class CoTTA(descent.Descent, isolates=True):
         return views.view(x, self.rng, "edge", blur_and_noise=True, mirror=self.settings.mirror)
 
     def update(self, x: Tensor) -> Tensor:
-        with layers.of_the_batch(self.teacher), layers.of_the_batch(self.anchor):
-            settings, target = self.settings, self._target(x)
-        loss = (
-            descent.symmetric_cross_entropy if settings.cotta_symmetric else descent.cross_entropy
-        )
+        settings = self.settings
+        with layers.batch_statistics(self.teacher), layers.batch_statistics(self.anchor):
+            target = self._target(x)
+        symmetric = settings.cotta_symmetric
+        loss = descent.symmetric_cross_entropy if symmetric else descent.cross_entropy
         self.descend(loss(target, self.network(x)).mean())
+        versions = zip(self.teacher.parameters(), self.weights, self.trained, strict=True)
         with torch.no_grad():
-            for slow, weight, trained in zip(
-                self.teacher.parameters(), self.weights, self.trained, strict=True
-            ):
-                slow.lerp_(weight, 1 - settings.cotta_momentum)
-                back = torch.from_numpy(
-                    np.asarray(self.rng.random(weight.shape) < settings.cotta_restore)
-                )
-                weight.copy_(torch.where(back.to(weight.device), trained, weight))
+            for average, weight, trained in versions:
+                average.lerp_(weight, 1 - settings.cotta_momentum)
+                restored = torch.as_tensor(self.rng.random(weight.shape) < settings.cotta_restore)
+                weight.copy_(torch.where(restored.to(weight.device), trained, weight))
         return target
 
     @torch.no_grad()
@@ -60,9 +57,8 @@ class CoTTA(descent.Descent, isolates=True):
         unsure = threshold and self.anchor(x).softmax(1).amax(1).mean() < threshold
         if not (unsure and views.has_views(x, type(self).__name__)):
             return self.teacher(x)
-        return torch.stack(
-            [self.teacher(self.view(x)) for _ in range(self.settings.cotta_views)]
-        ).mean(0)
+        logits = [self.teacher(self.view(x)) for _ in range(self.settings.cotta_views)]
+        return torch.stack(logits).mean(0)
 
     def settle(self, x: Tensor) -> None:
         layers.blend_statistics(self.teacher, self.source, x, 1.0)

@@ -7,14 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from domainbed_icrm.adapt import layers
 from domainbed_icrm.adapt.base import Adapter, session
-from domainbed_icrm.adapt.layers import (
-    blend_statistics,
-    check_statistics,
-    lacking,
-    norms,
-    of_the_batch,
-)
 from domainbed_icrm.networks.layers import batch_norms
 from domainbed_icrm.settings import Hparams, Setting, integer, number, one_of
 
@@ -49,13 +43,15 @@ class Descent(Adapter):
 
     @classmethod
     def moving(cls, model: nn.Module) -> list[nn.Parameter]:
-        return scales_and_shifts(norms(model).values())
+        return scales_and_shifts(layers.norms(model).values())
 
     @classmethod
     def check(cls, model: nn.Module, hparams: Hparams) -> None:
         if not cls.moving(model):
-            raise lacking(cls.__name__, "BatchNorm, LayerNorm or GroupNorm", hparams)
-        check_statistics(cls.__name__, model)
+            raise layers.missing_layers_error(
+                cls.__name__, "BatchNorm, LayerNorm or GroupNorm", hparams
+            )
+        layers.check_statistics(cls.__name__, model)
 
     def reset(self) -> None:
         super().reset()
@@ -75,7 +71,11 @@ class Descent(Adapter):
         self.settle(x)
 
     def step(self, x: Tensor) -> Tensor:
-        with torch.inference_mode(False), torch.enable_grad(), of_the_batch(self.network):
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            layers.batch_statistics(self.network),
+        ):
             x = x.clone() if x.is_inference() else x
             for _ in range(self._own("steps")):
                 session().outcomes["batches"] += 1
@@ -85,7 +85,7 @@ class Descent(Adapter):
     def settle(self, x: Tensor) -> None:
         """Fix BatchNorm at x's statistics, so that a later row is predicted alone."""
         if batch_norms(self.network):
-            blend_statistics(self.network, self.source, x, 1.0)
+            layers.blend_statistics(self.network, self.source, x, 1.0)
 
     def descend(self, loss: Tensor) -> None:
         self.optimizer.zero_grad()
@@ -96,8 +96,8 @@ class Descent(Adapter):
         return getattr(self.settings, f"{self.prefix}_{name}")
 
 
-def scales_and_shifts(layers: Iterable[nn.Module]) -> list[nn.Parameter]:
-    return [weight for layer in layers for weight in layer.parameters(recurse=False)]
+def scales_and_shifts(norms: Iterable[nn.Module]) -> list[nn.Parameter]:
+    return [weight for layer in norms for weight in layer.parameters(recurse=False)]
 
 
 def cross_entropy(target: Tensor, logits: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ class EATA(descent.Descent, isolates=True):
     def reset(self) -> None:
         super().reset()
         #: The running mean of the kept rows' probabilities.
-        self.usual: Tensor | None = None
+        self.running_mean: Tensor | None = None
         self.batch_size = 0
 
     def update(self, x: Tensor) -> Tensor:
@@ -38,21 +38,20 @@ class EATA(descent.Descent, isolates=True):
         entropy, p = descent.entropy(logits), logits.detach().softmax(1)
         margin = descent.entropy_margin(settings.eata_margin, logits)
         kept = entropy < margin
-        if self.usual is not None:
-            kept &= F.cosine_similarity(p, self.usual[None]) < settings.eata_similarity
+        if self.running_mean is not None:
+            kept &= F.cosine_similarity(p, self.running_mean[None]) < settings.eata_similarity
         if not kept.any():
             session().outcomes["idle"] += 1
             return logits
         loss = ((margin - entropy.detach()).exp() * entropy)[kept].mean()
-        if self.usual is not None and settings.eata_fisher_weight:
+        if self.running_mean is not None and settings.eata_fisher_weight:
             # Before that, nothing has moved.
             terms = zip(self._fisher(), self.weights, self.trained, strict=False)
             drift = sum((fisher * (now - then.detach()) ** 2).sum() for fisher, now, then in terms)
             loss = loss + settings.eata_fisher_weight * drift
         self.descend(loss)
-        self.usual = (
-            p[kept].mean(0) if self.usual is None else self.usual.lerp(p[kept].mean(0), 0.1)
-        )
+        mean = p[kept].mean(0)
+        self.running_mean = mean if self.running_mean is None else self.running_mean.lerp(mean, 0.1)
         return logits
 
     def _fisher(self) -> list[Tensor]:
@@ -67,10 +66,11 @@ class EATA(descent.Descent, isolates=True):
             weights = [weight.requires_grad_() for weight in self.moving(network)]
             sums, count = [torch.zeros_like(weight) for weight in weights], 0
             for x in source(FISHER_EXAMPLES, self.batch_size):
-                with layers.of_the_batch(network):
-                    logits, count = network(x), count + 1
+                with layers.batch_statistics(network):
+                    logits = network(x)
+                count += 1
                 loss = F.cross_entropy(logits, logits.argmax(1))
-                slopes = torch.autograd.grad(loss, weights, materialize_grads=True)
-                sums = [total + slope**2 for total, slope in zip(sums, slopes, strict=True)]
+                gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+                sums = [total + g**2 for total, g in zip(sums, gradients, strict=True)]
             memo[key] = [total / count for total in sums]
         return memo[key]

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt
+from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Adapting, Learnt
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.foreign import ForeignPredictor, WithoutContext
 from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, Traceable
@@ -24,7 +24,7 @@ def check_has_classes(base: Predictor, adapter: str) -> None:
         raise UserError(f"{adapter} needs classes, and this is {base.task.name}.")
 
 
-class Episodic(Predictor):
+class Episodic(Adapting):
     """For each context, the adapter starts afresh and observes it. At context 0 it is the base."""
 
     def __init__(
@@ -36,9 +36,13 @@ class Episodic(Predictor):
     ) -> None:
         super().__init__(base.input_shape, hparams)
         check_has_classes(base, adapter_class.__name__)
-        self.base, self.adapter_class, self.learnt = base, adapter_class, learnt or {}
+        self.base, self.adapter_class = base, adapter_class
+        self.learnt = learnt or {}
         self.takes_integers, self.task = base.takes_integers, base.task
         self._adapter: Adapter | None = None
+
+    def episodic(self, settings: Hparams) -> "Episodic":
+        return Episodic(self.base, self.adapter_class, self.hparams | settings, self.learnt)
 
     def check_context_size(self, size: int) -> None:
         if size:
@@ -54,7 +58,7 @@ class Episodic(Predictor):
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
     ) -> Tensor:
-        return torch.stack([self._given(queries, context[:size]) for size in sizes])
+        return torch.stack([self._answer_after(queries, context[:size]) for size in sizes])
 
     def blockwise(self) -> Blockwise | None:
         has_one = self.adapter_class.blockwise is not Adapter.blockwise
@@ -66,7 +70,7 @@ class Episodic(Predictor):
         return self._new_adapter().traceable()
 
     def answer_together(self, x: Tensor) -> Tensor:
-        return self._having_observed(x).predict(x)
+        return self._adapted_to(x).predict(x)
 
     def online(self) -> Callable[[Tensor], Tensor]:
         return self._new_adapter().step
@@ -75,18 +79,18 @@ class Episodic(Predictor):
         adapter = self.adapter_class(WithoutContext(self.base), self.hparams)
         return adapter.having_learnt(self.learnt)
 
-    def _given(self, queries: Tensor, context: Tensor) -> Tensor:
+    def _answer_after(self, queries: Tensor, context: Tensor) -> Tensor:
         if not len(context):
             encoded = self.base.encode(queries)
             return self.base.answer(encoded, encoded[:0], [0])[0]
-        adapter = self._having_observed(context)
+        adapter = self._adapted_to(context)
         if self.base.stateless and adapter.isolates:
             return adapter.predict(queries)
         # It remembers what it has checked. In `vars`, so that it is no submodule.
         checked = vars(self).setdefault("_checked", ForeignPredictor(adapter, self.input_shape))
         return checked.answer(queries, queries[:0], [0])[0]
 
-    def _having_observed(self, x: Tensor) -> Adapter:
+    def _adapted_to(self, x: Tensor) -> Adapter:
         if self._adapter is None:
             self._adapter = self._new_adapter()
         else:
@@ -104,10 +108,9 @@ class _AtTestTime(AdapterSettings):
 LEARNT = "learnt."
 
 
-class TrainedToAdapt(ERM):
+class TrainedToAdapt(ERM, Adapting):
     """What its adapter has learnt is saved with its weights, though no shape is known before."""
 
-    adapter_class: ClassVar[type[Adapter]]
     tasks = Predictor.tasks
     uses_context = True
 
@@ -129,24 +132,24 @@ class TrainedToAdapt(ERM):
     ) -> Tensor:
         if not max(sizes):
             return super().answer(queries, context, sizes)
-        return self._episodic().answer(queries, context, sizes)
+        return self.episodic({}).answer(queries, context, sizes)
 
     def blockwise(self) -> Blockwise | None:
         if self.overrides("answer", TrainedToAdapt):
             return None
-        return self._episodic().blockwise()
+        return self.episodic({}).blockwise()
 
     def online(self) -> Callable[[Tensor], Tensor]:
-        return self._episodic().online()
+        return self.episodic({}).online()
 
     def traceable(self) -> Traceable | None:
-        return self._episodic().traceable()
+        return self.episodic({}).traceable()
 
     def answer_together(self, x: Tensor) -> Tensor:
-        return self._episodic().answer_together(x)
+        return self.episodic({}).answer_together(x)
 
-    def _episodic(self) -> Episodic:
-        return Episodic(self, self.adapter_class, self.hparams, self.learnt)
+    def episodic(self, settings: Hparams) -> Episodic:
+        return Episodic(self, self.adapter_class, self.hparams | settings, self.learnt)
 
     def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         state.update({prefix + LEARNT + name: value for name, value in self.learnt.items()})
@@ -160,7 +163,8 @@ class TrainedToAdapt(ERM):
 @cache
 def _algorithm(name: str, adapter_class: type[Adapter]) -> type:
     own = type(adapter_class.settings)
-    settings = type(own.__name__, (_AtTestTime,) + (own,) * (not issubclass(_AtTestTime, own)), {})
+    bases = (_AtTestTime,) if issubclass(_AtTestTime, own) else (_AtTestTime, own)
+    settings = type(own.__name__, bases, {})
     members = {"adapter_class": adapter_class, "settings": settings(), "__module__": __name__}
     return type(name, (TrainedToAdapt,), members, stateless=True)
 

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from domainbed_icrm.adapt import layers
 from domainbed_icrm.core.devices import without_autocast
+from domainbed_icrm.networks.layers import linear_head
 from domainbed_icrm.settings import JobSettings, Setting, integer, number, one_of
 
 MAX_ROUNDS, TOLERANCE = 100, 1e-8
@@ -44,24 +45,24 @@ class LAME(layers.OnFeatures, isolates=True):
     def predict(self, x: Tensor) -> Tensor:
         if self.context is None:
             return super().predict(x)
-        (features, unary), (known, known_unary) = self._read(x), self.context
-        among, count = F.pad(_distances(known, known), (0, 1, 0, 1)), len(known)
-        width, found = max(1, MAX_ENTRIES // among.numel()), []
-        for apart, own in zip(
-            _distances(features, known).split(width), unary.split(width), strict=True
-        ):
+        features, unary = self._read(x)
+        known, known_unary = self.context
+        among = F.pad(_distances(known, known), (0, 1, 0, 1))
+        to_known = _distances(features, known)
+        width = max(1, MAX_ENTRIES // among.numel())
+        found = []
+        for apart, own in zip(to_known.split(width), unary.split(width), strict=True):
             distances = among.repeat(len(own), 1, 1)
-            distances[:, count, :count] = distances[:, :count, count] = apart
+            distances[:, -1, :-1] = distances[:, :-1, -1] = apart
             everyone = torch.cat([known_unary.expand(len(own), -1, -1), own[:, None]], 1)
-            found.append(self._solve(distances, everyone)[:, count])
+            found.append(self._solve(distances, everyone)[:, -1])
         return torch.cat(found)
 
     def _read(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        _, features, logits = layers.read(type(self).__name__, self.network, x)
+        _, features, logits = linear_head(type(self).__name__, self.network, x)
         precise = torch.promote_types(logits.dtype, torch.float32)
-        return F.normalize(features.to(precise), dim=1), (
-            logits.to(precise).softmax(1) + 1e-10
-        ).log()
+        unary = (logits.to(precise).softmax(1) + 1e-10).log()
+        return F.normalize(features.to(precise), dim=1), unary
 
     def _affinity(self, distances: Tensor) -> Tensor:
         count, n_rows = self.settings.lame_neighbours, distances.shape[1]

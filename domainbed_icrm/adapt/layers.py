@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ def norms(model: nn.Module) -> dict[str, nn.Module]:
     return {n: m for n, m in model.named_modules() if isinstance(m, kinds) and list(m.parameters())}
 
 
-def lacking(adapter: str, layers: str, hparams: Hparams) -> UserError:
+def missing_layers_error(adapter: str, layers: str, hparams: Hparams) -> UserError:
     name = f"backbone {hparams['backbone']!r}" if "backbone" in hparams else "model"
     return UserError(
         f"{adapter} adapts {layers} layers, and the {name} has none here. "
@@ -40,7 +40,7 @@ def has_no_variance(x: Tensor) -> bool:
 
 
 @contextmanager
-def of_the_batch(network: nn.Module) -> Iterator[None]:
+def batch_statistics(network: nn.Module) -> Iterator[None]:
     """BatchNorm takes each batch's statistics, or the stored ones where there are none to take."""
 
     def choose(layer: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -69,12 +69,6 @@ def blend_statistics(network: nn.Module, source: nn.Module, x: Tensor, weight: f
         network(x)
 
 
-class Read(NamedTuple):
-    head: nn.Linear
-    features: Tensor
-    logits: Tensor
-
-
 class OnFeatures(Adapter):
     """An adapter that changes no weight, and works on what the head reads."""
 
@@ -86,24 +80,3 @@ class OnFeatures(Adapter):
     def reset(self) -> None:
         if not hasattr(self, "network"):  # One copy will do.
             super().reset()
-
-
-@torch.no_grad()
-def read(adapter: str, model: nn.Module, x: Tensor) -> Read:
-    """The head is the linear layer that runs last, wherever it is kept."""
-    last: list[Any] = []
-
-    def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
-        last[:] = layer, inputs[0]
-
-    with ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_pre_hook(note))
-        logits = model(x)
-    own = last[0](last[1]).flatten() if last else logits[:0]  # The model may have overwritten it.
-    if len(own) != logits.numel() or not own.allclose(logits.flatten(), 0, 0, equal_nan=True):
-        raise UserError(
-            f"{adapter} needs the logits to be the output of a linear layer, one for each class."
-        )
-    return Read(last[0], last[1].reshape(len(x), -1), logits)

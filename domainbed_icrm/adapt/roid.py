@@ -26,7 +26,7 @@ class ROID(descent.Descent, isolates=True):
     def reset(self) -> None:
         super().reset()
         #: The running mean of the probabilities, and the last batch's smoothed class shares.
-        self.usual: Tensor | None = None
+        self.running_mean: Tensor | None = None
         self.prior: Tensor | float = 1.0
         self.batch_size, self.rng = 0, np.random.default_rng(0)
 
@@ -37,10 +37,12 @@ class ROID(descent.Descent, isolates=True):
         settings, logits = self.settings, self.network(x)
         self.batch_size = max(self.batch_size, len(x))  # A short batch counts for less.
         p = logits.detach().softmax(1)
-        usual = torch.full_like(p[0], 1 / p.shape[1]) if self.usual is None else self.usual
-        diversity = _rescaled(1 - F.cosine_similarity(p, usual[None]))
+        if self.running_mean is None:
+            self.running_mean = torch.full_like(p[0], 1 / p.shape[1])
+        diversity = _rescaled(1 - F.cosine_similarity(p, self.running_mean[None]))
         weights = (3 * diversity * _rescaled(-descent.entropy(logits.detach()))).exp()
-        kept, self.usual = diversity >= diversity.mean(), usual.lerp(p.mean(0), 0.1)
+        kept = diversity >= diversity.mean()
+        self.running_mean = self.running_mean.lerp(p.mean(0), 0.1)
 
         q = logits[kept].softmax(1).clamp_max(0.99)
         losses = -(q * (q / (1 - q) + 1e-5).log()).sum(1)

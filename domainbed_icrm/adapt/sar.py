@@ -40,7 +40,7 @@ class SAR(descent.Descent, isolates=True):
 
     def reset(self) -> None:
         super().reset()
-        self.usual_loss: float | None = None
+        self.running_loss: float | None = None
 
     def update(self, x: Tensor) -> Tensor:
         logits = self.network(x)
@@ -51,14 +51,11 @@ class SAR(descent.Descent, isolates=True):
             slopes = torch.autograd.grad(entropy[kept].mean(), self.weights, materialize_grads=True)
             length = torch.stack([slope.norm() for slope in slopes]).norm() + 1e-12
             here = [weight.detach().clone() for weight in self.weights]
-            self._move_to(
-                [
-                    w + self.settings.sar_radius * g / length
-                    for w, g in zip(here, slopes, strict=True)
-                ]
-            )
+            radius = self.settings.sar_radius
+            self._move_to([w + radius * g / length for w, g in zip(here, slopes, strict=True)])
             there = descent.entropy(self.network(x))
-            if (kept := kept & (there < margin)).any():
+            kept = kept & (there < margin)
+            if kept.any():
                 loss = there[kept].mean()
                 self.optimizer.zero_grad()
                 loss.backward(inputs=self.weights)
@@ -67,12 +64,12 @@ class SAR(descent.Descent, isolates=True):
             session().outcomes["idle"] += 1
             return logits
         self.optimizer.step()
-        usual = loss.item() if self.usual_loss is None else self.usual_loss
-        self.usual_loss = 0.9 * usual + 0.1 * loss.item()
-        if self.usual_loss < self.settings.sar_reset_below:
+        before = loss.item() if self.running_loss is None else self.running_loss
+        self.running_loss = 0.9 * before + 0.1 * loss.item()
+        if self.running_loss < self.settings.sar_reset_below:
             session().outcomes["reset"] += 1
             self._move_to(self.trained)
-            self.usual_loss = None
+            self.running_loss = None
             self.new_optimizer()
         return logits
 

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from domainbed_icrm.adapt import layers
 from domainbed_icrm.adapt.descent import entropy
+from domainbed_icrm.networks.layers import linear_head
 from domainbed_icrm.settings import JobSettings, Setting, integer, optional
 
 
@@ -26,7 +27,7 @@ class T3A(layers.OnFeatures, isolates=True):
 
     @torch.no_grad()
     def step(self, x: Tensor) -> Tensor:
-        layer, features, logits = layers.read(type(self).__name__, self.network, x)
+        layer, features, logits = linear_head(type(self).__name__, self.network, x)
         earlier = self.supports or (layer.weight, layer(layer.weight))
         vectors, scores = torch.cat([earlier[0], features]), torch.cat([earlier[1], logits])
         order = entropy(scores).argsort(stable=True)
@@ -41,5 +42,5 @@ class T3A(layers.OnFeatures, isolates=True):
         self.step(x)
 
     def predict(self, x: Tensor) -> Tensor:
-        _, features, logits = layers.read(type(self).__name__, self.network, x)
+        _, features, logits = linear_head(type(self).__name__, self.network, x)
         return logits if self.supports is None else features @ self.templates.T

@@ -33,9 +33,8 @@ def view(
     pixels = T.pad(pixels, [size[1] // 2, size[0] // 2], padding_mode=padding)
     shift = [round(rng.uniform(-1, 1) * side / 16) for side in pixels.shape[:1:-1]]
     turn, scale = rng.uniform(-15, 15), rng.uniform(0.9, 1.1)
-    pixels = T.center_crop(
-        T.affine(pixels, turn, shift, scale, [0.0], T.InterpolationMode.BILINEAR), size
-    )
+    pixels = T.affine(pixels, turn, shift, scale, [0.0], T.InterpolationMode.BILINEAR)
+    pixels = T.center_crop(pixels, size)
     if blur_and_noise:
         pixels = T.gaussian_blur(pixels, [5, 5], [rng.uniform(0.001, 0.5)] * 2)
         noise = torch.from_numpy(rng.standard_normal(pixels.shape, np.float32))

@@ -147,15 +147,8 @@ def _recording(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, tuple[Tens
 
 
 PROBED_ROWS = 4
-_FAILURES = (
-    UserError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    IndexError,
-    AttributeError,
-    AssertionError,
-)
+#: What a module raises for inputs that it cannot take. A `UserError` is a `ValueError`.
+_FAILURES = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, AssertionError)
 
 
 @dataclass
@@ -237,9 +230,8 @@ class OwnModel(nn.Module):
             raise
 
     def _probe(self, call: Call, x: Tensor, regression: bool) -> tuple[Call, Tensor]:
-        if x.is_floating_point() and not (
-            call.takes_integers or isinstance(self.module, Estimator)
-        ):
+        takes_floats = x.is_floating_point() and not call.takes_integers
+        if takes_floats and not isinstance(self.module, Estimator):
             # Logits of one kind of input, such as indicators, might pass for probabilities.
             x = torch.cat([x, x / 2])
         with uncompiled(), ExitStack() as undo:

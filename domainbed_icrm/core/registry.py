@@ -325,11 +325,7 @@ class Unregistered(AlgorithmEntry):
 def algorithm_of_class(given: type) -> AlgorithmEntry:
     """It has the hyperparameters and checks of the nearest registered class that it extends."""
     parent = _nearest_registered(given)
-    if (
-        parent
-        and given.__name__ == unmarked(parent)
-        and issubclass(algorithm(parent).load(), given)
-    ):
+    if parent and issubclass(algorithm(parent).load(), given):
         return algorithm(parent)
     # A subclass may take a minibatch's place for its environment, unless its parent has context.
     in_context = bool(parent and getattr(algorithm(parent).load(), "uses_context", False))

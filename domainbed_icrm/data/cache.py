@@ -138,7 +138,7 @@ class PictureCache:
     def write(self, number: int, stamp: Stamp, decoded: Decoded) -> None:
         """Unless there is no room, or it cannot be written: the job goes on without."""
         with suppress(OSError):
-            if not _take(decoded.pixels.nbytes, self.pixels.parent, self.limit):
+            if not _reserve(decoded.pixels.nbytes, self.pixels.parent, self.limit):
                 return
             with self.pixels.open("ab", 0) as data:
                 data.write(decoded.pixels.tobytes())
@@ -163,11 +163,12 @@ def _limit() -> int:
     raise UserError(f"{LIMIT_VARIABLE} must be a number of GB, or 0 for no cache, not {text!r}.")
 
 
-def _take(n_bytes: int, folder: Path, limit: int) -> bool:
+def _reserve(n_bytes: int, folder: Path, limit: int) -> bool:
     global _allowance, _full_until
     if _allowance < n_bytes and limit and time.monotonic() >= _full_until:
         _allowance = min(_room(folder, limit, n_bytes), max(n_bytes, BYTES_PER_LOOK))
-        _full_until = time.monotonic() + SECONDS_PER_LOOK * (_allowance < n_bytes)
+        if _allowance < n_bytes:
+            _full_until = time.monotonic() + SECONDS_PER_LOOK
     if not limit or _allowance < n_bytes:
         return False
     _allowance -= n_bytes

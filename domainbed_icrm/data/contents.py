@@ -13,7 +13,6 @@ from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.data.cache import cached_arrays
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.folders import stamp
-from domainbed_icrm.data.pictures import MappedEnvironment
 from domainbed_icrm.errors import UserError
 
 EXAMPLES_AT_ONCE = 1024
@@ -66,7 +65,7 @@ def _weights(count: int) -> np.ndarray:
 
 def content_keys(environments: Sequence[Environment]) -> list[np.ndarray] | None:
     """A number for each example, equal for equal content. None if that cannot be got at."""
-    if all(env.in_memory or isinstance(env, MappedEnvironment) for env in environments):
+    if all(env.in_memory or env.is_mapped for env in environments):
         return [np.concatenate([row_keys(x) for _, x in in_chunks(env)]) for env in environments]
     files = [env.files() for env in environments]
     if None in files:

@@ -1,8 +1,12 @@
 """An environment: labelled examples that load by index. A split is a part of one."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,7 +14,9 @@ from torch import Tensor
 
 from domainbed_icrm import notices
 from domainbed_icrm.core.records import Role
-from domainbed_icrm.data.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    from domainbed_icrm.data.pictures import Pipeline
 
 #: The subject of the warning, by which a job that diverges finds its cause.
 NON_FINITE = "inputs that are not finite"
@@ -25,6 +31,15 @@ class Table:
 
     read: Callable[[np.ndarray], np.ndarray]
     finish: Finish
+
+    @cached_property
+    def first_row(self) -> np.ndarray:
+        return self.read(np.arange(1))[0]
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """Equal for tables whose rows can be stacked and finished together."""
+        return self.finish, self.first_row.shape, self.first_row.dtype
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,8 @@ class Environment(ABC):
     """
 
     in_memory = True
+    #: True if `stored` is cheap although it is not `in_memory`.
+    is_mapped = False
     #: True if the examples are in natural order: context is then what came before.
     ordered = False
     #: The indices of each split, where the data comes with splits inside a domain.
@@ -71,11 +88,15 @@ class Environment(ABC):
         """With a table, the examples can live on a GPU. It must give what `load` gives."""
         return None
 
+    def batch_pipeline(self) -> Pipeline | None:
+        """For pictures: what loads a batch of them from the cache, and finishes it on a device."""
+        return None
+
     def files(self) -> list[str] | None:
         """Each example's file, if it has one."""
         return None
 
-    def original(self) -> "Environment":
+    def original(self) -> Environment:
         """The environment whose examples these are, before a backbone's reading of them."""
         return self
 
@@ -92,7 +113,7 @@ class Environment(ABC):
 
 
 class ArrayEnvironment(Environment):
-    """Rows of an array, which may be memory-mapped; `convert` turns a batch of them into inputs."""
+    """Rows of a possibly memory-mapped array. `convert` makes inputs of them, on any device."""
 
     def __init__(
         self,
@@ -113,10 +134,9 @@ class ArrayEnvironment(Environment):
         return self.rows[indices] if type(self) is ArrayEnvironment else super().stored(indices)
 
     def table(self) -> Table | None:
-        normalizes = getattr(self.convert, "__func__", None) is Preprocessing.normalize
-        runs_anywhere = normalizes or self.convert in (Tensor.float, Tensor.contiguous)
-        plain = type(self) is ArrayEnvironment and runs_anywhere
-        return Table(self.rows.__getitem__, Converting(self.convert)) if plain else None
+        if type(self) is not ArrayEnvironment:  # A subclass may load in another way.
+            return None
+        return Table(self.rows.__getitem__, Converting(self.convert))
 
 
 class ItemEnvironment(Environment):
@@ -156,7 +176,7 @@ class Split:
     indices: np.ndarray
 
     @staticmethod
-    def whole(env: Environment) -> "Split":
+    def whole(env: Environment) -> Split:
         return Split(env, "in", np.arange(len(env)))
 
     @property
@@ -166,7 +186,7 @@ class Split:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def divide(self, count: int, seed: int, part: str) -> tuple["Split", "Split"]:
+    def divide(self, count: int, seed: int, part: str) -> tuple[Split, Split]:
         """`count` examples named `part`, and the rest: the division that DomainBed makes."""
         order = np.random.RandomState(seed).permutation(len(self))
         taken, rest = (self.indices[rows] for rows in np.split(order, [count]))
@@ -174,14 +194,13 @@ class Split:
             taken, rest = np.sort(taken), np.sort(rest)
         return Split(self.env, part, taken), replace(self, indices=rest)
 
-    def divide_in_time(self, count: int, part: str, gap: int = 0) -> tuple["Split", "Split"]:
+    def divide_in_time(self, count: int, part: str, gap: int = 0) -> tuple[Split, Split]:
         """The last `count` examples named `part`, and those that end `gap` examples before them."""
         start = len(self) - count
-        return Split(self.env, part, self.indices[start:]), replace(
-            self, indices=self.indices[: max(1, start - gap)]
-        )
+        earlier = replace(self, indices=self.indices[: max(1, start - gap)])
+        return Split(self.env, part, self.indices[start:]), earlier
 
-    def sample(self, limit: int) -> "Split":
+    def sample(self, limit: int) -> Split:
         """A fixed sample of at most `limit` examples."""
         if self.env.ordered:
             return replace(self, indices=self.indices[:limit])
@@ -207,7 +226,7 @@ class Derived(Environment):
 
     def __init__(self, source: Environment) -> None:
         super().__init__(source.name, source.role, source.labels)
-        self.labels = source.labels  # Whole amounts must stay floats.
+        self.labels = source.labels  # Whole regression targets must stay floats.
         self.source, self.ordered, self.official = source, source.ordered, source.official
 
     def original(self) -> Environment:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
@@ -12,7 +11,7 @@ from domainbed_icrm.core.devices import to_device
 from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.data.environment import Split
-from domainbed_icrm.data.loading import Gather, Loader, Pending
+from domainbed_icrm.data.loading import Loader, in_batches
 from domainbed_icrm.errors import UserError
 
 
@@ -73,12 +72,13 @@ def varied(
     `weights` are how likely each split's examples are in a plain draw.
     """
     numbers, rows, shifts = draw.splits.copy(), draw.rows.copy(), np.empty(len(draw), np.int64)
-    for places in np.split(np.arange(len(draw)), range(length, len(draw), length)):
+    for places in in_batches(np.arange(len(draw)), length):
         shifts[places], foreign_shift = rng.integers(2**31, size=2)
-        own, kind = numbers[places[0]], rng.random()
-        if kind >= share or (numbers[places] != own).any():  # Pooled ones are mixed already.
+        own = numbers[places[0]]
+        chance = rng.random()
+        if chance >= share or (numbers[places] != own).any():  # Pooled ones are mixed already.
             continue
-        if kind < share / 2 or len(splits) == 1:
+        if chance < share / 2 or len(splits) == 1:
             rows[places] = _label_shifted(splits[own], weights[own], len(places), repeats, rng)
             continue
         places = places[rng.random(len(places)) < FOREIGN]
@@ -210,14 +210,6 @@ class Feed:
             self._ahead = {step + 1: self._request(step + 1)}
         return pending()
 
-    @cached_property
-    def _gather(self) -> Gather | None:
-        return (
-            self.loader.resident.stacked(self._environments)
-            if self.pooled or self.variety
-            else None
-        )
-
     def _request(self, step: int) -> Callable[[], Batch]:
         whole = self.draw(step)
         own = self.deal(whole)
@@ -225,16 +217,11 @@ class Feed:
         numbers = np.concatenate([draw.splits for draw in own])
         places = self._starts[numbers] + np.concatenate([draw.rows for draw in own])
         seeds = np.concatenate([draw.seeds for draw in own])
-        wanted = numbers, self._indices[places], seeds
-        pending: Pending
-        if self._gather:
-            pending = partial(self._gather, *wanted)
-        else:
-            pending = self.loader.examples(self._environments, *wanted)
+        pending = self.loader.examples(self._environments, numbers, self._indices[places], seeds)
 
         def result() -> Batch:
-            inputs = pending(), torch.from_numpy(self._labels[places])
-            x, y = (to_device(tensor, self.device) for tensor in inputs)
+            x = to_device(pending(), self.device)
+            y = to_device(torch.from_numpy(self._labels[places]), self.device)
             if self.transform:
                 shifts = np.concatenate([d.shifts for d in own if d.shifts is not None])
                 x = self.transform(x, shifts, numbers)

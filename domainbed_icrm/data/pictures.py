@@ -3,9 +3,10 @@
 import copy
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.devices import blank_bytes
+from domainbed_icrm.core.devices import blank_bytes, to_device
 from domainbed_icrm.core.hub import Transform
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data import augmentation
@@ -26,6 +27,14 @@ from domainbed_icrm.data.augmentation import Augmentation
 from domainbed_icrm.data.cache import Decoded, PictureCache
 from domainbed_icrm.data.environment import Derived, ItemEnvironment, Table
 from domainbed_icrm.data.folders import stamp
+from domainbed_icrm.data.loading import (
+    EXAMPLES_PER_TASK,
+    Answer,
+    Loader,
+    Pending,
+    in_batches,
+    received,
+)
 from domainbed_icrm.data.preprocessing import Preprocessing, applied, eight_bit
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
@@ -73,12 +82,11 @@ class Pipeline:
     def of(
         cls, hparams: Hparams, augmentation: Augmentation | None = None, crop: bool = False
     ) -> "Pipeline":
-        chosen = (
-            (augmentation or Augmentation()) if JobSettings(hparams).data_augmentation else None
-        )
-        if chosen and not hparams.get("mirror", True):
+        chosen = augmentation or Augmentation()
+        if not hparams.get("mirror", True):
             chosen = replace(chosen, flip=0.0)
-        return cls(Preprocessing(ReaderSettings(hparams).image_size, crop=crop), chosen)
+        preprocessing = Preprocessing(ReaderSettings(hparams).image_size, crop=crop)
+        return cls(preprocessing, chosen if JobSettings(hparams).data_augmentation else None)
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
@@ -106,6 +114,40 @@ class Pipeline:
         return preprocessing.standardize(
             x if preprocessing.channels == 3 else augmentation.luminance(x)
         )
+
+    def request(
+        self, loader: Loader, runs: Sequence[tuple[Any, np.ndarray]], seeds: np.ndarray | None
+    ) -> Pending:
+        """Start loading runs of pictures, each a `PictureEnvironment` and indices into it."""
+        seeds = self.seeds(np.concatenate([indices for _, indices in runs]), seeds)
+        augment = seeds is not None
+        has_workers = all(loader.workers.serve(env) for env, _ in runs)
+        work = [(env, part) for env, own in runs for part in in_batches(own, EXAMPLES_PER_TASK)]
+
+        def read(env: PictureEnvironment, indices: np.ndarray) -> Answer:
+            found = env.cached(indices.tolist(), augment)
+            missing = indices[[picture is None for picture in found]].tolist()
+            asked = missing, augment, loader.keeps_pictures
+            if missing and has_workers:
+                new, untold = loader.workers.call(env, "decode", *asked).result()
+            else:
+                new, untold = env.decode(*asked), []
+            return [picture or new.pop(0) for picture in found], untold
+
+        def stack(answers: Iterable[Answer]) -> Answer:
+            found, untold = zip(*answers, strict=True)
+            return Pictures.of(list(chain(*found)), loader.device), list(chain(*untold))
+
+        ahead = None
+        if has_workers:
+            tasks = [loader.threads.submit(read, *task) for task in work]
+            ahead = loader.threads.submit(stack, (task.result() for task in tasks))
+
+        def result() -> Tensor:
+            batch = received(ahead.result() if ahead else stack(read(*task) for task in work))
+            return self.finish(batch._replace(pixels=to_device(batch.pixels, loader.device)), seeds)
+
+        return result
 
     def __call__(self, pixels: Tensor, seeds: np.ndarray | None) -> Tensor:
         """`finish`, for pictures that all have the input's size."""
@@ -155,6 +197,9 @@ class PictureEnvironment(ItemEnvironment):
         env.pipeline, env._caches = replace(self.pipeline, preprocessing=preprocessing), {}
         return env
 
+    def batch_pipeline(self) -> Pipeline | None:
+        return self.pipeline if self.plain else None
+
     def file(self, index: int) -> str | None:
         """Where `picture` reads it from, if that is a file of its own."""
         return None
@@ -178,9 +223,11 @@ class PictureEnvironment(ItemEnvironment):
 
     def decode(self, indices: Sequence[int], augment: bool, keep: bool = True) -> list[Decoded]:
         """And `keep` them for `cached`."""
-        decoded, cache = [], self.cache(augment) if keep else None
+        decoded = []
+        cache = self.cache(augment) if keep else None
         for index in indices:
-            before, picture = stamp(self.file(index) or ""), self.picture(index)
+            before = stamp(self.file(index) or "")
+            picture = self.picture(index)
             decoded.append(self.pipeline.reduce(picture, augment))
             if cache and CUT_SHORT not in picture.info:  # Or later jobs would not tell of it.
                 cache.write(index, before, decoded[-1])
@@ -241,23 +288,23 @@ class MappedRows:
 class MappedEnvironment(PictureEnvironment, plain=True):
     """Pictures [n, height, width, 3] in a memory-mapped file."""
 
+    is_mapped = True
+
     def __init__(
         self, name: str, role: Role, labels: np.ndarray, pipeline: Pipeline, rows: MappedRows
     ) -> None:
         super().__init__(name, role, labels, pipeline)
         self.rows = rows
-        self._settle()
 
-    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
-        env = super().with_preprocessing(preprocessing)
-        env._settle()
-        return env
-
-    def _settle(self) -> None:
-        """With nothing to do picture by picture, workers would only add copying."""
+    @property
+    def has_input_size(self) -> bool:
         same_size = self.rows.shape[1:3] == self.pipeline.input_shape[1:]
-        self.has_input_size = same_size and self.pipeline.preprocessing.zoom == 1
-        self.in_memory = self.has_input_size and not self.pipeline.augmentation
+        return same_size and self.pipeline.preprocessing.zoom == 1
+
+    @property
+    def in_memory(self) -> bool:  # type: ignore[override]
+        """With nothing to do picture by picture, workers would only add copying."""
+        return self.has_input_size and not self.pipeline.augmentation
 
     def picture(self, index: int) -> Image.Image:
         return Image.fromarray(self.rows.read(index))

@@ -63,12 +63,7 @@ class Preprocessing:
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """uint8 [..., channels, height, width] -> float32 of the same shape."""
-        if not pixels.is_cpu:
-            return self.standardize(pixels / 255)
-        # In numpy, since torch's cost per call exceeds the work on a small batch.
-        scaled = pixels.numpy().astype(np.float32)
-        scaled /= 255
-        return self.standardize(torch.from_numpy(scaled))
+        return self.standardize(pixels / 255)
 
     def standardize(self, x: Tensor) -> Tensor:
         """From intensities between 0 and 1, which it may overwrite."""
@@ -118,12 +113,13 @@ def imitating(transform: Callable[[Image.Image], Any], name: str) -> Preprocessi
         applied(transform, Image.new("RGB", (96, 64), colour))
         for colour in ("black", "white", "red")
     )
-    unlike = UserError(
+    unsupported = UserError(
         f"The backbone {name} prepares pictures in a way that this package cannot follow. It can "
         "resize them, cut out the central square, and normalise."
     )
-    if black.ndim != 3 or black.shape[:2] != (3, size := black.shape[2]):
-        raise unlike
+    if black.ndim != 3 or black.shape[:2] != (3, black.shape[2]):
+        raise unsupported
+    size = black.shape[2]
     low, high, reds = (x[:, size // 2, size // 2].double() for x in (black, white, red))
     std = 1 / (high - low)
     mean, spread = (tuple(values.round(decimals=6).tolist()) for values in (-low * std, std))
@@ -147,7 +143,7 @@ def imitating(transform: Callable[[Image.Image], Any], name: str) -> Preprocessi
     finer = product(near, ("floor", "round"), map(int, Image.Resampling))
     best = min((replace(steps, margin=m, resample=r) for steps, m, r in finer), key=error)
     if error(best) > TOLERANCE:
-        raise unlike
+        raise unsupported
     return best
 
 

@@ -18,6 +18,7 @@ from domainbed_icrm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Prepr
 from domainbed_icrm.errors import UserError
 
 SIDE = 224
+HOST_PREPROCESSING = {(3, SIDE, SIDE): Preprocessing(SIDE), (1, 28, 28): greyscale()}
 
 
 class FolderEnvironment(PictureEnvironment, plain=True):
@@ -139,9 +140,7 @@ def adopt(source: Any, from_host: bool) -> EnvironmentDataset:
         class_lists.pop() if class_lists else [str(i) for i in range(source.num_classes)],
         # The host shuffles some datasets by the job's seed, so only sizes are common to all jobs.
         fingerprint(title, shape, [len(env) for env in environments]),
-        {(3, 224, 224): Preprocessing(224), (1, 28, 28): greyscale()}.get(shape)
-        if from_host
-        else None,
+        HOST_PREPROCESSING.get(shape) if from_host else None,
     )
     dataset.covers_content = False
     dataset.N_STEPS = getattr(source, "N_STEPS", dataset.N_STEPS)

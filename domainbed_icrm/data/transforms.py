@@ -73,7 +73,7 @@ def gamma(x: Tensor, shift: Shift) -> Tensor:
 
 
 def stroke(x: Tensor, shift: Shift) -> Tensor:
-    _need(x, 4, "images")
+    _require(x, 4, "images")
     amount = float(np.clip(shift.uniform(0.6), -1, 1))
     sign = math.copysign(1, amount)
     return x.lerp(sign * F.max_pool2d(sign * x, 3, 1, 1), abs(amount))
@@ -82,7 +82,7 @@ def stroke(x: Tensor, shift: Shift) -> Tensor:
 def rotation(x: Tensor, shift: Shift) -> Tensor:
     from scipy.spatial.transform import Rotation  # Slow to import, and most jobs do not need it.
 
-    _need(x, 3, "signals")
+    _require(x, 3, "signals")
     if x.shape[1] % 3:
         raise UserError(f"It needs channels in threes, as x, y and z, and there are {x.shape[1]}.")
     turn = shift.tensor(Rotation.from_rotvec(shift.uniform(0.5, 3)).as_matrix())
@@ -90,7 +90,7 @@ def rotation(x: Tensor, shift: Shift) -> Tensor:
 
 
 def stretch(x: Tensor, shift: Shift) -> Tensor:
-    _need(x, 3, "signals")
+    _require(x, 3, "signals")
     rows = x[:, :, None]
     grid = _grid(rows, shift, np.diag([math.exp(shift.uniform(0.15)), 1, 0])[:2])
     return _resampled(rows, grid, "reflection")[:, :, 0]
@@ -98,7 +98,7 @@ def stretch(x: Tensor, shift: Shift) -> Tensor:
 
 def amplitude(x: Tensor, shift: Shift) -> Tensor:
     """Unlike `gain`, it keeps a window's mean, which for a motion sensor is gravity."""
-    _need(x, 3, "signals")
+    _require(x, 3, "signals")
     exponents = shift.uniform(0.25) + shift.uniform(0.25, *shift.spread.shape)
     return x.mean(-1, keepdim=True).lerp(x, shift.tensor(np.exp(exponents)))
 
@@ -122,7 +122,7 @@ def domains(x: Tensor, shift: Shift) -> Tensor:
 
 
 def _grid(x: Tensor, shift: Shift, matrix: np.ndarray) -> Tensor:
-    _need(x, 4, "images")
+    _require(x, 4, "images")
     return F.affine_grid(shift.tensor(matrix[None]), [1, *x.shape[1:]], align_corners=False)
 
 
@@ -132,7 +132,7 @@ def _resampled(x: Tensor, grid: Tensor, padding: str = "border") -> Tensor:
     return moved.reshape(x.shape)
 
 
-def _need(x: Tensor, ndim: int, what: str) -> None:
+def _require(x: Tensor, ndim: int, what: str) -> None:
     if x.ndim != ndim:
         raise UserError(f"It is for {what}.")
 
@@ -157,27 +157,24 @@ class NewEnvironments:
         splits: Sequence[Split],
         device: torch.device,
     ) -> None:
-        sample = torch.cat(
-            [
-                split.env.load(split.sample(SAMPLED_EXAMPLES).indices)
-                for split in splits[:: -(-len(splits) // SAMPLED_SPLITS)]
-            ]
-        )
+        sampled = splits[:: math.ceil(len(splits) / SAMPLED_SPLITS)]
+        sample = torch.cat([s.env.load(s.sample(SAMPLED_EXAMPLES).indices) for s in sampled])
         if not sample.is_floating_point():
             raise UserError(
                 "env_augmentation transforms numbers, and these inputs are ids. For texts, set "
                 '"freeze_backbone": true, and it acts on their features.'
             )
-        self.strength, shape = strength, tuple(sample.shape[1:])
-        along = (-1, *[1] * (len(shape) - 1))
+        self.strength = strength
+        shape = tuple(sample.shape[1:])
+        per_channel = (-1, *[1] * (len(shape) - 1))
         # A sensor turns in its own units, gravity included, which standardising has changed.
         reader = dataset.readers[-1] if dataset.readers else None
         scaled = isinstance(reader, Scaling) and len(shape) > 1
         units = (reader.std, reader.mean) if scaled and isinstance(reader, Scaling) else ([1], [0])
-        std, mean = (torch.tensor(values).float().view(along) for values in units)
+        std, mean = (torch.tensor(values).float().view(per_channel) for values in units)
         channels = (sample * std + mean).transpose(0, 1).flatten(1).nan_to_num()
         found = (channels.amin(1), channels.amax(1), channels.std(1, correction=0))
-        self.statistics = [values.view(along).to(device) for values in found]
+        self.statistics = [values.view(per_channel).to(device) for values in found]
         self.units = (std.to(device), mean.to(device)) if scaled else None
         measured = getattr(reader, "measured", None)  # A table's categories stay as they are.
         self.measured = None if measured is None else torch.tensor(measured, device=device)

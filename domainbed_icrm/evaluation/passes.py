@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from domainbed_icrm.core.devices import to_device
 from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, like_weights
-from domainbed_icrm.data.loading import Loader, Pending, a_little_ahead
+from domainbed_icrm.data.loading import Loader, Pending, in_batches, prefetched
 from domainbed_icrm.evaluation.scenario import Block, Stage
 
 #: The limits on a round's encodings and on its tables.
@@ -51,21 +52,23 @@ def rounds(
 ) -> Iterator[Round]:
     """A pass costs at most `room`, in the method's terms, unless it is a single block."""
     most_rows = MAX_ENCODED_BYTES // (4 * method.width)
-    needed, taken, n_rows, n_indices = np.zeros(stage.starts[-1], bool), [], 0, 0
+    needed = np.zeros(stage.starts[-1], bool)
+    taken, n_rows, n_indices = [], 0, 0
     for block in blocks:
-        for rows in (block.queries, block.context[: _longest(block)]):
+        for rows in (block.queries, block.context[: _context_length(block)]):
             n_rows += len(rows) - int(needed[rows].sum())
             n_indices += len(rows)
             needed[rows] = True
         taken.append(block)
         if n_rows >= most_rows or n_indices >= MAX_INDICES:
             yield _round(np.flatnonzero(needed), taken, method, room, device)
-            needed[:], taken, n_rows, n_indices = False, [], 0, 0
+            needed[:] = False
+            taken, n_rows, n_indices = [], 0, 0
     if taken:
         yield _round(np.flatnonzero(needed), taken, method, room, device)
 
 
-def _longest(block: Block) -> int:
+def _context_length(block: Block) -> int:
     return max(prefix for _, prefix in block.columns)
 
 
@@ -79,11 +82,12 @@ def _packed(
     passes = []
     for columns, members in alike.items():
         members.sort(key=lambda block: -len(block.queries))
-        context = _longest(members[0]) * method.context_cost
+        context = _context_length(members[0]) * method.context_cost
         current: list[Block] = []
         padding = 0
         for block in members:
-            width, count = len((current or [block])[0].queries), len(current) + 1
+            width = len(current[0].queries) if current else len(block.queries)
+            count = len(current) + 1
             padding += width - len(block.queries)
             per_query = len(columns) * method.query_cost  # In time; sizes take turns in memory.
             wasteful = padding * per_query > allowed * count * (width * per_query + context)
@@ -99,17 +103,17 @@ def _nested(blocks: list[Block]) -> tuple[list[list[Block]], list[Block]]:
     """Groups of lone queries whose contexts all begin the first one's; and the other blocks."""
     by_start, groups, rest = defaultdict(list), [], []
     for block in blocks:
-        if len(block.queries) == len(block.columns) == 1 and _longest(block):
+        if len(block.queries) == len(block.columns) == 1 and _context_length(block):
             by_start[block.context[0]].append(block)
         else:
             rest.append(block)
     for members in by_start.values():
-        members.sort(key=_longest, reverse=True)
-        whole = members[0].context.tolist()
-        groups.append([members[0]])
-        for block in members[1:]:
-            fits = block.context[: _longest(block)].tolist() == whole[: _longest(block)]
-            (groups[-1] if fits else rest).append(block)
+        longest, *others = sorted(members, key=_context_length, reverse=True)
+        groups.append([longest])
+        for block in others:
+            length = _context_length(block)
+            is_prefix = block.context[:length].tolist() == longest.context[:length].tolist()
+            (groups[-1] if is_prefix else rest).append(block)
     return groups, rest
 
 
@@ -118,44 +122,32 @@ def _nested_passes(
 ) -> Iterator[list[list[Block]]]:
     alike = defaultdict(list)
     for group in groups:
-        alike[len(group), _longest(group[0])].append(group)
+        alike[len(group), _context_length(group[0])].append(group)
     for (n_queries, length), members in alike.items():
         count = max(1, int(room / (n_queries * method.query_cost + length * method.context_cost)))
         yield from (members[start : start + count] for start in range(0, len(members), count))
 
 
 def _round(
-    rows: np.ndarray,
-    blocks: list[Block],
-    method: Blockwise,
-    room: int,
-    device: torch.device,
+    rows: np.ndarray, blocks: list[Block], method: Blockwise, room: int, device: torch.device
 ) -> Round:
     groups, blocks = _nested(blocks) if method.answer_each else ([], blocks)
     planned: list[tuple[list[Block], list[np.ndarray]]] = []
 
-    def plan(
-        members: list[Block], queries: np.ndarray, leaders: list[Block], *more: np.ndarray
-    ) -> None:
-        context = np.array([block.context[: _longest(block)] for block in leaders], np.int64)
-        places = [rows.searchsorted(queries), rows.searchsorted(context)]
-        planned.append((members, [*places, *more]))
+    def contexts(of: Iterable[Block]) -> np.ndarray:
+        return rows.searchsorted([block.context[: _context_length(block)] for block in of])
 
     for members in _packed(blocks, method, room, device):
         queries = np.empty((len(members), len(members[0].queries)), np.int64)
         for padded, block in zip(queries, members, strict=True):
             padded[:] = block.queries[0]
             padded[: len(block.queries)] = block.queries
-        plan(members, queries, members)
+        planned.append((members, [rows.searchsorted(queries), contexts(members)]))
     for some in _nested_passes(groups, method, room):
         queries = np.array([[block.queries[0] for block in group] for group in some])
-        lengths = np.array([list(map(_longest, group)) for group in some])
-        plan(
-            [block for group in some for block in group],
-            queries,
-            [group[0] for group in some],
-            lengths,
-        )
+        lengths = np.array([list(map(_context_length, group)) for group in some])
+        context = contexts(group[0] for group in some)
+        planned.append((list(chain(*some)), [rows.searchsorted(queries), context, lengths]))
 
     tables = [table for _, own in planned for table in own]
     flat = to_device(torch.from_numpy(np.concatenate([table.ravel() for table in tables])), device)
@@ -192,18 +184,18 @@ class Passes:
         self.device = like_weights(method).device
         self.width = batch_size or default_width(method.input_shape, self.device)
 
-    def without_context(self, n_columns: int) -> Iterator[Answered]:
-        columns = [(column, 0) for column in range(n_columns)]
+    def without_context(self) -> Iterator[Answered]:
         for rows, x in self.inputs(np.arange(self.stage.starts[len(self.stage.scored)])):
             encoded = self.method.encode(x)
             logits = self.method.answer(encoded, encoded[:0], [0])
             self.between()
-            yield Answered([Block(rows, rows[:0], columns)], logits.expand(n_columns, 1, -1, -1))
+            yield Answered([Block(rows, rows[:0], [(0, 0)])], logits[None])
 
     @cached_property
     def blockwise(self) -> Blockwise | None:
         """None where nothing is gained by encoding ahead or by packing."""
-        if (own := self.method.blockwise()) or not self.method.overrides("encode"):
+        own = self.method.blockwise()
+        if own or not self.method.overrides("encode"):
             return own
 
         def one_block(x: Tensor, context: Tensor, sizes: Sequence[int], y: Tensor | None) -> Tensor:
@@ -241,13 +233,15 @@ class Passes:
 
     def one_by_one(self, blocks: Iterator[Block]) -> Iterator[Answered]:
         def request(block: Block) -> Pending:
-            context = block.context[: 0 if block.together else None]
-            return self._request(np.concatenate([block.queries, context]))
+            if block.together:
+                return self._request(block.queries)
+            return self._request(np.concatenate([block.queries, block.context]))
 
         stream: Callable[[Tensor], Tensor] | None = None
-        for block, inputs in a_little_ahead(blocks, request):
+        for block, inputs in prefetched(blocks, request):
             if block.place:
-                stream = stream if stream and block.place[0] else self.method.online()
+                if stream is None or block.place[0] == 0:
+                    stream = self.method.online()
                 logits = stream(inputs)[None]
             elif block.together:
                 logits = self.method.answer_together(inputs)[None]
@@ -259,16 +253,6 @@ class Passes:
             self.between()
             yield Answered([block], logits[:, None])
 
-    def at_random(self, count: int, size: int) -> Iterator[Tensor]:
-        """Batches of the stage's inputs, the same for every method of a trial."""
-        rows = np.random.default_rng(self.stage.trial_seed).permutation(self.stage.starts[-1])[
-            :count
-        ]
-        return (
-            x
-            for _, x in a_little_ahead(np.split(rows, range(size, len(rows), size)), self._request)
-        )
-
     def _targets(self, rows: np.ndarray) -> Tensor | None:
         """None unless the method reads its context's labels."""
         if not self.method.uses_labels:
@@ -276,9 +260,7 @@ class Passes:
         return to_device(torch.from_numpy(self.stage.labels[rows]), self.device)
 
     def inputs(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-        return a_little_ahead(
-            np.split(rows, range(self.width, len(rows), self.width)), self._request
-        )
+        return prefetched(in_batches(rows, self.width), self._request)
 
     def _request(self, rows: np.ndarray) -> Pending:
         stage = self.stage

@@ -81,15 +81,15 @@ class Scene:
     """One environment of a stage."""
 
     def __init__(self, stage: Stage, number: int) -> None:
-        self.stage, self.number, split = stage, number, stage.splits[number]
+        self.stage, self.number = stage, number
+        split = stage.splits[number]
         self.rows = stage.rows(number)
         #: The labels of every row of the stage. A scenario may read them; the method never does.
         self.labels, self.classes = stage.labels, stage.classes
         self.ordered = split.env.ordered
         #: It depends on the trial and the environment alone, so all methods meet the same draws.
-        self.rng = np.random.default_rng(
-            seed_hash(stage.trial_seed, split.env.name, split.env.role, split.part)
-        )
+        seed = seed_hash(stage.trial_seed, split.env.name, split.env.role, split.part)
+        self.rng = np.random.default_rng(seed)
 
     def others(self) -> list[np.ndarray]:
         """The rows of each other environment, from the next one round the list."""
@@ -114,7 +114,8 @@ class Scenario:
     label = ""
 
     def __init__(self, options: Hparams | None = None, label: str = "") -> None:
-        self.hparams, self.label = options or {}, label
+        self.hparams = options or {}
+        self.label = label
 
     def plan(self, stage: Stage, sizes: Sequence[int]) -> Iterator[Block]:
         """Blocks that hold each scored row exactly once for each size."""
@@ -122,7 +123,8 @@ class Scenario:
             yield from self.blocks(scene, sizes)
 
     def blocks(self, scene: Scene, sizes: Sequence[int]) -> Iterator[Block]:
-        order, width = scene.rng.permutation(scene.rows), block_size(len(scene.rows))
+        order = scene.rng.permutation(scene.rows)
+        width = block_size(len(order))
         for start in range(0, len(order), width):
             queries = order[start : start + width]
             outside = np.concatenate([order[:start], order[start + width :]])

@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
 from domainbed_icrm import notices
 from domainbed_icrm.core.hashing import seed_hash
+from domainbed_icrm.data.loading import in_batches
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.evaluation.scenario import MAX_BLOCK, Block, Scenario, Scene, Stage, block_of
-from domainbed_icrm.settings import BOOLEAN, MAX_CONTEXT, Rule, Setting, Settings, number
+from domainbed_icrm.settings import BOOLEAN, MAX_CONTEXT, Rule, Setting, Settings, number, optional
 
 ALPHA = Rule("a number from 0.001 to 1,000,000", lambda v: number(1e-3).accepts(v) and v <= 1e6)
+ALPHA_OR_ZERO = Rule(
+    f"0, or {ALPHA.expected}", lambda v: number(0).accepts(v) and (v == 0 or ALPHA.accepts(v))
+)
 
 
 def at_random(scene: Scene, rows: np.ndarray) -> np.ndarray:
@@ -59,11 +64,11 @@ class LabelShift(Scenario):
         labels = scene.classes[order]
         members = [order[labels == label] for label in np.unique(labels)]
         totals = np.array([len(rows) for rows in members])
-        left, width = totals.copy(), min(MAX_BLOCK, math.ceil(len(order) / 4))
+        left = totals.copy()
+        width = min(MAX_BLOCK, math.ceil(len(order) / 4))
         while len(present := np.flatnonzero(left)):
-            wanted = rng.multinomial(
-                width, rng.dirichlet(np.full(len(present), self.settings.alpha))
-            )
+            shares = rng.dirichlet(np.full(len(present), self.settings.alpha))
+            wanted = rng.multinomial(width, shares)
             # At most half of a class, so that the rest can be its context.
             counts = np.minimum(wanted, np.minimum(left, (totals + 1) // 2)[present])
             taken = zip(present, left[present], counts, strict=True)
@@ -71,11 +76,10 @@ class LabelShift(Scenario):
             left[present] -= counts
             outside = order[~np.isin(order, queries)]
             alike = scene.classes[queries][np.isin(scene.classes[queries], scene.classes[outside])]
-            found = (
-                _of_classes(scene, outside, rng.choice(alike, MAX_CONTEXT))
-                if len(alike)
-                else at_random(scene, outside)
-            )
+            if len(alike):
+                found = _of_classes(scene, outside, rng.choice(alike, MAX_CONTEXT))
+            else:
+                found = at_random(scene, outside)
             yield block_of(queries, found, sizes)
 
 
@@ -151,8 +155,7 @@ class InBatches(Scenario):
     def blocks(self, scene: Scene, sizes: Sequence[int]) -> Iterator[Block]:
         order = scene.rows if scene.ordered else scene.rng.permutation(scene.rows)
         for column, size in enumerate(sizes):
-            width = size or MAX_BLOCK
-            for rows in np.split(order, range(width, len(order), width)):
+            for rows in in_batches(order, size or MAX_BLOCK):
                 context = rows if size else rows[:0]
                 columns = [(column, len(context))]
                 yield Block(rows, context, columns, len(order) < size, together=size > 0)
@@ -162,13 +165,7 @@ MIN_CHUNK, MAX_REDRAWS = 10, 100
 
 
 class OnlineSettings(Settings):
-    alpha = Setting[float | None](
-        None,
-        Rule(
-            f"0, or {ALPHA.expected}",
-            lambda v: v is None or (type(v) is not bool and v == 0) or ALPHA.accepts(v),
-        ),
-    )
+    alpha = Setting[float | None](None, optional(ALPHA_OR_ZERO))
 
 
 class Online(Scenario):
@@ -181,12 +178,13 @@ class Online(Scenario):
         streams = self.streams(stage)
         for column, size in enumerate(sizes):
             for segments in streams:
-                before, total, width = 0, sum(map(len, segments)), size or MAX_BLOCK
-                for rows in (s[i : i + width] for s in segments for i in range(0, len(s), width)):
-                    context, place = (rows, (before, total)) if size else (rows[:0], None)
-                    yield Block(
-                        rows, context, [(column, len(context))], together=size > 0, place=place
-                    )
+                before, total = 0, sum(map(len, segments))
+                for rows in chain(*(in_batches(own, size or MAX_BLOCK) for own in segments)):
+                    if size:
+                        columns = [(column, len(rows))]
+                        yield Block(rows, rows, columns, together=True, place=(before, total))
+                    else:
+                        yield Block(rows, rows[:0], [(column, 0)])
                     before += len(rows)
 
     def streams(self, stage: Stage) -> list[list[np.ndarray]]:
@@ -217,9 +215,8 @@ class Continual(Online):
     def streams(self, stage: Stage) -> list[list[np.ndarray]]:
         if not self.settings.shuffle:
             return [[self.segment(scene) for scene in stage.scenes()]]
-        rng = np.random.default_rng(
-            seed_hash(stage.trial_seed, *(s.env.name for s in stage.scored))
-        )
+        seed = seed_hash(stage.trial_seed, *(split.env.name for split in stage.scored))
+        rng = np.random.default_rng(seed)
         return [[self.arranged(np.arange(stage.starts[len(stage.scored)]), stage.classes, rng)]]
 
 

@@ -61,10 +61,8 @@ class Scoresheet:
     def __init__(
         self, stage: Stage, task: Task, n_sizes: int, metrics: Mapping[str, Metric], keep: bool
     ) -> None:
-        self.stage, self.by_split = (
-            stage,
-            [SplitOutputs(s, task, n_sizes, metrics, keep) for s in stage.scored],
-        )
+        self.stage = stage
+        self.by_split = [SplitOutputs(s, task, n_sizes, metrics, keep) for s in stage.scored]
         self._unread: list[Answered] = []
         self._n_unread = 0
 
@@ -79,25 +77,24 @@ class Scoresheet:
         return [own.score for own in self.by_split if own.score]
 
     def _read(self) -> None:
-        unread, self._unread, self._n_unread, start = self._unread, [], 0, 0
-        if not unread:
+        if not self._unread:
             return
-        parts = [logits.flatten() for _, logits in unread]
-        flat = (torch.cat(parts) if len(parts) > 1 else parts[0]).float().cpu().numpy()
-        for blocks, logits in unread:
-            values = flat[start : start + logits.numel()].reshape(logits.shape)
-            start += logits.numel()
-            if values.shape[::2] == (1, 1) and self._add_lone(blocks, values[0, :, 0]):
+        parts = [logits.flatten() for _, logits in self._unread]
+        on_host = torch.cat(parts).float().cpu().split([len(part) for part in parts])
+        unread, self._unread, self._n_unread = self._unread, [], 0
+        for (blocks, logits), flat in zip(unread, on_host, strict=True):
+            values = flat.numpy().reshape(logits.shape)
+            n_columns, _, n_queries, _ = values.shape
+            if n_columns == n_queries == 1 and not any(b.place or b.repeats for b in blocks):
+                self._add_lone(blocks, values[0, :, 0])
                 continue
             for number, block in enumerate(blocks):
                 own = values[:, number, : len(block.queries)]
                 for split, rows, places in self.stage.locate(block.queries):
                     self.by_split[split].add(block, rows, places, own[:, places])
 
-    def _add_lone(self, blocks: Sequence[Block], logits: np.ndarray) -> bool:
+    def _add_lone(self, blocks: Sequence[Block], logits: np.ndarray) -> None:
         """Blocks of one query and one size, as ordered data has, are added all at once."""
-        if any(block.place or block.repeats for block in blocks):
-            return False
         found = [(b.queries[0], b.columns[0][0], b.short) for b in blocks]
         queries, columns, short = np.array(found).T
         for column in np.unique(columns).tolist():
@@ -106,7 +103,6 @@ class Scoresheet:
                 at = own[places]
                 block = Block(rows, rows[:0], [(column, 0)], bool(short[at].any()))
                 self.by_split[split].add(block, rows, places, logits[None, at])
-        return True
 
 
 class SplitOutputs:
@@ -118,7 +114,8 @@ class SplitOutputs:
         self.split, self.task, self.metrics, self.keep = split, task, metrics, keep
         #: Which part of its stream each row is in, at the last size.
         self.parts: np.ndarray | None = None
-        self.shape, self.missing = (n_sizes, len(split)), n_sizes * len(split)
+        self.shape = (n_sizes, len(split))
+        self.missing = math.prod(self.shape)
         self.logits: np.ndarray | None = None
         #: Their number, if only the `Condensed` logits are kept.
         self.n_classes = 0
@@ -138,9 +135,8 @@ class SplitOutputs:
             if block.place and column == self.shape[0] - 1:
                 self.parts = np.zeros(self.shape[1], int) if self.parts is None else self.parts
                 before, total = block.place
-                self.parts[rows] = (
-                    (before + np.arange(len(block.queries))[places]) * STREAM_PARTS // total
-                )
+                in_stream = before + np.arange(len(block.queries))[places]
+                self.parts[rows] = in_stream * STREAM_PARTS // total
         self.short |= block.short and not block.repeats
         self.repeats |= block.repeats
         self.missing -= len(block.columns) * len(rows)
@@ -169,7 +165,7 @@ class SplitOutputs:
             task.to_pool(logits),
             self.repeats,
             self.short,
-            measured(self.metrics, logits, targets),
+            {name: _at_each_size(metric, logits, targets) for name, metric in self.metrics.items()},
             task.curves(logits[-1], targets, self.parts) if self.metrics else {},
             logits if self.keep else None,
         )
@@ -185,9 +181,7 @@ def checked_plan(scenario: Scenario, stage: Stage, sizes: list[int]) -> Iterator
         queries, context = block.queries, block.context
         if not len(queries) or not block.columns:
             continue
-        if not 0 <= queries.min() <= queries.max() < n_scored or (
-            len(context) and not 0 <= context.min() <= context.max() < n_rows
-        ):
+        if not (_are_below(queries, n_scored) and _are_below(context, n_rows)):
             raise UserError(f"{name} names a row that the data does not have.")
         is_query[queries] = True
         if not scenario.queries_meet and (block.together or is_query[context].any()):
@@ -205,19 +199,23 @@ def checked_plan(scenario: Scenario, stage: Stage, sizes: list[int]) -> Iterator
         raise UserError(f"{name} does not score each example exactly once at each size.")
 
 
+def _are_below(rows: np.ndarray, count: int) -> bool:
+    return not len(rows) or 0 <= rows.min() <= rows.max() < count
+
+
 def recorded_metrics(data: Domains) -> dict[str, Metric]:
     """All but the task's own. A broken one costs a job a warning, never its training."""
     found, task = {}, data.task
     for name in registry.metrics_of(task.name):
         try:
             if registry.unmarked(name) != task.metric:
-                found[name] = _forgiving(name, data.metric(registry.metric(name)))
+                found[name] = _nan_on_failure(name, data.metric(registry.metric(name)))
         except Exception as error:
             notices.warn(f"The metric {name} failed to load, so it is not recorded: {error!r}")
     return found
 
 
-def _forgiving(name: str, metric: Metric) -> Metric:
+def _nan_on_failure(name: str, metric: Metric) -> Metric:
     @wraps(metric)
     def measure(logits: np.ndarray, labels: np.ndarray) -> float:
         try:
@@ -229,11 +227,6 @@ def _forgiving(name: str, metric: Metric) -> Metric:
     return measure
 
 
-def measured(
-    metrics: Mapping[str, Metric], logits: np.ndarray, labels: np.ndarray
-) -> dict[str, list[float]]:
-    """At each size of logits [sizes, n, classes]. Each gets copies, which it may overwrite."""
-    return {
-        name: [float(metric(at_size.copy(), labels.copy())) for at_size in logits]
-        for name, metric in metrics.items()
-    }
+def _at_each_size(metric: Metric, logits: np.ndarray, labels: np.ndarray) -> list[float]:
+    """Of logits [sizes, n, classes]. The metric gets copies, which it may overwrite."""
+    return [float(metric(at_size.copy(), labels.copy())) for at_size in logits]

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from domainbed_icrm.adapt.base import Adapter, AdapterSettings, working_copy
-from domainbed_icrm.adapt.episodic import Episodic, TrainedToAdapt
+from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Adapting, working_copy
 from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.foreign import WithoutContext
 from domainbed_icrm.core.records import Search, Selection
@@ -45,7 +44,7 @@ def pooled(metric: str, data: Domains, scores: Sequence[Score]) -> Selection:
     return {"metric": entry.name, "value": value, "higher_is_better": entry.higher_is_better}
 
 
-def grid_of(adapter: Any, given: Mapping[str, Any], fixed: Collection[str]) -> Grid:
+def grid_of(adapter: type[Adapter], given: Mapping[str, Any], fixed: Collection[str]) -> Grid:
     """What is `given` for this adapter's settings; or else its own, bar those that are `fixed`."""
     specs = adapter.settings.specs()
     grid = {name: values for name, values in given.items() if name in specs}
@@ -64,7 +63,7 @@ def grid_of(adapter: Any, given: Mapping[str, Any], fixed: Collection[str]) -> G
     return dict(sorted(grid.items()))
 
 
-def check_searched(given: Mapping[str, Any], adapters: Sequence[Any]) -> None:
+def check_searched(given: Mapping[str, Any], adapters: Sequence[type[Adapter]]) -> None:
     known = [name for adapter in adapters for name in adapter.settings.specs()]
     if not adapters:
         raise UserError("A search is among a test-time method's settings, and none is scored.")
@@ -75,14 +74,14 @@ def check_searched(given: Mapping[str, Any], adapters: Sequence[Any]) -> None:
 def learn_from_source(evaluator: Evaluator, data: Domains) -> Search | None:
     """For an adapter that learns from the training domains. No test example is read."""
     method = evaluator.method
-    if not (isinstance(method, Episodic | TrainedToAdapt) and method.adapter_class.learns):
+    if not (isinstance(method, Adapting) and method.adapter_class.learns):
         return None
-    base = method.base if isinstance(method, Episodic) else method
     train, val = data.parts("train", "in"), data.parts("val", "in")
     method.adapter_class.check_source(len(train))
     with torch.no_grad(), leaving_no_trace():
+        model = working_copy(WithoutContext(method.episodic({}).base))
         method.learnt, search = method.adapter_class.learn(
-            working_copy(WithoutContext(base)), method.hparams, *map(evaluator.sample, (train, val))
+            model, method.hparams, evaluator.sample(train), evaluator.sample(val)
         )
     return search
 
@@ -101,10 +100,11 @@ def choose_settings(
     `asked` has the values to try, and an empty one means the adapter's own. Without it, those are
     tried unless the hyperparameters say otherwise, or the user has `fixed` one of them.
     """
-    if not (adapter := getattr(evaluator.method, "adapter_class", None)):
+    if not isinstance(evaluator.method, Adapting):
         return evaluator, None
+    adapter = evaluator.method.adapter_class
     if asked is not None and (grid := grid_of(adapter, asked, fixed)):
-        return _searched(evaluator, adapter, hparams, grid, data, max(sizes), scenario)
+        return _grid_search(evaluator, hparams, grid, data, max(sizes), scenario)
     if (wanted := AdapterSettings(hparams).adapter_search) is None:
         wanted = hparams.get("preset") not in adapter.presets_as_published
     # At the job's own size, so that asking for other sizes changes no result.
@@ -115,14 +115,13 @@ def choose_settings(
     # The values in force come first, so they win a tie.
     settings = type(adapter.settings)(hparams)
     grid = {n: list(dict.fromkeys([getattr(settings, n), *own])) for n, own in sorted(adapter.grid)}
-    evaluator, search = _searched(evaluator, adapter, hparams, grid, data, size, scenario)
+    evaluator, search = _grid_search(evaluator, hparams, grid, data, size, scenario)
     search["by_default"] = True
     return evaluator, search
 
 
-def _searched(
+def _grid_search(
     evaluator: Evaluator,
-    adapter: type[Adapter],
     hparams: Hparams,
     grid: Grid,
     data: Domains,
@@ -130,29 +129,30 @@ def _searched(
     scenario: Scenario | None,
 ) -> tuple[Evaluator, Search]:
     """The first best combination wins, under the scenario of the test. No test example is read."""
-    base = evaluator.method.base if isinstance(evaluator.method, Episodic) else evaluator.method
     metric = JobSettings(hparams).select_by
     if not (splits := data.validation()):
         raise UserError("A search needs validation data, and nothing was held out.")
     spare = [split for split in data.parts("train", "in") if split.env is not splits[0].env][:1]
 
-    def trying(settings: Hparams) -> Evaluator:
-        learnt = getattr(evaluator.method, "learnt", None)
-        return replace(evaluator, method=Episodic(base, adapter, hparams | settings, learnt))
+    def with_settings(settings: Hparams) -> Evaluator:
+        assert isinstance(evaluator.method, Adapting)
+        return replace(evaluator, method=evaluator.method.episodic(hparams | settings))
 
     def value_of(settings: Hparams) -> tuple[float | None, float]:
         """As it is recorded, and with the sign that makes higher better."""
         by_metric = metric != data.task.metric
         try:
-            scores = trying(settings).score_all(splits, [size], scenario, spare, None, by_metric)
+            trial = with_settings(settings)
+            scores = trial.score_all(splits, [size], scenario, spare, keep_logits=by_metric)
         except DivergedError:
             return None, -math.inf
         if not by_metric:
-            return (mean := fmean(score.values[0] for score in scores)), mean
+            mean = fmean(score.values[0] for score in scores)
+            return mean, mean
         found = pooled(metric, data, scores)
         return found["value"], records.signed_value(found)
 
     combinations = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
     values, signed = zip(*map(value_of, combinations), strict=True)
     chosen = combinations[int(np.argmax(signed))]
-    return trying(chosen), {"grid": grid, "chosen": chosen, "scores": list(values)}
+    return with_settings(chosen), {"grid": grid, "chosen": chosen, "scores": list(values)}

@@ -47,8 +47,10 @@ class ARM_CML(ERM, stateless=True):
     def __init__(
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
-        channels, is_image = input_shape[0], len(input_shape) == 3
-        usual = (3 if channels == 3 else 1) if is_image else min(channels, 16)
+        channels = input_shape[0]
+        usual = min(channels, 16)
+        if len(input_shape) == 3:
+            usual = 3 if channels == 3 else 1
         extra = ARMSettings(hparams).context_channels or usual
         super().__init__((channels + extra, *input_shape[1:]), num_classes, num_domains, hparams)
         self.input_shape = tuple(input_shape)
@@ -56,8 +58,9 @@ class ARM_CML(ERM, stateless=True):
         self.context_net = Backbone(nn.Sequential(*layers), extra, {})
 
     def logits(self, batch: Batch) -> Tensor:
-        x, maps = batch.x, batch.cut(self.settings.support_size).groups(self.context_net(batch.x))
-        return self.network(torch.cat([x, torch.cat([m.mean(0).expand_as(m) for m in maps])], 1))
+        supports = batch.cut(self.settings.support_size).groups(self.context_net(batch.x))
+        means = torch.cat([maps.mean(0).expand_as(maps) for maps in supports])
+        return self.network(torch.cat([batch.x, means], 1))
 
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
@@ -78,11 +81,8 @@ class ARM_CML(ERM, stateless=True):
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
     ) -> Tensor:
         channels = self.input_shape[0]
-        x, own, others = (
-            queries[:, :, :channels],
-            queries[:, :, channels:],
-            context[:, :, channels:],
-        )
+        x, own = queries[:, :, :channels], queries[:, :, channels:]
+        others = context[:, :, channels:]
         means = ((others[:, :size].sum(1, keepdim=True) + own) / (size + 1) for size in sizes)
         logits = [self.network(torch.cat([x, mean], 2).flatten(0, 1)) for mean in means]
         return torch.stack(logits).unflatten(1, x.shape[:2])

@@ -10,12 +10,10 @@ from torch import Tensor, nn
 
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.devices import HAS_FUSED_ADAM
-from domainbed_icrm.core.predictor import Predictor, Shape, evaluating
+from domainbed_icrm.core.predictor import Predictor, Shape
 from domainbed_icrm.core.task import Classification, Task
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.settings import Hparams, JobSettings
-
-__all__ = ["Loss", "Losses", "Method", "Minibatches", "Wrapper", "evaluating", "logged"]
 
 #: The objective, alone or under "loss" beside other numbers to record.
 Loss = Tensor | Mapping[str, Tensor]

@@ -33,17 +33,18 @@ def _are_texts(values: object) -> bool:
     return isinstance(values, list) and bool(values) and all(map(TEXT.accepts, values))
 
 
-_TEMPLATES = Rule(
-    "a text with {} in the place of the class, or a list of such",
-    lambda v: _are_texts(own := v if isinstance(v, list) else [v]) and all("{}" in t for t in own),
-)
+def _are_templates(value: object) -> bool:
+    templates = value if isinstance(value, list) else [value]
+    return _are_texts(templates) and all("{}" in str(template) for template in templates)
+
+
+_TEMPLATES = Rule("a text with {} in the place of the class, or a list of such", _are_templates)
+_NAMES = optional(Rule("a list of texts", _are_texts))
 
 
 class ZeroShotSettings(JobSettings):
     clip_template = Setting[str | list[str]](USUAL_TEMPLATE, _TEMPLATES)
-    clip_class_names = Setting[list[str] | None](
-        None, optional(Rule("a list of texts", _are_texts))
-    )
+    clip_class_names = Setting[list[str] | None](None, _NAMES)
 
     @classmethod
     def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
@@ -75,7 +76,8 @@ class CLIP_ZeroShot(Method, stateless=True):
                 f"CLIP needs the classes in words. Set clip_class_names to {len(class_names):,} "
                 f"names, in the order of {listing(class_names)}."
             )
-        template, name = settings.clip_template, str(encoder_of(self.hparams)).removeprefix(CLIP)
+        name = str(encoder_of(self.hparams)).removeprefix(CLIP)
+        template = settings.clip_template
         templates = [template] if isinstance(template, str) else template
         self.classifier.weight.data.copy_(towers(name).class_weights(names, templates))
 

@@ -1,7 +1,7 @@
 """MAP (Zhang et al. 2023): adapters alpha on any algorithm's network omega, trained bilevel."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -51,10 +51,8 @@ class BaseStep:
         #: grad_alpha R(omega_old); None if the backbone took no step, as in DANN's other phase.
         self.gradient: list[Tensor] | None = None
         self._clear_gradients()
-        with before_step(self._watch), _Backwards() as backwards:
+        with before_step(self._watch):
             self.losses = update()
-        #: With one backward pass, nothing but the step itself reads the gradient in omega.
-        self.is_plain = backwards.count == 1
 
     def _watch(self, optimizer: Optimizer, *_: object) -> None:
         rates = _rates(optimizer)
@@ -85,8 +83,7 @@ class BaseStep:
             with torch.no_grad():
                 for parameter, step in direction.items():
                     parameter += epsilon * (step / length.clamp_min(1e-30))
-            with _Backwards(self.alpha if self.is_plain else None):
-                self._replay()
+            self._replay()
             pairs = zip(self._alpha_gradients(), self.gradient, strict=True)
             return [(old - moved) * (length / epsilon) for moved, old in pairs]
 
@@ -107,9 +104,7 @@ class BaseStep:
                 raise _ObjectiveSeenError
 
         self._clear_gradients()
-        with ExitStack() as stack:
-            stack.enter_context(before_step(stop))
-            stack.enter_context(suppress(_ObjectiveSeenError))
+        with before_step(stop), suppress(_ObjectiveSeenError):
             self.update()
 
     def _clear_gradients(self) -> None:
@@ -122,23 +117,6 @@ class BaseStep:
 
 def _rates(optimizer: Optimizer) -> dict[Tensor, float]:
     return {p: float(group["lr"]) for group in optimizer.param_groups for p in group["params"]}
-
-
-class _Backwards(TorchFunctionMode):
-    """Counts the calls of `backward`. With `inputs`, they spare the gradients in all others."""
-
-    def __init__(self, inputs: Sequence[Tensor] | None = None) -> None:
-        super().__init__()
-        self.inputs, self.count = inputs, 0
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is Tensor.backward:
-            self.count += 1
-            kwargs = kwargs | {"inputs": kwargs.get("inputs") or self.inputs}
-        return func(*args, **kwargs)
 
 
 class _SecondOrder(TorchFunctionMode):

@@ -80,13 +80,9 @@ def _embedding(output: Any) -> Tensor:
 @lru_cache(maxsize=1)
 def towers(name: str) -> Towers:
     """They are shared, so leave them as they are."""
-    is_hugging_faces = cached(name, "preprocessor_config.json") and not cached(
-        name, *OPEN_CLIP_WEIGHTS
-    )
-    kind = (
-        HuggingFaceClip
-        if is_hugging_faces or not hub_file(name, "open_clip_config.json")
-        else OpenClip
-    )
+    has_processor = cached(name, "preprocessor_config.json")
+    only_hugging_faces = has_processor and not cached(name, *OPEN_CLIP_WEIGHTS)
+    is_open_clip = not only_hugging_faces and hub_file(name, "open_clip_config.json")
+    kind = OpenClip if is_open_clip else HuggingFaceClip
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.device("cpu"):
         return kind(name).eval().requires_grad_(False)

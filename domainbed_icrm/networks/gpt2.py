@@ -37,9 +37,8 @@ class Memory:
 
     def first(self, length: int) -> "Memory":
         """Attention is causal, so this is exactly the memory of the context's prefix."""
-        return Memory(
-            *(tuple(t[..., :length, :] for t in part) for part in (self.keys, self.values))
-        )
+        keys = tuple(layer[..., :length, :] for layer in self.keys)
+        return Memory(keys, tuple(layer[..., :length, :] for layer in self.values))
 
 
 class NoPositions(nn.Module):
@@ -170,12 +169,13 @@ class GPT2Head(nn.Module):
 
     def query_prefixes(self, memory: Memory, tokens: Tensor, sizes: Sequence[int]) -> Tensor:
         """`query`'s hidden states after each prefix of the context: [sizes, ..., n, n_embd]."""
-        count, found = tokens.shape[-2], []
-        for some in (sizes[i : i + SIZES_AT_ONCE] for i in range(0, len(sizes), SIZES_AT_ONCE)):
+        count = tokens.shape[-2]
+        found = []
+        for start in range(0, len(sizes), SIZES_AT_ONCE):
+            some = sizes[start : start + SIZES_AT_ONCE]
             lengths = torch.cat([tokens.new_full((count,), n, dtype=torch.int64) for n in some])
-            hidden = self.query_each(
-                memory.first(max(some)), torch.cat([tokens] * len(some), -2), lengths
-            )
+            repeated = torch.cat([tokens] * len(some), -2)
+            hidden = self.query_each(memory.first(max(some)), repeated, lengths)
             found.append(hidden.unflatten(-2, (len(some), count)).movedim(-3, 0))
         return torch.cat(found)
 
@@ -191,9 +191,8 @@ class GPT2Head(nn.Module):
         hidden = tokens + self.gpt2.wpe(lengths)
         for layer, block in enumerate(self.gpt2.h):
             q, k, v = self._project(block, hidden)
-            keys, values = (
-                (memory.keys[layer], memory.values[layer]) if memory.keys else (k[..., :0, :],) * 2
-            )
+            keys = memory.keys[layer] if memory.keys else k[..., :0, :]
+            values = memory.values[layer] if memory.keys else v[..., :0, :]
             q = q * q.shape[-1] ** -0.5
             scores = (q @ keys.mT).masked_fill_(unseen, -torch.inf)
             weights = torch.cat([scores, (q * k).sum(-1, keepdim=True)], -1).softmax(-1)

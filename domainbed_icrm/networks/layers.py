@@ -1,7 +1,10 @@
 """What every backbone is made of, and gradient accumulation inside one."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -95,6 +98,25 @@ def sum_of_prefixes(values: Tensor, lengths: Tensor) -> Tensor:
 
 def batch_norms(network: nn.Module) -> list[_BatchNorm]:
     return [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
+
+
+@torch.no_grad()
+def linear_head(user: str, model: nn.Module, x: Tensor) -> tuple[nn.Linear, Tensor, Tensor]:
+    """The linear layer that runs last, wherever it is kept; the features it reads; the logits."""
+    calls: deque[Any] = deque(maxlen=1)
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *c: calls.append(c)))
+        logits = model(x)
+    if calls:
+        head, (features,) = calls[0]
+        own = head(features).flatten()  # The model may have overwritten the layer's output.
+        if len(own) == logits.numel() and own.allclose(logits.flatten(), 0, 0, equal_nan=True):
+            return head, features.reshape(len(x), -1), logits
+    raise UserError(
+        f"{user} needs the logits to be the output of a linear layer, one for each class."
+    )
 
 
 def image_channels(input_shape: Shape, user: str, smallest: int = 1) -> int:

@@ -53,15 +53,13 @@ def _by_frequencies(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     n_out, n_in, size, _ = weight.shape
     height, width = x.shape[2:]
     along_w, along_h, back_h, back_w, kernel = _transforms(height, width, size, x.dtype)
-    w_real, w_imag = (kernel @ weight.permute(2, 3, 1, 0).reshape(size**2, -1)).view(
-        2, -1, n_in, n_out
-    )
+    spectrum = kernel @ weight.permute(2, 3, 1, 0).reshape(size**2, -1)
+    w_real, w_imag = spectrum.view(2, -1, n_in, n_out)
     results = []
     for images in x.chunk(math.ceil(len(x) / CHUNK)):
         n = len(images)
-        rows = along_w.expand(height, -1, -1) @ images.permute(2, 3, 0, 1).reshape(
-            height, width, -1
-        )
+        by_pixel = images.permute(2, 3, 0, 1).reshape(height, width, -1)
+        rows = along_w.expand(height, -1, -1) @ by_pixel
         real, imag = (along_h @ rows.view(2 * height, -1)).view(2, -1, n, n_in)
         out_real = (real @ w_real).baddbmm_(imag, w_imag, alpha=-1)
         out_imag = (real @ w_imag).baddbmm_(imag, w_real)
@@ -84,10 +82,8 @@ def _transforms(height: int, width: int, size: int, dtype: torch.dtype) -> tuple
         turns = torch.arange(frequencies, dtype=torch.float64)[:, None] * positions / period
         return torch.exp(-2j * math.pi * turns)
 
-    h, w = (
-        waves(period_h, torch.arange(height), period_h),
-        waves(kept_w, torch.arange(width), period_w),
-    )
+    h = waves(period_h, torch.arange(height), period_h)
+    w = waves(kept_w, torch.arange(width), period_w)
     taps = size // 2 - torch.arange(size)  # Mirrored, since the layer is a cross-correlation.
     kernel = torch.kron(waves(period_h, taps, period_h), waves(kept_w, taps, period_w))
     counts = torch.tensor([2 if 0 < 2 * f < period_w else 1 for f in range(kept_w)])
@@ -180,20 +176,18 @@ def mlp(input_shape: Shape, hparams: Hparams) -> Backbone:
 
 
 def tuned_mlp(input_shape: Shape, hparams: Hparams) -> Backbone:
-    settings, n_inputs = JobSettings(hparams), math.prod(input_shape)
-    layers = _two_layers(n_inputs, 128)
-    layers.insert(3, nn.Dropout(settings.feature_dropout))
-    layers[1:1] = SoftClip(n_inputs), InputNoise(settings.input_noise)
+    settings = JobSettings(hparams)
+    n_inputs = math.prod(input_shape)
+    inputs = [nn.Flatten(), SoftClip(n_inputs), InputNoise(settings.input_noise)]
+    first = [nn.Linear(n_inputs, 128), nn.ReLU(), nn.Dropout(settings.feature_dropout)]
+    layers: list[nn.Module] = [*inputs, *first, nn.Linear(128, 128), nn.ReLU()]
     return _from_scratch(layers, 128, hparams)
 
 
 def _over_time(n_in: int, n_out: int, stride: int = 1) -> list[nn.Module]:
     """As an image of one row, for which MAP and the BatchNorm methods have their layers."""
-    return [
-        nn.Conv2d(n_in, n_out, (1, 5), (1, stride), (0, 2)),
-        nn.BatchNorm2d(n_out),
-        nn.ReLU(True),
-    ]
+    convolution = nn.Conv2d(n_in, n_out, (1, 5), (1, stride), (0, 2))
+    return [convolution, nn.BatchNorm2d(n_out), nn.ReLU(True)]
 
 
 def _as_one_row(input_shape: Shape, name: str) -> tuple[list[nn.Module], int]:
@@ -245,9 +239,8 @@ def context_layers(input_shape: Shape, width: int, extra: int) -> list[nn.Module
     """ARM's context network, which gives `extra` channels of an image or signal, or entries."""
     channels, *size = input_shape
     if len(size) > 1:
-        return same_size_convolutions(
-            image_channels(input_shape, "A context network"), width, extra
-        )
+        image_channels(input_shape, "A context network")
+        return same_size_convolutions(channels, width, extra)
     if not size:
         return [*_two_layers(channels, max(width, 64)), nn.Linear(max(width, 64), extra)]
     layers = [nn.Unflatten(2, (1, -1)), *_over_time(channels, width), *_over_time(width, width)]

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from domainbed_icrm import notices
-from domainbed_icrm.adapt.episodic import TrainedToAdapt
-from domainbed_icrm.adapt.layers import read
+from domainbed_icrm.adapt.base import Adapting
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core.foreign import WithoutContext
 from domainbed_icrm.core.predictor import evaluating
@@ -23,6 +22,7 @@ from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.methods.base import Method
+from domainbed_icrm.networks.layers import linear_head
 from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
 
@@ -58,7 +58,7 @@ def run_pilots(training: Training, heartbeat: Callable[[], object], progress: bo
             bar.update()
 
         # A test-time method trains exactly as its base does.
-        size = 0 if isinstance(training.method, TrainedToAdapt) else max(settings.context_sizes)
+        size = 0 if isinstance(training.method, Adapting) else max(settings.context_sizes)
         try:
             runs = [_run(training, fold, looks, size, between) for fold in folds]
         except DivergedError:  # The job itself then says at which step.
@@ -126,7 +126,7 @@ def divide_outputs(training: Training, temperature: float) -> bool:
 
     def probe() -> tuple[torch.nn.Module, torch.Tensor]:
         with evaluating(model), leaving_no_trace(model), training.method.guarded() as undo:
-            head, _, outputs = read("", model, x)
+            head, _, outputs = linear_head("", model, x)
             undo()
         return head, outputs
 

@@ -82,7 +82,7 @@ def test_eata_weights_confident_rows_and_drops_those_like_earlier_ones(printed):
     assert moved(adapted) == widened(2, amount)
     adapted.observe([RIGHT])
     assert adapted.outcomes == {"batches": 3, "idle": 1}
-    assert adapted.adapter.usual[1].item() == pytest.approx(0.9 * sure(-4) + 0.1 * sure(4))
+    assert adapted.adapter.running_mean[1].item() == pytest.approx(0.9 * sure(-4) + 0.1 * sure(4))
     assert printed.readouterr().err == ""
 
 
@@ -105,7 +105,7 @@ def test_sar_steps_with_the_gradient_at_the_sharpest_neighbour():
     adapted = icrm.adapt(scaled(2), "SAR", sar_lr=1, sar_reset_below=0).observe([LEFT])
     # The four equal slopes each move by 0.05 / 2, against the gap.
     assert moved(adapted) == widened(2, -slope(4 - 4 * 0.025))
-    assert adapted.adapter.usual_loss == pytest.approx(two_class_entropy(3.9))
+    assert adapted.adapter.running_loss == pytest.approx(two_class_entropy(3.9))
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_cotta_restores_the_share_of_weights_that_it_is_told_to():
 
 def test_roid_trains_on_the_diverse_row_drifts_back_and_scales_by_the_prior(printed):
     adapted = icrm.adapt(scaled(), "ROID", roid_optimizer="sgd", roid_lr=1)
-    adapted.adapter.usual = torch.tensor([0.1, 0.9], dtype=torch.float64)
+    adapted.adapter.running_mean = torch.tensor([0.1, 0.9], dtype=torch.float64)
     logits = adapted.step([LEFT, RIGHT, RIGHT])
     # Only LEFT is kept. Its loss is -(2p - 1) gap, and all rows are as certain: a weight of 1.
     p = sure(2)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-release test-oldest lint install bytecode
+.PHONY: demo test test-gpu test-quick test-release test-oldest lint install bytecode
 
 demo: install
 	$(BIN)/domainbed-icrm demo
@@ -14,6 +14,9 @@ test-quick: .venv/dev-installed bytecode
 
 test-release: .venv/dev-installed bytecode
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-gpu: .venv/dev-installed
+	$(BIN)/python benchmarks/gpu_checks.py $(ARGS)
 
 test-oldest: .venv-oldest/installed .venv/installed
 	ICRM_TEST_PYTHON=$(BIN)/python .venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(TESTS)

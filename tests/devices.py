@@ -1,6 +1,7 @@
 """Ways to see, without a GPU, what one would be asked to do."""
 
 from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -56,7 +57,8 @@ class Recording(TorchDispatchMode):
                     old.copy_(new)
 
 
+@contextmanager
 def record_on_cpu(work, device):
     with Recording() as recording:
         result = work()
-    return lambda: recording.replay() or result
+    yield lambda: recording.replay() or result

@@ -1,6 +1,5 @@
 """What the test-time methods share."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from domainbed_icrm.core.predictor import (
     like_weights,
 )
 from domainbed_icrm.core.records import Search
+from domainbed_icrm.core.state import copy_module
 from domainbed_icrm.settings import BOOLEAN, Hparams, JobSettings, Setting, optional
 
 if TYPE_CHECKING:
@@ -160,4 +160,4 @@ class Adapting(Predictor):
 @torch.inference_mode(False)  # A tensor that is made in that mode can have no gradient.
 def working_copy(model: nn.Module) -> nn.Module:
     """In eval mode."""
-    return copy.deepcopy(model, without_optimizers(model)).eval().requires_grad_(False)
+    return copy_module(model, without_optimizers(model)).eval().requires_grad_(False)

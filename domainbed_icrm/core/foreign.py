@@ -1,6 +1,5 @@
 """Other people's modules: as plain copies, and as a `Predictor` whose queries never meet."""
 
-import copy
 import inspect
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -47,7 +46,7 @@ def plain_copy(model: nn.Module) -> nn.Module:
             kept[id(tensor)] = (
                 nn.Parameter(precise) if isinstance(tensor, nn.Parameter) else precise
             )
-    plain = copy.deepcopy(model, kept)
+    plain = copy_module(model, kept)
     for module in list(plain.modules()):
         # Such a function would go on calling the original's layers.
         if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):

@@ -95,15 +95,21 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def starting_up() -> Iterator[None]:
-    """Importing torch and transformers makes a million lasting objects. Left on, the garbage
-    collector walks them again and again, for a seventh of the start-up."""
+def collector_paused() -> Iterator[None]:
     was_on = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
-        gc.unfreeze()  # That moves them to the oldest generation, unwalked.
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """Importing torch and transformers makes a million lasting objects. Left on, the garbage
+    collector walks them again and again, for a seventh of the start-up."""
+    with collector_paused():
+        yield
+        gc.freeze()
+        gc.unfreeze()  # That moves them to the oldest generation, unwalked.

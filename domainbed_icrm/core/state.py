@@ -10,16 +10,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import UninitializedBuffer, UninitializedParameter
+from torch.utils._pytree import tree_leaves
 
 from domainbed_icrm.errors import UserError
 
 State = dict[str, Any]
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"hparams", "task"}
 _MAX_DEPTH = 6
 
@@ -61,6 +63,13 @@ def load_weights(algorithm: nn.Module, weights: Mapping[str, Tensor]) -> None:
         raise UserError(
             f"The saved weights do not fit {type(algorithm).__name__}: {cause}"
         ) from None
+
+
+def copy_module(model: AnyModule, memo: Mapping[int, Any] | None = None) -> AnyModule:
+    """`deepcopy`, which itself refuses a computed tensor, as `weight_norm` and `prune` keep one."""
+    held = (value for layer in model.modules() for value in tree_leaves(vars(layer)))
+    computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, {**computed, **(memo or {})})
 
 
 def _pack(value: Any, depth: int) -> tuple[str, Any]:

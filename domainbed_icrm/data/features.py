@@ -23,7 +23,7 @@ from domainbed_icrm.core.backbones import (
 from domainbed_icrm.core.devices import without_autocast
 from domainbed_icrm.core.hashing import fingerprint, weights_digest
 from domainbed_icrm.core.hub import from_hub, transform_of
-from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.core.state import copy_module, leaving_no_trace
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.cache import Arrays, cached_arrays
 from domainbed_icrm.data.contents import in_chunks
@@ -325,7 +325,7 @@ class Frozen(OfTensors):
         return features
 
     def traceable(self) -> nn.Module:
-        return copy.deepcopy(self._built[0]).cpu()
+        return copy_module(self._built[0]).cpu()
 
     @cached_property
     def _built(self) -> tuple[nn.Module, int, str]:

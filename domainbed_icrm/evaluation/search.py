@@ -14,7 +14,9 @@ import torch
 
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Adapting, working_copy
 from domainbed_icrm.core import records, registry
+from domainbed_icrm.core.devices import without_autocast
 from domainbed_icrm.core.foreign import WithoutContext
+from domainbed_icrm.core.predictor import like_weights
 from domainbed_icrm.core.records import Search, Selection
 from domainbed_icrm.core.state import leaving_no_trace
 from domainbed_icrm.domains import Domains
@@ -78,7 +80,8 @@ def learn_from_source(evaluator: Evaluator, data: Domains) -> Search | None:
         return None
     train, val = data.parts("train", "in"), data.parts("val", "in")
     method.adapter_class.check_source(len(train))
-    with torch.no_grad(), leaving_no_trace():
+    # What is learnt must serve in any precision, and bf16 is too coarse for a covariance.
+    with torch.no_grad(), leaving_no_trace(), without_autocast(like_weights(method)):
         model = working_copy(WithoutContext(method.episodic({}).base))
         method.learnt, search = method.adapter_class.learn(
             model, method.hparams, evaluator.sample(train), evaluator.sample(val)

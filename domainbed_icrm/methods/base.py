@@ -1,6 +1,5 @@
 """What the methods share: DomainBed's `update`, derived from a loss; and wrappers."""
 
-import copy
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache, cached_property
 from typing import Any, ClassVar
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.devices import HAS_FUSED_ADAM
 from domainbed_icrm.core.predictor import Predictor, Shape
+from domainbed_icrm.core.state import copy_module
 from domainbed_icrm.core.task import Classification, Task
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.settings import Hparams, JobSettings
@@ -143,4 +143,4 @@ class Wrapper(nn.Module):
 
     def export(self) -> nn.Module:
         """A copy of the base that needs nothing of the wrapper."""
-        return copy.deepcopy(self.base)
+        return copy_module(self.base)

@@ -1,6 +1,5 @@
 """A model as one graph, from raw numbers to outputs, for torch.export or ONNX."""
 
-import copy
 import io
 import json
 import logging
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 
 from domainbed_icrm.core.files import atomic_write
 from domainbed_icrm.core.predictor import Predictor
-from domainbed_icrm.core.state import UNGUARDED, leaving_no_trace
+from domainbed_icrm.core.state import UNGUARDED, copy_module, leaving_no_trace
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.data.tables.columns import Columns
 from domainbed_icrm.errors import UserError, import_extra
@@ -83,7 +82,7 @@ def export(model: TrainedModel | Adaptation, path: str | PathLike[str]) -> dict[
         import_extra(module, "onnx")
     name = model.name if isinstance(model, Adaptation) else trained.args["algorithm"]
     with leaving_no_trace(), torch.no_grad(), _quietly():
-        method = copy.deepcopy(trained.method).cpu().float().eval().requires_grad_(False)
+        method = copy_module(trained.method).cpu().float().eval().requires_grad_(False)
         method = model.episodic(method) if isinstance(model, Adaptation) else method
         graph, rows = Graph(method, trained.readers, name).eval(), _probe(trained)
         about = _description(trained, name, rows)

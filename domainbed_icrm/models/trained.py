@@ -32,7 +32,7 @@ from domainbed_icrm.core.predictor import (
 )
 from domainbed_icrm.core.records import Record
 from domainbed_icrm.core.registry import HOSTS, contested, for_checkout, for_plugins
-from domainbed_icrm.core.state import leaving_no_trace, load_weights
+from domainbed_icrm.core.state import copy_module, leaving_no_trace, load_weights
 from domainbed_icrm.core.task import Classification, Regression, Task
 from domainbed_icrm.data.features import Frozen, own_preprocessing
 from domainbed_icrm.data.leaks import Seen
@@ -239,7 +239,7 @@ class TrainedModel(nn.Module, Deployed):
     def export(self) -> nn.Module:
         """A copy of the bare algorithm; a wrapper's layers are folded into its weights."""
         wrapped = isinstance(self.algorithm, Wrapper)
-        return self.algorithm.export() if wrapped else copy.deepcopy(self.algorithm)
+        return self.algorithm.export() if wrapped else copy_module(self.algorithm)
 
     def without_readers(self) -> TrainedModel:
         """The same model, for inputs that a job's dataset has read already."""

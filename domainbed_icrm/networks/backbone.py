@@ -1,6 +1,5 @@
 """Building the network that turns an input into a feature vector."""
 
-import copy
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ from domainbed_icrm.core.backbones import backbone_entry, encoder_of, own_module
 from domainbed_icrm.core.foreign import plain_copy, unwrapped
 from domainbed_icrm.core.predictor import Shape, evaluating
 from domainbed_icrm.core.registry import for_plugins
+from domainbed_icrm.core.state import copy_module
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.networks.layers import Backbone, InPasses
 from domainbed_icrm.settings import BackboneSettings, Hparams, JobSettings
@@ -28,7 +28,7 @@ def own_backbone(input_shape: Shape, hparams: Hparams) -> Backbone:
     name = JobSettings(hparams).backbone
     if (given := own_modules.get(name)) is None:
         raise UserError(f"The backbone {name} is a module of your own. Give it to `fit` in Python.")
-    module = given() if isinstance(given, type) else copy.deepcopy(plain_copy(unwrapped(given)))
+    module = given() if isinstance(given, type) else copy_module(plain_copy(unwrapped(given)))
     module = module.cpu().float()
     problem = f"The backbone {type(module).__name__}"
     try:

@@ -1,27 +1,17 @@
 """Putting published archives in place: from an address, a mirror or a file."""
 
-import errno
 import hashlib
-import inspect
-import re
 import shlex
 import shutil
-import string
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from http.client import HTTPException, InvalidURL
 from pathlib import Path, PurePosixPath
-from types import SimpleNamespace
-from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import quote, urlsplit
-from urllib.request import Request, urlopen
+from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
-from tqdm import tqdm
 
 from domainbed_icrm import __version__
 from domainbed_icrm.core.files import subfolders, write_error
@@ -70,19 +60,8 @@ def publish(made: Path, target: Path) -> None:
 
 
 DRIVE = "https://drive.google.com/uc?id="
-#: What Drive's Share button and its address bar give.
-_DRIVE_PAGE = re.compile(r"https://drive\.google\.com/(?:file/(?:u/\d+/)?d/|.*?[?&]id=)([\w-]+)")
-#: Seconds after each attempt in a row that gained nothing.
-PAUSES = (1, 5, 20)
-TIMEOUT = 60
-#: Of the client errors, only these may pass.
-PASSING_STATUSES = (408, 429)
-
-
-def direct(address: str) -> str:
-    """The file behind a page of Google Drive; any other address as it is."""
-    page = _DRIVE_PAGE.match(address)
-    return DRIVE + page[1] if page else address
+#: How often a download that breaks off is resumed, and the seconds of silence that break it.
+RETRIES, TIMEOUT = 8, 60
 
 
 def is_address(location: str) -> bool:
@@ -90,85 +69,36 @@ def is_address(location: str) -> bool:
 
 
 def download(address: str, path: Path, limit: int) -> None:
-    """Tries again as long as that gains bytes, and a few times when it does not."""
-    print(f"Downloading {address}", file=sys.stderr)
-    fetch = _from_drive if direct(address).startswith(DRIVE) else _over_http
-    path.write_bytes(b"")
-    furthest, pauses = 0, iter(PAUSES)
-    while True:
-        try:
-            return fetch(direct(address), path, limit)
-        except (OSError, HTTPException) as error:
-            if path.stat().st_size > furthest:
-                furthest, pauses = path.stat().st_size, iter((0, *PAUSES))
-            if not _may_pass(error) or (pause := next(pauses, None)) is None:
-                cause = " ".join(str(error).split())[:300]
-                raise UserError(f"Cannot download {address}: {cause}.") from error
-            print("The download failed; trying again.", file=sys.stderr)
-            time.sleep(pause)
-
-
-def _may_pass(error: Exception) -> bool:
-    if isinstance(error, HTTPError):
-        return error.code in PASSING_STATUSES or error.code >= 500
-    return not isinstance(error, InvalidURL) and getattr(error, "errno", None) != errno.ENOSPC
-
-
-def _over_http(address: str, path: Path, limit: int) -> None:
-    """Goes on from the end of the file, where the server can."""
-    start = path.stat().st_size
-    # Zenodo refuses the libraries' own user agents.
-    headers = {"User-Agent": f"domainbed-icrm/{__version__}"}
-    headers |= {"Range": f"bytes={start}-"} if start else {}
-    try:
-        request = Request(quote(address, safe=string.punctuation), headers=headers)
-    except ValueError as error:
-        raise InvalidURL(error) from error
-    with urlopen(request, timeout=TIMEOUT) as reply:
-        start, rest = start * (reply.status == 206), reply.length
-        _check_size(address, start + (rest or 0), limit)
-        with (
-            path.open("ab" if start else "wb") as file,
-            tqdm(total=rest and start + rest, initial=start, unit="B", unit_scale=True) as bar,
-        ):
-            while chunk := reply.read(2**16):
-                _check_size(address, file.tell() + len(chunk), limit)
-                bar.update(file.write(chunk))
-        if reply.length:
-            raise ConnectionError(f"it broke off after {path.stat().st_size:,} bytes")
-
-
-def _from_drive(address: str, path: Path, limit: int) -> None:
-    """Whatever version of gdown is there: old ones take no timeout, and return None on failure."""
+    """It starts again, once, if the server cannot give the rest of the same file."""
     import gdown
 
-    fetch: Any = gdown.download
-    patience = {"timeout": TIMEOUT} if "timeout" in inspect.signature(fetch).parameters else {}
-    with path.open("wb") as file:
+    def check_size(received: int, total: int | None) -> None:
+        if max(received, total or 0) > limit:
+            raise UserError(f"{address} is larger than the limit of {limit:,} bytes.")
 
-        def write(chunk: bytes) -> int:
-            _check_size(address, file.tell() + len(chunk), limit)
-            return file.write(chunk)
-
-        try:
-            limited = SimpleNamespace(write=write, flush=file.flush)
-            if fetch(address, limited, use_cookies=False, **patience) is None:
-                raise RuntimeError("no file came")
-        except (OSError, UserError):
-            raise
-        except Exception as error:
-            if type(error).__name__ == "DownloadError":  # A connection that broke off.
-                raise ConnectionError(error) from error
-            cause = " ".join(str(error).split())[:300]
-            raise UserError(
-                f"Cannot download {address} with gdown {gdown.__version__}: {cause}. "
-                "Upgrade gdown, or fetch the file in a browser and give it with --archive."
-            ) from error
-
-
-def _check_size(address: str, n_bytes: int, limit: int) -> None:
-    if n_bytes > limit:
-        raise UserError(f"{address} is larger than the limit of {limit:,} bytes.")
+    # Drive wants gdown's own user agent, and Zenodo refuses it.
+    user_agent = None if "google.com/" in address else f"domainbed-icrm/{__version__}"
+    for _ in range(2):
+        with TemporaryDirectory(dir=path.parent) as folder:
+            whole = Path(folder, "download")
+            try:
+                gdown.download(
+                    address,
+                    str(whole),
+                    retries=RETRIES,
+                    timeout=TIMEOUT,
+                    progress=check_size,
+                    use_cookies=False,
+                    user_agent=user_agent,
+                )
+            except UserError:
+                raise
+            except (gdown.DownloadError, OSError, ValueError) as error:
+                cause = " ".join(str(error).split())[:300]
+            else:
+                whole.replace(path)
+                return
+    raise UserError(f"Cannot download {address}: {cause}.")
 
 
 GB = 10**9

@@ -6,7 +6,7 @@ the process began. That keeps resume exact.
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm import notices
+from domainbed_icrm.core.process import collector_paused
 from domainbed_icrm.core.state import Snapshot
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.base import Losses, Method, logged
@@ -35,29 +36,64 @@ def can_record(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def record(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """A function that repeats the work's kernels on the same tensors. It tries the work first."""
-    side, mode = torch.cuda.Stream(device), torch.cuda.get_sync_debug_mode()
-    side.wait_stream(torch.cuda.current_stream(device))
-    # A wait for the device is an ordinary error here, but would spoil a capture.
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.cuda.stream(side):
-            for _ in range(WARM_UP_STEPS):
-                work()
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
-        torch.cuda.current_stream(device).wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    # Other threads load pictures meanwhile.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        result = work()
+@contextmanager
+def record(work: Callable[[], Tensor], device: torch.device) -> Iterator[Callable[[], Tensor]]:
+    """A function that repeats the work's kernels on the same tensors, until the block ends."""
+    # Graphs of one stream share cuBLAS's workspace, and the first to end frees it.
+    stream = torch.cuda.Stream(device)
+    _warm_up(work, stream, device)
+    graph, result = _capture(work, stream)
 
     def replay() -> Tensor:
         graph.replay()
         return result
 
-    return replay
+    try:
+        yield replay
+    finally:
+        graph.reset()
+
+
+def _warm_up(work: Callable[[], Tensor], stream: torch.cuda.Stream, device: torch.device) -> None:
+    stream.wait_stream(torch.cuda.current_stream(device))
+    mode = torch.cuda.get_sync_debug_mode()
+    # A wait for the device is an ordinary error here, but would spoil a capture.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(stream):
+            for _ in range(WARM_UP_STEPS):
+                work()
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+        torch.cuda.current_stream(device).wait_stream(stream)
+
+
+def _capture(
+    work: Callable[[], Tensor], stream: torch.cuda.Stream
+) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with _capturing(graph, stream):
+            return graph, work()
+    except BaseException:
+        graph.reset()
+        # Some versions of torch refuse to draw random numbers until a capture has ended well.
+        empty = torch.cuda.CUDAGraph()
+        with suppress(RuntimeError), _capturing(empty, stream):
+            pass
+        empty.reset()
+        raise
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
+    with (
+        collector_paused(),  # Destroying anybody's old graph would spoil the capture.
+        torch.cuda.stream(stream),  # `graph` stays on the stream if the capture fails.
+        # Other threads load pictures meanwhile.
+        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+    ):
+        yield
 
 
 def say_why_not(reason: str, settings: JobSettings) -> None:
@@ -89,22 +125,34 @@ def _is_known(layer: object) -> bool:
 
 class GraphedStep:
     def __init__(self, method: Method) -> None:
-        self.method, self.device, self.refused = method, next(method.parameters()).device, False
+        self.method = method
+        self.device = next(method.parameters()).device
+        self.refused = False
+        self.n_replays = 0
         self._captured: object = None
         self._replay: Callable[[], Tensor] | None = None
+        self._graph = ExitStack()
+
+    def close(self) -> None:
+        """End the graph now. Left to the garbage collector, it could end during another's work."""
+        self._captured = self._replay = None
+        self._graph.close()
 
     def __call__(self, batch: Batch, rate_factor: float) -> Losses:
         method = self.method
         method.start_step()
         if not method.optimizer.state:  # A graph would make the moments anew at each replay.
-            self._captured = self._replay = None
+            self.close()
         elif set(batch.sizes) != {method.settings.batch_size}:
             say_why_not("it has a short minibatch", method.settings)
         elif not self.refused:
-            if self._captured != (conditions := self._conditions(batch)):
-                self._captured, self._replay = conditions, None
+            conditions = self._conditions(batch)
+            if conditions != self._captured:
+                self.close()
+                self._captured = conditions
                 self._capture(batch, rate_factor)
             if self._replay:
+                self.n_replays += 1
                 return {k: logged(v) for k, v in self._replayed(batch, rate_factor).items()}
         return {k: logged(v) for k, v in self._ordinary(batch, rate_factor).items()}
 
@@ -139,7 +187,8 @@ class GraphedStep:
         try:
             self._record_and_check(batch, rate_factor, before)
         except Exception as error:  # A fault of the method's own recurs in the ordinary step.
-            self.refused, self._replay = True, None
+            self.refused = True
+            self.close()
             cause = str(error).strip().partition("\n")[0].rstrip(".")[:200]
             if not isinstance(error, UncapturableError):
                 cause = f"its capture failed ({cause})"
@@ -157,8 +206,10 @@ class GraphedStep:
         before.restore()
         self._batch = replace(batch, x=batch.x.clone(), y=batch.y.clone())
         self._names = list(expected_losses)
+        # Adam divides by a captured rate, so at 0 the warm-up would run on weights of NaN.
         self._rates = [
-            torch.zeros((), device=self.device) for _ in self.method.optimizer.param_groups
+            torch.full((), group["lr"] * rate_factor, device=self.device, dtype=torch.float32)
+            for group in self.method.optimizer.param_groups
         ]
 
         def work() -> Tensor:
@@ -167,7 +218,7 @@ class GraphedStep:
 
         with self._capturable(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That the warm-up is not captured.
-            self._replay = record(work, self.device)
+            self._replay = self._graph.enter_context(record(work, self.device))
         before.restore()
         losses, found = self._replayed(batch, rate_factor), self._state()
         agreeing = [

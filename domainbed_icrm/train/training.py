@@ -1,7 +1,7 @@
 """A job's data, algorithm, feeds and trainer: everything that a training step needs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -39,7 +39,7 @@ from domainbed_icrm.storage.model_file import model_contents
 from domainbed_icrm.train import budget
 from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.provenance import Watched, origin_of, unused_hparams, unused_sentence
-from domainbed_icrm.train.trainers import Group, trainer_class
+from domainbed_icrm.train.trainers import Group, runs_only_our_code, trainer_class
 
 SAMPLED_INPUTS = 20_000
 #: A method that takes every environment at each step is told how not to, from this many on.
@@ -82,6 +82,9 @@ class Training:
             hparams.update(experiment.hparams(shown))
         asked = settings.precision
         if entry.base or (asked == "auto_gpu" and earlier.get("precision") == "fp32"):
+            asked = "fp32"
+        is_default = "precision" not in experiment.chosen and "precision" not in earlier
+        if is_default and asked == "auto_gpu" and not runs_only_our_code(entry, hparams):
             asked = "fp32"
         hparams["precision"] = choose_precision(asked, device)
         self.entry = entry = _for_task(entry, task)
@@ -196,7 +199,7 @@ class Training:
     @contextmanager
     def running(self) -> Iterator[None]:
         # A wrapper's finite differences cannot bear TF32's rounding.
-        with self.loader, repeatable_kernels(allow_tf32=not self.entry.base):
+        with self.loader, repeatable_kernels(allow_tf32=not self.entry.base), closing(self.trainer):
             yield
 
     def autocast(self) -> Any:

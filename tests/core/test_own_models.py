@@ -20,6 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.svm import LinearSVC
 from torch import nn
+from torch.nn.utils import prune
 from torchvision import transforms
 
 import domainbed_icrm as icrm
@@ -373,3 +374,37 @@ def test_a_few_labels_that_count_up_are_not_taken_for_the_first_of_many_outputs(
         icrm.evaluate(model, data, [0], metrics="accuracy")
     table = icrm.evaluate(model, data, [0], metrics="accuracy", class_names=range(100))
     assert list(table.value) == [100]
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "computed",
+    [nn.utils.weight_norm, nn.utils.spectral_norm, lambda layer: prune.identity(layer, "weight")],
+    ids=["weight_norm", "spectral_norm", "prune"],
+)
+def test_a_module_whose_weights_are_computed_adapts_as_a_plain_one(computed):
+    plain = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.Linear(8, 5)).eval()
+    model, (x, y) = copy.deepcopy(plain), draw(60)
+    computed(model[0])
+    model(x)
+    plain[0].weight.data = model[0].weight.detach().clone()
+    for name in ("TENT", "T3A"):
+        found, expected = (icrm.adapt(m, name).predict(x[:5], x[5:]) for m in (model, plain))
+        torch.testing.assert_close(found, expected)
+    data = Domains.from_arrays(x, y, np.arange(60) % 3, test=[2])
+    fitted = icrm.fit("ERM", data, backbone=model, steps=2, progress=False)
+    assert icrm.adapt(fitted, "TENT").predict(x[:5], x[5:]).shape == (5, 5)
+    exported = fitted.export().eval().predict(fitted.inputs(x, "x"))
+    torch.testing.assert_close(exported, fitted.predict(x))
+
+
+def test_every_adapter_runs_on_a_cpu_for_a_model_that_was_trained_in_bf16():
+    x, y = draw(120)
+    data = Domains.from_arrays(x, y, np.arange(120) % 4, test=[3])
+    backbone = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8))
+    fitted = icrm.fit("ERM", data, backbone=backbone, precision="bf16", steps=2, progress=False)
+    for _, entry in registry.owned_entries("adapter"):
+        adapted = icrm.adapt(fitted, entry.name, source=data, adapter_search=False)
+        assert all(value.dtype != torch.bfloat16 for value in adapted.source.learnt.values())
+        assert adapted.predict(x[:3], x[3:20]).isfinite().all(), entry.name
+        icrm.evaluate(adapted, data, [8])

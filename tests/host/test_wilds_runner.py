@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import timm
 import torch
 
 from tests import encoders
@@ -228,3 +229,18 @@ def test_icrm_regresses_on_wilds_own_poverty(run_expt, tmp_path):
     groups = ("--n_groups_per_batch", 2, "--batch_size", 8, "--eval_splits", "test")
     run_expt("poverty", "ICRM", *SMALL, *groups, "--evaluate_all_splits", "false").ok()
     assert np.isfinite(last(tmp_path / "logs/test_eval.csv", "r_all"))
+
+
+def test_a_timm_model_gets_its_own_normalisation_on_wilds_data(checkout, tmp_path):
+    name, weights = "vit_tiny_patch16_224", tmp_path / "weights.pt"
+    torch.save(timm.create_model(name).state_dict(), weights)
+    wilds_layouts.camelyon17(tmp_path)
+    examples = shutil.copytree(checkout / "examples", tmp_path / "examples")
+    with (examples / "train.py").open("a") as file:
+        file.write("\ndef train(datasets, **_):\n")
+        file.write("    exit(print(datasets['test']['dataset'].transform))\n")
+    flags = ("--dataset", "camelyon17", "--algorithm", "ERM", "--root_dir", tmp_path)
+    flags += ("--model", f"icrm:{name}", "--model_kwargs", f"weights={weights}")
+    put(tmp_path / "examples/outdated.py", "def check_outdated(*_): return False, ''")
+    shown = python(examples / "run_expt.py", *flags, cwd=tmp_path).ok()
+    assert "Normalize(mean=[0.5, 0.5, 0.5], std=[0.5, 0.5, 0.5])" in shown.out

@@ -12,7 +12,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
-import gdown
 import pytest
 
 from domainbed_icrm import UserError
@@ -48,12 +47,13 @@ def zipped(files):
 
 FILES = {"wrapper/set/a.txt": b"a" * 200_000, "wrapper/set/b.txt": b"b"}
 GOOD = tar(FILES)
+LONG = tar({"set/a.txt": b"a" * 2**21})
 INSTALLED = {Path("set/a.txt"): b"a" * 200_000, Path("set/b.txt"): b"b"}
 
 
 @pytest.fixture
 def server(monkeypatch):
-    """Gives its `replies` in turn and repeats the last: bytes, a status, or ("cut", bytes)."""
+    """Gives its `replies` in turn and repeats the last: bytes, a status or (fault, bytes)."""
     state = SimpleNamespace(replies=[GOOD], requests=[])
 
     class Handler(BaseHTTPRequestHandler):
@@ -63,18 +63,24 @@ def server(monkeypatch):
             state.requests.append((self.path, start))
             if isinstance(reply, int):
                 return self.send_error(reply)
-            cut = isinstance(reply, tuple)
-            body = (reply[1] if cut else reply)[start:]
+            fault, whole = reply if isinstance(reply, tuple) else (None, reply)
+            tag = f'"{hashlib.md5(whole).hexdigest()}"'
+            if self.headers.get("If-Range", tag) != tag:
+                start = 0
+            body = whole[start : start + 1000] if fault == "short" else whole[start:]
             self.send_response(206 if start else 200)
-            self.send_header("Accept-Ranges", "bytes")
+            self.send_header("ETag", tag)
             self.send_header("Content-Length", str(len(body)))
+            if start:
+                last = start + len(body) - 1
+                self.send_header("Content-Range", f"bytes {start}-{last}/{len(whole)}")
             self.end_headers()
-            self.wfile.write(body[: len(body) // 2] if cut else body)
+            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
 
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(archives, "PAUSES", (0, 0))
+    monkeypatch.setattr("random.uniform", lambda *_: 0)  # The pauses between retries.
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
@@ -101,16 +107,28 @@ def test_parallel_and_later_runs_share_one_download(server, tmp_path, body):
 
 
 def test_it_retries_and_resumes(server, tmp_path):
-    server.replies = [503, ("cut", GOOD), GOOD]
+    server.replies = [503, ("cut", LONG), LONG]
     install([server.archive], tmp_path)
-    assert snapshot(tmp_path) == INSTALLED
+    assert snapshot(tmp_path) == {Path("set/a.txt"): b"a" * 2**21}
     assert server.requests[2][1] > 0
 
 
+@pytest.mark.parametrize(
+    "replies",
+    [[("cut", LONG), ("short", LONG), LONG], [("cut", LONG.replace(b"aa", b"bb")), LONG]],
+    ids=["a short range", "a changed file"],
+)
+def test_only_the_whole_of_one_file_counts(server, tmp_path, replies):
+    server.replies = replies
+    archives.download(server.archive.address, tmp_path / "file", 10**9)
+    assert server.requests[1][1] > 0
+    assert snapshot(tmp_path) == {Path("file"): LONG}
+
+
 FAILURES = {
-    "server error": (500, {}, "500", 3),
-    "not found": (404, {}, "404", 1),
-    "always cut": (("cut", GOOD[:1]), {}, "Cannot download", 3),
+    "server error": (500, {}, "500", 2),
+    "not found": (404, {}, "404", 2),
+    "always cut": (("cut", GOOD[:1]), {}, "Cannot download", 2 * (1 + archives.RETRIES)),
     "web page": (b"\n<!DOCTYPE html><title>Quota exceeded</title>", {}, "web page", 1),
     "empty": (b"", {}, "not an archive", 1),
     "cut in a file": (GOOD[:5000], {}, "cut short", 1),
@@ -150,13 +168,6 @@ def test_a_download_with_another_checksum_is_kept_but_not_installed(server, tmp_
     assert snapshot(tmp_path) == {Path(kept): GOOD}
 
 
-@pytest.mark.parametrize(
-    "page", ["file/d/1a-B_c/view?usp=sharing", "open?id=1a-B_c", "uc?export=download&id=1a-B_c"]
-)
-def test_a_page_of_drive_stands_for_its_file(page):
-    assert archives.direct(f"https://drive.google.com/{page}") == f"{archives.DRIVE}1a-B_c"
-
-
 def test_absolute_names_and_too_many_files_are_refused(server, tmp_path, monkeypatch):
     server.replies = [tar({tmp_path / "out.txt": b"x"}), GOOD]
     monkeypatch.setattr(unpack, "MAX_MEMBERS", 1)
@@ -164,14 +175,6 @@ def test_absolute_names_and_too_many_files_are_refused(server, tmp_path, monkeyp
         with pytest.raises(UserError, match=words):
             install([server.archive], tmp_path / "data")
     assert snapshot(tmp_path) == {}
-
-
-def test_drive_addresses_go_through_gdown(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "DRIVE", server.url)
-    notices_a_cut = int(gdown.__version__.split(".")[0]) >= 5
-    server.replies = [("cut", GOOD)] * notices_a_cut + [GOOD]
-    install([server.archive], tmp_path)
-    assert snapshot(tmp_path) == INSTALLED
 
 
 def test_what_the_user_put_there_is_left_alone(server, tmp_path):

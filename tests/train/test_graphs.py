@@ -1,27 +1,35 @@
 """Steps as graphs. Without a GPU, a recording of torch's operations stands in for CUDA's."""
 
+import gc
 import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
+import domainbed_icrm as icrm
 from domainbed_icrm import notices
 from domainbed_icrm.core.devices import choose_precision
-from domainbed_icrm.entries import AlgorithmEntry
+from domainbed_icrm.entries import AlgorithmEntry, BackboneEntry
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.penalised import VREx
+from domainbed_icrm.networks.small import mlp
 from domainbed_icrm.train import graphs
 from domainbed_icrm.train.loop import Loop
 from domainbed_icrm.train.training import Training
 from tests.builders import experiment_of, of_patients, patients, same
-from tests.devices import needs_gpu, record_on_cpu, training_on
+from tests.devices import Recording, needs_gpu, record_on_cpu, training_on
 from tests.helpers import train
 from tests.jobs.test_resume import assert_same_job
 from tests.plugins import ALGORITHMS, offering
 
 JOB = {"steps": 7, "lr": 1e-3, "vrex_penalty_anneal_iters": 3, "irm_penalty_anneal_iters": 3}
+
+
+REAL_RECORD = graphs.record
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -152,7 +160,7 @@ def test_short_minibatches_take_ordinary_steps_between_the_replays(device, print
         training.feeds[0].sizes[::2] = 5
     for step in range(10):
         assert_close(*(training.step(step) for training in trainings), rtol=1e-3, atol=1e-5)
-    assert trainings[1].trainer.graphed._replay
+    assert trainings[1].trainer.graphed.n_replays
     assert "short minibatch" in printed.readouterr().err
 
 
@@ -187,7 +195,7 @@ def test_by_default_a_graph_is_used_where_it_can_be_and_nothing_is_said_elsewher
     class Mine(ERM):
         pass
 
-    assert run(device, "ICRM")[1].trainer.graphed._replay
+    assert run(device, "ICRM")[1].trainer.graphed.n_replays == 6
     with offering(algorithms=[AlgorithmEntry("Mine", Mine)]):
         assert run(device, "Mine")[1].trainer.graphed is None
     assert training_on(device, "VREx_MAP").trainer.graphed is None
@@ -202,14 +210,8 @@ def test_by_default_a_graph_is_used_where_it_can_be_and_nothing_is_said_elsewher
         ({}, {"job_format": 2, "precision": "fp32"}, (False, "fp32")),
     ],
 )
-def test_tuned_takes_bf16_on_a_card_but_a_job_resumes_as_it_began(
-    monkeypatch, chosen, earlier, expected
-):
-    def on_a_card(asked, device):
-        return choose_precision(asked, torch.device("cuda"))
-
-    monkeypatch.setattr("domainbed_icrm.core.devices.has_fast_bf16", lambda device: True)
-    monkeypatch.setattr("domainbed_icrm.train.training.choose_precision", on_a_card)
+@pytest.mark.usefixtures("precision_of_a_card")
+def test_tuned_takes_bf16_on_a_card_but_a_job_resumes_as_it_began(chosen, earlier, expected):
     experiment = experiment_of(of_patients(patients()), "ICRM", chosen)
     hparams = Training(experiment, torch.device("cpu"), earlier=earlier).hparams
     assert (hparams["cuda_graph"], hparams["precision"]) == expected
@@ -217,3 +219,128 @@ def test_tuned_takes_bf16_on_a_card_but_a_job_resumes_as_it_began(
     for name, label in (("ICRM", "dose"), ("LinearModel", "outcome")):
         exact = experiment_of(of_patients(patients(), label), name, chosen)
         assert Training(exact, torch.device("cpu")).hparams["precision"] == "fp32"
+
+
+@pytest.fixture
+def precision_of_a_card(monkeypatch):
+    def on_a_card(asked, device):
+        return choose_precision(asked, torch.device("cuda"))
+
+    monkeypatch.setattr("domainbed_icrm.core.devices.has_fast_bf16", lambda device: True)
+    monkeypatch.setattr("domainbed_icrm.train.training.choose_precision", on_a_card)
+
+
+def precision_of(name, earlier=None, **chosen):
+    experiment = experiment_of(of_patients(patients()), name, chosen)
+    return Training(experiment, torch.device("cpu"), earlier=earlier).hparams["precision"]
+
+
+@pytest.mark.usefixtures("precision_of_a_card")
+def test_a_plugins_code_gets_bf16_only_on_request():
+    backbones = [BackboneEntry("mine", lambda shape, hparams: mlp(shape, hparams))]
+    with offering(algorithms=[AlgorithmEntry("Mine", Counting)], backbones=backbones):
+        assert precision_of("Mine") == "fp32"
+        assert precision_of("ICRM", backbone="mine", feature_dropout=0) == "fp32"
+        assert precision_of("ICRM", backbone="mlp") == "bf16"
+        assert precision_of("Mine", precision="auto_gpu") == "bf16"
+        assert precision_of("Mine", earlier={"job_format": 2, "precision": "bf16"}) == "bf16"
+
+
+@pytest.mark.usefixtures("precision_of_a_card", "host")
+def test_domainbeds_code_gets_fp32():
+    assert [precision_of(name) for name in ("RSC", "RDM", "ICRM")] == ["fp32", "fp32", "bf16"]
+
+
+@pytest.fixture
+def cuda(device, monkeypatch):
+    """Stand-ins for torch.cuda's streams and graphs, which fail in the way that torch's do."""
+    if device == "cuda":
+        pytest.skip("this watches stand-ins")
+    state = SimpleNamespace(stream="default", alive=[], captures=[], fails=False)
+
+    class Graph(Recording):
+        def reset(self):
+            state.alive.remove(self)
+
+    @contextmanager
+    def on_stream(stream):
+        before, state.stream = state.stream, stream
+        try:
+            yield
+        finally:
+            state.stream = before
+
+    @contextmanager
+    def capture(graph, stream, capture_error_mode):
+        seen = {"stream": stream, "others": len(state.alive), "collecting": gc.isenabled()}
+        state.captures.append(seen)
+        state.alive.append(graph)
+        before, state.stream = state.stream, stream
+        with graph:
+            yield
+        if state.fails and graph.calls:
+            raise RuntimeError("operation failed due to a previous error during capture")
+        state.stream = before
+
+    def new_stream(device):
+        return SimpleNamespace(wait_stream=lambda other: None)
+
+    stand_ins = {"Stream": new_stream, "current_stream": new_stream, "stream": on_stream}
+    stand_ins |= {"CUDAGraph": Graph, "graph": capture}
+    stand_ins |= {"get_sync_debug_mode": int, "set_sync_debug_mode": str}
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(graphs, "record", REAL_RECORD)
+    return state
+
+
+def test_graphs_end_with_their_fit_and_share_no_stream(cuda):
+    data = of_patients(patients())
+    icrm.fit("ICRM", data, steps=3, early_stopping=True, progress=False, device="cpu")
+    assert run("cpu", "VREx")[1].trainer.graphed.n_replays == 5
+    assert len(cuda.captures) >= 4  # A pilot, its job, and both of VREx's phases.
+    assert len({id(capture["stream"]) for capture in cuda.captures}) == len(cuda.captures)
+    assert not any(capture["others"] or capture["collecting"] for capture in cuda.captures)
+    assert (cuda.alive, gc.isenabled()) == ([], True)
+
+
+def test_a_failed_capture_is_undone(cuda, printed):
+    cuda.fails = True
+    plain, graphed = (run("cpu", "ICRM", cuda_graph=on)[0] for on in (False, True))
+    assert graphed == plain
+    assert "its capture failed" in printed.readouterr().err
+    assert (cuda.stream, cuda.alive, gc.isenabled()) == ("default", [], True)
+
+
+class Spoiling(ERM):
+    def loss(self, batch):
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+        return super().loss(batch)
+
+
+@needs_gpu
+def test_cuda_draws_and_captures_again_after_a_spoilt_capture(printed):
+    with offering(algorithms=[AlgorithmEntry("Mine", Spoiling, extends="ERM")]):
+        plain, graphed = (
+            run("cuda", "Mine", cuda_graph=on, feature_dropout=0.2)[0] for on in (False, True)
+        )
+    assert graphed == pytest.approx(plain, rel=1e-4)
+    assert "its capture failed" in printed.readouterr().err
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert run("cuda", "ICRM")[1].trainer.graphed.n_replays == 6
+
+
+def test_the_warm_up_keeps_weights_that_get_no_gradient_finite(device, monkeypatch):
+    def checked(work, place, record=graphs.record):
+        work()
+        finite.append(all(p.isfinite().all() for p in training.algorithm.parameters()))
+        return record(work, place)
+
+    monkeypatch.setattr(graphs, "record", checked)
+    training, finite = training_on(device, "ERM", **JOB, weight_decay=0.0), []
+    next(training.algorithm.parameters()).register_hook(torch.zeros_like)
+    with training.running():
+        training.step(0)
+        training.step(1)
+    assert finite == [True]

@@ -5,6 +5,7 @@ With none of their names in a command, each function here only calls WILDS's own
 
 import functools
 from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -14,10 +15,11 @@ from torch import nn
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import encoder_of
+from domainbed_icrm.core.backbones import encoder_of, timm_of
 from domainbed_icrm.core.devices import HAS_SAFE_GLOBALS
 from domainbed_icrm.core.hparams import declared, plugin_specs
 from domainbed_icrm.core.presets import regresses
+from domainbed_icrm.data.features import own_preprocessing
 from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.host.wilds.patch import added_dataset, as_a_command
@@ -113,8 +115,20 @@ def populate(
         raise UserError(
             f"{config.algorithm} takes the loss cross_entropy or mse, not {config.loss_function}."
         )
+    if our_model and config.transform:
+        _normalise_for_timm(hparams)
     config.icrm_hparams = hparams
     return config
+
+
+def _normalise_for_timm(hparams: Hparams) -> None:
+    """WILDS's transforms end in ImageNet's mean and deviation, which many of timm's never saw."""
+    name = timm_of(hparams)
+    if name and hparams["weights"] != "none":
+        own = own_preprocessing(name)
+        transforms = vars(import_module("transforms"))
+        transforms["_DEFAULT_IMAGE_TENSOR_NORMALIZATION_MEAN"] = list(own.mean)
+        transforms["_DEFAULT_IMAGE_TENSOR_NORMALIZATION_STD"] = list(own.std)
 
 
 def _check_method(config: Any) -> None:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from domainbed_icrm.core.predictor import Predictor, Shape
-from domainbed_icrm.core.state import UNGUARDED, Snapshot
+from domainbed_icrm.core.state import UNGUARDED, Snapshot, copy_module
 from domainbed_icrm.core.task import Task
 
 #: Errors in a row's logits, relative to the largest.

@@ -1,209 +1,162 @@
 """The catalogue of datasets."""
 
+from functools import partial
 from typing import Any
 
 from domainbed_icrm.core import presets
-from domainbed_icrm.core.presets import (
-    OFFICIAL_SELECTION,
-    Defaults,
-    colored_mnist_shift,
-    domainbed_pictures,
-    handwriting,
-    paper_pictures,
-    rare_groups,
-    vectors,
-)
+from domainbed_icrm.core.presets import OFFICIAL_SELECTION, domainbed_pictures, paper_pictures
 from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.hooks import hookimpl
 
 
-def _dataset(name: str, module: str, summary: str, defaults: Defaults, **more: Any) -> DatasetEntry:
-    more.setdefault("fixed_split", True)
-    return DatasetEntry(name, f"domainbed_icrm.{module}:{name}", summary, defaults=defaults, **more)
+def _dataset(target: str, summary: str, defaults: presets.Defaults, **more: Any) -> DatasetEntry:
+    name = target.partition(":")[2]
+    return DatasetEntry(name, f"domainbed_icrm.{target}", summary, defaults=defaults, **more)
 
 
-DIGIT = (1, 28, 28)
+_published = partial(_dataset, fixed_split=True)
+_small = partial(_published, small_images=True, input_shape=(1, 28, 28))
+_users = partial(_dataset, fixed_split=None, preset=None)
+_users_vectors = partial(_users, preset="tuned", small_images=True)
+
 _CATALOGUE = [
-    _dataset(
-        "FEMNIST",
-        "sources.femnist",
+    _small(
+        "sources.femnist:FEMNIST",
         "handwritten characters; an environment is a writer",
-        handwriting(envs_per_step=10, quick_steps=3000),
-        small_images=True,
-        input_shape=DIGIT,
+        presets.handwriting(envs_per_step=10, quick_steps=3000),
         n_train_envs=262,
     ),
-    _dataset(
-        "RareGroupRotatedMNIST",
-        "sources.mnist",
+    _small(
+        "sources.mnist:RareGroupRotatedMNIST",
         "MNIST at 14 angles, the larger ones rare in training",
-        rare_groups,
-        small_images=True,
-        input_shape=DIGIT,
+        presets.rare_groups,
         n_train_envs=14,
     ),
-    _dataset(
-        "RotatedDigits",
-        "sources.mnist",
+    _small(
+        "sources.mnist:RotatedDigits",
         "5,000 real digits at 12 angles; no download",
-        handwriting(envs_per_step=0, quick_steps=2000, train_holdout=True),
-        small_images=True,
+        presets.handwriting(envs_per_step=0, quick_steps=2000, train_holdout=True),
         needs_data_dir=False,
-        input_shape=DIGIT,
         n_train_envs=12,
     ),
-    _dataset(
-        "GaussianShift",
-        "sources.gaussian_shift",
+    _small(
+        "sources.gaussian_shift:GaussianShift",
         "two shifted Gaussians with a known Bayes accuracy; no download",
-        vectors,
-        small_images=True,
+        presets.vectors,
         needs_data_dir=False,
         input_shape=(2,),
         n_train_envs=33,
     ),
-    _dataset(
-        "ColoredMNISTShift",
-        "sources.colored_mnist_shift",
+    _small(
+        "sources.colored_mnist_shift:ColoredMNISTShift",
         "ColoredMNIST with five test shifts in one run",
-        colored_mnist_shift,
+        presets.colored_mnist_shift,
         separate_tests=True,
-        small_images=True,
         input_shape=(2, 28, 28),
         n_train_envs=2,
     ),
-    _dataset(
-        "CIFAR10C",
-        "sources.cifar10c",
+    _published(
+        "sources.cifar10c:CIFAR10C",
         "CIFAR-10; an environment is a corruption at one severity",
         paper_pictures(image_size=32, envs_per_step=10),
         n_train_envs=56,
     ),
-    _dataset(
-        "TinyImageNetC",
-        "sources.tiny_imagenet_c",
+    _published(
+        "sources.tiny_imagenet_c:TinyImageNetC",
         "Tiny ImageNet; an environment is a corruption at one severity",
         paper_pictures(image_size=64, envs_per_step=10),
         n_train_envs=51,
     ),
-    _dataset(
-        "ImageNetR",
-        "sources.imagenet_r",
+    _published(
+        "sources.imagenet_r:ImageNetR",
         "200 ImageNet classes; an environment is a rendition",
         paper_pictures(image_size=224, envs_per_step=0),
         n_train_envs=9,
     ),
-    _dataset(
-        "Camelyon17",
-        "host.wilds.datasets",
+    _published(
+        "host.wilds.datasets:Camelyon17",
         "WILDS tissue patches; an environment is a hospital",
         paper_pictures(image_size=224, envs_per_step=0),
         n_train_envs=3,
     ),
-    _dataset(
-        "IWildCam",
-        "host.wilds.datasets",
+    _published(
+        "host.wilds.datasets:IWildCam",
         "WILDS camera traps; an environment is a camera",
         paper_pictures(image_size=224, envs_per_step=4, select_by="macro_f1"),
         n_train_envs=243,
     ),
-    _dataset(
-        "FMoW",
-        "host.wilds.datasets",
+    _published(
+        "host.wilds.datasets:FMoW",
         "WILDS satellite images; an environment is a year",
         paper_pictures(image_size=224, envs_per_step=4, select_by=OFFICIAL_SELECTION["FMoW"]),
         n_train_envs=11,
     ),
-    _dataset(
-        "RxRx1",
-        "host.wilds.datasets",
+    _published(
+        "host.wilds.datasets:RxRx1",
         "WILDS cell images; an environment is an experiment",
         paper_pictures(image_size=256, envs_per_step=4),
         n_train_envs=33,
     ),
-    _dataset(
-        "PovertyMap",
-        "host.wilds.datasets",
+    _published(
+        "host.wilds.datasets:PovertyMap",
         "WILDS satellite images, with wealth as a number; an environment is a country",
         presets.poverty_map,
     ),
-    _dataset(
-        "Amazon",
-        "host.wilds.datasets",
+    _published(
+        "host.wilds.datasets:Amazon",
         "WILDS product reviews; an environment is a reviewer",
         presets.texts(max_tokens=512, train_holdout=False, select_by=OFFICIAL_SELECTION["Amazon"]),
         n_train_envs=1252,
     ),
-    _dataset(
-        "CivilComments",
-        "host.wilds.datasets",
+    _published(
+        "host.wilds.datasets:CivilComments",
         "WILDS online comments; an environment is an identity that they mention",
         presets.texts(
             max_tokens=300, train_holdout=False, select_by=OFFICIAL_SELECTION["CivilComments"]
         ),
         n_train_envs=9,
     ),
-    _dataset(
-        "ColoredCOCO",
-        "sources.coco",
+    _published(
+        "sources.coco:ColoredCOCO",
         "COCO objects on colours that give the class away in training",
         domainbed_pictures(image_size=64, backbone="resnet8", weights="none"),
         n_train_envs=2,
     ),
-    _dataset(
-        "COCOPlaces",
-        "sources.coco",
+    _published(
+        "sources.coco:COCOPlaces",
         "COCO objects in places that give the class away in training",
         domainbed_pictures(image_size=64, backbone="resnet8", weights="none"),
         n_train_envs=2,
     ),
-    _dataset(
-        "NICO",
-        "sources.ood_bench",
+    _published(
+        "sources.ood_bench:NICO",
         "animals and vehicles, whose surroundings are swapped at test time",
         domainbed_pictures(image_size=224, backbone="resnet18", weights="none"),
         n_train_envs=2,
     ),
-    _dataset(
-        "CelebABlond",
-        "sources.ood_bench",
+    _published(
+        "sources.ood_bench:CelebABlond",
         "blond hair, which goes with sex in training only",
         domainbed_pictures(image_size=224, backbone="resnet18"),
         n_train_envs=2,
     ),
-    _dataset(
-        "ImageDomains",
-        "data.images.domains",
+    _users(
+        "data.images.domains:ImageDomains",
         "your own images: folders, list files or a CSV manifest",
         presets.images,
-        preset=None,
-        fixed_split=None,
     ),
-    _dataset(
-        "TableDomains",
-        "data.tables.routes",
-        "your own CSV or Parquet table",
-        presets.tables,
-        preset="tuned",
-        fixed_split=None,
-        small_images=True,
+    _users_vectors(
+        "data.tables.routes:TableDomains", "your own CSV or Parquet table", presets.tables
     ),
-    _dataset(
-        "ArrayDomains",
-        "data.tables.routes",
+    _users_vectors(
+        "data.tables.routes:ArrayDomains",
         "your own .npz of signals, features or images",
         presets.array_files,
-        preset="tuned",
-        fixed_split=None,
-        small_images=True,
     ),
-    _dataset(
-        "TextDomains",
-        "data.tables.routes",
+    _users(
+        "data.tables.routes:TextDomains",
         "your own texts, in a CSV or Parquet table",
         presets.text_files,
-        preset=None,
-        fixed_split=None,
     ),
 ]
 

@@ -78,6 +78,8 @@ class Adapter:
     grid: ClassVar[Sequence[tuple[str, Sequence[object]]]] = ()
     #: Under these presets its defaults are a paper's, and so are not searched unasked.
     presets_as_published: ClassVar[Sequence[str]] = ()
+    #: False spares `reset` a new copy of the model.
+    changes_network: ClassVar[bool] = True
     #: True if it defines `learn`, whose result it then has as `learnt`.
     learns: ClassVar[bool] = False
     learnt: Learnt = {}  # noqa: RUF012
@@ -91,6 +93,8 @@ class Adapter:
     def __init__(self, model: nn.Module, hparams: Hparams) -> None:
         self.check(model, hparams)
         self.source, self.hparams = model, hparams
+        if not self.changes_network:
+            self.network = working_copy(model)
         self.reset()
 
     @classmethod
@@ -126,7 +130,8 @@ class Adapter:
 
     def reset(self) -> None:
         """Forget all that was observed: `network` is the trained model again, in eval mode."""
-        self.network = working_copy(self.source)
+        if self.changes_network:
+            self.network = working_copy(self.source)
 
     def observe(self, x: Tensor) -> None:
         """Adapt to unlabeled inputs, on top of what was observed since the last `reset`."""

@@ -81,14 +81,13 @@ class Episodic(Adapting):
 
     def _answer_after(self, queries: Tensor, context: Tensor) -> Tensor:
         if not len(context):
-            encoded = self.base.encode(queries)
-            return self.base.answer(encoded, encoded[:0], [0])[0]
+            return self.base.without_context(queries)
         adapter = self._adapted_to(context)
         if self.base.stateless and adapter.isolates:
             return adapter.predict(queries)
         # It remembers what it has checked. In `vars`, so that it is no submodule.
         checked = vars(self).setdefault("_checked", ForeignPredictor(adapter, self.input_shape))
-        return checked.answer(queries, queries[:0], [0])[0]
+        return checked.without_context(queries)
 
     def _adapted_to(self, x: Tensor) -> Adapter:
         if self._adapter is None:

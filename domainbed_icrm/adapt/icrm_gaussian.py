@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_icrm import notices
-from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Labelled, Learnt, working_copy
+from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Labelled, Learnt
 from domainbed_icrm.adapt.gaussians import Gaussians
 from domainbed_icrm.core.devices import without_autocast
 from domainbed_icrm.core.predictor import Blockwise, Shape, Traceable, features_and_outputs
@@ -50,6 +51,7 @@ class Rows(NamedTuple):
 class ICRM_Gaussian(Adapter, isolates=True):
     settings = GaussianSettings()
     learns = True
+    changes_network = False
     saved = ("observed",)
 
     @classmethod
@@ -64,27 +66,27 @@ class ICRM_Gaussian(Adapter, isolates=True):
     def learn(
         cls, model: nn.Module, hparams: Hparams, train: Iterable[Labelled], val: Iterable[Labelled]
     ) -> tuple[Learnt, Search | None]:
-        settings, rows, search = GaussianSettings(hparams), _read(model, train), None
+        settings = GaussianSettings(hparams)
+        rows = _read(model, train)
         assert rows
-        centre, axes = _principal(rows.features)
+        centre, axes = _principal_axes(rows.features)
         rows = rows._replace(features=(rows.features - centre) @ axes)
         fitted = Gaussians.fit(rows.features, rows.labels, rows.domains)
         # The Gaussians are as sure as the training rows allow, and would drown a calibrated base.
         losses = [F.cross_entropy(factor * rows.logits, rows.labels) for factor in SHARPNESSES]
         fitted = fitted._replace(sharpness=torch.tensor(SHARPNESSES)[torch.stack(losses).argmin()])
+        search = None
         if settings.gaussian_trust is None and settings.adapter_search is not False:
             if held := _read(model, val):
                 folds = [(fitted, held._replace(features=(held.features - centre) @ axes))]
             else:
-                folds = list(_in_turn(rows))
+                folds = list(_cross_validation_folds(rows))
             search = _search(folds)
         trust = torch.tensor(search["chosen"]["gaussian_trust"] if search else TRUSTS[0])
         learnt = fitted._replace(basis=axes @ fitted.basis)._asdict()
         return learnt | {"centre": centre, "trust": trust}, search
 
     def reset(self) -> None:
-        if not hasattr(self, "network"):  # No weight changes, so one copy will do.
-            self.network = working_copy(self.source)
         self.observed = torch.empty(0)
 
     def observe(self, x: Tensor) -> None:
@@ -97,11 +99,11 @@ class ICRM_Gaussian(Adapter, isolates=True):
         if not len(self.observed):
             return self.network(x)
         queries = self._encode(x)
-        return self._given(queries[None], self.observed.to(queries)[None])[0]
+        return self._logits(queries[None], self.observed.to(queries)[None])[0]
 
     def blockwise(self, shape: Shape) -> Blockwise | None:
         def answer(queries: Tensor, context: Tensor, sizes: Sequence[int], _: object) -> Tensor:
-            return torch.stack([self._given(queries, context[:, :size]) for size in sizes])
+            return torch.stack([self._logits(queries, context[:, :size]) for size in sizes])
 
         if type(self) is not ICRM_Gaussian:  # A subclass may do more.
             return None
@@ -145,8 +147,9 @@ class ICRM_Gaussian(Adapter, isolates=True):
             key = (flat * torch.arange(1, flat.shape[1] + 1, device=x.device).sin()).sum(1, True)
             return torch.cat([key, z, logits], 1)
 
-    def _given(self, queries: Tensor, context: Tensor) -> Tensor:
-        (_, z, logits), (keys, others, their_logits) = self._parts(queries), self._parts(context)
+    def _logits(self, queries: Tensor, context: Tensor) -> Tensor:
+        _, z, logits = self._parts(queries)
+        keys, others, their_logits = self._parts(context)
         if not (context.shape[1] and self._trust):
             return logits
         with without_autocast(z):
@@ -192,7 +195,7 @@ def _read(model: nn.Module, batches: Iterable[Labelled]) -> Rows | None:
     return Rows(*map(torch.cat, zip(*parts, strict=True))) if parts else None
 
 
-def _principal(features: Tensor) -> tuple[Tensor, Tensor]:
+def _principal_axes(features: Tensor) -> tuple[Tensor, Tensor]:
     """The centre, and the leading axes of the standardised features."""
     std, centre = torch.std_mean(features, 0, correction=0)
     # A unit that hardly ever fires is not blown up.
@@ -205,7 +208,7 @@ def _principal(features: Tensor) -> tuple[Tensor, Tensor]:
     return centre, axes / scale[:, None]
 
 
-def _in_turn(rows: Rows) -> Iterator[tuple[Gaussians, Rows]]:
+def _cross_validation_folds(rows: Rows) -> Iterator[tuple[Gaussians, Rows]]:
     """Each group of training domains, with the Gaussians of the others.
 
     The model has been trained on all of them, and would seem to need no help. So those Gaussians,
@@ -244,7 +247,8 @@ def _search(folds: Sequence[tuple[Gaussians, Rows]]) -> Search | None:
     accuracy = torch.cat(by_fold, 1)
     gains = accuracy - accuracy[0]
     least = (MIN_ERRORS * gains.std(1) / math.sqrt(gains.shape[1])).clamp_min(MIN_GAIN)
-    chosen = TRUSTS[int((gains.mean(1) * (gains.mean(1) > least)).argmax())]
+    clear_gains = gains.mean(1).where(gains.mean(1) > least, 0)
+    chosen = TRUSTS[int(clear_gains.argmax())]
     return {
         "grid": {"gaussian_trust": list(TRUSTS)},
         "chosen": {"gaussian_trust": chosen},
@@ -258,9 +262,9 @@ def _trials(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The rows of queries and of a context. Each set of queries has a plain and a skewed one."""
     names, sizes = np.unique(domains, return_counts=True)
-    for name in np.resize(rng.permutation(names[sizes > 1]), count * (sizes > 1).any()):
+    for name in islice(cycle(rng.permutation(names[sizes > 1])), count):
         own = rng.permutation(np.flatnonzero(domains == name))
-        queries, rest = np.split(own, [min(TRIAL_QUERIES, -(-len(own) // 3))])
+        queries, rest = np.split(own, [min(TRIAL_QUERIES, math.ceil(len(own) / 3))])
         _, codes, counts = np.unique(labels[rest], return_inverse=True, return_counts=True)
         chances = (rng.dirichlet(np.full(len(counts), 0.1)) / counts)[codes]
         skewed = rng.choice(rest, TRIAL_CONTEXT, p=chances / chances.sum())

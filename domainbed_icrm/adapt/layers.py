@@ -1,8 +1,6 @@
 """The layers that test-time methods act on: the normalisations, and the last linear layer."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from domainbed_icrm.adapt.base import Adapter
+from domainbed_icrm.core.predictor import before_forward
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.networks.layers import batch_norms
 from domainbed_icrm.settings import Hparams
@@ -39,44 +38,37 @@ def has_no_variance(x: Tensor) -> bool:
     return x.numel() == x.shape[1]
 
 
-@contextmanager
-def batch_statistics(network: nn.Module) -> Iterator[None]:
+def batch_statistics(network: nn.Module) -> AbstractContextManager[None]:
     """BatchNorm takes each batch's statistics, or the stored ones where there are none to take."""
 
     def choose(layer: nn.Module, inputs: tuple[Tensor]) -> None:
         layer.training = not has_no_variance(inputs[0])
 
-    with ExitStack() as hooks:
-        for layer in batch_norms(network):
-            hooks.enter_context(layer.train().register_forward_pre_hook(choose))
-        yield
+    return before_forward(network, _BatchNorm, choose)
 
 
 @torch.no_grad()
 def blend_statistics(network: nn.Module, source: nn.Module, x: Tensor, weight: float) -> None:
     """Move each layer's statistics from `source`'s towards x's, as earlier layers now give it."""
+    trained: dict[Any, Any] = dict(zip(batch_norms(network), batch_norms(source), strict=True))
 
-    def blend(trained: Any, layer: Any, inputs: tuple[Tensor]) -> None:
+    def blend(layer: Any, inputs: tuple[Tensor]) -> None:
         seen = inputs[0].to(layer.running_mean.dtype)
         var, mean = torch.var_mean(seen, [0, *range(2, seen.ndim)], correction=0)
         share = 0 if weight == 1 and has_no_variance(seen) else weight
-        torch.lerp(trained.running_mean, mean, share, out=layer.running_mean)
-        torch.lerp(trained.running_var, var, share, out=layer.running_var)
+        torch.lerp(trained[layer].running_mean, mean, share, out=layer.running_mean)
+        torch.lerp(trained[layer].running_var, var, share, out=layer.running_var)
 
-    with ExitStack() as hooks:
-        for trained, layer in zip(*map(batch_norms, (source, network)), strict=True):
-            hooks.enter_context(layer.eval().register_forward_pre_hook(partial(blend, trained)))
-        network(x)
+    with before_forward(network, _BatchNorm, blend):
+        network.eval()(x)
 
 
 class OnFeatures(Adapter):
     """An adapter that changes no weight, and works on what the head reads."""
 
+    changes_network = False
+
     @classmethod
     def check(cls, model: nn.Module, hparams: Hparams) -> None:
         if not any(isinstance(layer, nn.Linear) for layer in model.modules()):
             raise UserError(f"{cls.__name__} needs a model that ends in a linear layer.")
-
-    def reset(self) -> None:
-        if not hasattr(self, "network"):  # One copy will do.
-            super().reset()

@@ -40,8 +40,7 @@ def register_module(module: Any, name: str | None = None) -> str:
 def _library_name(hparams: Hparams) -> str | None:
     """None for a backbone that a plugin builds, or that the user gave."""
     name = registry.unmarked(JobSettings(hparams).backbone)
-    is_built = name == "host" or name.startswith(MODULE) or registry.plugin_entry("backbone", name)
-    return None if is_built else name
+    return None if name.startswith(MODULE) or registry.plugin_entry("backbone", name) else name
 
 
 def timm_of(hparams: Hparams) -> str | None:
@@ -76,6 +75,7 @@ def is_frozen_encoder(hparams: Hparams) -> bool:
 
 _NETWORKS = "domainbed_icrm.networks"
 _TIMM_BACKBONE = f"{_NETWORKS}.timm_models:timm_backbone"
+_HOST_BACKBONE = "domainbed_icrm.host.domainbed.classes:host_backbone"
 
 FROM_SCRATCH = {
     "convnet": "the ICRM paper's two-layer ConvNet",
@@ -99,6 +99,8 @@ def domainbed_backbones() -> Iterator[BackboneEntry]:
     for depth in (18, 50):
         summary = f"ResNet-{depth} with torchvision's first ImageNet weights"
         yield BackboneEntry(f"resnet{depth}", _TIMM_BACKBONE, summary, pretrained=True)
+    summary = "what DomainBed's Featurizer gives for the input's shape"
+    yield BackboneEntry("host", _HOST_BACKBONE, summary, pretrained=True)
 
 
 def backbone_entry(hparams: Hparams) -> BackboneEntry:

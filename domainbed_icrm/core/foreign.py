@@ -43,9 +43,8 @@ def plain_copy(model: nn.Module) -> nn.Module:
         kept[id(tensor)] = tensor
         if tensor.dtype in (torch.float16, torch.bfloat16):
             precise = tensor.detach().float()
-            kept[id(tensor)] = (
-                nn.Parameter(precise) if isinstance(tensor, nn.Parameter) else precise
-            )
+            is_weight = isinstance(tensor, nn.Parameter)
+            kept[id(tensor)] = nn.Parameter(precise) if is_weight else precise
     plain = copy_module(model, kept)
     for module in list(plain.modules()):
         # Such a function would go on calling the original's layers.
@@ -78,7 +77,7 @@ class ForeignPredictor(Predictor):
         super().__init__(input_shape, getattr(algorithm, "hparams", {}))
         self.algorithm = algorithm
         parameters = inspect.signature(predict_of(algorithm)).parameters
-        self.uses_context = self.takes_context = "context" in parameters
+        self.uses_context = "context" in parameters
         self._snapshot: Snapshot | None = None
         self._n_batches = 0
         #: The context sizes at which it was caught letting queries see each other.
@@ -96,7 +95,7 @@ class ForeignPredictor(Predictor):
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
     ) -> Tensor:
         with self.guarded():
-            if not self.takes_context:
+            if not self.uses_context:
                 return self._isolated(queries, context[:0]).expand(len(sizes), -1, -1)
             return torch.stack([self._isolated(queries, context[:size]) for size in sizes])
 
@@ -140,7 +139,7 @@ class ForeignPredictor(Predictor):
     def _call(self, x: Tensor, context: Tensor, seed: int | None = None) -> tuple[Tensor, bool]:
         """The logits, and whether random numbers were drawn for them."""
         assert self._snapshot
-        given = {"context": context.clone() if len(context) else None} if self.takes_context else {}
+        given = {"context": context.clone() if len(context) else None} if self.uses_context else {}
         try:
             if seed is not None:
                 self._snapshot.reseed(seed)
@@ -161,8 +160,7 @@ class WithoutContext(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(self.inner, Predictor):
             return self.task.outputs(predict_of(self.inner)(x))
-        encoded = self.inner.encode(x)
-        return self.inner.answer(encoded, encoded[:0], [0])[0]
+        return self.inner.without_context(x)
 
 
 def predict_of(algorithm: Any) -> Callable[..., Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from types import UnionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -96,18 +97,29 @@ class Precomputed(nn.Module):
 
 def features_and_outputs(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     """Features are what the last linear layer reads; without one, vectors or else the outputs."""
-    read = [x] if x.ndim == 2 and x.is_floating_point() else []
+    features = x if x.ndim == 2 and x.is_floating_point() else None
 
     def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        nonlocal features
         if inputs and inputs[0].ndim > 1 and math.prod(inputs[0].shape[:-1]) == x.shape[0]:
-            read[:] = [inputs[0].flatten(0, -2)[:, getattr(layer, "n_outputs", 0) :]]
+            start = layer.n_outputs if isinstance(layer, Precomputed) else 0
+            features = inputs[0].flatten(0, -2)[:, start:]
 
+    with before_forward(model, nn.Linear | Precomputed, note):
+        outputs = model(x)
+    return (features if features is not None and features.shape[1] else outputs), outputs
+
+
+@contextmanager
+def before_forward(
+    model: nn.Module, kind: type | UnionType, hook: Callable[[Any, tuple[Tensor]], None]
+) -> Iterator[None]:
+    """Inside, `hook` gets each layer of that kind and its inputs, just before the layer runs."""
     with ExitStack() as hooks:
         for layer in model.modules():
-            if isinstance(layer, nn.Linear | Precomputed):
-                hooks.enter_context(layer.register_forward_pre_hook(note))
-        outputs = model(x)
-    return (read[0] if read and read[0].shape[1] else outputs), outputs
+            if isinstance(layer, kind):
+                hooks.enter_context(layer.register_forward_pre_hook(hook))
+        yield
 
 
 class BatchFormSettings(JobSettings):
@@ -164,7 +176,14 @@ class Predictor(nn.Module):
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
     ) -> Tensor:
         """Calls `answer`, which needs its last parameter only if it `uses_labels`."""
-        return self.answer(queries, context, sizes, *[labels] * self.uses_labels)
+        if self.uses_labels:
+            return self.answer(queries, context, sizes, labels)
+        return self.answer(queries, context, sizes)
+
+    def without_context(self, x: Tensor) -> Tensor:
+        """Logits [n, classes] of inputs that are not yet encoded."""
+        queries = self.encode(x)
+        return self.answer(queries, queries[:0], [0])[0]
 
     def blockwise(self) -> Blockwise | None:
         """A faster way to the logits of `answer`, if there is one."""
@@ -187,9 +206,10 @@ class Predictor(nn.Module):
         seen: list[Tensor] = []
 
         def step(x: Tensor) -> Tensor:
-            encoded = self.encode(x)
-            seen[:] = [torch.cat([*seen, encoded])[-max(len(x), self.default_window()) :]]
-            return self.answer(encoded, seen[0], [len(seen[0])])[0]
+            queries = self.encode(x)
+            context = torch.cat([*seen, queries])[-max(len(x), self.default_window()) :]
+            seen[:] = [context]
+            return self.answer(queries, context, [len(context)])[0]
 
         return step
 
@@ -203,9 +223,9 @@ class Predictor(nn.Module):
         """Logits for x [n, *input_shape]. Each row sees the context and itself, never another."""
         self.check_inputs(x, "x")
         with evaluating(self):
-            queries = self.encode(x)
             if context is None or not len(context) or not self.uses_context:
-                return self.answer(queries, queries[:0], [0])[0]
+                return self.without_context(x)
+            queries = self.encode(x)
             return self.having_read(context, context_labels)(queries)
 
     def having_read(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -222,12 +242,12 @@ class Predictor(nn.Module):
     def traceable(self) -> Traceable | None:
         """For `export`, a form that has no branch on a length; None if there is none."""
         if not self.uses_context:
-            return lambda x, *_: self.answer(encoded := self.encode(x), encoded[:0], [0])[0]
-        if not ((own := self.blockwise()) and (each := own.answer_each)):
+            return lambda x, *_: self.without_context(x)
+        blockwise = self.blockwise()
+        if blockwise is None or blockwise.answer_each is None:
             return None
-        return lambda x, context, count: each(
-            own.encode(x)[None], own.encode(context)[None], count.view(1, 1)
-        )[0]
+        encode, each = blockwise.encode, blockwise.answer_each
+        return lambda x, context, n: each(encode(x)[None], encode(context)[None], n.view(1, 1))[0]
 
     def stream(self, window: int | None = None, stride: int = 1) -> "Stream":
         """For inputs that arrive one by one: each has the up to `window` before it as context."""
@@ -252,9 +272,8 @@ class Predictor(nn.Module):
         return self.max_context or max(1, *self.settings.context_sizes)
 
     def check_inputs(self, x: Tensor, name: str) -> None:
-        if tuple(x.shape[1:]) != self.input_shape or not (
-            x.is_floating_point() or self.takes_integers
-        ):
+        has_its_type = x.is_floating_point() or self.takes_integers
+        if tuple(x.shape[1:]) != self.input_shape or not has_its_type:
             raise UserError(
                 f"{name} must be floats of shape (n, {', '.join(map(str, self.input_shape))}), "
                 f"not {x.dtype} of shape {tuple(x.shape)}."
@@ -341,13 +360,13 @@ class Stream:
     def _in_turn(self, x: Tensor, labels: Tensor | None) -> Tensor:
         self.method.check_inputs(x, "x")
         self.method.check_labels(labels, len(x))
-        logits, device = [], like_weights(self.method).device
+        logits = []
         with evaluating(self.method):
             for row, encoded in enumerate(self.method.encode(x).split(1)):
                 logits.append(self._score(encoded))
                 self._encoded.append(encoded.clone())
                 if labels is not None:
-                    self._labels.append(labels[row].to(device, copy=True))
+                    self._labels.append(labels[row].to(x.device, copy=True))
                 if len(self) > self.window:
                     del self._encoded[: self.stride], self._labels[: self.stride]
                     self._forget()

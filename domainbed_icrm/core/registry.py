@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from importlib.metadata import entry_points
+from importlib.machinery import PathFinder
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
@@ -47,6 +48,8 @@ NO_HOST = (
     "or put it on PYTHONPATH."
 )
 
+#: The entry point that reads a DomainBed checkout. It is loaded only where there is one.
+HOST_PLUGIN = "icrm-host"
 #: This module has an algorithm's class for each adapter.
 ADAPTED = "domainbed_icrm.adapt.episodic"
 
@@ -82,14 +85,19 @@ def plugins() -> pluggy.PluginManager:
     if not any(owner == DISTRIBUTION for owner, _ in found):
         raise UserError(f"{DISTRIBUTION} is importable but not installed. Run: pip install .")
     # Each hook's answers override those of the plugins before it.
-    found.sort(key=lambda f: (f[0] != DISTRIBUTION, f[0]))
-    for owner, point in found:
-        name = f"{owner}:{point.name}"
-        try:
-            manager.register(point.load(), name)
-        except (Exception, SystemExit) as error:
-            _leave_out(manager, name, error)
+    for owner, point in sorted(found, key=lambda pair: (pair[0] != DISTRIBUTION, pair[0])):
+        if point.name != HOST_PLUGIN:
+            _register(manager, owner, point)
     return manager
+
+
+def _register(manager: pluggy.PluginManager, owner: str, point: EntryPoint) -> None:
+    name = f"{owner}:{point.name}"
+    try:
+        if not manager.has_plugin(name):
+            manager.register(point.load(), name)
+    except (Exception, SystemExit) as error:
+        _leave_out(manager, name, error)
 
 
 def _owner_of(plugin: str) -> str:
@@ -117,8 +125,11 @@ def host() -> Host | None:
 
 
 @lru_cache(maxsize=1)
-def _host(*search_path: object) -> Host | None:
+def _host(folder: Path, search_path: tuple[str, ...], imported: object) -> Host | None:
     """It looks again only when the places in which Python would look have changed."""
+    if not (imported or PathFinder.find_spec("domainbed", [*search_path, str(folder)])):
+        return None
+    _register(plugins(), DISTRIBUTION, entry_points(group=hooks.GROUP)[HOST_PLUGIN])
     return cast(Host | None, plugins().hook.domainbed_host())
 
 
@@ -358,7 +369,8 @@ def lineage(name: Algorithm, descendants: tuple[str, ...] = ()) -> list[Algorith
     if entry.name in descendants:
         raise UserError(f"The algorithm {entry.name} extends itself.")
     # Its class was written against ours, whoever has taken that name here.
-    ours = any(o == DISTRIBUTION and not e.stand_in for o, e in _claims("algorithm", entry.extends))
+    claims = _claims("algorithm", entry.extends)
+    ours = any(claim.owner == DISTRIBUTION and not claim.entry.stand_in for claim in claims)
     try:
         parent = built_in(entry.extends) if ours else entry.extends
         parents = lineage(parent, (*descendants, entry.name))

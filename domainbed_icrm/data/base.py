@@ -30,6 +30,8 @@ class EnvironmentDataset:
     N_WORKERS = 0
     #: Names, where they are known without the data. Instances always have them.
     ENVIRONMENTS: Sequence[str] = ()
+    #: The names of the scores that `official_metrics` gives.
+    METRICS: ClassVar[tuple[str, ...]] = ()
     #: The names of a table's columns.
     feature_names: list[str] | None = None
     #: The headings of a user's "domain" columns, and of any "order".
@@ -71,7 +73,9 @@ class EnvironmentDataset:
         for env in environments:
             env.labels = self.task.checked(env.labels, f"The environment {env.name}")
         # These two are DomainBed's names for what the task says.
-        self.class_names = list(getattr(self.task, "class_names", ()))
+        self.class_names = list(
+            self.task.class_names if isinstance(self.task, Classification) else ()
+        )
         self.num_classes = self.task.n_outputs
         self.fingerprint = fingerprint
         self.preprocessing = preprocessing

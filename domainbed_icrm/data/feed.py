@@ -56,52 +56,6 @@ def shard(draws: Sequence[Draw], unit: int, rank: int, n_ranks: int) -> list[Dra
 
 #: As the scenarios' defaults: the Dirichlet's concentration, and the share of foreign examples.
 ALPHA, FOREIGN = 0.1, 0.5
-
-
-def varied(
-    draw: Draw,
-    splits: Sequence[Split],
-    weights: Sequence[np.ndarray | None],
-    share: float,
-    length: int,
-    repeats: bool,
-    rng: np.random.Generator,
-) -> Draw:
-    """With `shifts` for each sequence of `length`, and `share` of the sequences drawn anew.
-
-    `weights` are how likely each split's examples are in a plain draw.
-    """
-    numbers, rows, shifts = draw.splits.copy(), draw.rows.copy(), np.empty(len(draw), np.int64)
-    for places in in_batches(np.arange(len(draw)), length):
-        shifts[places], foreign_shift = rng.integers(2**31, size=2)
-        own = numbers[places[0]]
-        chance = rng.random()
-        if chance >= share or (numbers[places] != own).any():  # Pooled ones are mixed already.
-            continue
-        if chance < share / 2 or len(splits) == 1:
-            rows[places] = _label_shifted(splits[own], weights[own], len(places), repeats, rng)
-            continue
-        places = places[rng.random(len(places)) < FOREIGN]
-        others = (own + rng.integers(1, len(splits), len(places))) % len(splits)
-        new = rng.integers([len(splits[other]) for other in others]) if len(places) else places
-        if not repeats:
-            first = np.unique(new * len(splits) + others, return_index=True)[1]
-            places, others, new = places[first], others[first], new[first]
-        numbers[places], rows[places], shifts[places] = others, new, foreign_shift
-    return Draw(numbers, rows, draw.seeds, shifts)
-
-
-def _label_shifted(
-    split: Split, weights: np.ndarray | None, count: int, repeats: bool, rng: np.random.Generator
-) -> np.ndarray:
-    """On average a class is as common as in a plain draw, or a model would learn a false prior."""
-    codes = np.unique(classes_of(split.labels), return_inverse=True)[1]
-    usual = np.bincount(codes, weights)
-    shares = rng.dirichlet(ALPHA * len(usual) * usual / usual.sum())
-    chances = (shares[codes] + 1e-12) * class_weights(split)
-    return rng.choice(len(split), count, repeats or count > len(split), chances / chances.sum())
-
-
 #: A run that wraps has a jump that no test context has. But in a short domain every other run
 #: begins at its first row, so a model would take the context's length for the time.
 FEW_WRAP = 0.25
@@ -154,13 +108,9 @@ class Feed:
     def draw(self, step: int) -> list[Draw]:
         rng = np.random.default_rng([self.seed, step, self.stream])
         draws = self.minibatches(rng)
-        if not (self.variety or self.transform):
-            return draws
-        length = self.sequence_length
-        return [
-            varied(d, self.splits, self.weights, self.variety, length or len(d), self.repeats, rng)
-            for d in draws
-        ]
+        if self.variety or self.transform:
+            return [self._varied(draw, rng) for draw in draws]
+        return draws
 
     def minibatches(self, rng: np.random.Generator) -> list[Draw]:
         """One for each sampled environment, in the order of `splits`."""
@@ -187,21 +137,50 @@ class Feed:
             return (start + np.arange(count)) % size
         return rng.choice(size, count, False, self.weights[split])
 
+    def _varied(self, draw: Draw, rng: np.random.Generator) -> Draw:
+        """With `shifts` for each sequence, and a share `variety` of the sequences drawn anew."""
+        splits, rows, shifts = draw.splits.copy(), draw.rows.copy(), np.empty(len(draw), np.int64)
+        n_splits = len(self.splits)
+        for places in in_batches(np.arange(len(draw)), self.sequence_length or len(draw)):
+            shifts[places], foreign_shift = rng.integers(2**31, size=2)
+            own = splits[places[0]]
+            chance = rng.random()
+            if chance >= self.variety or (splits[places] != own).any():  # A pooled one is mixed.
+                continue
+            if chance < self.variety / 2 or n_splits == 1:
+                rows[places] = self._label_shifted(own, len(places), rng)
+                continue
+            places = places[rng.random(len(places)) < FOREIGN]
+            others = (own + rng.integers(1, n_splits, len(places))) % n_splits
+            new = rng.integers(self.sizes[others])
+            if not self.repeats:
+                first = np.unique(new * n_splits + others, return_index=True)[1]
+                places, others, new = places[first], others[first], new[first]
+            splits[places], rows[places], shifts[places] = others, new, foreign_shift
+        return Draw(splits, rows, draw.seeds, shifts)
+
+    def _label_shifted(self, number: int, count: int, rng: np.random.Generator) -> np.ndarray:
+        """On average a class is as common as in a plain draw, or the prior would be false."""
+        split = self.splits[number]
+        codes = np.unique(classes_of(split.labels), return_inverse=True)[1]
+        usual = np.bincount(codes, self.weights[number])
+        shares = rng.dirichlet(ALPHA * len(usual) * usual / usual.sum())
+        chances = (shares[codes] + 1e-12) * class_weights(split)
+        repeats = self.repeats or count > len(split)
+        return rng.choice(len(split), count, repeats, chances / chances.sum())
+
     def examples_per_step(self) -> float:
         """On average."""
         return float(self.envs_per_step * self.batch_size)
 
     def batch(self, step: int) -> Batch:
-        if step not in self._loaded:
-            self._load_from(step)
-        return self._loaded.pop(step)
-
-    def _load_from(self, first: int) -> None:
-        self._loaded = {first: self._load(first)}
+        if step in self._loaded:
+            return self._loaded.pop(step)
+        batch = self._load(step)
         if all(split.env.in_memory for split in self.splits):
-            count = min(STEPS_AT_ONCE, BYTES_AT_ONCE // self._loaded[first].x.nbytes)
-            steps = range(first + 1, min(first + count, self.n_steps))
-            self._loaded |= {step: self._load(step) for step in steps}
+            end = min(step + min(STEPS_AT_ONCE, BYTES_AT_ONCE // batch.x.nbytes), self.n_steps)
+            self._loaded = {later: self._load(later) for later in range(step + 1, end)}
+        return batch
 
     def _load(self, step: int) -> Batch:
         """The workers start on the next step's."""
@@ -248,10 +227,9 @@ class PooledFeed(Feed):
     pooled = True
 
     def minibatches(self, rng: np.random.Generator) -> list[Draw]:
-        draws, shares = [], self.sizes.cumsum() / self.sizes.sum()
+        draws = []
         for _ in range(self.envs_per_step):
-            # What `rng.choice(p=...)` draws, without its checks at every call.
-            splits = shares.searchsorted(rng.random(self.batch_size), side="right")
+            splits = rng.choice(len(self.splits), self.batch_size, p=self.sizes / self.sizes.sum())
             rows = rng.integers(self.sizes[splits])
             if self.class_balanced:
                 for position, split in enumerate(splits):

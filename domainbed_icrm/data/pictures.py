@@ -101,9 +101,8 @@ class Pipeline:
     def reduce(self, picture: Image.Image, augment: bool) -> Decoded:
         if not (augment and self.augmentation):
             return Decoded(self.preprocessing.pixels(picture), (picture.height, picture.width))
-        return augmentation.reduce(
-            eight_bit(picture, "RGB"), self.augmentation, self.preprocessing.size
-        )
+        picture = eight_bit(picture, "RGB")
+        return augmentation.reduce(picture, self.augmentation, self.preprocessing.size)
 
     def finish(self, batch: "Pictures", seeds: np.ndarray | None) -> Tensor:
         preprocessing = self.preprocessing
@@ -111,9 +110,8 @@ class Pipeline:
             return preprocessing.normalize(batch.pixels.permute(0, 3, 1, 2).contiguous())
         choices = augmentation.choose(self.augmentation, batch.sizes, seeds)
         x = augmentation.apply(*batch, choices, preprocessing.size)
-        return preprocessing.standardize(
-            x if preprocessing.channels == 3 else augmentation.luminance(x)
-        )
+        x = x if preprocessing.channels == 3 else augmentation.luminance(x)
+        return preprocessing.standardize(x)
 
     def request(
         self, loader: Loader, runs: Sequence[tuple[Any, np.ndarray]], seeds: np.ndarray | None
@@ -257,9 +255,6 @@ class FileEnvironment(PictureEnvironment, plain=True):
         self.root = root
         self.paths = np.asarray(paths)
 
-    def path(self, index: int) -> Path:
-        return self.root / os.fsdecode(self.paths[index])
-
     def file(self, index: int) -> str:
         return os.path.join(self.root, os.fsdecode(self.paths[index]))  # noqa: PTH118
 
@@ -267,7 +262,7 @@ class FileEnvironment(PictureEnvironment, plain=True):
         return [os.path.join(self.root, os.fsdecode(path)) for path in self.paths.tolist()]  # noqa: PTH118
 
     def picture(self, index: int) -> Image.Image:
-        return open_image(self.path(index))
+        return open_image(Path(self.file(index)))
 
 
 @dataclass(frozen=True)

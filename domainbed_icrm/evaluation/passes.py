@@ -52,7 +52,7 @@ def rounds(
 ) -> Iterator[Round]:
     """A pass costs at most `room`, in the method's terms, unless it is a single block."""
     most_rows = MAX_ENCODED_BYTES // (4 * method.width)
-    needed = np.zeros(stage.starts[-1], bool)
+    needed = np.zeros(stage.n_rows, bool)
     taken, n_rows, n_indices = [], 0, 0
     for block in blocks:
         for rows in (block.queries, block.context[: _context_length(block)]):
@@ -185,11 +185,10 @@ class Passes:
         self.width = batch_size or default_width(method.input_shape, self.device)
 
     def without_context(self) -> Iterator[Answered]:
-        for rows, x in self.inputs(np.arange(self.stage.starts[len(self.stage.scored)])):
-            encoded = self.method.encode(x)
-            logits = self.method.answer(encoded, encoded[:0], [0])
+        for rows, x in self.inputs(np.arange(self.stage.n_scored)):
+            logits = self.method.without_context(x)
             self.between()
-            yield Answered([Block(rows, rows[:0], [(0, 0)])], logits[None])
+            yield Answered([Block(rows, rows[:0], [(0, 0)])], logits[None, None])
 
     @cached_property
     def blockwise(self) -> Blockwise | None:

@@ -51,6 +51,7 @@ class Stage:
     ) -> None:
         self.scored, self.splits, self.trial_seed = scored, [*scored, *spare], trial_seed
         self.starts = np.cumsum([0, *map(len, self.splits)])
+        self.n_scored, self.n_rows = self.starts[len(scored)], self.starts[-1]
         self.labels = np.concatenate([split.labels for split in self.splits])
         #: The labels; for regression, their bins within each split.
         self.classes = np.concatenate([classes_of(split.labels) for split in self.splits])
@@ -67,14 +68,6 @@ class Stage:
     def numbers(self, rows: np.ndarray) -> np.ndarray:
         """The number of each row's split."""
         return self.starts.searchsorted(rows, "right") - 1
-
-    def locate(self, rows: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray | slice]]:
-        """For each split among `rows`: its number, its own rows, and their places in `rows`."""
-        numbers = self.numbers(rows)
-        if len(rows) and (numbers == numbers[0]).all():
-            return [(int(numbers[0]), rows - self.starts[numbers[0]], slice(None))]
-        places = {int(n): np.flatnonzero(numbers == n) for n in np.unique(numbers)}
-        return [(n, rows[at] - self.starts[n], at) for n, at in places.items()]
 
 
 class Scene:

@@ -11,7 +11,16 @@ from domainbed_icrm.core.hashing import seed_hash
 from domainbed_icrm.data.loading import in_batches
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.evaluation.scenario import MAX_BLOCK, Block, Scenario, Scene, Stage, block_of
-from domainbed_icrm.settings import BOOLEAN, MAX_CONTEXT, Rule, Setting, Settings, number, optional
+from domainbed_icrm.settings import (
+    BOOLEAN,
+    MAX_CONTEXT,
+    SHARE,
+    Rule,
+    Setting,
+    Settings,
+    number,
+    optional,
+)
 
 ALPHA = Rule("a number from 0.001 to 1,000,000", lambda v: number(1e-3).accepts(v) and v <= 1e6)
 ALPHA_OR_ZERO = Rule(
@@ -94,7 +103,7 @@ def _of_classes(scene: Scene, rows: np.ndarray, classes: np.ndarray) -> np.ndarr
 
 
 class MixSettings(Settings):
-    share = Setting(0.5, Rule("a number from 0 to 1", lambda v: number(0).accepts(v) and v <= 1))
+    share = Setting(0.5, SHARE)
 
 
 class Mixed(Scenario):
@@ -217,7 +226,7 @@ class Continual(Online):
             return [[self.segment(scene) for scene in stage.scenes()]]
         seed = seed_hash(stage.trial_seed, *(split.env.name for split in stage.scored))
         rng = np.random.default_rng(seed)
-        return [[self.arranged(np.arange(stage.starts[len(stage.scored)]), stage.classes, rng)]]
+        return [[self.arranged(np.arange(stage.n_scored), stage.classes, rng)]]
 
 
 def in_runs(labels: np.ndarray, alpha: float, rng: np.random.Generator) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Gathering blocks' logits into each split's score, and holding a scenario to the protocol."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
@@ -13,16 +13,13 @@ from domainbed_icrm import notices
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.metrics import Condensed
 from domainbed_icrm.core.task import STREAM_PARTS, Metric, Task
-from domainbed_icrm.data.environment import Split
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.evaluation.passes import Answered
 from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage
 
-#: Outputs are read back from the device once they take 256 MB.
-MAX_UNREAD_LOGITS = 2**26
-#: From this many classes on, a split's logits would take far more memory than its scores need.
-MANY_CLASSES = 500
+#: 256 MB of logits. More are not left on a device, and are `Condensed` where the metrics allow.
+MAX_LOGITS = 2**26
 
 
 @dataclass(frozen=True)
@@ -56,117 +53,87 @@ class Score:
 
 
 class Scoresheet:
-    """Holds a stage's logits on the device, and reads them all back at once."""
+    """Gathers a stage's logits. On a GPU they wait there, and are read back all at once."""
 
     def __init__(
         self, stage: Stage, task: Task, n_sizes: int, metrics: Mapping[str, Metric], keep: bool
     ) -> None:
-        self.stage = stage
-        self.by_split = [SplitOutputs(s, task, n_sizes, metrics, keep) for s in stage.scored]
+        self.stage, self.task, self.metrics, self.keep = stage, task, metrics, keep
+        self.shape = (n_sizes, stage.n_scored)
+        #: [sizes, rows, classes], or the rows of `Condensed`. It is made for the first block.
+        self.logits = np.empty(0)
+        self.n_classes = 0
+        self.is_condensed = False
+        #: For each row: whether its context was short, or held repeats.
+        self.short, self.repeats = np.zeros((2, stage.n_scored), bool)
+        #: Which part of its stream each row is in, at the last size; -1 outside a stream.
+        self.stream_part = np.full(stage.n_scored, -1)
         self._unread: list[Answered] = []
         self._n_unread = 0
 
     def add(self, answered: Answered) -> None:
         self._unread.append(answered)
         self._n_unread += answered.logits.numel()
-        if answered.logits.is_cpu or self._n_unread >= MAX_UNREAD_LOGITS:
+        if answered.logits.is_cpu or self._n_unread >= MAX_LOGITS:
             self._read()
 
     def scores(self) -> list[Score]:
         self._read()
-        return [own.score for own in self.by_split if own.score]
+        return [self._score(number) for number in range(len(self.stage.scored))]
 
     def _read(self) -> None:
         if not self._unread:
             return
         parts = [logits.flatten() for _, logits in self._unread]
         on_host = torch.cat(parts).float().cpu().split([len(part) for part in parts])
-        unread, self._unread, self._n_unread = self._unread, [], 0
-        for (blocks, logits), flat in zip(unread, on_host, strict=True):
-            values = flat.numpy().reshape(logits.shape)
-            n_columns, _, n_queries, _ = values.shape
-            if n_columns == n_queries == 1 and not any(b.place or b.repeats for b in blocks):
-                self._add_lone(blocks, values[0, :, 0])
-                continue
-            for number, block in enumerate(blocks):
-                own = values[:, number, : len(block.queries)]
-                for split, rows, places in self.stage.locate(block.queries):
-                    self.by_split[split].add(block, rows, places, own[:, places])
+        for (blocks, logits), flat in zip(self._unread, on_host, strict=True):
+            by_block = flat.numpy().reshape(logits.shape).swapaxes(0, 1)
+            for block, padded in zip(blocks, by_block, strict=True):
+                self._enter(block, padded[:, : len(block.queries)])
+        self._unread, self._n_unread = [], 0
 
-    def _add_lone(self, blocks: Sequence[Block], logits: np.ndarray) -> None:
-        """Blocks of one query and one size, as ordered data has, are added all at once."""
-        found = [(b.queries[0], b.columns[0][0], b.short) for b in blocks]
-        queries, columns, short = np.array(found).T
-        for column in np.unique(columns).tolist():
-            own = np.flatnonzero(columns == column)
-            for split, rows, places in self.stage.locate(queries[own]):
-                at = own[places]
-                block = Block(rows, rows[:0], [(column, 0)], bool(short[at].any()))
-                self.by_split[split].add(block, rows, places, logits[None, at])
-
-
-class SplitOutputs:
-    """One split's logits, which are kept only until the last has come."""
-
-    def __init__(
-        self, split: Split, task: Task, n_sizes: int, metrics: Mapping[str, Metric], keep: bool
-    ) -> None:
-        self.split, self.task, self.metrics, self.keep = split, task, metrics, keep
-        #: Which part of its stream each row is in, at the last size.
-        self.parts: np.ndarray | None = None
-        self.shape = (n_sizes, len(split))
-        self.missing = math.prod(self.shape)
-        self.logits: np.ndarray | None = None
-        #: Their number, if only the `Condensed` logits are kept.
-        self.n_classes = 0
-        self.labels = split.labels
-        self.short = self.repeats = False
-        self.score: Score | None = None
-
-    def add(
-        self, block: Block, rows: np.ndarray, places: np.ndarray | slice, logits: np.ndarray
-    ) -> None:
-        if self.logits is None:
-            self.logits = self._blank(logits.shape[-1])
+    def _enter(self, block: Block, logits: np.ndarray) -> None:
+        if not self.n_classes:
+            self._allocate(logits.shape[-1])
+        rows = block.queries
         for (column, _), values in zip(block.columns, logits, strict=True):
-            if self.n_classes:
-                values = Condensed.of(values, self.labels[rows]).rows
+            if self.is_condensed:
+                values = Condensed.of(values, self.stage.labels[rows]).rows
             self.logits[column, rows] = values
             if block.place and column == self.shape[0] - 1:
-                self.parts = np.zeros(self.shape[1], int) if self.parts is None else self.parts
                 before, total = block.place
-                in_stream = before + np.arange(len(block.queries))[places]
-                self.parts[rows] = in_stream * STREAM_PARTS // total
-        self.short |= block.short and not block.repeats
-        self.repeats |= block.repeats
-        self.missing -= len(block.columns) * len(rows)
-        if not self.missing:
-            self.score, self.logits = self._score(self.logits), None
+                self.stream_part[rows] = (before + np.arange(len(rows))) * STREAM_PARTS // total
+        if block.repeats or block.short:
+            (self.repeats if block.repeats else self.short)[rows] = True
 
-    def _blank(self, width: int) -> np.ndarray:
-        """A metric of the user's own may read any logit, so then all are kept."""
-        are_ours = all(
-            getattr(m, "__module__", "") == Condensed.__module__ for m in self.metrics.values()
-        )
-        if width < MANY_CLASSES or self.keep or not are_ours:
-            return np.empty((*self.shape, width), np.float32)
-        self.n_classes = width
-        return np.empty((*self.shape, 3))
+    def _allocate(self, n_classes: int) -> None:
+        # A metric of the user's own may read any logit, and so does AUROC.
+        modules = {getattr(metric, "__module__", "") for metric in self.metrics.values()}
+        needs_all = self.keep or n_classes <= 2 or modules - {Condensed.__module__}
+        self.n_classes = n_classes
+        self.is_condensed = not needs_all and math.prod(self.shape) * n_classes > MAX_LOGITS
+        if self.is_condensed:
+            self.logits = np.empty((*self.shape, 3))
+        else:
+            self.logits = np.empty((*self.shape, n_classes), np.float32)
 
-    def _score(self, logits: Any) -> Score:
+    def _score(self, number: int) -> Score:
+        task, split = self.task, self.stage.scored[number]
+        rows = slice(*self.stage.starts[number : number + 2])
+        logits: Any = self.logits[:, rows]
         if not np.isfinite(logits).all():
-            raise DivergedError(f"the logits for environment {self.split.env.name} are not finite")
-        task, targets = self.task, self.labels
-        logits = Condensed(logits, self.n_classes) if self.n_classes else task.in_units(logits)
-        predictions = task.predictions(logits)
+            raise DivergedError(f"the logits for environment {split.env.name} are not finite")
+        logits = Condensed(logits, self.n_classes) if self.is_condensed else task.in_units(logits)
+        predictions, targets = task.predictions(logits), split.labels
+        parts = self.stream_part[rows] if self.stream_part[rows].min() >= 0 else None
         return Score(
             predictions,
             [task.score(at_size, targets) for at_size in predictions],
             task.to_pool(logits),
-            self.repeats,
-            self.short,
+            bool(self.repeats[rows].any()),
+            bool(self.short[rows].any()),
             {name: _at_each_size(metric, logits, targets) for name, metric in self.metrics.items()},
-            task.curves(logits[-1], targets, self.parts) if self.metrics else {},
+            task.curves(logits[-1], targets, parts) if self.metrics else {},
             logits if self.keep else None,
         )
 
@@ -174,14 +141,14 @@ class SplitOutputs:
 def checked_plan(scenario: Scenario, stage: Stage, sizes: list[int]) -> Iterator[Block]:
     """The scenario's blocks, or an error where they would give an unfair number."""
     name = f"The scenario {scenario.label or type(scenario).__name__}"
-    n_scored, n_rows = stage.starts[len(stage.scored)], stage.starts[-1]
-    scored, is_query = np.zeros((len(sizes), n_scored), bool), np.zeros(n_rows, bool)
+    scored = np.zeros((len(sizes), stage.n_scored), bool)
+    is_query = np.zeros(stage.n_rows, bool)
     expected = scored.size
     for block in scenario.plan(stage, sizes):
         queries, context = block.queries, block.context
         if not len(queries) or not block.columns:
             continue
-        if not (_are_below(queries, n_scored) and _are_below(context, n_rows)):
+        if not (_are_below(queries, stage.n_scored) and _are_below(context, stage.n_rows)):
             raise UserError(f"{name} names a row that the data does not have.")
         is_query[queries] = True
         if not scenario.queries_meet and (block.together or is_query[context].any()):

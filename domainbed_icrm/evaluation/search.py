@@ -34,7 +34,7 @@ Grid = dict[str, list[Any]]
 
 def pooled(metric: str, data: Domains, scores: Sequence[Score]) -> Selection:
     """Over all validation examples at once, since a small environment may lack most classes."""
-    if metric in getattr(data.dataset, "METRICS", ()):  # The benchmark's own.
+    if metric in data.dataset.METRICS:  # The benchmark's own.
         predicted = zip(data.indices("val"), (s.predictions[-1] for s in scores), strict=True)
         value = data.dataset.official_metrics(dict(predicted), "val")[metric]
         return {"metric": metric, "value": value, "higher_is_better": True}

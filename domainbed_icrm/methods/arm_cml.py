@@ -80,12 +80,8 @@ class ARM_CML(ERM, stateless=True):
     def _answer_blocks(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
     ) -> Tensor:
-        channels = self.input_shape[0]
-        x, own = queries[:, :, :channels], queries[:, :, channels:]
-        others = context[:, :, channels:]
-        means = ((others[:, :size].sum(1, keepdim=True) + own) / (size + 1) for size in sizes)
-        logits = [self.network(torch.cat([x, mean], 2).flatten(0, 1)) for mean in means]
-        return torch.stack(logits).unflatten(1, x.shape[:2])
+        lengths = [queries.new_full(queries.shape[:2], size, dtype=torch.int64) for size in sizes]
+        return torch.stack([self._answer_each(queries, context, own) for own in lengths])
 
     def _answer_each(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
         channels = self.input_shape[0]

@@ -150,7 +150,8 @@ class ICRMNetwork(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """x [sequences, length, *input_shape] -> logits [sequences, length, classes]."""
-        return self.read(self.tokens(self.encode(x.flatten(0, 1)).unflatten(0, y.shape)), y)
+        encoded = self.encode(x.flatten(0, 1)).unflatten(0, y.shape)
+        return self.read(self.tokens(encoded), y)
 
     def read(self, tokens: Tensor, y: Tensor) -> Tensor:
         return self.head(tokens)
@@ -207,7 +208,8 @@ class ICRM(Method, stateless=True):
 
     def passes(self, batch: Batch) -> list[Batch]:
         """Cut each minibatch into sequences, and take those of one length together."""
-        sequences, by_length = batch.cut(self.sequence_length), defaultdict(list)
+        sequences = batch.cut(self.sequence_length)
+        by_length = defaultdict(list)
         for number, length in enumerate(sequences.sizes):
             by_length[length].append(number)
         count = self.settings.sequences_per_pass or len(sequences.sizes)
@@ -234,9 +236,8 @@ class ICRM(Method, stateless=True):
         if not (own_head and is_over_blocks(self.answer) and is_over_blocks(self.network.answer)):
             return None
         each = self._answer_each if self._reads_examples else None
-        return Blockwise(
-            self.encode, self.answer, self.settings.n_embd, TOKEN_COST, TOKEN_COST, each
-        )
+        width = self.settings.n_embd
+        return Blockwise(self.encode, self.answer, width, TOKEN_COST, TOKEN_COST, each)
 
     def answerer(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
         if not (self._reads_examples and self.blockwise()) or self.overrides("answer", ICRM):
@@ -268,10 +269,9 @@ class ICRM(Method, stateless=True):
         return head.query(head.remember(network.tokens(context)), tokens)
 
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
-        plain = self._reads_examples and not self.overrides("answer", ICRM)
-        return (CachedStream if plain and not self.network.scaling else Stream)(
-            self, window, stride
-        )
+        if self.network.scaling or not self._reads_examples or self.overrides("answer", ICRM):
+            return super().stream(window, stride)
+        return CachedStream(self, window, stride)
 
     @property
     def _reads_examples(self) -> bool:

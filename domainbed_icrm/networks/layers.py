@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from typing_extensions import Self
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.predictor import Shape
+from domainbed_icrm.core.predictor import Shape, before_forward
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams, JobSettings
 
@@ -27,9 +26,7 @@ class Backbone(nn.Module):
         super().__init__()
         # Channels-last is the layout that both oneDNN and cuDNN convolve fastest.
         self.layers = layers.to(memory_format=torch.channels_last) if channels_last else layers
-        self.convolves = channels_last and any(
-            isinstance(layer, nn.Conv2d) for layer in layers.modules()
-        )
+        self.convolves = channels_last and any(isinstance(m, nn.Conv2d) for m in layers.modules())
         self.n_outputs = n_outputs
         self.freeze_bn = JobSettings(hparams).freeze_bn
         self.train()
@@ -104,10 +101,7 @@ def batch_norms(network: nn.Module) -> list[_BatchNorm]:
 def linear_head(user: str, model: nn.Module, x: Tensor) -> tuple[nn.Linear, Tensor, Tensor]:
     """The linear layer that runs last, wherever it is kept; the features it reads; the logits."""
     calls: deque[Any] = deque(maxlen=1)
-    with ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_pre_hook(lambda *c: calls.append(c)))
+    with before_forward(model, nn.Linear, lambda *call: calls.append(call)):
         logits = model(x)
     if calls:
         head, (features,) = calls[0]

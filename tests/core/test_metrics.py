@@ -205,7 +205,7 @@ def test_with_many_classes_no_logit_is_kept_and_every_score_is_the_same(monkeypa
     data = icrm.Domains.from_arrays(x, y, np.arange(90) % 3, order=order, test=[0, 1])
     model = icrm.fit("ICRM", data, steps=3)
     whole = icrm.evaluate(model, data, [0, 7])
-    monkeypatch.setattr(scores, "MANY_CLASSES", 3)
+    monkeypatch.setattr(scores, "MAX_LOGITS", 0)
     pooled = []
     monkeypatch.setattr(Classification, "curves", lambda _, kept, *rest: pooled.append(kept) or {})
     np.testing.assert_allclose(icrm.evaluate(model, data, [0, 7]).value, whole.value, 1e-6)

@@ -25,7 +25,6 @@ from torchvision import transforms
 
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
-from domainbed_icrm.adapt.bn_adapt import statistics_by_block
 from domainbed_icrm.adapt.sar import SAR
 from domainbed_icrm.core import registry
 from tests import encoders
@@ -258,13 +257,6 @@ def test_a_model_whose_rows_meet_is_told_how_to_be_scored_in_batches():
 def test_the_stored_statistics_serve_for_a_batch_of_one_row(name, scenario):
     x, y = draw(30)
     assert scores(icrm.adapt(trained(), name), x, y, size=1, scenario=scenario)[0] > 90
-
-
-def test_the_faster_way_for_many_blocks_keeps_them_too():
-    x = draw(12)[0]
-    blockwise = statistics_by_block(trained(), (16,), lambda _: 1.0)
-    found = blockwise.answer(x.view(3, 4, 16), x[:3, None], [1], None)
-    torch.testing.assert_close(found.view(12, 5), trained()(x))
 
 
 def tiny_vit(layers=1, **more):

@@ -155,20 +155,13 @@ def test_an_answer_of_a_subclass_is_never_passed_over():
     usual = all_logits(model, split, [0, 4])
     model.__class__ = Negated
     assert_close(all_logits(model, split, [0, 4]), -usual)
-    assert {"ICRM", "ARM_Plus", "ARM_CML", "BN_Adapt"} <= set(BLOCKWISE)
+    assert {"ICRM", "ARM_Plus", "ARM_CML"} <= set(BLOCKWISE)
     for name in BLOCKWISE:
         model = trained(name, 0).eval()
         model.__class__ = type(
             "Mine", (get_algorithm_class(name),), {"answer": print}, stateless=True
         )
         assert model.blockwise() is None
-
-
-def test_a_batch_norm_that_runs_twice_is_not_batched():
-    model = trained("BN_Adapt").eval()
-    layers = model.featurizer.layers
-    layers.insert(2, layers[1])
-    assert model.blockwise() is None
 
 
 @given(st.lists(st.integers(1, 600), min_size=1, max_size=6), st.integers(1, 2000))

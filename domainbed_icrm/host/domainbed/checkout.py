@@ -16,11 +16,10 @@ from types import ModuleType
 
 from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.entries import BackboneEntry, Entry, Host, LauncherEntry
+from domainbed_icrm.entries import Entry, Host, LauncherEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import hookimpl
 from domainbed_icrm.host.domainbed import catalogue
-from domainbed_icrm.host.domainbed.catalogue import CLASSES
 from domainbed_icrm.host.domainbed.source import PACKAGE, Source, takes
 from domainbed_icrm.settings import Hparams
 
@@ -321,12 +320,6 @@ def domainbed_check_hparams(algorithm: str) -> None:
             f"This {algorithm} is a plugin's, not that of {found.root}, whose domainbed.algorithms "
             f"is not recognised: {cause}."
         )
-
-
-@hookimpl
-def domainbed_backbones() -> list[BackboneEntry]:
-    summary = "what DomainBed's Featurizer gives for the input's shape"
-    return [BackboneEntry("host", f"{CLASSES}:host_backbone", summary, pretrained=True)]
 
 
 @hookimpl

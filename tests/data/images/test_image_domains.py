@@ -1,5 +1,6 @@
 import shutil
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -118,7 +119,7 @@ def test_split_and_order_columns(tmp_path):
         ("val", "sketch", True),
         ("test", "photo", True),
     ]
-    assert [dataset[0].path(i).stem for i in range(6)] == list("221100")
+    assert [Path(dataset[0].file(i)).stem for i in range(6)] == list("221100")
     all_train = listed(tmp_path, split=lambda path: "train")
     cli("prepare", "ImageDomains", "--data_dir", all_train).refused("no row has the split test")
 

@@ -55,6 +55,11 @@ def listing(names: Iterable[str], limit: int = 6) -> str:
     return ", ".join(unique[:limit]) + more
 
 
+def one_line(error: object) -> str:
+    """Another library's message, short enough to quote."""
+    return " ".join(str(error).split())[:300]
+
+
 @contextmanager
 def out_of_memory_means(remedy: str) -> Iterator[None]:
     try:

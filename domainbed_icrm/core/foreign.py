@@ -77,7 +77,7 @@ class ForeignPredictor(Predictor):
         super().__init__(input_shape, getattr(algorithm, "hparams", {}))
         self.algorithm = algorithm
         parameters = inspect.signature(predict_of(algorithm)).parameters
-        self.uses_context = "context" in parameters
+        self.uses_context = self.takes_context = "context" in parameters
         self._snapshot: Snapshot | None = None
         self._n_batches = 0
         #: The context sizes at which it was caught letting queries see each other.
@@ -95,7 +95,7 @@ class ForeignPredictor(Predictor):
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
     ) -> Tensor:
         with self.guarded():
-            if not self.uses_context:
+            if not self.takes_context:
                 return self._isolated(queries, context[:0]).expand(len(sizes), -1, -1)
             return torch.stack([self._isolated(queries, context[:size]) for size in sizes])
 
@@ -139,7 +139,7 @@ class ForeignPredictor(Predictor):
     def _call(self, x: Tensor, context: Tensor, seed: int | None = None) -> tuple[Tensor, bool]:
         """The logits, and whether random numbers were drawn for them."""
         assert self._snapshot
-        given = {"context": context.clone() if len(context) else None} if self.uses_context else {}
+        given = {"context": context.clone() if len(context) else None} if self.takes_context else {}
         try:
             if seed is not None:
                 self._snapshot.reseed(seed)

@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import UserError, one_line
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "spiece.model")
 
@@ -36,7 +36,7 @@ def from_hub(kind: str, name: str, **options: Any) -> Any:
                     return auto.from_pretrained(repository, local_files_only=True, **options)
             return auto.from_pretrained(repository, **options)
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
+        cause = one_line(error)
         raise UserError(
             f"Cannot load the {kind.removeprefix('Auto')} of the backbone {name!r}: {cause} "
             "Name a model on the Hugging Face hub, or a folder that holds one."
@@ -63,7 +63,7 @@ def hub_file(name: str, *files: str) -> Path | None:
         except Exception as error:
             is_offline = isinstance(error, LocalEntryNotFoundError)
             if is_offline or not isinstance(error, EntryNotFoundError):
-                cause = " ".join(str(error).split())[:300]
+                cause = one_line(error)
                 raise UserError(f"Cannot get {file} of the backbone {name!r}: {cause}") from error
     return None
 

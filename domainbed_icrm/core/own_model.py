@@ -301,7 +301,7 @@ class OwnPredictor(ForeignPredictor):
 
     def __init__(self, model: OwnModel, input_shape: Shape) -> None:
         super().__init__(model, input_shape)
-        self.uses_context = model.takes_context
+        self.uses_context = self.takes_context = model.takes_context
 
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
@@ -320,7 +320,7 @@ class OwnPredictor(ForeignPredictor):
             return self._call(x, x)[0]
 
     def online(self) -> Callable[[Tensor], Tensor]:
-        return super().online() if self.uses_context else self.answer_together
+        return super().online() if self.takes_context else self.answer_together
 
 
 def _parameters(module: nn.Module, name: str) -> dict[str, inspect.Parameter]:

@@ -21,7 +21,7 @@ from domainbed_icrm.entries import (
     MetricEntry,
     WrapperEntry,
 )
-from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.errors import UserError, nearest, one_line
 from domainbed_icrm.settings import Hparams
 
 Kind = Literal[
@@ -112,7 +112,7 @@ def _leave_out(manager: pluggy.PluginManager, plugin: str, error: BaseException)
         raise error
     if manager.has_plugin(plugin):
         manager.unregister(name=plugin)
-    broken[owner] = " ".join(repr(error).split())[:300]
+    broken[owner] = one_line(repr(error))
     notices.warn(
         f"The plugin {owner} failed to load, so its entries are left out: {broken[owner]}. "
         "Repair or uninstall it.",

@@ -1,18 +1,22 @@
 """The base of this package's datasets."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.core.task import Classification, Task
 from domainbed_icrm.data.environment import Environment
-from domainbed_icrm.data.preprocessing import Preprocessing
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams
+
+if TYPE_CHECKING:
+    from domainbed_icrm.data.preprocessing import Preprocessing
 
 #: The limits for a user's own data.
 MAX_DOMAINS, MAX_CLASSES = 10_000, 100_000
@@ -85,11 +89,11 @@ class EnvironmentDataset:
     def fixed_split(self) -> bool:
         return self.datasets[0].role is not None
 
-    def read_as(self, readers: Sequence[Reader]) -> "EnvironmentDataset":
+    def read_as(self, readers: Sequence[Reader]) -> EnvironmentDataset:
         """With the readers that a trained model has, in place of those fitted on this data."""
         return self
 
-    def only_exported(self) -> "EnvironmentDataset | None":
+    def only_exported(self) -> EnvironmentDataset | None:
         """Further environments that a submission needs. Their indices follow this dataset's."""
         return None
 

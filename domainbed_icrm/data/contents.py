@@ -10,9 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from domainbed_icrm.core.hashing import fingerprint
-from domainbed_icrm.data.cache import cached_arrays
 from domainbed_icrm.data.environment import Environment
-from domainbed_icrm.data.folders import stamp
 from domainbed_icrm.errors import UserError
 
 EXAMPLES_AT_ONCE = 1024
@@ -39,7 +37,8 @@ def first_non_finite(env: Environment) -> int | None:
 
 def row_keys(rows: np.ndarray) -> np.ndarray:
     """A number for each row, equal for equal values, in every process and on every machine."""
-    keys, count = np.empty(len(rows), np.int64), max(1, 2**18 // max(1, rows[:1].size))
+    keys = np.empty(len(rows), np.int64)
+    count = max(1, 2**18 // max(1, rows[:1].size))
     for start in range(0, len(rows), count):
         part = rows[start : start + count].reshape(min(count, len(rows) - start), -1)
         if part.dtype.kind == "f":  # One precision, one zero and one NaN.
@@ -70,39 +69,39 @@ def content_keys(environments: Sequence[Environment]) -> list[np.ndarray] | None
     files = [env.files() for env in environments]
     if None in files:
         return None
-    paths = [os.path.abspath(path) for part in files for path in part or ()]  # noqa: PTH100
-    stamps = np.array(list(map(stamp, paths)))
-    keys = cached_arrays(
-        "contents",
-        paths,
-        lambda: {"keys": _file_keys(paths), "stamps": stamps},
-        lambda stored: np.array_equal(stored["stamps"], stamps),
-    )["keys"]
-    return np.split(np.array(keys), np.cumsum([len(env) for env in environments[:-1]]))
+    keys = _file_keys([os.path.abspath(p) for own in files for p in own or ()])  # noqa: PTH100
+    return np.split(keys, np.cumsum([len(env) for env in environments[:-1]]))
 
 
 def _file_keys(paths: Sequence[str]) -> np.ndarray:
-    keys = np.empty(len(paths), np.int64)
-    for place, path in enumerate(tqdm(paths, "Reading files", delay=5, disable=None, leave=False)):
-        try:
-            with open(path, "rb") as file:  # noqa: PTH123 (a Path costs more than the read)
-                digest = hashlib.sha256(file.read()).digest()
-        except OSError as error:
-            raise UserError(f"Cannot read the image {path}: {error.strerror}.") from error
-        keys[place] = int.from_bytes(digest[:8], "big", signed=True)
-    return keys
+    """Each file is read once, and again after any of them changes."""
+    from domainbed_icrm.data.cache import cached_arrays  # Data in memory needs neither.
+    from domainbed_icrm.data.folders import stamp
+
+    def build() -> dict[str, np.ndarray]:
+        shown = tqdm(paths, "Reading files", delay=5, disable=None, leave=False)
+        digests = b"".join(hashlib.sha256(_read(path)).digest()[:8] for path in shown)
+        return {"keys": np.frombuffer(digests, ">i8").astype(np.int64), "stamps": stamps}
+
+    stamps = np.array(list(map(stamp, paths)))
+    found = cached_arrays(
+        "contents", paths, build, lambda old: np.array_equal(old["stamps"], stamps)
+    )
+    return np.array(found["keys"])
+
+
+def _read(path: str | Path, n_bytes: int = -1) -> bytes:
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123 (a Path costs more than the read)
+            return file.read(n_bytes)
+    except OSError as error:
+        raise UserError(f"Cannot read the image {path}: {error.strerror}.") from error
 
 
 def sample_of_files(paths: Sequence[str] | np.ndarray, root: Path = Path()) -> list[str]:
-    digests = []
-    for position in np.linspace(0, len(paths) - 1, min(SAMPLED_FILES, len(paths)), dtype=int):
-        path = root / os.fsdecode(paths[position])
-        try:
-            with path.open("rb") as file:
-                digests.append(fingerprint(np.frombuffer(file.read(SAMPLED_BYTES), np.uint8)))
-        except OSError as error:
-            raise UserError(f"Cannot read the image {path}: {error.strerror}.") from error
-    return digests
+    positions = np.linspace(0, len(paths) - 1, min(SAMPLED_FILES, len(paths)), dtype=int)
+    starts = (_read(root / os.fsdecode(paths[at]), SAMPLED_BYTES) for at in positions)
+    return [fingerprint(np.frombuffer(start, np.uint8)) for start in starts]
 
 
 def content_digest(environments: Sequence[Environment]) -> str:

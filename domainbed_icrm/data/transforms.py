@@ -167,15 +167,15 @@ class NewEnvironments:
         self.strength = strength
         shape = tuple(sample.shape[1:])
         per_channel = (-1, *[1] * (len(shape) - 1))
-        # A sensor turns in its own units, gravity included, which standardising has changed.
         reader = dataset.readers[-1] if dataset.readers else None
-        scaled = isinstance(reader, Scaling) and len(shape) > 1
-        units = (reader.std, reader.mean) if scaled and isinstance(reader, Scaling) else ([1], [0])
-        std, mean = (torch.tensor(values).float().view(per_channel) for values in units)
-        channels = (sample * std + mean).transpose(0, 1).flatten(1).nan_to_num()
+        self.units = None
+        if isinstance(reader, Scaling) and len(shape) > 1:
+            # A sensor turns in its own units, gravity included, which standardising has changed.
+            std, mean = torch.tensor([reader.std, reader.mean]).float().view(2, *per_channel)
+            self.units = std.to(device), mean.to(device)
+        channels = self._in_units(sample).transpose(0, 1).flatten(1).nan_to_num()
         found = (channels.amin(1), channels.amax(1), channels.std(1, correction=0))
         self.statistics = [values.view(per_channel).to(device) for values in found]
-        self.units = (std.to(device), mean.to(device)) if scaled else None
         measured = getattr(reader, "measured", None)  # A table's categories stay as they are.
         self.measured = None if measured is None else torch.tensor(measured, device=device)
         self.domains = cache(partial(self._domain_shifts, splits, sample[0].numel(), device))
@@ -188,9 +188,8 @@ class NewEnvironments:
         distinct, counts = np.unique(seeds, return_counts=True)
         places = (torch.from_numpy(rows) for rows in (order, np.argsort(order), origins[order]))
         forth, back, numbers = (to_device(rows, x.device) for rows in places)
-        given = x[forth] * self.units[0] + self.units[1] if self.units else x[forth]
         parts = []
-        pieces = (values.split(counts.tolist()) for values in (given, numbers))
+        pieces = (values.split(counts.tolist()) for values in (self._in_units(x[forth]), numbers))
         for seed, part, own in zip(distinct, *pieces, strict=True):
             shift = self._shift(seed, own)
             for transform in self.transforms:
@@ -199,6 +198,9 @@ class NewEnvironments:
         new = torch.cat(parts)[back]
         new = (new - self.units[1]) / self.units[0] if self.units else new
         return new if self.measured is None else new.where(self.measured, x)
+
+    def _in_units(self, x: Tensor) -> Tensor:
+        return x * self.units[0].to(x.device) + self.units[1].to(x.device) if self.units else x
 
     def _shift(self, seed: int, origins: Tensor) -> Shift:
         low, high, spread = self.statistics
@@ -211,7 +213,7 @@ class NewEnvironments:
         count = min(SHIFT_EXAMPLES, max(2, SHIFT_VALUES // width // len(splits)))
         parts = [split.sample(count) for split in splits]
         x = torch.cat([part.env.load(part.indices) for part in parts]).cpu().nan_to_num()
-        x = x * self.units[0].cpu() + self.units[1].cpu() if self.units else x
+        x = self._in_units(x)
         labels = torch.from_numpy(classes_of(np.concatenate([part.labels for part in parts])))
         _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
         sums = x.new_zeros(len(counts), *x.shape[1:]).index_add_(0, classes, x)

@@ -14,7 +14,7 @@ from domainbed_icrm.core import registry
 from domainbed_icrm.core.backbones import TIMM, timm_of
 from domainbed_icrm.core.hub import cached
 from domainbed_icrm.core.predictor import Shape
-from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.errors import UserError, nearest, one_line
 from domainbed_icrm.networks.layers import Backbone, image_channels
 from domainbed_icrm.settings import Hparams, JobSettings
 
@@ -81,7 +81,7 @@ def _pretrained(name: str, input_shape: Shape, weights: str) -> tuple[nn.Module,
     except UserError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
+        cause = one_line(error)
         place = "the model hub" if weights == "pretrained" else weights
         raise UserError(
             f"Cannot load the weights of {name.removeprefix(TIMM)} from {place}: {cause} "

@@ -247,3 +247,19 @@ def test_doctor_reports_the_hook_and_the_host(host, monkeypatch):
     monkeypatch.delitem(sys.modules, "_domainbed_icrm_boot")
     assert cli("doctor").code == 1
     assert "--target" in cli("doctor").out
+
+
+def test_the_hosts_plugin_is_loaded_only_once_there_is_a_checkout(tmp_path):
+    (tmp_path / "fork" / "domainbed").mkdir(parents=True)
+    (tmp_path / "fork" / "domainbed" / "algorithms.py").write_text(
+        "ALGORITHMS = ['TENT']\nclass TENT: pass"
+    )
+    script = """
+import os, sys
+from domainbed_icrm.core import registry
+assert not registry.algorithm("TENT").from_host and registry.host() is None
+assert "domainbed_icrm.host" not in sys.modules
+os.chdir("fork")
+assert registry.algorithm("TENT").from_host
+"""
+    cold_python("-c", script, cwd=tmp_path, env={"PYTHONPATH": ""}).ok()

@@ -115,7 +115,7 @@ class Adapter:
         """
         raise NotImplementedError
 
-    def having_learnt(self, learnt: Learnt) -> Self:
+    def load_learnt(self, learnt: Learnt) -> Self:
         device = like_weights(self.source).device
         self.learnt = {name: value.to(device) for name, value in learnt.items()}
         return self

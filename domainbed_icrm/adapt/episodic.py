@@ -77,7 +77,7 @@ class Episodic(Adapting):
 
     def _new_adapter(self) -> Adapter:
         adapter = self.adapter_class(WithoutContext(self.base), self.hparams)
-        return adapter.having_learnt(self.learnt)
+        return adapter.load_learnt(self.learnt)
 
     def _answer_after(self, queries: Tensor, context: Tensor) -> Tensor:
         if not len(context):

@@ -70,8 +70,8 @@ def as_inputs(x: Any, name: str, model: nn.Module, keep_integers: bool = False) 
     return x.to(like.device, like.dtype if x.is_floating_point() else None)
 
 
-def blame_inputs(logits: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-    """The logits, unless an input has spoilt them. A method may take NaN for a missing value."""
+def check_outputs(logits: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    """Names the input that made them not finite. A method may take NaN for a missing value."""
     if not math.isfinite(logits.detach().sum()):
         for name, x in inputs.items():
             check_finite(x, name)
@@ -226,17 +226,17 @@ class Predictor(nn.Module):
             if context is None or not len(context) or not self.uses_context:
                 return self.without_context(x)
             queries = self.encode(x)
-            return self.having_read(context, context_labels)(queries)
+            return self.with_context(context, context_labels)(queries)
 
-    def having_read(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
+    def with_context(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
         """From encoded queries to their logits, with the work on the context done once."""
         self.check_inputs(context, "context")
         self.check_context_size(len(context))
         self.check_labels(labels, len(context))
-        return self.answerer(self.encode(context), labels)
+        return self.precompute(self.encode(context), labels)
 
-    def answerer(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
-        """`having_read`, for a context that is checked and encoded."""
+    def precompute(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """`with_context`, for a context that is checked and encoded."""
         return lambda queries: self.ask(queries, context, [len(context)], labels)[0]
 
     def traceable(self) -> Traceable | None:

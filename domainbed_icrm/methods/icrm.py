@@ -239,9 +239,9 @@ class ICRM(Method, stateless=True):
         width = self.settings.n_embd
         return Blockwise(self.encode, self.answer, width, TOKEN_COST, TOKEN_COST, each)
 
-    def answerer(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
+    def precompute(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
         if not (self._reads_examples and self.blockwise()) or self.overrides("answer", ICRM):
-            return super().answerer(context, labels)
+            return super().precompute(context, labels)
         network, head, scaling = self.network, self.network.head, self.network.scaling
         memory = head.remember(network.tokens(context))
         moments = scaling and scaling.moments(context).sum(-2, keepdim=True)

@@ -27,8 +27,8 @@ from domainbed_icrm.core.predictor import (
     Shape,
     Stream,
     as_inputs,
-    blame_inputs,
     check_finite,
+    check_outputs,
 )
 from domainbed_icrm.core.records import Search
 from domainbed_icrm.core.task import Classification, Task, names_of
@@ -165,7 +165,7 @@ class Adaptation(Deployed):
                 self._one_domain(x, context)
                 with self._watched():
                     adapter.observe(check_finite(self.inputs(context, "context"), "context"))
-        logits = blame_inputs(adapter.predict(inputs), {"x": inputs})
+        logits = check_outputs(adapter.predict(inputs), {"x": inputs})
         return logits if isinstance(x, Tensor) else logits.cpu()
 
     __call__ = predict
@@ -278,7 +278,7 @@ class Adaptation(Deployed):
         return module if isinstance(module, Estimator) and self._class.learns else None
 
     def _new_adapter(self) -> Adapter:
-        return self._class(self._plain, self.hparams).having_learnt(self.source.learnt)
+        return self._class(self._plain, self.hparams).load_learnt(self.source.learnt)
 
     def _one_or_many(self, x: Any, name: str) -> Tensor:
         reader = self.source.reader

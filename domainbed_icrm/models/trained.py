@@ -24,8 +24,8 @@ from domainbed_icrm.core.predictor import (
     Predictor,
     Stream,
     as_inputs,
-    blame_inputs,
     check_finite,
+    check_outputs,
     evaluating,
     features_and_outputs,
     like_weights,
@@ -181,7 +181,7 @@ class TrainedModel(nn.Module, Deployed):
             labels = None if labels is None else self._targets(labels).to(given["x"].device)
             outputs = method.predict(*given.values(), context_labels=labels)
         self._warn_if_far({"x": given["x"]})
-        return blame_inputs(outputs, given)
+        return check_outputs(outputs, given)
 
     @torch.no_grad()
     def observe(self, x: Any) -> Self:
@@ -194,7 +194,7 @@ class TrainedModel(nn.Module, Deployed):
             window = max(len(inputs), method.default_window())
             inputs = torch.cat([*(self._observed or ())[:1], inputs])[-window:]
             with evaluating(method):
-                self._observed = inputs, method.having_read(inputs, None)
+                self._observed = inputs, method.with_context(inputs, None)
             self._observed_domains = domains
         return self
 

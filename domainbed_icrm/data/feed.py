@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from domainbed_icrm.core.devices import to_device
 from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.data.environment import Split
-from domainbed_icrm.data.loading import Loader, in_batches
+from domainbed_icrm.data.loading import Gather, Loader, Pending, in_batches
 from domainbed_icrm.errors import UserError
 
 
@@ -189,6 +190,12 @@ class Feed:
             self._ahead = {step + 1: self._request(step + 1)}
         return pending()
 
+    @cached_property
+    def _gather(self) -> Gather | None:
+        """A minibatch that mixes environments would be read row by row, even on a CPU."""
+        mixes = self.pooled or self.variety
+        return self.loader.resident.gather(self._environments) if mixes else None
+
     def _request(self, step: int) -> Callable[[], Batch]:
         whole = self.draw(step)
         own = self.deal(whole)
@@ -196,7 +203,12 @@ class Feed:
         numbers = np.concatenate([draw.splits for draw in own])
         places = self._starts[numbers] + np.concatenate([draw.rows for draw in own])
         seeds = np.concatenate([draw.seeds for draw in own])
-        pending = self.loader.examples(self._environments, numbers, self._indices[places], seeds)
+        wanted = numbers, self._indices[places], seeds
+        pending: Pending
+        if self._gather:
+            pending = partial(self._gather, *wanted)
+        else:
+            pending = self.loader.examples(self._environments, *wanted)
 
         def result() -> Batch:
             x = to_device(pending(), self.device)
@@ -228,8 +240,10 @@ class PooledFeed(Feed):
 
     def minibatches(self, rng: np.random.Generator) -> list[Draw]:
         draws = []
+        shares = self.sizes.cumsum() / self.sizes.sum()
         for _ in range(self.envs_per_step):
-            splits = rng.choice(len(self.splits), self.batch_size, p=self.sizes / self.sizes.sum())
+            # What `rng.choice(p=...)` draws, without its checks at every call.
+            splits = shares.searchsorted(rng.random(self.batch_size), side="right")
             rows = rng.integers(self.sizes[splits])
             if self.class_balanced:
                 for position, split in enumerate(splits):

@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
@@ -25,7 +25,12 @@ from domainbed_icrm.data.environment import Environment, Split, Table
 
 #: The data's share of the device's free memory. The rest is for the step, and for other jobs.
 MAX_SHARE = 1 / 8
+#: On a CPU the rows would be a copy, so only a small one is made.
+ROOM_ON_A_CPU = 2**28
 ROWS_PER_UPLOAD = 4096
+
+#: From each example's environment, index and seed to the inputs.
+Gather = Callable[[np.ndarray, np.ndarray, np.ndarray | None], Tensor]
 
 
 def room_on(device: torch.device | None) -> float:
@@ -37,35 +42,38 @@ class Resident:
 
     def __init__(self, environments: Sequence[Environment], device: torch.device | None) -> None:
         self.environments, self.device = environments, device
+        self.has_room = bool(room_on(device))
         self.table = cache(lambda env: env.table())
         self._held: dict[Hashable, Tensor | None] = {}
         #: Where each environment begins among the held rows of its kind.
         self._starts: dict[Environment, int] = {}
 
-    def rows(self, owners: Sequence[Environment], owner: np.ndarray, indices: np.ndarray) -> Tensor:
-        """Row `indices[i]` of `owners[owner[i]]`, on the device. Their tables are of one kind."""
-        table = self.table(owners[0])
+    def shared_table(self, environments: Sequence[Environment]) -> Table | None:
+        """The first one's, if all have tables of its kind."""
+        tables = list(map(self.table, environments))
+        return tables[0] if all(own and own.kind == tables[0].kind for own in tables) else None
+
+    def gather(self, environments: Sequence[Environment]) -> Gather | None:
+        """None unless all their rows are in one tensor, which is made at the first call."""
+        if not (table := self.shared_table(environments)):
+            return None
         if table.kind not in self._held:
             self._held[table.kind] = self._upload(table)
         held = self._held[table.kind]
-        if held is not None and all(env in self._starts for env in owners):
-            places = np.array([self._starts[env] for env in owners])[owner] + indices
-            return held[to_device(torch.from_numpy(places), self.device)]
-        rows = np.empty((len(indices), *table.first_row.shape), table.first_row.dtype)
-        for number, env in enumerate(owners):
-            is_own = owner == number
-            rows[is_own] = self._read(env, indices[is_own])
-        return to_device(torch.from_numpy(rows), self.device)
+        if held is None or any(env not in self._starts for env in environments):
+            return None
+        starts = np.array([self._starts[env] for env in environments])
 
-    def _read(self, env: Environment, indices: np.ndarray) -> np.ndarray:
-        return self.table(env).read(indices)
+        def gather(numbers: np.ndarray, indices: np.ndarray, seeds: np.ndarray | None) -> Tensor:
+            places = to_device(torch.from_numpy(starts[numbers] + indices), self.device)
+            return table.finish(held.index_select(0, places), seeds)
+
+        return gather
 
     def _upload(self, like: Table) -> Tensor | None:
-        if not (room := room_on(self.device)):
-            return None
         alike = [e for e in self.environments if self.table(e) and self.table(e).kind == like.kind]
         count = sum(map(len, alike))
-        if count * like.first_row.nbytes > room:
+        if count * like.first_row.nbytes > (room_on(self.device) or ROOM_ON_A_CPU):
             return None
         row = torch.tensor(like.first_row)
         held = row.new_empty(count, *row.shape, device=self.device)
@@ -73,7 +81,7 @@ class Resident:
         for env in alike:
             self._starts[env] = start
             for indices in in_batches(np.arange(len(env)), ROWS_PER_UPLOAD):
-                held[start : start + len(indices)] = torch.from_numpy(self._read(env, indices))
+                held[start : start + len(indices)] = torch.from_numpy(self.table(env).read(indices))
                 start += len(indices)
         return held
 
@@ -203,13 +211,15 @@ class Loader:
         """Start loading example `indices[i]` of `environments[numbers[i]]`, for each i."""
         distinct, owner = np.unique(numbers, return_inverse=True)
         owners = [environments[number] for number in distinct.tolist()]
-        tables = list(map(self.resident.table, owners))
-        if all(table and table.kind == tables[0].kind for table in tables):
-            return lambda: tables[0].finish(self.resident.rows(owners, owner, indices), seeds)
+        if self.resident.has_room and (gather := self.resident.gather(owners)):
+            return partial(gather, owner, indices, seeds)
 
         edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1), len(numbers)]
         spans = [slice(*pair) for pair in pairwise(edges)]
         runs = [(environments[numbers[span.start]], indices[span]) for span in spans]
+        if table := self.resident.shared_table(owners):
+            rows = np.concatenate([self.resident.table(env).read(own) for env, own in runs])
+            return lambda: table.finish(to_device(torch.from_numpy(rows), self.device), seeds)
         pipeline = owners[0].batch_pipeline()
         if pipeline and all(env.batch_pipeline() == pipeline for env in owners):
             return pipeline.request(self, runs, seeds)

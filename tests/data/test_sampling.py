@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import domainbed_icrm as icrm
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.data.feed import DistinctFeed, Feed, PooledFeed, shard
-from domainbed_icrm.data.loading import Resident
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.train.schedule import rate_factor, scaled_rates
 from domainbed_icrm.train.training import Training
@@ -86,8 +85,11 @@ def test_shards_share_out_a_step_exactly(batch, unit, n_ranks):
 def test_only_the_sampled_environments_load_and_no_process_starts(monkeypatch):
     args = JobArgs(dataset="GaussianShift", algorithm="ICRM", hparams=tiny(envs_per_step=3))
     training, loaded = Training(args.experiment(), torch.device("cpu"), workers=2), []
-    read, children = Resident._read, multiprocessing.active_children()
-    monkeypatch.setattr(Resident, "_read", lambda r, e, i: loaded.append(e) or read(r, e, i))
+    children = multiprocessing.active_children()
+    for env in training.data.environments:
+        table = training.loader.resident.table(env)
+        assert table.kind  # It reads the first row, once.
+        vars(table)["read"] = lambda i, env=env: loaded.append(env) or env.rows[i]
     training.step(training.n_steps - 1)  # Any other would also load the steps after it.
     assert len(set(loaded)) == len(loaded) == 3
     assert multiprocessing.active_children() == children

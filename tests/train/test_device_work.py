@@ -114,6 +114,7 @@ def test_data_on_the_device_gives_the_same_batches(name, dataset, monkeypatch):
     batches = []
     for room in (0, 100, 2**30):
         monkeypatch.setattr(loading, "room_on", lambda device, room=room: room)
+        monkeypatch.setattr(loading, "ROOM_ON_A_CPU", 0)
         training = training_on("cpu", name, dataset)
         batches.append(training.feeds[0].batch(2).x)
         assert bool(training.loader.resident._starts) == (room > 100)

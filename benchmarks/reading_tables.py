@@ -5,7 +5,8 @@
 
 It takes each table with at least 100 rows and a grouping column, which is the domain. The target
 is its last column of numbers with over 20 values, or else its last of 2 to 10 classes, but
-never an identifier or a date. `--last_class` prefers the classes. Rows that lack the target or the domain are left out first.
+never an identifier or a date. `--last_class` prefers the classes.
+Rows that lack the target or the domain are left out first.
 """
 
 import argparse

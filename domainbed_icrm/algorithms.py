@@ -11,8 +11,9 @@ BASELINE = "ERM"
 #: What the demo and a sweep with no names set against it.
 FLAGSHIP = "ICRM"
 #: What `compare` tries: the simplest first, and those that read context last.
-WITHOUT_CONTEXT = ("LinearModel", "BoostedTrees", BASELINE)
-WITH_CONTEXT = ("ContextNorm", FLAGSHIP, "ICRM_Gaussian")
+CONSTANT, LINEAR, CENTRED = "Constant", "LinearModel", "CentredLinear"
+WITHOUT_CONTEXT = (CONSTANT, LINEAR, "BoostedTrees", BASELINE)
+WITH_CONTEXT = (CENTRED, "ContextNorm", FLAGSHIP, "ICRM_Gaussian")
 
 
 @cache  # A job looks names up a thousand times.
@@ -27,6 +28,7 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
     penalised: Any = {"module": "penalised", "distributed": False, "stand_in": True}
     classical: Any = {"module": "classical", "distributed": False}
     classical["not_wrappable"] = "it takes no gradient steps"
+    linear = classical | {"module": "linear"}
     return [
         _method("ICRM", "a GPT-2 that predicts from unlabeled context", attends=True),
         _method(
@@ -52,7 +54,9 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
             distributed=False,
             not_wrappable="it trains nothing",
         ),
-        _method("LinearModel", "logistic or ridge regression", **classical),
+        _method(CONSTANT, "the training mean, or the commonest class", **classical),
+        _method(LINEAR, "logistic or ridge regression", **linear),
+        _method(CENTRED, "a linear model on inputs standardised by the context", **linear),
         _method("BoostedTrees", "gradient-boosted trees", **classical),
         _method("ERM", "empirical risk minimisation", stand_in=True),
         _method("IRM", "invariant risk minimisation", **penalised),

@@ -39,7 +39,7 @@ from domainbed_icrm.methods.base import Method, steps_by_its_loss
 from domainbed_icrm.methods.clip_zeroshot import USUAL_TEMPLATE
 from domainbed_icrm.models.adaptation import Adaptation, FromSource
 from domainbed_icrm.models.matching import is_its_own, predictor_and_data, without_seen
-from domainbed_icrm.models.sites import far_sentences
+from domainbed_icrm.models.sites import TrainedOn, note_far_domains
 from domainbed_icrm.models.trained import TrainedModel, zero_shot_model
 from domainbed_icrm.saving import Location, leaving_the_process_alone, load
 from domainbed_icrm.settings import BELOW_ONE, Hparam, JobSettings
@@ -191,7 +191,7 @@ def evaluate(
         )
         predictor, data = predictor_and_data(base, as_domains(data), *given)
         data, marked = without_seen(data, ours, seen, source.seen)
-        _note_far_domains(ours, data)
+        note_far_domains(ours.trained_on.ranges if ours else None, data.parts("test", "in"))
         entries = metric_entries(metrics, data.task)
         chosen = as_scenario(scenario) if scenario else None
         chosen = None if chosen and is_usual(chosen, data) else chosen
@@ -221,14 +221,6 @@ def evaluate(
     table.attrs["notes"] = list(dict.fromkeys([*data.dataset.notes, *caveats]))
     table.attrs.update({"search": found or source.search} if found or source.search else {})
     return table
-
-
-def _note_far_domains(model: TrainedModel | None, data: Domains) -> None:
-    if ranges := model and model.trained_on.ranges:
-        tests = (split.sample(SAMPLED_INPUTS) for split in data.parts("test", "in"))
-        named = {f"The domain {s.env.name!r}": s.env.load(s.indices) for s in tests}
-        for sentence in far_sentences(ranges, named):
-            notices.caveat(sentence)
 
 
 def metric_entries(given: Any, task: Task) -> dict[str, MetricEntry]:
@@ -336,6 +328,8 @@ def _read_source(adaptation: Adaptation, data: Domains, class_names: Sequence[An
             adaptation.draw_inputs_from(torch.cat([x for x, *_ in batches]))
     seen = data.seen if learns else None
     names = list(getattr(data.task, "class_names", ())) if adaptation.own else None
+    if adaptation.own:
+        adaptation.trained_on = TrainedOn(data.dataset.headings)
     adaptation.take(FromSource(episodic.learnt, search, seen, predictor.input_shape, reader, names))
 
 

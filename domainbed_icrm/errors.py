@@ -49,6 +49,11 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 
+def printable(text: str) -> str:
+    """On one line, with nothing that a terminal would obey."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 def listing(names: Iterable[str], limit: int = 6) -> str:
     unique = list(dict.fromkeys(names))
     more = f" and {len(unique) - limit} more" if len(unique) > limit else ""

@@ -1,7 +1,9 @@
 """scikit-learn estimators whose `groups` are the domains."""
 
+from numbers import Integral
 from typing import Any, ClassVar
 
+import joblib
 import numpy as np
 import pandas as pd
 import sklearn
@@ -13,9 +15,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from typing_extensions import Self
 
 from domainbed_icrm import api, notices
-from domainbed_icrm.algorithms import BASELINE, WITHOUT_CONTEXT
+from domainbed_icrm.algorithms import BASELINE, LINEAR
 from domainbed_icrm.comparison.running import compare
-from domainbed_icrm.data.tables.frames import column_of
+from domainbed_icrm.core import presets
+from domainbed_icrm.core.task import as_name
+from domainbed_icrm.data.tables import names, screening
+from domainbed_icrm.data.tables.frames import as_pandas, column_of
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams
@@ -23,13 +28,25 @@ from domainbed_icrm.settings import Hparams
 #: With one domain nothing can be held out, and "auto" takes a network from this many rows on.
 ROWS_FOR_A_NETWORK = 1000
 _ROUTED = {"groups": True, "order": True}
+_NESTED = "hparams__"
+_USE_A_COLUMN = (
+    "Put the domain in a column of X, and name that in `groups`: scikit-learn's tools hand on "
+    "nothing else by default."
+)
+#: What is no hyperparameter here, and the parameter that takes its place.
+_PARAMETERS = {
+    "seed": "random_state",
+    "trial_seed": "random_state",
+    "jobs": "n_jobs",
+    "folds": "folds",
+}
 
 
 class ContextEstimator(BaseEstimator):
     """`method` is what `fit` takes, or "auto" for the one with the best mean in `compare`.
 
-    `hparams` are its hyperparameters. `groups` and `order` may name columns of X, in place of
-    the arguments of those names; a scorer such as "roc_auc" hands on nothing but X.
+    `hparams` are its hyperparameters, and the reader's options. `groups` and `order` may name
+    columns of X, in place of the arguments of those names. That works in every tool.
     """
 
     _task: ClassVar[str]
@@ -40,7 +57,7 @@ class ContextEstimator(BaseEstimator):
         method: Any = "auto",
         *,
         hparams: dict[str, Any] | None = None,
-        groups: str | None = None,
+        groups: str | list[str] | None = None,
         order: str | None = None,
         folds: int = 3,
         n_jobs: int | None = None,
@@ -51,8 +68,22 @@ class ContextEstimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.three_d_array = True
         return tags
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        nested = self.hparams if deep and isinstance(self.hparams, dict) else {}
+        return super().get_params(deep) | {_NESTED + name: value for name, value in nested.items()}
+
+    def set_params(self, **params: Any) -> Self:
+        """`hparams__lr` sets one hyperparameter, as a search does."""
+        nested = {
+            k.removeprefix(_NESTED): params.pop(k) for k in list(params) if k.startswith(_NESTED)
+        }
+        super().set_params(**params)
+        if nested:
+            self.hparams = (self.hparams or {}) | nested
+        return self
 
     def fit(self, X: Any, y: Any, groups: Any = None, order: Any = None) -> Self:
         """Sets `model_`, its `method_`, and under "auto" the `comparison_` that chose that."""
@@ -63,54 +94,101 @@ class ContextEstimator(BaseEstimator):
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         x, groups, order = self._rows(X, groups, order, reset=True)
-        y = validation.check_array(y, ensure_2d=False, dtype=None, input_name="y")
-        targets = self._targets(validation.column_or_1d(y, warn=True))
-        sites = np.zeros(len(x), int) if groups is None else groups
-        reading = {"task": self._task, "features": list(x.columns), "missing_labels": "keep"}
-        data = Domains.from_arrays(x, targets, sites, order=order, **reading)
         hparams: Hparams = {"train_holdout": False, "progress": False} | (self.hparams or {})
+        options = presets.FEATURES | presets.CHANNELS | presets.LABELS
+        reading = {name: hparams.pop(name) for name in options if name in hparams}
+        data = self._domains(x, y, groups, order, reading)
         seed = self.random_state
-        seed = seed if isinstance(seed, int) else check_random_state(seed).randint(2**31)
+        if not isinstance(seed, Integral):
+            seed = check_random_state(seed).randint(2**31)
         self.method_, self.comparison_ = self.method, None
-        if self.method == "auto" and len(data.environments) == 1:
-            self.method_ = BASELINE if len(x) >= ROWS_FOR_A_NETWORK else WITHOUT_CONTEXT[0]
-        elif self.method == "auto":
-            jobs = None if self.n_jobs == -1 else self.n_jobs
+        if self.method == "auto" and len(data.environments) > 1:
+            for name in hparams.keys() & _PARAMETERS.keys():
+                raise UserError(
+                    f"Give {_PARAMETERS[name]} to the estimator, not {name} in hparams."
+                )
+            jobs = self.n_jobs and joblib.effective_n_jobs(self.n_jobs)
             self.comparison_ = compare(data, None, self.folds, seed=seed, jobs=jobs, **hparams)
             self.method_ = self.comparison_.highest
-        self.model_ = api.fit(self.method_, data, trial_seed=seed, **hparams)
+            self.model_ = self.comparison_.fit(self.method_, progress=hparams["progress"])
+            return self
+        if self.method == "auto":
+            self.method_ = BASELINE if len(x) >= ROWS_FOR_A_NETWORK else LINEAR
+        self.model_ = api.fit(self.method_, data, **{"trial_seed": seed} | hparams)
+        if groups is None and (self.method == "auto" or self.model_.method.uses_context):
+            _warn(f"`fit` got no groups, so {self._name} has learnt from all rows as one domain.")
         return self
 
-    def _targets(self, y: np.ndarray) -> np.ndarray:
+    @property
+    def _name(self) -> str:
+        return self.model_.args["algorithm"]
+
+    def _domains(self, x: Any, y: Any, groups: Any, order: Any, reading: Hparams) -> Domains:
+        y = validation.check_array(as_pandas(y), ensure_2d=False, dtype=None, input_name="y")
+        y = self._checked(validation.column_or_1d(y, warn=True))
+        # Every row gets a prediction, so no label is left out, and "unknown" is a class.
+        if reading.get("missing_labels") != "keep" and y.dtype.kind in "iuf":
+            for code in screening.missing_codes(y.astype(float)):
+                raise UserError(
+                    f"y holds {code:g}, which looks like a code for a missing value. Remove those "
+                    'rows, or if it is real, set missing_labels to "keep" in hparams.'
+                )
+        if isinstance(x, pd.DataFrame) and "drop_columns" not in reading:
+            reading = {"feature_columns": list(x.columns)} | reading
+        reading |= {"task": self._task, "missing_labels": "keep"}
+        sites = np.zeros(len(x), int) if groups is None else groups
+        return Domains.from_arrays(x, y, sites, order=order, **reading)
+
+    def _checked(self, y: np.ndarray) -> np.ndarray:
         return y.astype(float)
 
     def _rows(self, X: Any, groups: Any, order: Any, reset: bool = False) -> tuple[Any, Any, Any]:
-        """The features as a frame, and each row's domain and place in the order."""
-        is_frame = isinstance(X, pd.DataFrame)
-        checks: Any = {"ensure_all_finite": "allow-nan", "ensure_min_samples": 1 + reset}
-        x = validation.validate_data(self, X, reset=reset, skip_check_array=is_frame, **checks)
-        x, given = pd.DataFrame(x), {"groups": groups, "order": order}
-        for meaning, values in given.items():
-            if (heading := getattr(self, meaning)) is not None:
-                if heading not in x:
-                    raise UserError(f"{meaning} is the column {heading!r}, which X lacks.")
-                values, x = x[heading], x.drop(columns=heading)
-            if values is not None and values is not False:
-                given[meaning] = column_of(values, meaning, X if is_frame else x).to_numpy()
-        return x.reset_index(drop=True).rename(columns=str), given["groups"], given["order"]
+        """The features, and each row's domain and place in the order."""
+        x = as_pandas(X)
+        headings = None if reset else getattr(self, "feature_names_in_", None)
+        if (
+            headings is not None
+            and not isinstance(x, pd.DataFrame)
+            and np.shape(x)[1:] == headings.shape
+        ):
+            x = pd.DataFrame(x, columns=headings).infer_objects()  # Wrappers pass a frame's values.
+        is_frame = isinstance(x, pd.DataFrame)
+        checks: Any = {"ensure_all_finite": "allow-nan", "ensure_min_samples": 2 if reset else 1}
+        x = validation.validate_data(
+            self, x, reset=reset, skip_check_array=is_frame, allow_nd=True, **checks
+        )
+        x = pd.DataFrame(x) if x.ndim == 2 else x
+        found = []
+        for own, values, meaning in ((self.groups, groups, "domain"), (self.order, order, "order")):
+            if own is not None:
+                columns = list(own) if isinstance(own, list | tuple) else [own]
+                if x.ndim > 2 or not set(columns) <= set(x.columns):
+                    raise UserError(f"The {meaning} is in {own!r}, which X lacks as a column.")
+                values, x = x[columns], x.drop(columns=columns)
+                values = values if meaning == "domain" else values[own]
+            is_given = values is not None and values is not False
+            found.append(
+                column_of(values, meaning, x if is_frame else range(len(x))).rename(meaning)
+                if is_given
+                else values
+            )
+        if isinstance(x, pd.DataFrame):
+            x = x.reset_index(drop=True).rename(columns=str)
+        return x, found[0], found[1]
 
     def _outputs(self, X: Any, groups: Any, order: Any) -> np.ndarray:
         validation.check_is_fitted(self)
         x, groups, order = self._rows(X, groups, order)
-        if groups is None and self.model_.method.uses_context:
-            notices.warn(
-                f"No groups were given, so {self.model_.args['algorithm']} predicts without "
-                "context. Under a named scorer, put them in a column of X, and name it in `groups`."
-            )
-            notices.forget()
-        if groups is None:
-            return self.model_.predict(x).double().numpy()
-        return self.model_.predict(x, domain=groups, order=order).double().numpy()
+        if groups is not None:
+            return self.model_.predict(x, domain=groups, order=order).double().numpy()
+        if self.model_.method.uses_context:
+            _warn(f"No groups were given, so {self._name} predicts without context.")
+        return self.model_.predict(x, domain=False).double().numpy()
+
+
+def _warn(sentence: str) -> None:
+    notices.warn(f"{sentence} {_USE_A_COLUMN}")
+    notices.forget()
 
 
 class ContextClassifier(ClassifierMixin, ContextEstimator):
@@ -118,12 +196,21 @@ class ContextClassifier(ClassifierMixin, ContextEstimator):
     _task = "classification"
     __metadata_request__predict_proba = _ROUTED
 
-    def _targets(self, y: np.ndarray) -> np.ndarray:
+    def _checked(self, y: np.ndarray) -> np.ndarray:
         check_classification_targets(y)
-        self.classes_, places = np.unique(y, return_inverse=True)
+        self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise UserError("y has only one class, and it takes two.")
-        return places
+        spelt: dict[str, Any] = {}
+        for label in self.classes_.tolist():
+            if (first := spelt.setdefault(names.plain(as_name(label)), label)) != label:
+                raise UserError(f"y has the classes {first!r} and {label!r}. Use one spelling.")
+        return y
+
+    def _outputs(self, X: Any, groups: Any, order: Any) -> np.ndarray:
+        """In the order of `classes_`."""
+        outputs = super()._outputs(X, groups, order)
+        return outputs[:, self.model_.task.targets(self.classes_, names.plain).numpy()]
 
     def predict_proba(self, X: Any, groups: Any = None, order: Any = None) -> np.ndarray:
         """Each row's context is other rows of its group in X; with `order`, earlier ones."""

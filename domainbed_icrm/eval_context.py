@@ -135,6 +135,8 @@ class Evaluator:
 
             passes = Passes(method, stage, self.loader, self.batch_size, between)
             blocks = checked_plan(scenario, stage, list(sizes))
+            if method.has_outliers and not scenario.queries_meet:
+                blocks = passes.without_outliers(blocks)
             if not (method.uses_context and max(sizes)):
                 yield from passes.without_context()
             elif scenario.queries_meet or not passes.blockwise:

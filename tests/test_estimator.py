@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import sklearn
-from sklearn.model_selection import GridSearchCV, GroupKFold, cross_validate
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_predict, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
@@ -79,3 +79,73 @@ def test_auto_takes_the_method_with_the_best_mean_on_held_out_groups():
     regressor = icrm.ContextRegressor(**options).fit(X, FRAME.dose, SITE)
     assert regressor.method_ == "LinearModel"
     assert regressor.score(X, FRAME.dose, groups=SITE) > 0.99
+
+
+WITH_SITE = X.assign(site=SITE)
+BOTH = [("ContextClassifier", Y), ("ContextRegressor", FRAME.dose)]
+
+
+@pytest.mark.parametrize(("kind", "y"), BOTH)
+def test_a_domain_in_a_column_reaches_cross_val_predict_and_a_search_of_one_hyperparameter(kind, y):
+    estimator = getattr(icrm, kind)("ContextNorm", hparams={"steps": 30}, groups="site")
+    folds = list(GroupKFold(2).split(X, y, SITE))
+    predicted, (train, test) = cross_val_predict(estimator, WITH_SITE, y, cv=folds), folds[0]
+    alone = sklearn.clone(estimator).fit(WITH_SITE.iloc[train], y[train])
+    assert (alone.predict(WITH_SITE.iloc[test]) == predicted[test]).all()
+    search = GridSearchCV(estimator, {"hparams__lr": [1e-7, 1e-2]}, cv=folds).fit(WITH_SITE, y)
+    assert search.best_estimator_.hparams == {"steps": 30, "lr": 1e-2}
+    assert estimator.hparams == {"steps": 30}
+
+
+@pytest.mark.parametrize("prefit", [True, False])
+def test_mapies_split_conformal_wrappers_cover(prefit):
+    classification = pytest.importorskip("mapie.classification")
+    regression = pytest.importorskip("mapie.regression")
+    train, check, test = (SITE.isin([f"h{n}" for n in range(k, 16, 3)]) for k in range(3))
+
+    def conformal(wrapper, kind, y):
+        estimator = kind("CentredLinear", groups="site")
+        wrapped = wrapper(estimator, confidence_level=0.9, prefit=prefit)
+        (estimator if prefit else wrapped).fit(WITH_SITE[train], y[train])
+        return wrapped.conformalize(WITH_SITE[check], y[check])
+
+    sets = conformal(classification.SplitConformalClassifier, icrm.ContextClassifier, Y)
+    chosen = sets.predict_set(WITH_SITE[test])[1][..., 0]
+    assert 0.8 < chosen[np.arange(test.sum()), (Y[test] == "well").astype(int)].mean() < 0.98
+    intervals = conformal(regression.SplitConformalRegressor, icrm.ContextRegressor, FRAME.dose)
+    low, high = intervals.predict_interval(WITH_SITE[test])[1][..., 0].T
+    assert FRAME.dose[test].between(low, high).mean() > 0.6
+
+
+@pytest.mark.parametrize("method", ["auto", "CentredLinear"])
+def test_a_fit_without_groups_warns(method):
+    with pytest.warns(icrm.IcrmWarning, match="`fit` got no groups.*column of X"):
+        icrm.ContextClassifier(method).fit(X, Y)
+
+
+def test_a_frames_values_signals_and_two_columns_of_groups_are_taken():
+    x = X.assign(town=FRAME.index % 16 // 4, ward=[f"w{n % 4}" for n in FRAME.index])
+    both = icrm.ContextClassifier("CentredLinear", groups=["town", "ward"]).fit(x, Y)
+    one = icrm.ContextClassifier("CentredLinear").fit(X, Y, SITE)
+    assert both.score(x, Y) == pytest.approx(one.score(X, Y, groups=SITE), abs=0.01)
+    assert (both.predict_proba(x.to_numpy()) == both.predict_proba(x)).all()
+    signals = X.to_numpy()[:, :, None].repeat(8, 2)
+    fitted = icrm.ContextClassifier("CentredLinear").fit(signals, Y, SITE)
+    assert fitted.score(signals, Y, groups=SITE) > 0.9
+
+
+def test_scikit_learns_spellings_of_seeds_and_jobs(monkeypatch):
+    fitted = icrm.ContextClassifier("LinearModel", random_state=np.int64(3)).fit(X, Y)
+    assert fitted.model_.args["trial_seed"] == 3
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "2")
+    two = icrm.ContextRegressor(n_jobs=-2, hparams={"steps": 1, "tree_rounds": 1})
+    assert two.fit(X, FRAME.dose, FRAME.index % 2).method_ == "LinearModel"
+    with pytest.raises(icrm.UserError, match="Give random_state to the estimator"):
+        icrm.ContextClassifier(hparams={"seed": 1}).fit(X, Y, SITE)
+
+
+def test_notes_name_the_users_own_classes(caplog):
+    y = Y.mask(FRAME.index % 160 == 0, "unknown")
+    fitted = icrm.ContextClassifier("LinearModel").fit(X, y, SITE)
+    assert "some domains lack: unknown" in caplog.text
+    assert fitted.classes_.tolist() == ["ill", "unknown", "well"]

@@ -39,6 +39,7 @@ class Episodic(Adapting):
         self.base, self.adapter_class = base, adapter_class
         self.learnt = learnt or {}
         self.takes_integers, self.task = base.takes_integers, base.task
+        self.outlier_rule = base.outlier_rule
         self._adapter: Adapter | None = None
 
     def episodic(self, settings: Hparams) -> "Episodic":

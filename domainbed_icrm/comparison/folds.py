@@ -81,6 +81,15 @@ def folds_of(data: Domains, count: int, seed: int) -> list[Fold]:
     return list(map(Fold, sources, parts))
 
 
+def for_final_fit(data: Domains) -> Domains:
+    """Where DomainBed would hold out a share of each domain, or all of the first, they train."""
+    if data.dataset.fixed_split:
+        return data
+    assert isinstance(data.source, Registered)
+    roles: list[Role] = data.roles if data.source.test_envs else ["train" for _ in data.roles]
+    return Domains.of(replace(data.source, roles=roles, test_envs=None))
+
+
 def _without_roles(data: Domains, dataset: RowDataset, reserved: frozenset[int]) -> InMemory:
     given, source, members = dataset.raw_data, data.source, dataset.groups.members
     rows = np.sort(

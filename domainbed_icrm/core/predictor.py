@@ -12,10 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from domainbed_icrm.core.outliers import OutlierRule
 from domainbed_icrm.core.state import Snapshot
 from domainbed_icrm.core.task import Classification, Task
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams, JobSettings, Setting, one_of
+
+NO_LABELS = "This model cannot use a context's labels. Leave them out, or fit ICRM_Supervised."
 
 Shape = tuple[int, ...]
 #: (inputs, context, count) -> the outputs after the first `count` rows of the context.
@@ -149,6 +152,8 @@ class Predictor(nn.Module):
     stateless = False
     #: False for one that has learned nothing from its dataset.
     trains = True
+    #: Training replaces it with one that knows the training data's ranges.
+    outlier_rule = OutlierRule()
 
     def __init_subclass__(cls, stateless: bool = False, **more: Any) -> None:
         super().__init_subclass__(**more)
@@ -233,7 +238,15 @@ class Predictor(nn.Module):
         self.check_inputs(context, "context")
         self.check_context_size(len(context))
         self.check_labels(labels, len(context))
+        if self.has_outliers:
+            kept = ~self.outlier_rule.outliers(self.outlier_rule.distances(context))
+            context, labels = context[kept], None if labels is None else labels[kept]
         return self.precompute(self.encode(context), labels)
+
+    @property
+    def has_outliers(self) -> bool:
+        """True for a method that reads a context of vectors, where `outlier_rule` applies."""
+        return self.uses_context and len(self.input_shape) == 1 and not self.takes_integers
 
     def precompute(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
         """`with_context`, for a context that is checked and encoded."""
@@ -285,6 +298,10 @@ class Predictor(nn.Module):
                 f"A context of {size} is longer than the {self.max_context} that this model has "
                 "learned positions for. Use a shorter one, or train with positions set to none."
             )
+
+    def check_reads_labels(self) -> None:
+        if not self.uses_labels:
+            raise UserError(NO_LABELS)
 
     def check_labels(self, labels: Tensor | None, count: int) -> None:
         if self.uses_labels and (labels is None or labels.shape != (count,)):
@@ -339,6 +356,7 @@ class Stream:
         """Forget the context, as when the environment changes."""
         self._encoded: list[Tensor] = []
         self._labels: list[Tensor] = []
+        self._distances = torch.zeros(0)
         self._forget()
 
     def __len__(self) -> int:
@@ -352,7 +370,9 @@ class Stream:
         """
         x = self.read(x, "x") if self.read else x
         x = as_inputs(x, "x", self.method, self.method.takes_integers)
-        labels = None if labels is None else self.read_labels(labels)
+        if labels is not None:
+            self.method.check_reads_labels()
+            labels = self.read_labels(labels)
         if tuple(x.shape) == self.method.input_shape:
             return self._in_turn(x[None], None if labels is None else labels.view(1))[0]
         return self._in_turn(x, labels)
@@ -363,14 +383,25 @@ class Stream:
         logits = []
         with evaluating(self.method):
             for row, encoded in enumerate(self.method.encode(x).split(1)):
-                logits.append(self._score(encoded))
+                logits.append(self._without_outliers(encoded))
+                if self.method.has_outliers:
+                    distance = self.method.outlier_rule.distances(x[row : row + 1]).cpu()
+                    self._distances = torch.cat([self._distances, distance])
                 self._encoded.append(encoded.clone())
                 if labels is not None:
                     self._labels.append(labels[row].to(x.device, copy=True))
                 if len(self) > self.window:
                     del self._encoded[: self.stride], self._labels[: self.stride]
+                    self._distances = self._distances[self.stride :]
                     self._forget()
         return self.method.task.in_units(torch.cat(logits))
+
+    def _without_outliers(self, query: Tensor) -> Tensor:
+        outliers = self.method.outlier_rule.outliers(self._distances)
+        if not outliers.any():
+            return self._score(query)
+        labels = torch.stack(self._labels)[~outliers] if self._labels else None
+        return self.method.precompute(torch.cat(self._encoded)[~outliers], labels)(query)
 
     def _score(self, query: Tensor) -> Tensor:
         context = torch.cat([query[:0], *self._encoded])

@@ -56,8 +56,10 @@ def _expected_twins(values: np.ndarray, rows: np.ndarray, distinct: np.ndarray) 
     the rows that differ from it in one column only do.
     """
     independent, from_neighbours = np.full(len(rows), float(len(values))), np.zeros(len(rows))
-    weights = np.random.default_rng(0).integers(2**63, size=values.shape[1]) | 1
-    whole = sum(row_keys(own[:, None]) * w for own, w in zip(values.T, weights, strict=True))
+    weights = np.random.default_rng(0).integers(2**63, size=[values.shape[1]]) | 1
+    whole = np.zeros(len(values), np.int64)
+    for column, weight in zip(values.T, weights, strict=True):
+        whole += row_keys(column[:, None]) * weight
     for column, weight in zip(values.T, weights, strict=True):
         own = row_keys(column[:, None])
         share = (_count(own[rows], own[distinct]) - 1).clip(0.5) / len(distinct)

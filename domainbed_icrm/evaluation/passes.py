@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from domainbed_icrm.evaluation.scenario import Block, Stage
 MAX_ENCODED_BYTES, MAX_INDICES = 2**28, 2**22
 #: A pass has room for fewer inputs if they would have more outputs than this.
 MAX_OUTPUTS = 2**22
+ROWS_TO_MEASURE = 4096
 #: The share of a pass's work that may be padding. On a GPU, one more pass costs more than that.
 MAX_PADDING, MAX_PADDING_ON_A_GPU = 0.1, 0.4
 
@@ -203,6 +204,27 @@ class Passes:
         width = self.method.encode(self._request(np.arange(1))()).numel()
         self.between()
         return Blockwise(self.method.encode, one_block, width, query_cost=self.width)
+
+    def without_outliers(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        """Each size's context is judged alone, as `predict` would judge it."""
+        rule, rows = self.method.outlier_rule, np.arange(self.stage.starts[-1])
+        parts = np.split(rows, range(ROWS_TO_MEASURE, len(rows), ROWS_TO_MEASURE))
+        distances = torch.cat([rule.distances(self._request(part)()) for part in parts]).cpu()
+        is_suspect = (distances > max(rule.least, rule.factor * float(distances.min()))).numpy()
+        for block in blocks:
+            if not is_suspect[block.context].any():
+                yield block
+                continue
+            whole = []
+            for column, prefix in block.columns:
+                context = block.context[:prefix]
+                kept = context[~rule.outliers(distances[context]).numpy()]
+                if len(kept) < prefix:
+                    yield replace(block, context=kept, columns=[(column, len(kept))])
+                else:
+                    whole.append((column, prefix))
+            if whole:
+                yield replace(block, columns=whole)
 
     def pack(self, blocks: Iterator[Block]) -> Iterator[Round]:
         assert self.blockwise

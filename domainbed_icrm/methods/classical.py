@@ -1,4 +1,4 @@
-"""The baselines that a practitioner tries first. scikit-learn fits them, and torch predicts."""
+"""Baselines that are fitted in one go: scikit-learn fits them, and torch predicts."""
 
 import math
 import warnings
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.core.task import ANY_TASK, Regression
 from domainbed_icrm.data.batch import Batch, Minibatches
+from domainbed_icrm.data.environment import Split
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Losses, Method
 from domainbed_icrm.settings import (
@@ -40,9 +41,44 @@ class AtOnceSettings(JobSettings):
 class FittedAtOnce(Method):
     """Its job's one step is `fit`, on all training examples."""
 
+    settings = AtOnceSettings()
     tasks = ANY_TASK
     uses_context = False
 
+    def update(self, minibatches: Minibatches | Batch, unlabeled: object = None) -> Losses:
+        raise UserError(f"{type(self).__name__} takes no steps. Train it with `fit`, or in a job.")
+
+    def fit(self, splits: Sequence[Split], seed: int) -> None:
+        """There is a split for each training domain."""
+        raise NotImplementedError
+
+    def answer(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
+    ) -> Tensor:
+        return self(queries.flatten(1)).expand(len(sizes), -1, -1)
+
+
+class Constant(FittedAtOnce, stateless=True):
+    """The training mean, or the classes' shares in training, whatever the input."""
+
+    def __init__(
+        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.bias = nn.Parameter(torch.zeros(num_classes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.bias.repeat(x.shape[0], 1)
+
+    @torch.no_grad()
+    def fit(self, splits: Sequence[Split], seed: int) -> None:
+        if not isinstance(self.task, Regression):  # There, an output of 0 is the training mean.
+            labels = torch.from_numpy(np.concatenate([split.labels for split in splits]))
+            shares = labels.bincount(minlength=len(self.bias)) / len(labels)
+            self.bias.copy_(shares.log().clamp_min(NEVER))
+
+
+class FittedByScikitLearn(FittedAtOnce):
     def __init__(
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
@@ -54,27 +90,23 @@ class FittedAtOnce(Method):
                 f"have {self.width:,}. Give it the features of a frozen encoder."
             )
 
-    def update(self, minibatches: Minibatches | Batch, unlabeled: object = None) -> Losses:
-        raise UserError(f"{type(self).__name__} takes no steps. Train it with `fit`, or in a job.")
-
-    def fit(self, x: Tensor, y: Tensor, seed: int) -> None:
+    @torch.no_grad()
+    def fit(self, splits: Sequence[Split], seed: int) -> None:
         from sklearn.exceptions import ConvergenceWarning
 
-        if not x.is_floating_point():
+        inputs = [split.env.load(split.indices) for split in splits]
+        y = torch.from_numpy(np.concatenate([split.labels for split in splits]))
+        if not inputs[0].is_floating_point():
             raise UserError(f'{type(self).__name__} needs numbers. Set "freeze_backbone": true.')
         if len(y.unique()) < 2:
             raise UserError(f"{type(self).__name__} needs two classes in the training data.")
-        with warnings.catch_warnings(), torch.no_grad():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
-            self.fit_arrays(x.flatten(1).numpy(), self.task.scaled(y).numpy(), seed % 2**32)
+            self.fit_domains(inputs, self.task.scaled(y).numpy(), splits[0].env.ordered, seed)
 
-    def fit_arrays(self, x: np.ndarray, y: np.ndarray, seed: int) -> None:
+    def fit_domains(self, inputs: list[Tensor], y: np.ndarray, ordered: bool, seed: int) -> None:
+        """`inputs` has each domain's, and `y` the targets of them all."""
         raise NotImplementedError
-
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
-        return self(queries.flatten(1)).expand(len(sizes), -1, -1)
 
     def _classifier_options(self) -> dict[str, Any]:
         return {"class_weight": "balanced" if self.settings.class_balanced else None}
@@ -85,42 +117,7 @@ class FittedAtOnce(Method):
             return [0], torch.zeros(1)
         classes, start = fitted.classes_.tolist(), torch.full((self.n_outputs,), NEVER)
         start[classes] = 0
-        return classes[len(classes) == 2 :], start
-
-
-class LinearSettings(AtOnceSettings):
-    linear_penalty = Setting(3.0, POSITIVE, lambda r: 10 ** r.uniform(-2, 3))
-
-
-class LinearModel(FittedAtOnce, stateless=True):
-    """Logistic or ridge regression on standardised inputs."""
-
-    settings = LinearSettings()
-
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
-        self.classifier = nn.Linear(self.width, num_classes)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.classifier(x)
-
-    def fit_arrays(self, x: np.ndarray, y: np.ndarray, seed: int) -> None:
-        from sklearn.linear_model import LogisticRegression, Ridge
-        from sklearn.preprocessing import StandardScaler
-
-        penalty, scaler = self.settings.linear_penalty, StandardScaler()
-        fitted = (
-            Ridge(penalty)
-            if isinstance(self.task, Regression)
-            else LogisticRegression(C=1 / penalty, max_iter=500, **self._classifier_options())
-        ).fit(scaler.fit_transform(x), y)
-        places, start = self._places(fitted)
-        weight = np.atleast_2d(fitted.coef_) / scaler.scale_
-        self.classifier.weight.zero_()[places] = self.classifier.weight.new_tensor(weight)
-        start[places] = start.new_tensor(fitted.intercept_ - weight @ scaler.mean_)
-        self.classifier.bias.copy_(start)
+        return classes[1:] if len(classes) == 2 else classes, start
 
 
 class TreeSettings(AtOnceSettings):
@@ -134,7 +131,7 @@ N_NODES, MAX_DEPTH = 61, 12
 WIDE, FEW_BINS = 1000, 32
 
 
-class BoostedTrees(FittedAtOnce, stateless=True):
+class BoostedTrees(FittedByScikitLearn, stateless=True):
     """Histogram gradient boosting. A leaf's children are itself."""
 
     settings = TreeSettings()
@@ -161,18 +158,18 @@ class BoostedTrees(FittedAtOnce, stateless=True):
             nodes = self.children_of[2 * nodes + goes_right.long()]
         return self.value[nodes].unflatten(1, (-1, self.n_outputs)).sum(1) + self.bias
 
-    def fit_arrays(self, x: np.ndarray, y: np.ndarray, seed: int) -> None:
+    def fit_domains(self, inputs: list[Tensor], y: np.ndarray, ordered: bool, seed: int) -> None:
         from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
         settings = self.settings
         options = {"max_iter": settings.tree_rounds, "learning_rate": settings.tree_rate}
-        options |= {"max_depth": MAX_DEPTH, "early_stopping": False, "random_state": seed}
+        options |= {"max_depth": MAX_DEPTH, "early_stopping": False, "random_state": seed % 2**32}
         options["max_bins"] = 255 if self.width * self.n_outputs <= WIDE else FEW_BINS
         fitted = (
             HistGradientBoostingRegressor(**options)
             if isinstance(self.task, Regression)
             else HistGradientBoostingClassifier(**options, **self._classifier_options())
-        ).fit(x, y)
+        ).fit(torch.cat(inputs).flatten(1).numpy(), y)
         places, start = self._places(fitted)
         start[places] = start.new_tensor(fitted._baseline_prediction.ravel())
         self.bias.copy_(start)

@@ -2,30 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from domainbed_icrm.core.predictor import Blockwise, Shape, over_blocks
+from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, over_blocks
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.networks.context_scaling import ContextScaling
 from domainbed_icrm.settings import Hparams
 
 
-class ContextNorm(ERM, stateless=True):
-    """In training, a minibatch is its own context."""
+class ScaledByContext(Predictor):
+    """Answers with a `network` that sees nothing of the context but its `scaling`."""
 
     uses_context = True
-
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
-        self.scaling = ContextScaling(input_shape)
-
-    def logits(self, batch: Batch) -> Tensor:
-        return self.network(torch.cat([self._scaled(x, x) for x in batch.groups(batch.x)]))
+    scaling: ContextScaling
+    network: Any
 
     @over_blocks
     def answer(
@@ -37,18 +31,31 @@ class ContextNorm(ERM, stateless=True):
         return logits.unflatten(1, queries.shape[: axis + 1])
 
     def blockwise(self) -> Blockwise | None:
-        if self.overrides("answer", ContextNorm) or self.overrides("encode"):
+        if self.overrides("answer", ScaledByContext) or self.overrides("encode"):
             return None
         width = math.prod(self.input_shape)
         return Blockwise(self.encode, self.answer, width, 1, 1 / 8, self._answer_each)
 
     def _answer_each(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
-        x = (
-            self.scaling.by_prefixes(queries, context, lengths) * self.scaling.std
-            + self.scaling.mean
-        )
+        x = self._in_training_units(self.scaling.by_prefixes(queries, context, lengths))
         return self.network(x.flatten(0, 1)).unflatten(0, queries.shape[:2])
 
     def _scaled(self, x: Tensor, context: Tensor) -> Tensor:
-        """In the training data's units, which a pretrained backbone expects."""
-        return self.scaling.by_context(x, context) * self.scaling.std + self.scaling.mean
+        return self._in_training_units(self.scaling.by_context(x, context))
+
+    def _in_training_units(self, standardised: Tensor) -> Tensor:
+        """A pretrained backbone expects them."""
+        return standardised * self.scaling.std + self.scaling.mean
+
+
+class ContextNorm(ScaledByContext, ERM, stateless=True):
+    """In training, a minibatch is its own context."""
+
+    def __init__(
+        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.scaling = ContextScaling(input_shape)
+
+    def logits(self, batch: Batch) -> Tensor:
+        return self.network(torch.cat([self._scaled(x, x) for x in batch.groups(batch.x)]))

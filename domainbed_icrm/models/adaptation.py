@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -20,8 +20,10 @@ from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.foreign import WithoutContext
 from domainbed_icrm.core.hashing import weights_digest
 from domainbed_icrm.core.hub import Transform
+from domainbed_icrm.core.outliers import OutlierRule
 from domainbed_icrm.core.own_model import Estimator, OwnModel, OwnPredictor
 from domainbed_icrm.core.predictor import (
+    NO_LABELS,
     Precomputed,
     Predictor,
     Shape,
@@ -38,10 +40,12 @@ from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.models.sites import Deployed
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.storage import model_file
+from domainbed_icrm.storage import migrate, model_file
 
 #: The key of its part of a model file, and the start of its tensors' names there.
 KEY = "adaptation"
+#: A row that `observe` gets is judged beside so many of those before it.
+JUDGED_BESIDE = 100
 
 
 @dataclass
@@ -93,7 +97,7 @@ class Adaptation(Deployed):
         self._plain: nn.Module = self.own or WithoutContext(self.model.method)
         if self._estimator:
             self._plain = Precomputed(len(self._estimator.class_names))
-        self.adapter = self._new_adapter()
+        self.adapter, self._distances = self._new_adapter(), torch.zeros(0)
 
     def draw_inputs_from(self, inputs: Tensor) -> None:
         """For an adapter that reads unlabeled training inputs as it goes."""
@@ -111,16 +115,35 @@ class Adaptation(Deployed):
         """Forget all that was observed, as when the environment changes."""
         self.adapter.reset()
         self._has_observed, self._observed_domains = False, frozenset()
+        self._distances = torch.zeros(0)
         return self
 
     def observe(self, x: Any) -> Self:
         """Adapt to a batch of unlabeled inputs."""
         if len(x):
-            self._observed_domains = self._one_domain(x, known=self._observed_domains)
-            with self._watched():
-                self.adapter.observe(check_finite(self.inputs(x, "x"), "x"))
-            self._has_observed = True
+            domains = self._one_domain(x, known=self._observed_domains)
+            self._distances = self._show(self.adapter, x, "x", self._distances)
+            self._has_observed, self._observed_domains = True, domains
         return self
+
+    def _show(self, adapter: Adapter, x: Any, name: str, earlier: Tensor) -> Tensor:
+        """It observes x less any outliers, which are judged beside the `earlier` distances.
+
+        Gives the latest distances.
+        """
+        inputs = self._read_context(x, name, self._method)
+        if inputs.ndim == 2 and inputs.is_floating_point():
+            rule = self._method.outlier_rule if self._method else OutlierRule()
+            # An estimator's own outputs come first, and say nothing of a typo.
+            first = (
+                len(self._estimator.class_names) if self._estimator and self.source.reader else 0
+            )
+            earlier = torch.cat([earlier, rule.distances(inputs[:, first:]).cpu()])
+            inputs = inputs[~rule.outliers(earlier)[-len(inputs) :]]
+        if len(inputs):
+            with self._watched():
+                adapter.observe(inputs)
+        return earlier[-JUDGED_BESIDE:]
 
     def step(self, x: Any) -> Tensor:
         """As published: adapt to a batch of a stream, and give its logits. Its rows meet."""
@@ -145,16 +168,13 @@ class Adaptation(Deployed):
         if sentence := records.idle_sentence(self.session.outcomes):
             notices.warn(f"{self.name} {sentence}", about=f"{self.name} idle")
 
-    def predict(
-        self, x: Any, context: Any = None, *, domain: Any = None, order: Any = None
-    ) -> Tensor:
-        """Logits, after all that was observed; or, with `context`, after that alone.
+    @property
+    def _lacks_context(self) -> bool:
+        return not self._has_observed
 
-        `domain` and `order` are as for a trained model. It changes nothing.
-        """
-        if domain is not None or order is not None:
-            logits = self._by_domain(x, context, domain, order)
-            return logits if isinstance(x, Tensor) else logits.cpu()
+    def _outputs(self, x: Any, context: Any, labels: Any) -> Tensor:
+        if labels is not None:
+            raise UserError(NO_LABELS)
         adapter, inputs = self.adapter, self.inputs(x, "x")
         self._warn_if_far({"x": inputs})
         if context is None and self._observed_domains:
@@ -163,12 +183,10 @@ class Adaptation(Deployed):
             adapter = self._new_adapter()
             if len(context):
                 self._one_domain(x, context)
-                with self._watched():
-                    adapter.observe(check_finite(self.inputs(context, "context"), "context"))
-        logits = check_outputs(adapter.predict(inputs), {"x": inputs})
-        return logits if isinstance(x, Tensor) else logits.cpu()
+                self._show(adapter, context, "context", torch.zeros(0))
+        return check_outputs(adapter.predict(inputs), {"x": inputs})
 
-    __call__ = predict
+    __call__ = Deployed.predict
 
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
         """For inputs that arrive one by one: each has the up to `window` before it as context."""
@@ -225,6 +243,7 @@ class Adaptation(Deployed):
         source, saved = self.source, self.model.contents() if self._method else {"model_dict": {}}
         tensors = {f"learnt.{name}": value for name, value in source.learnt.items()}
         tensors |= {f"observed.{name}": getattr(self.adapter, name) for name in self._class.saved}
+        tensors["distances"] = self._distances
         seen = source.seen.stored() if source.seen else None
         tensors |= {"seen": seen.pop("keys")} if seen else {}
         saved["model_dict"] = saved["model_dict"] | {f"{KEY}.{k}": v for k, v in tensors.items()}
@@ -237,6 +256,9 @@ class Adaptation(Deployed):
             "input_shape": source.input_shape,
             "reader": model_file.described([source.reader] if source.reader else []),
             "class_names": source.class_names,
+            "has_observed": self._has_observed,
+            "observed_domains": sorted(self._observed_domains),
+            "headings": dict(self.trained_on.headings),
             "own_model": None if self._method else self._model_digest(),
         }
         model_file.write(Path(path).expanduser(), saved)
@@ -250,6 +272,7 @@ class Adaptation(Deployed):
         transform: Transform | None,
     ) -> "Adaptation":
         """From what `save` wrote, and the objects that no file holds."""
+        saved = migrate.adaptation(saved)
         about = saved[KEY]
         if model is None:
             raise UserError("This file adapts a model of your own. Pass that as model=.")
@@ -269,6 +292,9 @@ class Adaptation(Deployed):
         learnt, search, names = tensors("learnt."), about["search"], about["class_names"]
         found.take(FromSource(learnt, search, seen, shape, reader, names))
         vars(found.adapter).update(tensors("observed."))
+        found._has_observed, found._distances = about["has_observed"], tensors("distances")[""]
+        found._observed_domains = frozenset(about["observed_domains"])
+        found.trained_on = replace(found.trained_on, headings=about["headings"])
         return found
 
     @property

@@ -11,25 +11,29 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from domainbed_icrm import notices
 from domainbed_icrm.core.files import atomic_write
 from domainbed_icrm.core.predictor import Predictor
 from domainbed_icrm.core.state import UNGUARDED, copy_module, leaving_no_trace
+from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.data.tables.columns import Columns
 from domainbed_icrm.errors import UserError, import_extra
 from domainbed_icrm.models.adaptation import Adaptation
 from domainbed_icrm.models.trained import TrainedModel
 
-FORMAT = 1
+FORMAT = 2
 #: The key of the description, in the file's metadata.
 KEY = "icrm.json"
 #: The graph may differ from the model by this share of the largest output.
 TOLERANCE = 2e-3
-#: Single precision would blur a column whose mean is this many deviations from zero.
-FAR_FROM_ZERO = 1e4
+#: The graph is held to the model on so many rows of a table, or so many signals or images.
+PROBED_ROWS, PROBED_ARRAYS = 256, 16
 
 
 class Graph(nn.Module):
@@ -54,9 +58,14 @@ class Graph(nn.Module):
             x.new_zeros(1, *x.shape[1:]),
         )
         inputs, context = (self.read(torch.cat([rows, spare])) for rows in (x, context))
-        context = context * (torch.arange(context.shape[0]) < count).view(
-            -1, *[1] * (context.ndim - 1)
-        )
+        places = torch.arange(context.shape[0])
+        if self.method.has_outliers:
+            rule = self.method.outlier_rule
+            distances = rule.distances(context).masked_fill(places >= count, torch.inf)
+            is_kept = (distances <= rule.limit(distances, count)) & (places < count)
+            context = context[torch.where(is_kept, places, places + places.shape[0]).argsort()]
+            count = is_kept.sum()
+        context = context * (places < count).view(-1, *[1] * (context.ndim - 1))
         return self.method.task.in_units(self.answer(inputs, context, count))[:-1]
 
     def read(self, x: Tensor) -> Tensor:
@@ -81,17 +90,19 @@ def export(model: TrainedModel | Adaptation, path: str | PathLike[str]) -> dict[
     for module in ("onnxscript", "onnxruntime") if path.suffix == ".onnx" else ():
         import_extra(module, "onnx")
     name = model.name if isinstance(model, Adaptation) else trained.args["algorithm"]
-    with leaving_no_trace(), torch.no_grad(), _quietly():
+    with leaving_no_trace(), torch.no_grad(), _quietly(), notices.held():
         method = copy_module(trained.method).cpu().float().eval().requires_grad_(False)
         method = model.episodic(method) if isinstance(model, Adaptation) else method
-        graph, rows = Graph(method, trained.readers, name).eval(), _probe(trained)
+        graph = Graph(method, trained.readers, name).eval()
+        rows, inputs = _probe(trained, graph)
         about = _description(trained, name, rows)
         contents, run = _traced(graph, rows, json.dumps(about), path.suffix, name)
-        for count, size in ((7, 0), (1, 1), (3, min(9, method.max_context or 9))):
-            x, context = rows[:count], rows[len(rows) - size :]
-            expected = method.predict(graph.read(x), graph.read(context) if size else None)
-            found, expected = run(x, context), method.task.in_units(expected)
-            if not found.allclose(expected, 0, TOLERANCE * max(float(expected.abs().max()), 1e-3)):
+        for count, size in ((len(rows) - 1, 0), (1, 1), (3, min(12, method.max_context or 12))):
+            expected = method.predict(inputs[:count], inputs[len(rows) - size :])
+            found = run(rows[:count], rows[len(rows) - size :])
+            unit = method.task.std if isinstance(method.task, Regression) else 1
+            allowed = TOLERANCE * unit * max(float(expected.abs().max()), 1e-3)
+            if not found.allclose(method.task.in_units(expected), 1e-6, allowed):
                 raise UserError(f"{name}'s graph differs from the model, so nothing was written.")
     with atomic_write(path) as file:
         file.write(contents)
@@ -133,18 +144,42 @@ def _lgamma(x: Tensor) -> Tensor:
     return series - (x * (x + 1) * (x + 2) * (x + 3)).log()
 
 
-def _probe(model: TrainedModel) -> Tensor:
-    """Random raw rows, of the type that the graph takes."""
-    first = model.readers[0] if model.readers else None
-    torch.default_generator.manual_seed(0)
+def _probe(model: TrainedModel, graph: Graph) -> tuple[Tensor, Tensor]:
+    """Random rows as the graph takes them, and the inputs that the model makes of the same rows."""
+    first, rng = model.readers[0] if model.readers else None, np.random.default_rng(0)
     if not isinstance(first, Columns):
-        return torch.rand(16, *getattr(first, "shape", model.input_shape))
-    mean, std = (
-        torch.tensor([about.get(key, 1) for about in first.columns.values()], dtype=torch.float64)
-        for key in ("mean", "std")
+        shape = (PROBED_ARRAYS, *getattr(first, "shape", model.input_shape))
+        rows = torch.from_numpy(rng.random(shape, np.float32))
+        return rows, graph.read(rows)
+    numbers: dict[str, Any] = {}
+    table = {}
+    for heading, about in first.columns.items():
+        if heading in first.codes:
+            codes = first.codes[heading] | {None: math.nan, "no such category": math.inf}
+            table[heading] = rng.choice(np.array(list(codes), object), PROBED_ROWS)
+            numbers[heading] = [codes[name] for name in table[heading]]
+            continue
+        numbers[heading] = table[heading] = _probed_numbers(about, rng)
+        if heading in first.dated:
+            numbers[heading] = numbers[heading].round()
+            table[heading] = pd.to_datetime(numbers[heading], unit="s")
+    rows = torch.tensor(np.array(list(numbers.values()), float).T).contiguous()
+    cells = first.cells(pd.DataFrame(table), "The probe")
+    return rows, torch.from_numpy(first.inputs(first.values(cells, "The probe"), "The probe"))
+
+
+def _probed_numbers(about: dict[str, Any], rng: np.random.Generator) -> np.ndarray:
+    """With gaps and codes, and with as few digits as measurements have, which trees split on."""
+    mean, std = about.get("mean", 0), about.get("std", 1e7 if "cycles" in about else 1)
+    values = (mean + std * rng.normal(size=PROBED_ROWS)).clip(
+        *about.get("range", (-np.inf, np.inf))
     )
-    rows = mean + std * torch.randn(16, len(mean))
-    return rows if (mean.abs() > FAR_FROM_ZERO * std).any() else rows.float()
+    values = values.round(rng.integers(1, 3) - math.floor(math.log10(std)))
+    is_gap = rng.random(PROBED_ROWS) < 0.1
+    values[is_gap] = rng.choice([math.nan, *about.get("missing", ())], is_gap.sum())
+    if "cycles" not in about:
+        values[-1] = mean + 1000 * std  # The last row is an outlier of the context.
+    return values
 
 
 def _description(model: TrainedModel, name: str, rows: Tensor) -> dict[str, Any]:
@@ -158,12 +193,20 @@ def _description(model: TrainedModel, name: str, rows: Tensor) -> dict[str, Any]
         "max_context": model.method.max_context,
     }
     if isinstance(first, Columns):
-        codes = {
-            heading: {name: None if math.isnan(code) else code for name, code in own.items()}
-            for heading, own in first.codes.items()
+        categories = {heading: _spelt(first, heading) for heading in first.categorical}
+        return about | {
+            "columns": list(first.columns),
+            "categories": categories,
+            "dates": list(first.dated),
         }
-        return about | {"columns": list(first.columns), "categories": codes}
     return about | {"preprocessing": model.preprocessing and vars(model.preprocessing)}
+
+
+def _spelt(reader: Columns, heading: str) -> dict[str, float]:
+    """The number for each spelling of a category that training had, or that pandas gives it."""
+    codes, spellings = reader.codes[heading], reader.columns[heading].get("spellings", {})
+    as_floats = {f"{name}.0": code for name, code in codes.items() if name.lstrip("-").isdigit()}
+    return as_floats | {text: codes[name] for text, name in spellings.items()} | codes
 
 
 @contextmanager

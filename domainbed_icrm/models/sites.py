@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 Reading = Callable[[Any, str], Tensor]
+#: So many of a test domain's rows show whether it lies far from training.
+SAMPLED_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,13 @@ class Deployed(ABC):
     _observed_domains: frozenset[str] = frozenset()
 
     @abstractmethod
-    def predict(
-        self, x: Any, context: Any = None, *, domain: Any = None, order: Any = None
-    ) -> Tensor: ...
+    def _outputs(self, x: Any, context: Any, labels: Any) -> Tensor:
+        """After the `context`, or without one after what has been observed."""
+
+    @property
+    @abstractmethod
+    def _lacks_context(self) -> bool:
+        """True if the method could use unlabeled rows, and has observed none."""
 
     @abstractmethod
     def inputs(self, x: Any, name: str) -> Tensor:
@@ -67,16 +73,47 @@ class Deployed(ABC):
     @abstractmethod
     def task_of(self, n_outputs: int) -> Task: ...
 
-    def predict_proba(self, x: Any, context: Any = None, **more: Any) -> np.ndarray:
+    @torch.no_grad()
+    def predict(
+        self,
+        x: Any,
+        context: Any = None,
+        context_labels: Any = None,
+        *,
+        domain: Any = None,
+        order: Any = None,
+    ) -> Tensor:
+        """Logits [n, classes], or for regression [n, 1]. It changes nothing.
+
+        A row's context is `context`, or else what has been observed. With `domain` it is other rows
+        of its own domain, and with `order` too, earlier ones. Both may name columns. A table's own
+        domain column is the default where there is no other context; `domain=False` ignores it.
+        `context_labels` are labels as the training data had them.
+        """
+        if context_labels is not None and context is None:
+            raise UserError("context_labels are the labels of a context, and none is given.")
+        if domain is None and context is None and self._lacks_context:
+            domain = self.trained_on.column(x, "domain")
+        if domain is not None and domain is not False:
+            if context is not None:
+                raise UserError("Give domain, maybe with order; or else a context.")
+            outputs = self._by_domain(x, domain, order)
+        elif order is not None and order is not False:
+            raise UserError("With order, give each row's domain too.")
+        else:
+            outputs = self._outputs(x, context, context_labels)
+        return outputs if isinstance(x, Tensor) else outputs.cpu()
+
+    def predict_proba(self, x: Any, *context: Any, **more: Any) -> np.ndarray:
         """Probabilities [n, classes], in the order of `class_names`. Called as `predict` is."""
-        outputs = self.predict(x, context, **more)
+        outputs = self.predict(x, *context, **more)
         if not isinstance(self.task_of(outputs.shape[1]), Classification):
-            raise UserError("A model of amounts gives no probabilities. Use predict_labels.")
+            raise UserError("A regression gives no probabilities. Use predict_labels.")
         return outputs.cpu().double().softmax(1).numpy()
 
-    def predict_labels(self, x: Any, context: Any = None, **more: Any) -> np.ndarray:
-        """Each row's class as the data spelt it, or its amount. It takes what `predict` does."""
-        outputs = self.predict(x, context, **more).float().cpu().numpy()
+    def predict_labels(self, x: Any, *context: Any, **more: Any) -> np.ndarray:
+        """Each row's class as the data had it, or its target. It takes what `predict` does."""
+        outputs = self.predict(x, *context, **more).float().cpu().numpy()
         task = self.task_of(outputs.shape[1])
         return task.labels(task.predictions(outputs))
 
@@ -91,34 +128,40 @@ class Deployed(ABC):
             )
         inputs = self.inputs(x, "x").float().cpu().numpy()
         domain = self.trained_on.column(x, "domain") if domain is None else domain
-        sites = {"": np.arange(len(inputs))} if domain is None else self._sites(x, domain, None)[0]
+        sites = {"": np.arange(len(inputs))}
+        if domain is not None and domain is not False:
+            sites, _ = self._sites(x, domain, None)
         rows = [
             (name, *shift) for name, own in sites.items() for shift in ranges.shifts(inputs[own])
         ]
         return pd.DataFrame(rows, columns=["domain", *Shift._fields])
 
-    def _by_domain(self, x: Any, context: Any, domain: Any, order: Any) -> Tensor:
+    def _by_domain(self, x: Any, domain: Any, order: Any) -> Tensor:
         """Neither the rows' order in `x` nor the other domains change a domain's outputs."""
         from domainbed_icrm.eval_context import Evaluator
 
-        if domain is None or context is not None:
-            raise UserError("Give domain, maybe with order; or else a context.")
         inputs = self.inputs(x, "x")
         method = self.predictor(inputs)
         method.check_inputs(inputs, "x")
-        if method.uses_labels or not len(inputs):
-            raise UserError("With domain, x needs rows, and the method must read no labels.")
+        if method.uses_labels:
+            raise UserError(
+                "This model reads its context's labels, so give it those and a context."
+            )
         if order is None and method.uses_context and "order" in self.trained_on.headings:
             order = self.trained_on.column(x, "order")
-            if order is None:
+            if order is None and len(inputs) > 1:
                 raise UserError(
                     "This model was trained with the past as context, so give each row's order. "
-                    "With order=False its context is drawn at random, from later rows too."
+                    "With order=False its context is drawn at random, from later rows too, and "
+                    "with domain=False it has none."
                 )
+        if len(inputs) < 2:
+            return self._outputs(x, [], None)
         sites, ranks = self._sites(x, domain, order)
         check_finite(inputs, "x")
         rows = (inputs.float() if inputs.is_floating_point() else inputs).cpu().numpy()
         self._warn_if_far({f"The domain {name!r}": rows[own] for name, own in sites.items()})
+        self._warn_of_outliers(method, inputs, "x", sites.values())
         keys = (row_keys(rows.reshape(len(rows), -1)), *([] if ranks is None else [ranks]))
         members = [own[np.lexsort([key[own] for key in keys])] for own in sites.values()]
         places = np.concatenate(members)
@@ -154,6 +197,31 @@ class Deployed(ABC):
             notices.warn(sentence)
             notices.forget()
 
+    def _read_context(self, context: Any, name: str, method: Predictor | None) -> Tensor:
+        """As inputs, with a warning of whatever is odd in it."""
+        inputs = check_finite(self.inputs(context, name), name)
+        if method:
+            method.check_inputs(inputs, name)
+            self._warn_if_far({name: inputs})
+            self._warn_of_outliers(method, inputs, name, [np.arange(len(inputs))])
+        return inputs
+
+    def _warn_of_outliers(
+        self, method: Predictor, inputs: Tensor, name: str, contexts: Iterable[np.ndarray]
+    ) -> None:
+        if not method.has_outliers:
+            return
+        rule = method.outlier_rule
+        distances = rule.distances(inputs).cpu()
+        found = [row for own in contexts for row in own[rule.outliers(distances[own]).numpy()]]
+        if found:
+            rows = listing(map(str, sorted(found)))
+            notices.warn(
+                f"{name} has rows that lie far beyond the others: {rows}. They are no part of any "
+                "context. Check them for typos."
+            )
+            notices.forget()
+
     def _one_domain(self, *given: Any, known: frozenset[str] = frozenset()) -> frozenset[str]:
         """The domain that frames name in their column, which must be one and the same."""
         columns = (self.trained_on.column(x, "domain") for x in given)
@@ -176,6 +244,14 @@ class Deployed(ABC):
         return rows_by_domain("x", _column(x, domain, "domain"), ranked, self.trained_on.date_order)
 
 
+def note_far_domains(ranges: Ranges | None, splits: Sequence[Split]) -> None:
+    if ranges:
+        samples = (split.sample(SAMPLED_ROWS) for split in splits)
+        named = {f"The domain {own.env.name!r}": own.env.load(own.indices) for own in samples}
+        for sentence in far_sentences(ranges, named):
+            notices.caveat(sentence)
+
+
 def far_sentences(ranges: Ranges | None, named: Mapping[str, Tensor | np.ndarray]) -> list[str]:
     """One sentence, or none."""
     if not ranges:
@@ -185,7 +261,7 @@ def far_sentences(ranges: Ranges | None, named: Mapping[str, Tensor | np.ndarray
     if not far:
         return []
     name, shifts = next(iter(far.items()))
-    more = f" So do {len(far) - 1:,} more; `shifted` lists them." * (len(far) > 1)
+    more = f" So do {len(far) - 1:,} more; `shifted` lists them." if len(far) > 1 else ""
     return [
         f"{name} lies far outside all training domains in {listing(map(str, shifts), 3)}.{more} "
         "Check the units and the codes for a missing value before you trust these predictions."

@@ -24,7 +24,6 @@ from domainbed_icrm.core.predictor import (
     Predictor,
     Stream,
     as_inputs,
-    check_finite,
     check_outputs,
     evaluating,
     features_and_outputs,
@@ -103,7 +102,7 @@ class TrainedModel(nn.Module, Deployed):
             )
         #: Hashes of the examples that it was trained or chosen on. Format 1 has none.
         self.seen = Seen.restored(extra["seen"]) if "seen" in extra else None
-        ranges = extra.get("ranges") and Ranges(**extra["ranges"])
+        ranges = extra.get("ranges") and Ranges(**migrate.ranges(extra["ranges"]))
         headings = migrate.headings(extra.get("headings", {}))
         date_order = self.readers[0].date_order if self.readers else None
         self.trained_on = TrainedOn(headings, ranges, date_order)
@@ -117,6 +116,8 @@ class TrainedModel(nn.Module, Deployed):
         vars(self)["method"] = as_predictor(self.algorithm, self.input_shape, self.task)
         if extra.get("integer_inputs"):
             self.method.takes_integers = True
+        if ranges:
+            self.method.outlier_rule = ranges.outlier_rule(self.input_shape[0])
         self.eval()
         self.method.eval()
 
@@ -146,53 +147,37 @@ class TrainedModel(nn.Module, Deployed):
         opened = (i if isinstance(i, Image.Image) else open_image(Path(i)) for i in images)
         return torch.stack([self.preprocessing(image) for image in opened])
 
-    @torch.no_grad()
-    def predict(
-        self,
-        x: Any,
-        context: Any = None,
-        context_labels: Any = None,
-        *,
-        domain: Any = None,
-        order: Any = None,
-    ) -> Tensor:
-        """Logits [n, classes], or amounts [n, 1]. Each row sees the context and itself.
+    @property
+    def _lacks_context(self) -> bool:
+        return self.method.uses_context and not self.method.uses_labels and not self._observed
 
-        `context_labels` are labels as the training data had them. With `domain`, a row's context
-        is other rows of its own domain; with `order` too, earlier ones. Both may name columns.
-        """
-        if domain is None and order is None:
-            outputs = self.task.in_units(self._given(x, context, context_labels))
-        else:
-            outputs = self._by_domain(x, context, domain, order)
-        return outputs if isinstance(x, Tensor) else outputs.cpu()
-
-    def _given(self, x: Any, context: Any, labels: Any) -> Tensor:
-        given, method = {"x": self.inputs(x, "x")}, self.method
-        method.check_inputs(given["x"], "x")
+    def _outputs(self, x: Any, context: Any, labels: Any) -> Tensor:
+        inputs, method = self.inputs(x, "x"), self.method
+        method.check_inputs(inputs, "x")
+        if labels is not None:
+            method.check_reads_labels()
+            labels = self._targets(labels).to(inputs.device)
         if context is None and self._observed:
             self._one_domain(x, known=self._observed_domains)
             with evaluating(method):
-                outputs = self._observed[1](method.encode(given["x"]))
+                outputs = self._observed[1](method.encode(inputs))
+        elif context is not None and len(context) and method.uses_context:
+            self._one_domain(x, context)
+            outputs = method.predict(inputs, self._read_context(context, "context", method), labels)
         else:
-            if context is not None and len(context):
-                given["context"] = self.inputs(context, "context")
-                self._one_domain(*[x, context] * method.uses_context)
-            labels = None if labels is None else self._targets(labels).to(given["x"].device)
-            outputs = method.predict(*given.values(), context_labels=labels)
-        self._warn_if_far({"x": given["x"]})
-        return check_outputs(outputs, given)
+            outputs = method.predict(inputs)
+        self._warn_if_far({"x": inputs})
+        return self.task.in_units(check_outputs(outputs, {"x": inputs}))
 
     @torch.no_grad()
     def observe(self, x: Any) -> Self:
         """Reads unlabeled inputs once. The latest of them are then the context of `predict`."""
         if len(x) and (method := self.method).uses_context:
             domains = self._one_domain(x, known=self._observed_domains)
-            inputs = check_finite(self.inputs(x, "x"), "x")
-            method.check_inputs(inputs, "x")
-            self._warn_if_far({"x": inputs})
+            inputs = self._read_context(x, "x", method)
             window = max(len(inputs), method.default_window())
-            inputs = torch.cat([*(self._observed or ())[:1], inputs])[-window:]
+            if self._observed:
+                inputs = torch.cat([self._observed[0], inputs])[-window:]
             with evaluating(method):
                 self._observed = inputs, method.with_context(inputs, None)
             self._observed_domains = domains
@@ -209,7 +194,7 @@ class TrainedModel(nn.Module, Deployed):
     def task_of(self, n_outputs: int) -> Task:
         return self.task
 
-    forward = predict
+    forward = Deployed.predict
 
     @torch.no_grad()
     def features(self, x: Any) -> Tensor:

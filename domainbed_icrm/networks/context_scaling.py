@@ -51,8 +51,10 @@ class ContextScaling(nn.Module):
         count, total, squares = moments
         mean = total / (count + PRIOR_EXAMPLES)
         variance = (squares + PRIOR_EXAMPLES) / (count + PRIOR_EXAMPLES) - mean**2
-        spread = (variance.clamp_min(0).sqrt() + FLOOR) / (1 + FLOOR)
-        return ((x - self.mean) / self.std - mean) / spread
+        return ((x - self.mean) / self.std - mean) / self.spread(variance)
+
+    def spread(self, variance: Tensor) -> Tensor:
+        return (variance.clamp_min(0).sqrt() + FLOOR) / (1 + FLOOR)
 
     def by_context(self, x: Tensor, context: Tensor) -> Tensor:
         return self(x, self.moments(context).sum(self.axis, keepdim=True))

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from domainbed_icrm.errors import printable
 from domainbed_icrm.report.cells import Table, decimals_for
 from domainbed_icrm.report.results import Results
 from domainbed_icrm.report.scores import estimate
@@ -35,11 +36,6 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     # Braces keep these from joining into ligatures, or reading as options of the `\\` before.
     **{char: "{" + char + "}" for char in "-<>[]*"},
 }
-
-
-def printable(text: str) -> str:
-    """On one line, with nothing that a terminal would obey."""
-    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def _aligned(rows: list[list[str]], separator: str) -> list[str]:

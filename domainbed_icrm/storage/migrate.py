@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 Stored = dict[str, Any]
 
 
@@ -33,3 +35,23 @@ def reader(step: Mapping[str, Any]) -> Stored:
 def headings(stored: Mapping[str, Any]) -> dict[str, list[str]]:
     """Before a domain could have several columns, each was a single name."""
     return {meaning: [own] if isinstance(own, str) else own for meaning, own in stored.items()}
+
+
+def ranges(stored: Mapping[str, Any]) -> Stored:
+    """Format 2 does not say how often a value repeats, so no feature counts as stuck."""
+    return {"commonest": [1.0] * len(stored["names"])} | dict(stored)
+
+
+def adaptation(saved: Mapping[str, Any]) -> Stored:
+    """The first format does not say whether anything was observed, nor of which domain."""
+    about, tensors = saved["adaptation"], saved["model_dict"]
+    if "has_observed" in about:
+        return dict(saved)
+    observed = (own for name, own in tensors.items() if name.startswith("adaptation.observed."))
+    about = about | {
+        "has_observed": any(own.any() for own in observed),
+        "observed_domains": [],
+        "headings": headings(saved.get("icrm", {}).get("headings", {})),
+    }
+    tensors = tensors | {"adaptation.distances": torch.zeros(0)}
+    return dict(saved, adaptation=about, model_dict=tensors)

@@ -24,7 +24,7 @@ from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.storage import checkpoints, migrate
 
-FORMAT = 2
+FORMAT = 3
 #: The tensor that has the hashes of the training examples. Format 1 lacks it.
 SEEN = "icrm.seen"
 
@@ -63,7 +63,7 @@ def read(path: Path) -> dict[str, Any]:
         ) from error
     if records.KEY not in about:
         raise UserError(f"{path} holds weights, but was not written by `save`.")
-    if about.get("format") not in ("1", str(FORMAT)):
+    if about.get("format") not in [str(number) for number in range(1, FORMAT + 1)]:
         raise UserError(
             f"{path} is from a newer domainbed-icrm (format {about.get('format')}). Upgrade it."
         )

@@ -116,6 +116,8 @@ class Training:
         shape = dataset.input_shape
         self.algorithm: Any = entry.load()(shape, task.n_outputs, n_train, hparams)
         self.method = as_predictor(self.algorithm.to(device), shape, task)
+        if self.data.ranges:
+            self.method.outlier_rule = self.data.ranges.outlier_rule(shape[0])
         sample = cache(self._sample)
         for module in self.algorithm.modules():
             if hasattr(module, "meet_data"):
@@ -147,9 +149,7 @@ class Training:
     def step(self, step: int) -> Mapping[str, Any]:
         """Update number `step`; gives what the algorithm reports."""
         if isinstance(self.method, FittedAtOnce):
-            splits = self.data.parts("train", "in")
-            x = torch.cat([split.env.load(split.indices) for split in splits])
-            self.method.fit(x, torch.from_numpy(self.data.targets("train")), self.seed)
+            self.method.fit(self.data.parts("train", "in"), self.seed)
             return {}
         with out_of_memory_means(self._remedy), self._attention():
             batches = [feed.batch(step) for feed in self.feeds]

@@ -1,16 +1,19 @@
 """`compare`, from data to scores."""
 
+import html
 import pickle
+import re
 
 import numpy as np
 import pytest
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import domainbed_icrm as icrm
-from domainbed_icrm.comparison import running
+from domainbed_icrm.comparison import pieces
 from domainbed_icrm.comparison.folds import folds_of
 from domainbed_icrm.core.files import cache_root
 from domainbed_icrm.methods.erm import ERM
@@ -43,7 +46,7 @@ def test_names_classes_and_estimators_are_scored_as_they_would_be_alone():
     scaled = make_column_transformer((StandardScaler(), ["age", "pressure"]))
     pipeline = make_pipeline(scaled, LogisticRegression())
     found = icrm.compare(of_patients(FRAME), ["ICRM_Gaussian", Mine, pipeline], 8, **QUICK)
-    assert list(found.cells.index) == ["ICRM_Gaussian", "Mine", "Pipeline"]
+    assert list(found.cells.index) == ["Constant", "ICRM_Gaussian", "Mine", "Pipeline"]
     assert found.with_context == ["ICRM_Gaussian"]
     held, rest = FRAME[FRAME.hospital == "h3"], FRAME[FRAME.hospital != "h3"]
     expected = 100 * pipeline.fit(rest, rest.outcome).score(held, held.outcome)
@@ -59,7 +62,7 @@ def test_it_finds_a_real_gain_in_other_processes_and_best_is_what_fit_takes():
 
 
 def test_after_an_interruption_only_the_unfinished_folds_run(monkeypatch):
-    ran, run = [], running.Piece.run
+    ran, run = [], pieces.Piece.run
 
     def interrupted(piece):
         if len(ran) == 3 and stops.pop():
@@ -69,11 +72,11 @@ def test_after_an_interruption_only_the_unfinished_folds_run(monkeypatch):
 
     data, stops = of_patients(FRAME), [False, True]
     calm = icrm.compare(data, ["LinearModel", "ERM"], 2, **QUICK)
-    monkeypatch.setattr(running.Piece, "run", interrupted)
+    monkeypatch.setattr(pieces.Piece, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         icrm.compare(data, ["LinearModel", "ERM"], 2, **QUICK)
     assert icrm.compare(data, ["LinearModel", "ERM"], 2, **QUICK).table.equals(calm.table)
-    assert len(ran) == 4
+    assert len(ran) == 6
     assert not list((cache_root() / "compare").iterdir())
 
 
@@ -98,6 +101,7 @@ def test_image_folders_are_compared_without_their_test_domain(tmp_path):
     found = icrm.compare(data, ["ERM"], image_size=16, **QUICK)
     assert list(found.by_domain.index) == ["a", "b", "c"]
     assert 'The preset is "quick"' in str(found)
+    assert set(icrm.evaluate(found.fit("ERM"), data).environment) == {"d"}
 
 
 def test_a_published_test_set_takes_no_part_even_under_the_same_names():
@@ -116,12 +120,61 @@ def test_a_hyperparameter_is_called_unused_only_if_no_method_uses_it():
     ]
 
 
-def test_a_rare_class_is_judged_by_average_precision_and_two_domains_try_no_context():
+def test_a_rare_class_is_judged_by_average_precision_and_two_domains_try_only_centring():
     frame = patients(2, 200)
     frame = frame[(frame.outcome == "well") | (frame.index % 25 < 2)]
     found = icrm.compare(of_patients(frame), **QUICK)
     assert found.metric.name == "average_precision"
-    assert "No method that reads context was tried" in found.verdict
+    assert found.with_context == ["CentredLinear"]
+
+
+def test_domains_without_a_score_are_named_and_count_in_a_pooled_figure():
+    frame = patients(5, 200)
+    frame = frame[(frame.outcome == "well") | ((frame.index % 35 < 5) & (frame.hospital < "h3"))]
+    found = icrm.compare(of_patients(frame), ["LinearModel"], 5, jobs=1)
+    assert "over 3 of 5 held-out domains" in str(found)
+    assert "undefined in 2 domains: h3, h4" in found.notes[0]
+    chances = np.zeros(len(frame))
+    for name, own in frame.groupby("hospital").indices.items():
+        model = icrm.fit("LinearModel", of_patients(frame, test=name), train_holdout=False)
+        chances[own] = model.predict_proba(frame.iloc[own])[:, 0]
+    expected = 100 * average_precision_score(frame.outcome == "ill", chances)
+    assert float(found.cells.Pooled["LinearModel"]) == pytest.approx(expected, abs=0.06)
+
+
+def test_a_rare_class_of_one_domain_is_judged_by_accuracy():
+    frame = FRAME[(FRAME.outcome == "well") | (FRAME.index % 16 == 0)]
+    assert icrm.compare(of_patients(frame), ["ERM"], **QUICK).metric.name == "accuracy"
+
+
+def test_the_verdict_and_the_page_show_what_was_compared(tmp_path):
+    frame = FRAME.drop(columns="age").assign(patient_id=FRAME.index, part=FRAME.age.round(-1))
+    frame.to_csv(tmp_path / "wards.csv", index=False)
+    columns = {"label_column": "dose", "domain_column": "hospital", "task": "regression"}
+    data = icrm.Domains.from_name("TableDomains", tmp_path / "wards.csv", drop=["ward"], **columns)
+    found = icrm.compare(data, ["LinearModel"], jobs=1)
+    score = f"{found.domains.LinearModel['h3']:.3f}"
+    page = html.unescape(found.to_html(tmp_path / "page.html").read_text())
+    for shown in (" ".join(str(found).split()), page):
+        assert "Data: wards.csv" in shown
+        assert "Label: 'dose'" in shown
+        assert "Features (3): 'pressure', 'outcome', 'part'" in shown
+        assert "'ward' is dropped, 'patient_id' is headed as an identifier" in shown
+        assert "The column 'part' alone explains 9" in shown
+        assert re.search(rf"h3\D+40\D.*{score}", shown)
+
+
+def test_the_final_fit_is_on_every_training_row_with_the_settings_that_were_measured(tmp_path):
+    FRAME.drop(columns="dose").to_csv(tmp_path / "t.csv", index=False)
+    columns = {"label_column": "outcome", "domain_column": "hospital"}
+    for test, n_rows in ((None, 320), ("h7", 280)):
+        data = icrm.Domains.from_name("TableDomains", tmp_path / "t.csv", test=test, **columns)
+        found = icrm.compare(data, ["LinearModel"], seed=3, jobs=1, linear_penalty=50)
+        rows = FRAME[FRAME.hospital != test]
+        options = {"train_holdout": False, "linear_penalty": 50}
+        alone = icrm.fit("LinearModel", of_patients(rows), **options)
+        assert len(rows) == n_rows
+        np.testing.assert_allclose(found.fit().predict(FRAME), alone.predict(FRAME), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from domainbed_icrm.comparison.summary import Summary
 from domainbed_icrm.comparison.verdict import Comparison
 from domainbed_icrm.core import registry
 from tests.report.test_page import NAME, Page
 
 
-def comparison(baseline, with_context, metric="accuracy", domains=None):
+def comparison(baseline, with_context, metric="accuracy", domains=None, sizes=None, **plain):
     """`with_context` has each method's scores: plain, with another's context, and skewed."""
     domains = domains or [f"d{number}" for number in range(len(baseline))]
-    columns = {("ERM", "plain", 0): baseline}
+    columns = {(name, "plain", 0): own for name, own in (plain | {"ERM": baseline}).items()}
     for name, own in with_context.items():
         keys = [(name, scenario, 100) for scenario in ("plain", "other", "skewed")]
         columns |= {(name, "plain", 0): baseline} | dict(zip(keys, own, strict=False))
@@ -22,8 +23,9 @@ def comparison(baseline, with_context, metric="accuracy", domains=None):
         for domain, value in zip(domains, values, strict=True)
     ]
     scores = pd.DataFrame(lines, columns=["method", "domain", "scenario", "context", "value"])
-    names = {name: name for name in ["ERM", *with_context]}
-    return Comparison(scores, names, registry.metric(metric), 4, 100, [])
+    names = {name: name for name in [*plain, "ERM", *with_context]}
+    summary = Summary(dict(zip(domains, sizes or [100] * len(domains), strict=True)))
+    return Comparison(scores, names, registry.metric(metric), 4, summary, [], {}, None)
 
 
 BASE = np.array([70.0, 75, 60, 80, 65, 72])
@@ -50,6 +52,40 @@ def test_a_better_network_is_not_taken_for_a_gain_from_context():
 def test_a_lower_error_is_the_gain():
     assert comparison(BETTER, {"ICRM": [BASE, BETTER]}, "rmse").best == "ICRM"
     assert comparison(BASE, {"ICRM": [BETTER, BASE]}, "rmse").best == "ERM"
+
+
+def test_tiny_domains_do_not_overturn_what_large_ones_show():
+    base, better = np.r_[BASE, 100, 100], np.r_[BETTER, 50, 0]
+    found = comparison(base, {"ICRM": [better, base - 1]}, sizes=[5000] * 6 + [1, 1])
+    assert found.verdict.startswith("Context helps.")
+    assert not comparison(base, {"ICRM": [better, base - 1]}).helped
+
+
+def test_of_methods_that_tie_the_safest_is_chosen():
+    noise = np.array([2, -2, 1, -1, 0, 0])
+    methods = {"Frail": [BETTER + noise + 0.5, BASE, BASE - 30], "Safe": [BETTER, BASE, BASE]}
+    found = comparison(BASE, methods)
+    assert (found.best, found.highest) == ("Safe", "Safe")
+    assert "Frail ties with it" in found.verdict
+    methods["Frail"][0] = BETTER + noise + 3
+    assert comparison(BASE, methods).best == "Frail"
+
+
+def test_with_few_domains_it_names_each_ones_leader_and_nothing_that_loses_to_centring():
+    errors = np.array([0.2, 0.3, 0.9])
+    found = comparison(errors, {"CentredLinear": [[0.1, 0.31, 0.1], errors]}, "rmse")
+    assert found.verdict.startswith("There is no evidence")
+    assert "CentredLinear led in d0, d2; ERM led in d1." in found.verdict
+    assert found.best == "CentredLinear"
+
+
+def test_it_says_when_nothing_beats_a_constant():
+    found = comparison(BASE, {"ICRM": [BASE - 1, BASE]}, Constant=BETTER)
+    assert "Nothing beats a constant" in found.verdict
+    assert (found.best, found.highest) == ("Constant", "Constant")
+    close = comparison(BASE, {}, Constant=BASE + np.array([2, -2, 1, -1, 0, -1]))
+    assert "Nothing clearly beats a constant" in close.verdict
+    assert "constant" not in comparison(BETTER, {}, Constant=BASE).verdict
 
 
 @pytest.mark.slow

@@ -3,18 +3,22 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
-from domainbed_icrm.models.exporting import Graph, _lgamma
+from domainbed_icrm.data.tables.columns import Columns
+from domainbed_icrm.models.exporting import Graph, _description, _lgamma
 from tests.builders import inputs, of_patients, patients
 from tests.helpers import cold_python
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="export needs torch 2.8")
 SIZES = (0, 1, 100)
+NETWORKS = ["ERM", "IRM", "VREx", "ContextNorm", "ICRM", "ICRM_Gaussian", "ICRM_Mix", "ICRM_MAP"]
+NETWORKS += ["ARM_CML", "ARM_Plus", "ERM_Plus"]
 WITHOUT_TORCH = """
 import json, sys
 sys.modules["torch"] = sys.modules["domainbed_icrm"] = None
@@ -40,8 +44,60 @@ def trained(name, label="outcome", **hparams):
 
 
 def as_numbers(frame, about):
-    codes = frame.ward.map(about["categories"]["ward"]).fillna(-1)
-    return frame.assign(ward=codes)[about["columns"]].to_numpy(about["dtype"])
+    """As the manual says."""
+    rows = frame[about["columns"]].copy()
+    for name, codes in about["categories"].items():
+        rows[name] = frame[name].astype(str).map(codes).fillna(np.inf).mask(frame[name].isna())
+    for name in about["dates"]:
+        rows[name] = (pd.to_datetime(frame[name]) - pd.Timestamp(0)).dt.total_seconds()
+    return rows.to_numpy(about["dtype"])
+
+
+def awkward(seed, n=120):
+    """Gaps, codes, categories, dates, ties and float32; and a label that depends on them all."""
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "weight": rng.normal(70, 10, n).round(1),
+            "single": rng.normal(1e5, 3, n).round(1).astype(np.float32),
+            "coded": np.where(rng.random(n) < 0.1, -9999, rng.integers(9, size=n)),
+            "pool": rng.choice(["good", "fair", "NA", None], n),
+            "flag": rng.random(n) < 0.5,
+            "stage": rng.choice([0, 5, 10, np.nan], n),
+            "when": pd.Timestamp("2023") + pd.to_timedelta(rng.integers(9000, size=n), "h"),
+        }
+    )
+    frame[["weight", "when"]] = frame[["weight", "when"]].mask(rng.random((n, 2)) < 0.1)
+    parts = [frame.weight > 70, frame.pool.isna(), frame.when.dt.hour > 11, frame.coded < 0]
+    return frame.assign(label=sum(parts) + (frame.single > 1e5) + frame.stage.isna() > 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("LinearModel", "BoostedTrees", "CentredLinear", "Constant"),
+        *(pytest.param(name, marks=pytest.mark.release) for name in NETWORKS),
+    ],
+)
+def test_an_onnx_file_agrees_with_the_model_on_awkward_rows(tmp_path, name):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    frame = awkward(0, 600).assign(site=np.arange(600) % 4)
+    data = icrm.Domains.from_frame(frame, "label", "site", categorical=["stage"])
+    model = icrm.fit(name, data, steps=20)
+    assert model.readers[0].columns["coded"]["missing"] == [-9999]
+    about = icrm.export(model, tmp_path / "m.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+
+    @given(st.integers(0, 999), st.sampled_from(SIZES), st.booleans())
+    def agrees(seed, size, has_typo):
+        rows = awkward(seed)
+        rows.loc[3, "pool"], rows.loc[119, "weight"] = "a new one", 70_000 if has_typo else 70
+        x = as_numbers(rows, about)
+        [found] = session.run(None, {"x": x[:119], "context": x[120 - size :]})
+        np.testing.assert_allclose(found, model.predict(rows[:119], rows[120 - size :]), 1e-3, 1e-3)
+
+    agrees()
 
 
 @pytest.mark.slow
@@ -63,7 +119,7 @@ def test_onnxruntime_without_torch_gives_the_models_outputs(tmp_path, name):
 
 
 @pytest.mark.slow
-def test_a_pt2_file_of_regression_gives_amounts(tmp_path):
+def test_a_pt2_file_of_regression_gives_targets(tmp_path):
     model, frame = trained("ICRM", "dose"), messy(1).drop(columns="hospital")
     x = torch.from_numpy(as_numbers(frame, icrm.export(model, tmp_path / "m.pt2")).copy())
     program = torch.export.load(tmp_path / "m.pt2").module()
@@ -90,8 +146,7 @@ def test_signals_go_in_raw_up_to_the_longest_context_of_learned_positions(tmp_pa
 )
 def test_each_methods_graph_is_the_method(name):
     model, frame = trained(name), messy(1).drop(columns="hospital")
-    reader = model.readers[0]
-    about = {"categories": reader.codes, "columns": list(reader.columns), "dtype": "f4"}
+    about = _description(model, name, torch.zeros(1, dtype=torch.float64))
     graph, x = Graph(model.method, model.readers, name), torch.tensor(as_numbers(frame, about))
     for size in SIZES:
         expected = model.predict(frame[:9], frame[180 - size :])
@@ -115,6 +170,12 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(tmp_path, mon
     ]:
         with pytest.raises(icrm.UserError, match=cause):
             icrm.export(given_model, tmp_path / name)
+    with monkeypatch.context() as patch:
+        traceable = Columns.traceable
+        read = traceable(model.readers[0])
+        patch.setattr(Columns, "traceable", lambda self: lambda x: read(x.nan_to_num()))
+        with pytest.raises(icrm.UserError, match="differs from the model"):
+            icrm.export(model, tmp_path / "m.pt2")
     forward = Graph.forward
     monkeypatch.setattr(Graph, "forward", lambda self, x, context: forward(self, x, context) + 1)
     with pytest.raises(icrm.UserError, match="differs from the model"):

@@ -47,7 +47,7 @@ def test_a_rows_context_is_the_other_rows_of_its_own_site(name):
     for row in (0, 7, 24):
         others = few[few.hospital == few.hospital[row]].drop(row)
         assert has_context(model, together[row], few[row : row + 1], others)
-    assert not together.allclose(model.predict(few), atol=1e-3)
+    assert not together.allclose(model.predict(few, domain=False), atol=1e-3)
     close(model.predict(few[:6], domain=few.hospital[:6]), model.predict(few[:6]))
 
 
@@ -79,7 +79,7 @@ def test_probabilities_and_labels_are_numpy_in_the_users_own_words():
     labels = model.predict_labels(FRAME, domain="hospital")
     assert labels.tolist() == np.array(model.class_names)[chances.argmax(1)].tolist()
     numbered = icrm.fit("LinearModel", of_patients(FRAME.replace({"ill": "7", "well": "3"})))
-    assert set(numbered.predict_labels(FRAME).tolist()) == {3, 7}
+    assert set(numbered.predict_labels(FRAME).tolist()) == {"3", "7"}
 
 
 def test_an_adapted_estimator_of_ones_own_takes_many_sites():
@@ -116,7 +116,7 @@ def test_sites_are_never_pooled_as_one_context_unasked(name):
         ({"domain": "clinic"}, "no column 'clinic'"),
         ({"domain": ["a"] * 3}, "3 rows, but x has 180"),
         ({"domain": [None, *"a" * 179]}, "row 0: no domain"),
-        ({"order": "day"}, "Give domain"),
+        ({"order": "day", "domain": False}, "give each row's domain"),
         ({"domain": "hospital", "context": FRAME}, "or else a context"),
     ],
 )

@@ -139,7 +139,7 @@ class Columns(Reader):
             )
         return inputs
 
-    @property
+    @cached_property
     def codes(self) -> dict[str, dict[str, float]]:
         """The number that stands for each category in an export: itself, or else its place."""
         found = {}
@@ -147,7 +147,7 @@ class Columns(Reader):
             names = self.columns[heading]["categories"]
             are_whole = all(re.fullmatch(r"|0|-?[1-9][0-9]{0,14}", name) for name in names)
             found[heading] = {
-                name: math.nan if not name else int(name) if are_whole else place
+                name: (int(name) if name else 0.5) if are_whole else place
                 for place, name in enumerate(names)
             }
         return found
@@ -158,11 +158,13 @@ class Columns(Reader):
         for row, codes in zip(missing, listed, strict=True):
             row[: len(codes)] = torch.tensor(codes)
         exported = {heading: list(own.values()) for heading, own in self.codes.items()}
+        gaps = [self.codes.get(heading, {}).get("", math.nan) for heading in self.columns]
+        of_gaps = torch.tensor(gaps, dtype=torch.float64)
         encoder = Encoder(list(self.columns), list(self._describe(exported)))
 
         def read(x: Tensor) -> Tensor:
             is_code = (x.float()[..., None] == missing).any(-1)
-            return encoder(x.masked_fill(is_code, math.nan))
+            return encoder(torch.where(is_code | x.isnan(), of_gaps, x))
 
         return read
 
@@ -186,7 +188,9 @@ class Columns(Reader):
             if about.get("has_gaps"):
                 yield heading, _equals, (math.nan,)
             for cycle in about.get("cycles", ()):
-                yield from ((heading, _wave, (cycle, phase)) for phase in (0, 0.25))
+                yield from (
+                    (heading, _wave, (math.tau / cycle, phase)) for phase in (0, math.pi / 2)
+                )
             yield from ((heading, _equals, (code,)) for code in codes.get(heading, ()))
 
     def _frame(self, x: Any, name: str) -> pd.DataFrame:
@@ -235,9 +239,9 @@ def _elapsed(x: Tensor, mean: Tensor, std: Tensor, first: Tensor, last: Tensor) 
     return _standardised(torch.where(x < first, first, torch.where(x > last, last, x)), mean, std)
 
 
-def _wave(x: Tensor, cycle: Tensor, phase: Tensor) -> Tensor:
-    turns = x / cycle + phase
-    return (2 * math.pi * (turns - turns.floor())).float().sin().masked_fill(x.isnan(), 0)
+def _wave(x: Tensor, frequency: Tensor, phase: Tensor) -> Tensor:
+    """Rounded, so that every runtime's sine gives the same number, on which a tree may split."""
+    return (((x * frequency + phase).sin() * 4096).round() / 4096).masked_fill(x.isnan(), 0)
 
 
 def _equals(x: Tensor, code: Tensor) -> Tensor:

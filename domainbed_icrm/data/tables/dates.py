@@ -38,11 +38,12 @@ _WRITTEN = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 
+Texts = Sequence[str] | np.ndarray
 #: From a text's position, to the start of an error about it.
 Place = Callable[[int], str]
 
 
-def are_dates(texts: Sequence[str]) -> np.ndarray:
+def are_dates(texts: Texts) -> np.ndarray:
     """Which of the texts are a date or a time in some reading."""
 
     def is_date(text: str) -> bool:
@@ -56,7 +57,7 @@ def are_dates(texts: Sequence[str]) -> np.ndarray:
     return np.array([is_date(text) for text in texts], bool)
 
 
-def order_of(texts: Sequence[str], place: Place) -> str | None:
+def order_of(texts: Texts, place: Place) -> str | None:
     """Such as "DMY", or None where it makes no difference. Two readings are refused."""
     days = {m[0]: i for i, text in enumerate(texts) if (m := _NUMBERS_ALONE.match(text))}
     if not days:
@@ -75,7 +76,7 @@ def order_of(texts: Sequence[str], place: Place) -> str | None:
     return fitting[0] if len(fitting) == 1 else None
 
 
-def read(texts: Sequence[str], order: str | None, place: Place) -> tuple[np.ndarray, np.ndarray]:
+def read(texts: Texts, order: str | None, place: Place) -> tuple[np.ndarray, np.ndarray]:
     """Each text's seconds, and those by which its zone is ahead of UTC, or else NaN."""
     order = order or order_of(texts, place) or "DMY"
     seconds, zones, short_years = np.empty(len(texts)), np.full(len(texts), np.nan), []

@@ -95,6 +95,15 @@ class Table:
         )
         return reader, table
 
+    @property
+    def unlisted(self) -> list[str]:
+        """The columns that have no part in a model, since the features are listed."""
+        return [
+            name
+            for name in self.frame
+            if self.listed and name not in (*self.offered, *self._meanings)
+        ]
+
     def declared_codes(self, name: str) -> list[float] | None:
         codes = [] if self.settings.job_format == 1 else self.settings.missing_values
         if isinstance(codes, dict):

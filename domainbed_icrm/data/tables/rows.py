@@ -137,8 +137,8 @@ class TableRows(RowDataset):
             table.frame = table.with_numbers(
                 wanted if by_name else table.offered, reader.categorical
             )
-        self.table, self.raw = table, table.frame
-        self._cells: Cells | None = cells or self._cells_for(reader)
+        self.table, self.raw, self.reader = table, table.frame, reader
+        self._cells: Cells | None = cells or self.cells_for(reader)
         _note_changes(table, reader, self._cells)
         super().__init__(table.groups, table.frame, reader, *_contents(self._cells, reader))
 
@@ -147,9 +147,7 @@ class TableRows(RowDataset):
 
         In a part, row numbers have gaps, and a code or a day above 12 may be absent.
         """
-        [reader] = self.readers
-        assert isinstance(reader, Columns)
-        columns = reader.columns
+        reader, columns = self.reader, self.reader.columns
         return {
             "drop_columns": list(reader.left_out),
             "keep_columns": [name for name in columns if name in self.table.offered],
@@ -161,7 +159,7 @@ class TableRows(RowDataset):
         cells, self._cells = self._cells, None
         if reader is None:
             return self._as_given()
-        values = reader.values(cells or self._cells_for(reader), self.table.source)
+        values = reader.values(cells or self.cells_for(reader), self.table.source)
         keys = row_keys(values)
         self.keys = self._by_environment(keys)
         equal = leaks.by_chance(keys, self.groups.labels, self.groups.domains, values)
@@ -169,7 +167,7 @@ class TableRows(RowDataset):
         self.feature_names = list(reader.columns) if reader.named else None
         return self._of_inputs(reader.inputs(values, self.table.source))
 
-    def _cells_for(self, reader: Columns) -> Cells:
+    def cells_for(self, reader: Columns) -> Cells:
         """With NaN for the codes that the model has stored, or that the user has named."""
         table, x = self.table, self.raw
         if not (table.raw.named and reader.named):

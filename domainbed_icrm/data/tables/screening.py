@@ -122,10 +122,7 @@ def numbers_sorted_classes(values: np.ndarray, labels: np.ndarray, domains: np.n
 
 
 def ranks_as_targets(values: np.ndarray, targets: np.ndarray) -> bool:
-    """True if the two order the rows alike, and where one has ties the other runs on unbroken.
-
-    A strong predictor, such as a quantity for a price, leaves gaps between its groups of targets.
-    """
+    """True if the two order the rows alike, and where one has ties the other runs on unbroken."""
     known = ~np.isnan(values)
     values, targets = values[known], targets[known]
     if len(values) < 2 * MIN_EVIDENCE:
@@ -134,14 +131,21 @@ def ranks_as_targets(values: np.ndarray, targets: np.ndarray) -> bool:
         values = -values
     order = np.lexsort((values, targets))
     steps = np.diff([values[order], targets[order]])
-    both_move = (steps > 0).all(0)
-    if (steps[0] < 0).any() or both_move.sum() < 2:
+    if (steps[0] < 0).any() or (steps > 0).all(0).sum() < 2:
         return False
-    for own, other in (steps, steps[::-1]):
-        within_ties = own[(own > 0) & (other == 0)]
-        if len(within_ties) >= MIN_EVIDENCE:
-            return bool(np.median(own[both_move]) <= MIN_EVIDENCE * np.median(within_ties))
-    return True
+    return _fills_steps(values, targets) and _fills_steps(targets, values)
+
+
+def _fills_steps(fine: np.ndarray, coarse: np.ndarray) -> bool:
+    """Rounded values are spread evenly over their step, with a variance of a twelfth of its square.
+
+    A strong predictor, such as a quantity for a price, leaves gaps between its groups of targets.
+    """
+    off_mean, groups, means = _within_ties(fine, coarse)
+    if len(np.unique(fine)) < 2.5 * len(means):
+        return True
+    in_steps = off_mean / np.gradient(means)[groups]
+    return bool(12 * np.square(in_steps).sum() > 0.6 * (len(fine) - len(means)))
 
 
 def rescales_targets(values: np.ndarray, targets: np.ndarray) -> bool:
@@ -160,6 +164,11 @@ def rescales_targets(values: np.ndarray, targets: np.ndarray) -> bool:
 
 def _lost(fine: np.ndarray, coarse: np.ndarray) -> float:
     """The share of the variance of `fine` that lies within the ties of `coarse`."""
+    return float(_within_ties(fine, coarse)[0].var() / fine.var())
+
+
+def _within_ties(fine: np.ndarray, coarse: np.ndarray) -> tuple[np.ndarray, ...]:
+    """`fine` less its mean in each group of equal `coarse`; each row's group; and those means."""
     groups = np.unique(coarse, return_inverse=True)[1]
     means = np.bincount(groups, fine) / np.bincount(groups)
-    return float((fine - means[groups]).var() / fine.var())
+    return fine - means[groups], groups, means

@@ -29,8 +29,8 @@ def sales(n=1200):
     """Two years in which sales grow, and follow the season, the weekend and the hour."""
     rng = np.random.default_rng(0)
     when = pd.Series(pd.Timestamp("2021-01-01") + pd.to_timedelta(rng.integers(17520, size=n), "h"))
-    season, hour = np.cos(when.dt.dayofyear / 58.1), np.sin(when.dt.hour / 3.82)
-    week, trend = np.cos((when.dt.dayofweek - 5.5) / 1.114), when.rank(pct=True)
+    season, hour = np.cos(when.dt.day_of_year / 58.1), np.sin(when.dt.hour / 3.82)
+    week, trend = np.cos((when.dt.weekday + when.dt.hour / 24 - 5.5) / 1.114), when.rank(pct=True)
     label = 5 * (season + hour + week + trend) + rng.normal(size=n)
     return pd.DataFrame({"when": when, "other": rng.random(n), "label": label}).assign(
         domain=np.resize(list("ABCD"), n)
@@ -136,8 +136,8 @@ def test_an_order_of_dates_gives_its_cycles_and_keep_adds_its_trend():
 
 
 def test_an_order_of_numbers_is_said_to_be_no_feature():
-    frame = sales(200).assign(when=lambda f: f.when.dt.dayofyear)
+    frame = sales(200).assign(when=lambda f: f.when.dt.day_of_year)
     data = Domains.from_frame(frame, "label", "domain", order="when", task="regression")
-    [note] = icrm.compare(data, ["LinearModel"], jobs=1).notes[:1]
-    assert "'when' is the order, so it is left out of the features" in note
+    shown = " ".join(str(icrm.compare(data, ["LinearModel"], jobs=1)).split())
+    assert "'when' is the order" in shown
     assert linear(frame, order="when", keep=["when"]).feature_names == ["when", "other"]

@@ -120,4 +120,4 @@ def test_the_command_takes_them_too_and_answers_a_refusal(tmp_path):
     )
     cli("compare", *flags).refused("'hint'", "--drop", "--keep")
     assert "over 8 held-out domains" in cli("compare", *flags, "--drop", "hint").ok().out
-    assert "9" in cli("compare", *flags, "--keep", "hint").ok().out.split("LinearModel")[1][:14]
+    assert "'hint' alone explains" in cli("compare", *flags, "--keep", "hint").ok().out

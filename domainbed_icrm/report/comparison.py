@@ -14,22 +14,23 @@ from domainbed_icrm.report.page import picture, write_html
 
 if TYPE_CHECKING:
     from domainbed_icrm.comparison.verdict import Comparison
+    from domainbed_icrm.comparison.wording import Wording
 
 MAX_NAMED = 40
 
 
-def write_page(found: Comparison, path: Path) -> Path:
+def write_page(found: Comparison, words: Wording, path: Path) -> Path:
     with look():
         figure = draw_gains(found)
         png = base64.b64encode(picture(figure, "png")).decode() if figure else None
     width = round(100 * figure.get_figwidth()) if figure else 0
-    write_html(path, "comparison.html", found=found, png=png, width=width)
+    write_html(path, "comparison.html", found=found, words=words, png=png, width=width)
     return path
 
 
 def draw_gains(found: Comparison) -> Figure | None:
     """A panel for each method, with the domains in the order of their mean gain."""
-    others = [method for method in found.scores.method.unique() if method != found.baseline]
+    others = [method for method in found.names if method != found.baseline]
     if not (methods := found.with_context or others):
         return None
     gains = pd.DataFrame({method: found.gains(method) for method in methods})

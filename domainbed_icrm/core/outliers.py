@@ -1,0 +1,44 @@
+"""Rows of a table that are kept out of a context, so that one typo cannot spoil the others."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class OutlierRule:
+    """An outlier's distance is over `factor` times that of nine tenths of its context, and `least`.
+
+    So a whole domain that lies far away keeps its context. The defaults are for a model that does
+    not know where its training data lay.
+    """
+
+    centre: Tensor | None = None
+    #: For each input, the distance that counts as 1.
+    unit: Tensor | None = None
+    least: float = 0.0
+    factor: float = 10.0
+
+    def distances(self, x: Tensor) -> Tensor:
+        """[rows], each by its farthest input."""
+        if self.centre is not None and self.unit is not None:
+            x = (x - self.centre.to(x.device)) / self.unit.to(x.device)
+        return x.abs().amax(1)
+
+    def limit(self, distances: Tensor, count: Tensor | int) -> Tensor:
+        """For a context of `count` rows. Any further distances must be infinite."""
+        place = torch.as_tensor((count - 1) * 9 // 10, device=distances.device).clamp_min(0)
+        usual = distances.sort().values.gather(0, place.view(1))
+        # Where nearly all rows are 0, nothing gives a scale.
+        return (
+            (self.factor * usual)
+            .clamp_min(self.least)
+            .masked_fill(usual == 0, self.least or torch.inf)
+        )
+
+    def outliers(self, distances: Tensor) -> Tensor:
+        """Which of a context's rows are."""
+        if not len(distances):
+            return distances.bool()
+        return distances > self.limit(distances, len(distances))

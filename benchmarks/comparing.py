@@ -44,9 +44,9 @@ def main() -> int:
         found = icrm.compare(without_shift(seed), jobs=args.jobs)
         print(seed, found.verdict, flush=True)
         claims += bool(found.helped)
-    figure, is_rare = f"{claims} of {args.without_shift}", claims <= args.without_shift / 10
+    figure, is_rare = f"{claims} of {args.without_shift}", claims <= 0.075 * args.without_shift
     return int(
-        args.without_shift and not verdict("False claims (at most a tenth)", figure, is_rare)
+        args.without_shift and not verdict("False claims (at most 3 in 40)", figure, is_rare)
     )
 
 

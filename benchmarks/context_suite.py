@@ -4,7 +4,7 @@
 
 Each dataset is an .npz with `x`, `label`, `domain` and `fold`. Each fold's domains are tested in
 turn. It prints the tables of docs/results.md, and the time of a fit on one core.
-`--methods Linear auto` scores `ContextClassifier`, which chooses within each fold's training data.
+`--methods auto` scores `ContextClassifier`, which chooses within each fold's training data.
 """
 
 import argparse
@@ -24,7 +24,9 @@ from timing import verdict
 import domainbed_icrm as icrm
 
 SCENARIOS = ("iid", "skewed:alpha=0.1", "label_shift:alpha=0.1")
-METHODS = ("Linear", "ERM", "ContextNorm", "ICRM", "ICRM_Gaussian", "auto")
+WITHOUT_CONTEXT = ("Linear", "Constant", "LinearModel", "ERM")
+METHODS = (*WITHOUT_CONTEXT, "CentredLinear", "ContextNorm", "ICRM", "ICRM_Gaussian", "auto")
+SIMPLE = ["Constant", "LinearModel", "CentredLinear"]
 SIZES = [0, 10, 100]
 
 
@@ -45,7 +47,7 @@ def one_fold(file: dict[str, np.ndarray], fold: int, methods: list[str]) -> pd.D
         else:
             models[name] = icrm.fit(name, data, progress=False)
         seconds = time.perf_counter() - started
-        for scenario in SCENARIOS[: 1 if name in METHODS[:2] else None]:
+        for scenario in SCENARIOS[: 1 if name in WITHOUT_CONTEXT else None]:
             scores = icrm.evaluate(models[name], data, SIZES, scenario, ["accuracy", "nll"])
             tables.append(scores.assign(method=name, fold=fold, seconds=seconds))
     return pd.concat(tables)
@@ -70,7 +72,7 @@ def markdown(table: pd.DataFrame, digits: int = 1) -> str:
 
 def means(scores: pd.DataFrame, metric: str, scenario: str, size: int) -> pd.DataFrame:
     """Over domains. A method without context has the same score in every scenario."""
-    is_in = (scores.scenario == scenario) | scores.method.isin(METHODS[:2])
+    is_in = (scores.scenario == scenario) | scores.method.isin(WITHOUT_CONTEXT)
     own = scores[is_in & (scores.metric == metric) & (scores.context == size)]
     table = own.pivot_table("value", "dataset", "method")
     return table[[name for name in METHODS if name in table]]
@@ -93,9 +95,10 @@ def report(scores: pd.DataFrame) -> bool:
     print(markdown(nll.rename_axis("NLL"), 2))
     seconds = scores.pivot_table("seconds", ["dataset", "fold"], "method")
     print(markdown(seconds.groupby("dataset").max()[plain.columns].rename_axis("Seconds")))
-    if {"auto", "Linear"} <= set(plain):
-        worst = (plain.auto - plain.Linear).min()
-        verdict("auto over Linear, on its worst dataset (at least -3)", f"{worst:.2f}", worst >= -3)
+    if {"auto", *SIMPLE} <= set(plain):
+        worst = (plain.auto - plain[SIMPLE].max(axis=1)).min()
+        title = "auto over the best simple method, on its worst dataset (at least -1)"
+        verdict(title, f"{worst:.2f}", worst >= -1)
     if set(METHODS[:-1]) - set(plain):
         return True
     gain = plain.ICRM_Gaussian - plain.ERM

@@ -13,6 +13,8 @@ import torch
 
 from domainbed_icrm import eval_context, notices
 from domainbed_icrm.adapt.base import Adapter
+from domainbed_icrm.algorithms import BASELINE
+from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.backbones import register_module
 from domainbed_icrm.core.devices import Resources
@@ -36,6 +38,7 @@ from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.job import train_in_folder
 from domainbed_icrm.methods.base import Method, steps_by_its_loss
+from domainbed_icrm.methods.classical import FittedAtOnce
 from domainbed_icrm.methods.clip_zeroshot import USUAL_TEMPLATE
 from domainbed_icrm.models.adaptation import Adaptation, FromSource
 from domainbed_icrm.models.matching import is_its_own, predictor_and_data, without_seen
@@ -106,8 +109,26 @@ def fit(
             return load(folder, checkpoint, str(place), **given)
         for tracker in filter(hparams.get, TrackerSettings.specs()):
             raise UserError(f"{tracker} writes into a job's folder: give output_dir.")
+        if holdout_fraction == Holdout.fraction and _holdout_is_idle(experiment, data):
+            experiment = replace(experiment, chosen=experiment.chosen | {"train_holdout": False})
         training = Training(experiment, place, Group(alone=True), resources.workers_for(place))
         return TrainedModel(train_in_memory(training, checkpoint, progress), **given).to(place)
+
+
+def _holdout_is_idle(experiment: Experiment, data: Domains) -> bool:
+    """True if rows would be held out by default, and would choose nothing."""
+    entry = experiment.method
+    values = hyperparameters.values(entry, data.source, experiment.chosen)
+    if values.get("train_holdout", False) is not None:
+        return False
+    if issubclass(entry.load(), FittedAtOnce):
+        return True
+    adapter = registry.plugin_entry("adapter", entry.name)
+    searches = adapter is not None and bool(adapter.load().grid)
+    # With too few domains to hold some out, early stopping needs held-out rows.
+    n_domains = len(data.indices("train"))
+    has_spare_domains = n_domains > (1 if entry.name == BASELINE or not entry.from_host else 2)
+    return bool(values.get("select_last")) and has_spare_domains and not searches
 
 
 def _method(algorithm: Any) -> AlgorithmEntry:

@@ -16,7 +16,7 @@ SCORE, SITE = X[:, 0] * X[:, 1] + X[:, 2], np.arange(400) // 200
 
 def fitted(name, y, task, **hparams):
     data = icrm.Domains.from_arrays(X, y, SITE, task=task, standardize=False)
-    return icrm.fit(name, data, train_holdout=False, **hparams)
+    return icrm.fit(name, data, linear_penalty=3, **hparams)
 
 
 @pytest.mark.parametrize("cuts", [[0], [-1, 0, 1]])

@@ -5,6 +5,7 @@ import pytest
 from sklearn.linear_model import RidgeCV
 
 import domainbed_icrm as icrm
+from domainbed_icrm import domains
 from tests.builders import of_patients, patients
 
 
@@ -14,9 +15,9 @@ def rmse(predicted, targets):
 
 def test_a_constant_is_the_training_mean_or_the_classes_shares():
     frame = patients()
-    mean = icrm.fit("Constant", of_patients(frame, "dose"), train_holdout=False)
+    mean = icrm.fit("Constant", of_patients(frame, "dose"))
     np.testing.assert_allclose(mean.predict_labels(frame), frame.dose.mean(), 1e-6)
-    shares = icrm.fit("Constant", of_patients(frame), train_holdout=False)
+    shares = icrm.fit("Constant", of_patients(frame))
     np.testing.assert_allclose(
         shares.predict_proba(frame)[:, 0], (frame.outcome == "ill").mean(), 1e-5
     )
@@ -29,7 +30,7 @@ def test_the_penalty_suits_a_wide_table_as_well_as_ridgecvs(n_domains, noise):
     x = rng.normal(size=(600, 100))
     y = 0.07 * x @ rng.normal(size=100) + noise * rng.normal(size=600)
     data = icrm.Domains.from_arrays(x[:240], y[:240], np.arange(240) % n_domains, task="regression")
-    ours = icrm.fit("LinearModel", data, train_holdout=False).predict_labels(x[240:])
+    ours = icrm.fit("LinearModel", data).predict_labels(x[240:])
     theirs = RidgeCV(np.logspace(-3, 4, 15)).fit(x[:240], y[:240]).predict(x[240:])
     assert rmse(ours, y[240:]) < 1.05 * rmse(theirs, y[240:])
 
@@ -70,3 +71,25 @@ def test_in_ordered_data_centring_is_trained_on_the_past_as_it_is_used():
     assert (
         icrm.evaluate(icrm.fit("CentredLinear", data), data, [100], metrics="rmse").value[0] < 0.45
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "n_sites", "more", "n_rows"),
+    [
+        ("LinearModel", 1, {}, 50),
+        ("ERM", 4, {}, 200),
+        ("ICRM_Gaussian", 4, {}, 200),
+        ("ERM", 1, {}, 40),  # The pilot stops early on them.
+        ("ERM", 4, {"preset": "quick"}, 160),  # They choose the checkpoint.
+        ("T3A", 4, {}, 160),  # They choose its settings.
+        ("ERM", 4, {"train_holdout": True}, 160),
+        ("ERM", 4, {"holdout_fraction": 0.1}, 180),
+    ],
+)
+def test_a_fit_keeps_rows_back_only_where_they_choose_something(
+    monkeypatch, name, n_sites, more, n_rows
+):
+    made, divided = [], domains.divided
+    monkeypatch.setattr(domains, "divided", lambda *given: made.append(divided(*given)) or made[-1])
+    icrm.fit(name, of_patients(patients(n_sites, 50)), steps=1, **more)
+    assert len(made[0].targets("train")) == n_rows

@@ -67,8 +67,8 @@ def order_of(texts: Texts, place: Place) -> str | None:
     fitting = [order for order in orders if None not in readings[order]]
     if not fitting:  # Reading it names a row that does not fit.
         return min(orders, key=lambda order: readings[order].count(None))
-    for position, *found in zip(days.values(), *map(readings.get, fitting), strict=True):
-        if len(set(found)) > 1:
+    for number, position in enumerate(days.values()):
+        if len({readings[order][number] for order in fitting}) > 1:
             raise UserError(
                 f"{place(position)}, whose day and month could be swapped. Write the year first, "
                 f"or set date_order to one of {', '.join(fitting)}."

@@ -30,7 +30,10 @@ def sales(n=1200):
     rng = np.random.default_rng(0)
     when = pd.Series(pd.Timestamp("2021-01-01") + pd.to_timedelta(rng.integers(17520, size=n), "h"))
     season, hour = np.cos(when.dt.day_of_year / 58.1), np.sin(when.dt.hour / 3.82)
-    week, trend = np.cos((when.dt.weekday + when.dt.hour / 24 - 5.5) / 1.114), when.rank(pct=True)
+    week, trend = (
+        np.cos((when.dt.day_of_week + when.dt.hour / 24 - 5.5) / 1.114),
+        when.rank(pct=True),
+    )
     label = 5 * (season + hour + week + trend) + rng.normal(size=n)
     return pd.DataFrame({"when": when, "other": rng.random(n), "label": label}).assign(
         domain=np.resize(list("ABCD"), n)
@@ -68,7 +71,7 @@ def test_the_trend_and_the_cycles_are_learnt_and_saved(tmp_path):
     assert error(model, frame) < 1.3
     last = model.inputs(frame.assign(when=frame.when.max()), "x")
     later = model.inputs(frame.assign(when=pd.Timestamp("2040-01-01")), "x")
-    assert later[0, 1] == pytest.approx(last[0, 1], abs=0.01)
+    assert float(later[0, 1]) == pytest.approx(float(last[0, 1]), abs=0.01)
 
 
 @pytest.mark.parametrize("form", FORMATS)

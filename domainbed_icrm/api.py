@@ -379,7 +379,7 @@ def results(
 
     rules, names = ([given] if isinstance(given, str) else given for given in (selection, metrics))
     with leaving_the_process_alone():
-        found = load_results(Path(folder).expanduser(), rules, None, pool_code, names)
+        found = load_results(Path(folder).expanduser(), rules, names, pool_code=pool_code)
         table = pd.DataFrame(formats.tidy_rows(found), columns=formats.CSV_COLUMNS)
         table.attrs["notes"] = formats.csv_remarks(found)
         for warning in found.warnings:

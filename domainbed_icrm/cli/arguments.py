@@ -6,10 +6,14 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.jobs.args import TASKS, JobArgs
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 MAX_WORKERS = 256
 MIN_GPU_SHARE, MAX_GPUS = 0.01, 64
@@ -64,18 +68,12 @@ def add_continue_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-
 def flags_in(path: Path, parser: argparse.ArgumentParser) -> list[str]:
     """Each key is a flag. A table, or a list of tables, is given as JSON."""
     try:
         settings = tomllib.loads(path.read_bytes().decode("utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
-        cause = getattr(error, "strerror", None) or error
+        cause = error.strerror if isinstance(error, OSError) else error
         raise UserError(f"Cannot read {path} as TOML in UTF-8: {cause}.") from error
     if not settings:
         raise UserError(f"{path} is empty: it sets no flag.")
@@ -90,11 +88,11 @@ def flags_in(path: Path, parser: argparse.ArgumentParser) -> list[str]:
     return words
 
 
-def _words(path: Path, key: str, value: Any, nargs: object) -> list[str]:
+def _words(path: Path, key: str, value: object, nargs: object) -> list[str]:
     if (nargs == 0) != isinstance(value, bool):
         raise UserError(f"{path}: {key} must {'be' if nargs == 0 else 'not be'} true or false.")
     if nargs == 0:
-        return [f"--{key}"] * value
+        return [f"--{key}"] if value else []
     if nargs == "+" and isinstance(value, list):
         return [f"--{key}", *map(str, value)]
     text = json.dumps(value, default=str) if isinstance(value, dict | list) else value

@@ -2,22 +2,16 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from domainbed_icrm.core.files import write_text
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.report import formats
-from domainbed_icrm.report.results import Results, arrange, load_results
-from domainbed_icrm.report.runs import RULES
+from domainbed_icrm.report.results import Results, load_results
+from domainbed_icrm.report.selection import RULES
 from domainbed_icrm.report.tables import Section, excerpt, sections, validation_sections
 
-#: format -> its writer, and the copy that DomainBed leaves in the folder
-FORMATS = {
-    "text": (formats.as_text, "results.txt"),
-    "markdown": (formats.as_markdown, None),
-    "latex": (formats.as_latex, "results.tex"),
-}
+FORMATS = ("text", "markdown", "latex", "csv", "tabular")
 #: The flags that shape tables, of which a CSV has none.
 OF_TABLES = ("bold", "table", "columns", "validation")
 
@@ -53,19 +47,16 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_results(args: argparse.Namespace, curves: bool = False) -> Results:
-    results = load_results(
-        args.input_dir, args.selection, None, args.pool_code, args.metrics, curves
-    )
-    tell("warning", results.warnings)
-    if args.rows or args.rename:
-        arrange(results, args.rows, args.rename)
+def read_results(args: argparse.Namespace) -> Results:
+    results = load_results(args.input_dir, args.selection, args.metrics, pool_code=args.pool_code)
+    tell("warning", *results.warnings)
+    results.arrange(args.rows, dict(args.rename))
     return results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
-    parser.add_argument("--format", choices=[*FORMATS, "csv", "tabular"], help="default: text")
+    parser.add_argument("--format", choices=FORMATS, help="default: text")
     parser.add_argument("--latex", action="store_true", help="the same as --format latex")
     parser.add_argument(
         "--table", nargs="+", default=[], metavar="WORD", help="only tables with these in the title"
@@ -84,6 +75,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    kind = _format(args)
+    results = read_results(args)
+    if args.paired:
+        from domainbed_icrm.report.gains import paired  # Loads scipy.
+
+        print(*map(formats.printable, paired(results, *args.paired)), sep="\n")
+    elif kind == "csv":
+        sys.stdout.write(formats.as_csv(results))
+        tell("note", *formats.csv_remarks(results))
+    elif kind == "tabular":
+        _print_first(_shaped(results, args))
+    elif kind == "markdown":
+        sys.stdout.write(formats.as_markdown(_shaped(results, args)))
+    elif kind == "latex":
+        _print_and_save(formats.as_latex(_shaped(results, args), results.n_records), "tex", args)
+    else:
+        _print_and_save(formats.as_text(_shaped(results, args), results.n_records), "txt", args)
+    return 0
+
+
+def _format(args: argparse.Namespace) -> str:
+    """Refuses flags that do not go together."""
     if args.auto_lr:
         raise UserError(
             "--auto_lr reads fd_env* accuracies, which no job of this package writes. Leave it "
@@ -92,28 +105,12 @@ def run(args: argparse.Namespace) -> int:
     if args.latex and args.format not in (None, "latex"):
         raise UserError(f"--latex and --format {args.format} disagree. Give one of them.")
     kind = "latex" if args.latex else args.format or "text"
-    shaping = [f"--{flag}" for flag in OF_TABLES if getattr(args, flag)]
+    shaping = next((flag for flag in OF_TABLES if vars(args)[flag]), None)
     if args.paired and (shaping or kind != "text"):
-        raise UserError(f"--paired prints a sentence, so leave out {[*shaping, '--format'][0]}.")
+        raise UserError(f"--paired prints a sentence, so leave out --{shaping or 'format'}.")
     if shaping and kind == "csv":
-        raise UserError(f"{shaping[0]} shapes tables, and the CSV is one list of all figures.")
-    results = read_results(args)
-    if args.paired:
-        from domainbed_icrm.report.gains import paired  # Loads scipy.
-
-        print(*map(formats.printable, paired(results, *args.paired)), sep="\n")
-    elif kind == "csv":
-        sys.stdout.write(formats.as_csv(results))
-        tell("note", formats.csv_remarks(results))
-    elif kind == "tabular":
-        _print_one(_shaped(results, args))
-    else:
-        write, copy = FORMATS[kind]
-        output = write(results, _shaped(results, args))
-        if copy and not (shaping or args.rows or args.rename):  # The copy is of the whole.
-            _leave_a_copy(args.input_dir / copy, output)
-        sys.stdout.write(output)
-    return 0
+        raise UserError(f"--{shaping} shapes tables, and the CSV is one list of all figures.")
+    return kind
 
 
 def _shaped(results: Results, args: argparse.Namespace) -> list[Section]:
@@ -128,20 +125,25 @@ def _shaped(results: Results, args: argparse.Namespace) -> list[Section]:
     return shown
 
 
-def _print_one(shown: list[Section]) -> None:
+def _print_first(shown: list[Section]) -> None:
     table, *others = (table for section in shown for table in section.tables)
     sys.stdout.write(formats.as_tabular(table))
-    more = [f"This is the first of {len(others) + 1} tables; --table chooses another."]
-    tell("note", [*table.footnotes(), *shown[0].notes, *more * bool(others)])
+    tell("note", *table.footnotes(), *shown[0].notes)
+    if others:
+        tell("note", f"This is the first of {len(others) + 1} tables; --table chooses another.")
 
 
-def _leave_a_copy(path: Path, output: str) -> None:
+def _print_and_save(output: str, extension: str, args: argparse.Namespace) -> None:
+    """As in DomainBed, the folder gets a copy; but only of the whole."""
+    path = args.input_dir / f"results.{extension}"
     try:
-        write_text(path, output)
+        if not any(vars(args)[flag] for flag in (*OF_TABLES, "rows", "rename")):
+            write_text(path, output)
     except (UserError, OSError):
-        tell("warning", [f"Cannot write {path}; the tables are only printed."])
+        tell("warning", f"Cannot write {path}; the tables are only printed.")
+    sys.stdout.write(output)
 
 
-def tell(kind: str, messages: Sequence[str]) -> None:
+def tell(kind: str, *messages: str) -> None:
     for message in messages:
         print(f"{kind}: {formats.printable(message)}", file=sys.stderr)

@@ -18,22 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     folder = str(args.output_dir)
     sweep = ["launch", "--algorithms", FLAGSHIP, BASELINE, "--datasets", "RotatedDigits"]
-    sweep += [
-        "--hparams",
-        '{"preset":"quick"}',
-        "--n_hparams",
-        "1",
-        "--n_trials",
-        str(args.n_trials),
-    ]
+    sweep += ["--hparams", '{"preset":"quick"}', "--n_hparams", "1"]
+    sweep += ["--n_trials", str(args.n_trials)]
     sweep += ["--steps", str(args.steps)] if args.steps else []
     sweep += ["--output_dir", folder, "--command_launcher", "parallel"]
     print(
         f"Training {BASELINE} and {FLAGSHIP} on real digits turned to 12 angles: a few minutes.\n"
     )
-    status = main(["sweep", *sweep, "--skip_confirmation"]) or main(
-        ["collect", "--input_dir", folder]
-    )
+    status = main(["sweep", *sweep, "--skip_confirmation"])
+    status = status or main(["collect", "--input_dir", folder])
     if status:
         return status
     print("\nThe same through DomainBed's commands:")

@@ -6,13 +6,12 @@ import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from domainbed_icrm import __version__
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.files import cache_root
 from domainbed_icrm.core.hparams import plugin_specs
-from domainbed_icrm.core.registry import contested
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.domainbed import checkout
 from domainbed_icrm.host.domainbed.checkout import SEAMS
@@ -43,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
     fault, device, clashes = _hook_fault(), choose_device(), _clashes()
     model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
-    stalled = _device_fault(device)
+    stalled = _device_fault(str(device))
     plugins = {name.partition(":")[0] for name, _ in registry.plugins().list_name_plugin()}
     failed = [f"{owner} failed to load: {cause}" for owner, cause in registry.broken.items()]
     lines = {
@@ -66,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(fault or clashes or failed or stalled))
 
 
-def _device_fault(device: Any) -> str | None:
+def _device_fault(device: str) -> str | None:
     """torch also reports a card for which it has no kernels, or no working cuDNN."""
     import torch
     from torch.nn import functional as F
@@ -119,7 +118,7 @@ def _given_way() -> Iterator[str]:
                 yield f"the {kind} {entry.name} is another's; ours is {marked}"
             elif not ours and entry.name in registry.host_entries(kind):
                 yield f"the {kind} {entry.name} is the checkout's, which hides that of {owner}"
-    for name in sorted(contested(plugin_specs())):
+    for name in sorted(registry.contested(plugin_specs())):
         yield f"the hyperparameter {name} is the checkout's; ours is {registry.built_in(name)}"
 
 

@@ -28,12 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--scenario", help="NAME[:key=value,...]; default: each job's own")
     parser.add_argument("--context_sizes", type=int, nargs="+", help="default: each job's own")
-    parser.add_argument(
-        "--context_from",
-        choices=["same", "other"],
-        default="same",
-        help="other is --scenario other: each context is from another environment",
-    )
     parser.add_argument("--checkpoint", choices=["selected", "last"], default="selected")
     parser.add_argument("--hparams", help="JSON with settings that act at test time")
     parser.add_argument(
@@ -56,31 +50,22 @@ def run(args: argparse.Namespace) -> int:
         Hparam(None, rule=CONTEXT_SIZES).check("context_sizes", args.context_sizes)
     overrides = _overrides(args.hparams)
     wanted = [registry.algorithm(name).name for name in args.algorithms or []]
-    if args.scenario and args.context_from != "same":
-        raise UserError("--context_from other is --scenario other. Give only one of them.")
-    text = args.scenario or (registry.built_in("other") if args.context_from == "other" else None)
     work = _work(args.input_dir, wanted, args.on or [])
     if args.export_predictions:
-        _check_one_submission(work, text)
-
-    own = {name: hparams.with_defaults(name, "", {}) for name in {name for _, name in work}}
-    scored = ", ".join(sorted(own))
+        _check_one_submission(work, args.scenario)
+    own = {name: hparams.with_defaults(name, "", {}) for name in sorted({name for _, name in work})}
     for key in [key for key in overrides if not any(key in keys for keys in own.values())]:
-        notices.warn(f"The hyperparameter {key} is not used by {scored}, so it has no effect.")
+        notices.warn(
+            f"The hyperparameter {key} is not used by {', '.join(own)}, so it has no effect."
+        )
 
     from domainbed_icrm.core.devices import Resources
     from domainbed_icrm.evaluation.scenario import parse_scenario
-    from domainbed_icrm.evaluation.search import check_searched, grid_of
     from domainbed_icrm.jobs.rescoring import Request, rescore
     from domainbed_icrm.train.recording import summary
 
-    scenario = parse_scenario(text) if text else None
-    search = None if args.search is None else hparams.parse(args.search, "--search")
-    if search is not None:
-        adapters = [entry.load() for name in own if (entry := registry.adapter_behind(name))]
-        check_searched(search, adapters)
-        for adapter in adapters:
-            grid_of(adapter, search, overrides)
+    scenario = parse_scenario(args.scenario) if args.scenario else None
+    search = None if args.search is None else _search(args.search, list(own), overrides)
     resources = Resources(args.device, None, args.workers, args.eval_batch_size)
     for folder, name in tqdm(work, unit="job", disable=None, leave=False):
         request = Request(
@@ -111,10 +96,25 @@ def _overrides(text: str | None) -> Hparams:
     return chosen
 
 
+def _search(text: str, algorithms: list[str], overrides: Hparams) -> Hparams:
+    """Refuses a bad grid before any job is scored."""
+    from domainbed_icrm.evaluation.search import check_searched, grid_of
+
+    search = hparams.parse(text, "--search")
+    adapters = [entry.load() for name in algorithms if (entry := registry.adapter_behind(name))]
+    check_searched(search, adapters)
+    for adapter in adapters:
+        grid_of(adapter, search, overrides)
+    return search
+
+
 def _work(input_dir: Path, wanted: list[str], on: list[str]) -> list[tuple[JobFolder, str]]:
     """Each finished job, with each algorithm that it is to be scored as."""
     folders = [JobFolder(path) for path in (input_dir, *subfolders(input_dir))]
-    trained = {f: own for f in folders if f.is_done() and (own := f.stored_args().get("algorithm"))}
+    finished = {folder: folder.stored_args() for folder in folders if folder.is_done()}
+    trained = {
+        folder: args["algorithm"] for folder, args in finished.items() if "algorithm" in args
+    }
     if not trained:
         raise UserError(f"{input_dir} holds no finished job.")
     present, adapters = set(trained.values()), [n for n in wanted if registry.adapter_behind(n)]
@@ -124,7 +124,8 @@ def _work(input_dir: Path, wanted: list[str], on: list[str]) -> list[tuple[JobFo
     if missing := [name for name in [*wanted, *sorted(bases)] if name not in {*present, *adapters}]:
         raise UserError(f"{input_dir} holds no finished job of {missing[0]}.")
     baselines = present & {BASELINE, registry.built_in(BASELINE)}
-    sources = {n: bases or baselines | (present & {n}) or present for n in adapters}
+    # Without --on, a method adapts the baseline's jobs and its own; without those, every job.
+    sources = {name: bases or baselines | (present & {name}) or present for name in adapters}
     return [
         (folder, name)
         for folder, own in trained.items()

@@ -18,12 +18,13 @@ def run(args: argparse.Namespace) -> int:
         from_host = registry.host_entries(kind)
         for owner, entry in registry.owned_entries(kind):
             ours = owner == registry.DISTRIBUTION
-            if not (entry.name in from_host and (entry.stand_in or not ours)):
-                is_hidden = ours and not registry.is_built_in(kind, entry.name)
-                name = registry.built_in(entry.name) if is_hidden else entry.name
-                aliases = f" (also {', '.join(entry.aliases)})" if entry.aliases else ""
-                origin = "" if owner == registry.DISTRIBUTION else f" [{owner}]"
-                print(f"  {name:23}{entry.summary}{aliases}{origin}")
+            if entry.name in from_host and (entry.stand_in or not ours):
+                continue  # The checkout's takes its place.
+            is_hidden = ours and not registry.is_built_in(kind, entry.name)
+            name = registry.built_in(entry.name) if is_hidden else entry.name
+            aliases = f" (also {', '.join(entry.aliases)})" if entry.aliases else ""
+            origin = "" if ours else f" [{owner}]"
+            print(f"  {name:23}{entry.summary}{aliases}{origin}")
         for pattern, summary in _patterns(kind):
             print(f"  {pattern:23}{summary}")
         host = registry.host()

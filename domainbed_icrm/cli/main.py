@@ -13,7 +13,7 @@ from types import ModuleType
 from domainbed_icrm import __version__, notices
 from domainbed_icrm.algorithms import BASELINE, FLAGSHIP
 from domainbed_icrm.errors import SignalledError, UserError, nearest
-from domainbed_icrm.host.domainbed.flags import expand_abbreviations
+from domainbed_icrm.host.domainbed.flags import expand_abbreviations, fork_flags_among, refusal
 
 COMMANDS = {
     "demo": f"{BASELINE} against {FLAGSHIP} on rotated digits, in a few minutes",
@@ -65,14 +65,12 @@ def _dispatch(argv: list[str]) -> int:
     parser = parser_of(name)
     rest = expand_abbreviations(name, rest)
     args, unknown = parser.parse_known_args(rest)
-    if getattr(args, "config", None):  # The command line has the last word.
+    if vars(args).get("config"):  # The command line has the last word.
         from domainbed_icrm.cli.arguments import flags_in
 
         file = [*flags_in(args.config, parser), f"--config={args.config}"]
         args, unknown = parser.parse_known_args([*file, *rest])
     if unknown:
-        from domainbed_icrm.host.domainbed.flags import fork_flags_among, refusal
-
         if own := fork_flags_among(name, unknown):
             raise UserError(refusal(name, own[0]))
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")

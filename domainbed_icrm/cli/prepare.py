@@ -1,14 +1,22 @@
 """`prepare`: download or build a dataset, then check it."""
 
+from __future__ import annotations
+
 import argparse
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
+from tqdm import tqdm
 
 from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core import hparams, records, registry
 from domainbed_icrm.errors import UserError, listing
+
+if TYPE_CHECKING:
+    from domainbed_icrm.data.base import EnvironmentDataset
 
 MAX_NAMED_FAILURES = 20
 MAX_NAMES = 100
@@ -55,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
     values = hparams.resolve(BASELINE, entry.name, hparams.parse(args.hparams))
 
     from domainbed_icrm.data.leaks import check_trainable
+    from domainbed_icrm.data.torch_dataset import adopt
     from domainbed_icrm.sources.recipe import Request, prepare, recipe_of
 
     dataset_class = entry.load()
@@ -67,111 +76,103 @@ def run(args: argparse.Namespace) -> int:
         args.examples,
     )
     prepare(entry.name, recipe_of(dataset_class), request)
-    dataset = dataset_class(args.data_dir, [], values)
-    if getattr(dataset, "is_users", False):
+    dataset = adopt(dataset_class(args.data_dir, [], values), from_host=False)
+    if dataset.is_users:
         check_trainable(dataset, args.data_dir)
-    pixel_keys = _read_examples(dataset, args.read_all)
-    _describe(entry.name, dataset)
-    _warn_of_leaks(dataset, pixel_keys if args.read_all else None, bool(values.get("drop_copies")))
+    if args.read_all:
+        pixel_keys = _read(dataset, [range(len(env)) for env in dataset.datasets])
+    else:
+        pixel_keys = None
+        _read(dataset, [{0, len(env) - 1} for env in dataset.datasets])
+    print(*_description(entry.name, dataset), sep="\n")
+    remedy = " Jobs leave copies of test examples out of training."
+    _warn_of_overlap(dataset, pixel_keys, remedy if values.get("drop_copies") else "")
+    _warn_of_unseen_classes(dataset)
     return 0
 
 
-def _read_examples(dataset: Any, every: bool) -> list[list[int]]:
-    """Load the first and last example of each environment, or `every` one, and hash each."""
-    import numpy as np
-    from tqdm import tqdm
+def _read(dataset: EnvironmentDataset, indices: list[Collection[int]]) -> list[np.ndarray]:
+    """Load those examples of each environment, and hash each."""
+    from domainbed_icrm.data.texts import TextEnvironment
 
-    failures: list[str] = []
-    keys: list[list[int]] = []
-    for env in tqdm(dataset, "Reading", unit=" environments", disable=None if every else True):
-        keys.append([])
-        for index in range(len(env)) if every else sorted({0, len(env) - 1}):
+    failures, keys = [], []
+    progress = tqdm(dataset.datasets, "Reading", unit=" environments", disable=None, delay=1)
+    for env, own in zip(progress, indices, strict=True):
+        hashes = []
+        for index in own:
             try:
-                x = env.texts[index] if hasattr(env, "texts") else env[index][0]
-                keys[-1].append(hash(np.asarray(x).tobytes()))
+                x = env.texts[index] if isinstance(env, TextEnvironment) else env[index][0]
+                hashes.append(hash(np.asarray(x).tobytes()))
             except UserError as error:
                 failures.append(str(error))
+        keys.append(np.array(hashes))
     if failures:
         named = "\n".join(failures[:MAX_NAMED_FAILURES])
         raise UserError(f"{len(failures):,} of the examples cannot be read:\n{named}")
     return keys
 
 
-def _warn_of_leaks(source: Any, pixel_keys: list[list[int]] | None, drops_copies: bool) -> None:
-    import numpy as np
-
+def _warn_of_overlap(
+    dataset: EnvironmentDataset, keys: list[np.ndarray] | None, remedy: str
+) -> None:
     from domainbed_icrm.data import leaks
-    from domainbed_icrm.data.torch_dataset import adopt
 
-    dataset = adopt(source, from_host=False)
-    envs, roles = dataset.datasets, [env.role for env in dataset.datasets]
-    keys = [np.array(part) for part in pixel_keys] if pixel_keys else None
+    roles = [env.role for env in dataset.datasets]
     if keys is None or dataset.keys:
         keys = leaks.keys_of_copies(dataset)
     if keys is None:
         print("Environments were not compared for shared examples; --read_all does that.")
     elif (overlap := leaks.find_overlap(keys, roles))["examples"]:
         sentence = records.overlap_sentence(overlap, dataset.ENVIRONMENTS, roles, leaks.MAX_PAIRS)
-        remedy = " Jobs leave copies of test examples out of training." * drops_copies
-        notices.warn(f"{sentence} {leaks.overlap_example(overlap, envs)}{remedy}")
+        notices.warn(f"{sentence} {leaks.overlap_example(overlap, dataset.datasets)}{remedy}")
+    elif dataset.fixed_split:
+        print("No test example is shared with another role.")
     else:
-        print(
-            "No test example is shared with another role."
-            if roles[0]
-            else "No example is in two environments."
-        )
+        print("No example is in two environments.")
+
+
+def _warn_of_unseen_classes(dataset: EnvironmentDataset) -> None:
+    from domainbed_icrm.data.leaks import unseen_warning
 
     if not dataset.class_names:
         return
-    classes = [np.unique(env.labels) for env in envs]
+    classes = {env: np.unique(env.labels) for env in dataset.datasets}
     if dataset.fixed_split:
-        train, test = (
-            [c for c, r in zip(classes, roles, strict=True) if r == role]
-            for role in ("train", "test")
-        )
+        train = [own for env, own in classes.items() if env.role == "train"]
+        test = [own for env, own in classes.items() if env.role == "test"]
         if test and (unseen := dataset.task.unseen(np.concatenate(train), np.concatenate(test))):
-            notices.warn(leaks.unseen_warning(unseen))
+            notices.warn(unseen_warning(unseen))
         return
-    n_having = np.bincount(np.concatenate(classes))
-    lone = [(env, own[n_having[own] == 1]) for env, own in zip(envs, classes, strict=True)]
-    for env, unique in [(env, own) for env, own in lone if len(own)][:MAX_NAMED_FAILURES]:
-        names = [dataset.class_names[c] for c in unique]
-        notices.warn(f"With {env.name} as the test environment: {leaks.unseen_warning(names)}")
+    n_having = np.bincount(np.concatenate(list(classes.values())))
+    lone = {env: own[n_having[own] == 1] for env, own in classes.items()}
+    for env in [env for env in lone if len(lone[env])][:MAX_NAMED_FAILURES]:
+        names = [dataset.class_names[index] for index in lone[env]]
+        notices.warn(f"With {env.name} as the test environment: {unseen_warning(names)}")
 
 
-def _describe(name: str, dataset: Any) -> None:
-    """A plugin's dataset may have no more than DomainBed's attributes."""
-    from domainbed_icrm.data.base import EnvironmentDataset
-
-    names = dataset.ENVIRONMENTS or range(len(dataset))
-    roles = [getattr(dataset[i], "role", None) or "any" for i in range(len(dataset))]
-    sizes = [len(dataset[i]) for i in range(len(dataset))]
-    print(f"{'index':>5}  {'role':5}  {'examples':>9}  environment")
-    for index, (env, role, size) in enumerate(zip(names, roles, sizes, strict=True)):
-        print(f"{index:5}  {role:5}  {size:9,}  {env}")
-    variant = getattr(dataset, "variant", None)
-    has_classes = getattr(dataset, "class_names", True)
-    targets = f"{dataset.num_classes:,} classes" if has_classes else dataset.task
-    counts = f"{len(set(names)):,} domains, {targets}"
-    print(f"\n{name}{f' (variant: {variant})' if variant else ''}: {counts}")
-    if isinstance(dataset, EnvironmentDataset):
-        print(*_understood(dataset), sep="\n")
-    for role in dict.fromkeys(roles):
-        own = [size for size, its_role in zip(sizes, roles, strict=True) if its_role == role]
-        print(f"{role}: {len(own):,} environments, {sum(own):,} examples")
-    if fingerprint := getattr(dataset, "fingerprint", None):
-        print(f"fingerprint: {fingerprint}")
+def _description(name: str, dataset: EnvironmentDataset) -> Iterator[str]:
+    yield f"{'index':>5}  {'role':5}  {'examples':>9}  environment"
+    for index, env in enumerate(dataset.datasets):
+        yield f"{index:5}  {env.role or 'any':5}  {len(env):9,}  {env.name}"
+    variant = f" (variant: {dataset.variant})" if dataset.variant else ""
+    targets = f"{dataset.num_classes:,} classes" if dataset.class_names else dataset.task
+    yield f"\n{name}{variant}: {len(set(dataset.ENVIRONMENTS)):,} domains, {targets}"
+    yield from _understood(dataset)
+    for role in dict.fromkeys(env.role for env in dataset.datasets):
+        sizes = [len(env) for env in dataset.datasets if env.role == role]
+        yield f"{role or 'any'}: {len(sizes):,} environments, {sum(sizes):,} examples"
+    yield f"fingerprint: {dataset.fingerprint}"
 
 
-def _understood(dataset: Any) -> Iterator[str]:
-    def shown(names: Any) -> str:
+def _understood(dataset: EnvironmentDataset) -> Iterator[str]:
+    def shown(names: Iterable[object]) -> str:
         return listing((n if n.isprintable() else repr(n) for n in map(str, names)), MAX_NAMES)
 
     if dataset.layout:
         yield f"read as: {dataset.layout}"
     if dataset.class_names:
         yield f"classes: {shown(dataset.class_names)}"
-    columns: Any = next(
+    columns: dict[str, dict[str, object]] = next(
         (reader.columns for reader in dataset.readers if hasattr(reader, "columns")), {}
     )
     for kind, key in (("dates", "cycles"), ("categories", "categories"), ("numbers", "mean")):
@@ -179,6 +180,8 @@ def _understood(dataset: Any) -> Iterator[str]:
             columns = {name: about for name, about in columns.items() if name not in own}
             yield f"columns of {kind}: {shown(own)}"
     yield f"input shape: {tuple(dataset.input_shape)}"
-    sizes = {r: sum(len(env.official.get(r, ())) for env in dataset) for r in records.ROLES}
+    sizes = {
+        r: sum(len(env.official.get(r, ())) for env in dataset.datasets) for r in records.ROLES
+    }
     if listed := [f"{size:,} {role}" for role, size in sizes.items() if size]:
         yield f"splits within the domains: {', '.join(listed)}"

@@ -1,6 +1,7 @@
 """`report`: an HTML page and its figures."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from domainbed_icrm.cli.collect import add_input_arguments, read_results, tell
@@ -18,12 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    results = read_results(args, curves=True)
+    results = read_results(args)
     from domainbed_icrm.report.page import write_report  # Loads matplotlib.
 
     folder = args.output_dir or args.input_dir / "report"
-    page = write_report(
-        results, folder, args.data_dir, lambda note: tell("note", [note]), args.column
-    )
+    page = write_report(results, folder, args.data_dir, partial(tell, "note"), column=args.column)
     print(f"Report: {page}")
     return 0

@@ -54,14 +54,11 @@ def needs_plugin(command: str, argv: Sequence[str]) -> bool:
 def why_routed(command: str, argv: Sequence[str]) -> str | None:
     """The argument that only a plugin understands. Nothing that goes wrong here stops the host."""
     try:
-        found = checkout.locate()
+        if not (found := checkout.locate()):
+            return None
         flags, others = read_flags(command, argv)
-        reason = (
-            (_reason(found, command, flags) or _plugin_flag(command, argv, others))
-            if found
-            else None
-        )
-        if found and not reason:
+        reason = _reason(found, command, flags) or _plugin_flag(command, argv, others)
+        if not reason:
             _offer_context(found, flags)
     except Exception as error:
         notices.warn(f"domainbed-icrm leaves this command to the checkout: {error}")
@@ -88,9 +85,7 @@ def _reason(found: Checkout, command: str, flags: dict[str, list[str]]) -> str |
 
 
 def _plugin_flag(command: str, argv: Sequence[str], others: list[str]) -> str | None:
-    foreign = set(others)
-    if foreign:
-        foreign -= {flag[2:] for flag in fork_flags_among(command, argv)}
+    foreign = others and set(others) - {flag[2:] for flag in fork_flags_among(command, argv)}
     if not foreign:
         return None
     from domainbed_icrm.cli.main import flags_of
@@ -118,11 +113,9 @@ def _offer_context(found: Checkout, flags: dict[str, list[str]]) -> None:
     """To route it unasked would change what a fork's command computes."""
     for name in [*flags.get("algorithm", []), *flags.get("algorithms", [])]:
         if name in found.entries("algorithm") and found.reads_context(name):
-            key = (
-                registry.built_in("context_sizes")
-                if found.quotes("context_sizes")
-                else "context_sizes"
-            )
+            key = "context_sizes"
+            if found.quotes(key):
+                key = registry.built_in(key)
             notices.note(
                 f"{name}.predict takes a context, which domainbed-icrm can give it. To score it "
                 f"""with context, add --hparams '{{"{key}": [0, 25, 50, 75, 100]}}'."""

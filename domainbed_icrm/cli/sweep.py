@@ -9,7 +9,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 from domainbed_icrm.algorithms import BASELINE, FLAGSHIP
 from domainbed_icrm.cli.arguments import (
@@ -39,6 +38,7 @@ from domainbed_icrm.jobs.preflight import preflight
 from domainbed_icrm.jobs.sweep import Job, Sweep, in_their_earlier_folders, one_of_each, points_of
 
 TO_RUN = (State.WAITING, State.INTERRUPTED, State.FAILED)
+Plan = Sequence[tuple[Job, State]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,74 +87,34 @@ def run(args: argparse.Namespace) -> int:
         return show_folder(args.output_dir)
     if hparams.parse(args.hparams).get("compile"):
         share_compiled_code()
-    launcher, options = _launcher(args.command_launcher), _launch_options(args)
-    if 0 < (args.gpus_per_job or 0) < 1 and not launcher.shares_gpus:
-        raise UserError(
-            f"The launcher {launcher.name} cannot give a job part of a GPU; parallel and ray can. "
-            """Under Slurm, ask for what your cluster offers, as in '{"gres": "shard:1"}'."""
-        )
+    launcher, options = _launcher(args), _launch_options(args)
     jobs = _plan(args).jobs()
     for job in one_of_each(jobs):
         job.args.checked().resolve_hparams()
     jobs = in_their_earlier_folders(jobs, args.output_dir)
-    states = [job.folder.state() for job in jobs]
-    estimating = args.dry_run and args.command == "launch"
-    memory = _memory(jobs) if estimating else [None] * len(jobs)
-    for job, state, estimate in zip(jobs, states, memory, strict=True):
-        print(f"{state}: {job}" + (f", {estimate or 'memory unknown'}" if estimating else ""))
-    if args.command == "status":
-        return show_jobs([job.folder for job in jobs])
-    print(counts(states))
-    if known := [(estimate, job) for estimate, job in zip(memory, jobs, strict=True) if estimate]:
-        estimate, job = max(known, key=lambda pair: pair[0].n_bytes)
-        print(f"The largest job, {job.args.algorithm} on {job.args.dataset}, needs {estimate}.")
-
-    deleting = args.command == "delete_incomplete"
-    wanted = (*TO_RUN, State.DIVERGED) if deleting else TO_RUN
-    chosen = [job for job, state in zip(jobs, states, strict=True) if state in wanted]
-    if deleting:
-        chosen = [job for job in chosen if job.folder.path.is_dir()]
-    own_flags: list[list[str]] = [[] for _ in chosen]
-    if args.continue_from and not deleting:
-        earlier = earlier_jobs([job.args for job in chosen], args.continue_from)
-        own_flags = [[f"--continue_from={folder.path}"] for folder in earlier]
-    verb = "delete" if deleting else "launch"
-    print(f"{'Would' if args.dry_run else 'About to'} {verb} {len(chosen)} jobs.")
-    if args.dry_run or (chosen and not args.skip_confirmation and not _confirmed()):
-        return 0
-    if deleting:
-        return _delete(chosen)
-    done = [job for job, state in zip(jobs, states, strict=True) if state is State.DONE]
-    preflight(chosen, done, launcher.waits)  # Any other launcher may send jobs where the data is.
-    for job in done:
-        job.folder.restore_done()
-    with nullcontext() if chosen else suppress(UserError):  # A finished sweep may be read-only.
-        add_to_plan(args.output_dir, [job.folder.path.name for job in jobs])
-    if chosen:
-        for job in chosen:  # As in the host, whose launchers may write into them.
-            try:
-                job.folder.path.mkdir(exist_ok=True)
-            except OSError as error:
-                raise write_error(job.folder.path, error) from error
-        _launch(launcher, chosen, own_flags, options, args)
-    if not launcher.waits:
-        print(f"Handed {len(chosen)} jobs to the launcher {launcher.name}.")
-        return 0
-    status = show_jobs([job.folder for job in jobs], all_should_have_run=True)
-    print(f"Tables: domainbed-icrm collect --input_dir {shlex.quote(str(args.output_dir))}")
-    return status
+    plan = [(job, job.folder.state()) for job in jobs]
+    if args.dry_run and args.command == "launch":
+        _print_with_memory(plan)
+    else:
+        for job, state in plan:
+            print(f"{state}: {job}")
+        if args.command == "status":
+            return show_jobs([job.folder for job in jobs])
+        print(counts(state for _, state in plan))
+    if args.command == "launch":
+        return _launch(plan, launcher, options, args)
+    return _delete_incomplete(plan, args)
 
 
 def _plan(args: argparse.Namespace) -> Sweep:
-    text, n_hparams = args.hparams, args.n_hparams or 20
-    if args.grid:  # Random draws would hide what the grid changes.
-        n_hparams = args.n_hparams or args.n_hparams_from + 1
-    datasets, algorithms = args.datasets, args.algorithms
-    if args.data_dir is None and datasets is None:
+    text, datasets, algorithms = args.hparams, args.datasets, args.algorithms
+    is_bare = args.data_dir is None and datasets is None
+    # Random draws would hide what a grid changes.
+    n_hparams = args.n_hparams or (args.n_hparams_from + 1 if args.grid or is_bare else 20)
+    if is_bare:
         chosen = hparams.parse(text)
         text = text if "preset" in chosen else json.dumps({"preset": "quick"} | chosen)
-        datasets, n_hparams = ["RotatedDigits"], args.n_hparams or args.n_hparams_from + 1
-        algorithms = algorithms or [BASELINE, FLAGSHIP]
+        datasets, algorithms = ["RotatedDigits"], algorithms or [BASELINE, FLAGSHIP]
         print(f"No --data_dir, so this is a small sweep on RotatedDigits with --hparams '{text}'.")
     if args.n_hparams_from >= n_hparams:
         raise UserError(f"--n_hparams_from must be below --n_hparams ({n_hparams}).")
@@ -188,11 +148,18 @@ def _names(kind: Kind, given: Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(registry.find(kind, name).name for name in given))
 
 
-def _launcher(name: str) -> LauncherEntry:
+def _launcher(args: argparse.Namespace) -> LauncherEntry:
     """Our `local` even beside the host's, which cannot stop its job gently."""
-    own = [entry for _, entry in registry.owned_entries("launcher") if entry.stand_in]
-    entry = next((entry for entry in own if entry.name == name), None)
-    return entry if isinstance(entry, LauncherEntry) else registry.launcher(name)
+    own = {entry.name: entry for _, entry in registry.owned_entries("launcher") if entry.stand_in}
+    launcher = own.get(args.command_launcher)
+    if not isinstance(launcher, LauncherEntry):
+        launcher = registry.launcher(args.command_launcher)
+    if 0 < (args.gpus_per_job or 0) < 1 and not launcher.shares_gpus:
+        raise UserError(
+            f"The launcher {launcher.name} cannot give a job part of a GPU; parallel and ray can. "
+            """Under Slurm, ask for what your cluster offers, as in '{"gres": "shard:1"}'."""
+        )
+    return launcher
 
 
 def _launch_options(args: argparse.Namespace) -> LaunchOptions:
@@ -207,7 +174,23 @@ def _launch_options(args: argparse.Namespace) -> LaunchOptions:
     )
 
 
-def _confirmed() -> bool:
+def _print_with_memory(plan: Plan) -> None:
+    with starting_up():
+        from domainbed_icrm.jobs.memory import memory_by_job
+
+        estimates = list(zip(plan, memory_by_job([job for job, _ in plan]), strict=True))
+    for (job, state), estimate in estimates:
+        print(f"{state}: {job}, {estimate or 'memory unknown'}")
+    print(counts(state for _, state in plan))
+    if known := [(job, estimate) for (job, _), estimate in estimates if estimate]:
+        job, estimate = max(known, key=lambda pair: pair[1].n_bytes)
+        print(f"The largest job, {job.args.algorithm} on {job.args.dataset}, needs {estimate}.")
+
+
+def _confirmed(verb: str, n_jobs: int, args: argparse.Namespace) -> bool:
+    print(f"{'Would' if args.dry_run else 'About to'} {verb} {n_jobs} jobs.")
+    if args.dry_run or args.skip_confirmation or not n_jobs:
+        return not args.dry_run
     try:
         answer = input("Are you sure? (y/n) ")
     except EOFError:
@@ -219,49 +202,69 @@ def _confirmed() -> bool:
 
 
 def _launch(
-    launcher: LauncherEntry,
-    jobs: Sequence[Job],
-    own_flags: Sequence[list[str]],
-    options: LaunchOptions,
-    args: argparse.Namespace,
-) -> None:
+    plan: Plan, launcher: LauncherEntry, options: LaunchOptions, args: argparse.Namespace
+) -> int:
+    to_run = [job for job, state in plan if state in TO_RUN]
+    done = [job for job, state in plan if state is State.DONE]
+    commands = _commands(to_run, args)
+    if not _confirmed("launch", len(to_run), args):
+        return 0
+    preflight(to_run, done, launcher.waits)  # Any other launcher may send jobs where the data is.
+    for job in done:
+        job.folder.restore_done()
+    with nullcontext() if to_run else suppress(UserError):  # A finished sweep may be read-only.
+        add_to_plan(args.output_dir, [job.folder.path.name for job, _ in plan])
+    for job in to_run:  # As in the host, whose launchers may write into them.
+        try:
+            job.folder.path.mkdir(exist_ok=True)
+        except OSError as error:
+            raise write_error(job.folder.path, error) from error
+    if to_run:
+        launch = launcher.load()
+        sys.stdout.flush()
+        if "options" in inspect.signature(launch).parameters:
+            launch(commands, options=options)
+        else:
+            launch(commands)
+    if not launcher.waits:
+        print(f"Handed {len(to_run)} jobs to the launcher {launcher.name}.")
+        return 0
+    status = show_jobs([job.folder for job, _ in plan], all_should_have_run=True)
+    print(f"Tables: domainbed-icrm collect --input_dir {shlex.quote(str(args.output_dir))}")
+    return status
+
+
+def _commands(jobs: Sequence[Job], args: argparse.Namespace) -> list[str]:
     passed_on = {
         "device": None if args.device == "auto" else args.device,
         "workers": args.workers,
         "eval_batch_size": args.eval_batch_size,
         "threads": args.threads_per_job,
     }
-    extra = [f"--{name}={value}" for name, value in passed_on.items() if value is not None]
-    commands = [
-        job.command(extra + own, max(1, int(args.gpus_per_job or 1)))
-        for job, own in zip(jobs, own_flags, strict=True)
-    ]
-    launch = launcher.load()
-    sys.stdout.flush()
-    if "options" in inspect.signature(launch).parameters:
-        launch(commands, options=options)
-    else:
-        launch(commands)
+    shared = [f"--{name}={value}" for name, value in passed_on.items() if value is not None]
+    flags = [shared] * len(jobs)
+    if args.continue_from:
+        earlier = earlier_jobs([job.args for job in jobs], args.continue_from)
+        flags = [[*shared, f"--continue_from={folder.path}"] for folder in earlier]
+    n_processes = max(1, int(args.gpus_per_job or 1))
+    return [job.command(own, n_processes) for job, own in zip(jobs, flags, strict=True)]
 
 
-def _delete(jobs: Sequence[Job]) -> int:
+def _delete_incomplete(plan: Plan, args: argparse.Namespace) -> int:
+    incomplete = [job.folder for job, state in plan if state in (*TO_RUN, State.DIVERGED)]
+    folders = [folder for folder in incomplete if folder.path.is_dir()]
+    if not _confirmed("delete", len(folders), args):
+        return 0
     deleted = 0
-    for job in jobs:
+    for folder in folders:
         try:
-            with job.folder.claim():  # It may have started, or finished, since the listing.
-                if not job.folder.is_done():
-                    shutil.rmtree(job.folder.path)
+            with folder.claim():  # It may have started, or finished, since the listing.
+                if not folder.is_done():
+                    shutil.rmtree(folder.path)
                     deleted += 1
         except JobBusyError:
-            print(f"Spared {job.folder.path}: it is running.")
+            print(f"Spared {folder.path}: it is running.")
         except OSError as error:
-            raise write_error(job.folder.path, error) from error
+            raise write_error(folder.path, error) from error
     print(f"Deleted {deleted} jobs.")
     return 0
-
-
-def _memory(jobs: Sequence[Job]) -> list[Any]:
-    with starting_up():
-        from domainbed_icrm.jobs.memory import memory_by_job
-
-        return memory_by_job(jobs)

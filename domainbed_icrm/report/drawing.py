@@ -3,9 +3,9 @@
 import math
 import textwrap
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib as mpl
@@ -16,11 +16,12 @@ from matplotlib.lines import Line2D
 
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core import registry
-from domainbed_icrm.report.cells import marks_of
 from domainbed_icrm.report.formats import printable
 from domainbed_icrm.report.scores import RowScores, Scores
-from domainbed_icrm.report.tables import row_title
+from domainbed_icrm.report.setups import Setup
 
+#: Inches. That of the common two-column styles.
+COLUMN_WIDTH = 3.25
 _LOOK: Any = {
     # A name such as "$5_a$" is text, not mathematics.
     "text.parse_math": False,
@@ -35,10 +36,14 @@ _LOOK: Any = {
     "axes.axisbelow": True,
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
+    "figure.figsize": (6.4, 4.8),
 }
-_IN_A_COLUMN: Any = {"font.size": 8, "axes.titlesize": 8, "legend.fontsize": 7.5}
-#: Inches. That of the common two-column styles.
-COLUMN_WIDTH = 3.25
+_IN_A_COLUMN: Any = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "legend.fontsize": 7.5,
+    "figure.figsize": (COLUMN_WIDTH, 2.4),
+}
 # The first six are safe for colour-blind readers; the markers tell the rest apart too.
 COLOURS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00", "#7b3294"),
@@ -48,25 +53,30 @@ COLOURS = (
 #: For the methods of other packages.
 _MORE_COLOURS = ("#c2185b", "#33691e", "#5e35b1", "#00695c", "#bf8f00", "#546e7a", "#e53935")
 _MARKERS = "os^Dv<>PX*h"
-_narrow = ContextVar("narrow", default=False)
 
 
-@contextmanager
-def look(column: bool = False) -> Iterator[None]:
+@dataclass
+class Plot:
+    #: The start of its files' names.
+    kind: str
+    title: str
+    #: None if it is left out; `caption` then says why.
+    figure: Figure | None
+    caption: str
+    #: Tells apart the files of one kind.
+    suffix: str = ""
+
+
+def look(*, column: bool = False) -> AbstractContextManager[None]:
     """With `column`, figures are drawn at the width of a column, to be included unscaled."""
-    token = _narrow.set(column)
-    try:
-        with mpl.rc_context(_LOOK | (_IN_A_COLUMN if column else {})):
-            yield
-    finally:
-        _narrow.reset(token)
+    return mpl.rc_context(_LOOK | _IN_A_COLUMN if column else _LOOK)
 
 
 def in_a_column() -> bool:
-    return _narrow.get()
+    return mpl.rcParams["figure.figsize"][0] == COLUMN_WIDTH
 
 
-def panels(count: int, width: float, height: float, **shared: Any) -> tuple[Figure, Any]:
+def panels(count: int, width: float, height: float, **shared: Any) -> tuple[Figure, np.ndarray]:
     """Side by side in a figure of that size; in a column, one above the other."""
     if in_a_column():
         figure = Figure(figsize=(COLUMN_WIDTH, 0.7 + 1.65 * count))
@@ -75,10 +85,13 @@ def panels(count: int, width: float, height: float, **shared: Any) -> tuple[Figu
     return figure, figure.subplots(1, count, squeeze=False, **shared)[0]
 
 
-def tiles(count: int) -> tuple[int, int]:
-    """How many go down and across."""
-    down = math.ceil(count / (2 if in_a_column() else 4))
-    return down, math.ceil(count / down)
+def tiles(count: int, **shared: Any) -> tuple[Figure, np.ndarray]:
+    """A figure, and its axes [down, across], of which `count` are shown."""
+    figure, down = Figure(), math.ceil(count / (2 if in_a_column() else 4))
+    grid = figure.subplots(down, math.ceil(count / down), squeeze=False, **shared)
+    for axes in grid.flat[count:]:
+        axes.set_axis_off()
+    return figure, grid
 
 
 def name(text: str, width: int = 40) -> str:
@@ -86,21 +99,23 @@ def name(text: str, width: int = 40) -> str:
     return textwrap.fill(printable(text), width, max_lines=3, placeholder="…")
 
 
-def legend_name(row: RowScores) -> str:
-    return name(row_title(row) + marks_of(row.troubled()))
+def legend_name(row: RowScores, label: str | None = None) -> str:
+    return name(row.pool.title(label) + row.marks())
 
 
 def style(scores: Scores, row: RowScores) -> dict[str, Any]:
     """A method has its colour in every report, and further rows of it have shades of that."""
-    setup = row.row.setup
+
+    def variant_of(setup: Setup) -> Setup:
+        return setup._replace(method=setup.method._replace(scenario=None))
+
+    algorithm = row.pool.setup.method.algorithm
     setups = [
-        r.setup
-        for r in scores.experiment.rows
-        if r.setup.method.algorithm == setup.method.algorithm
+        pool.setup for pool in scores.dataset.pools if pool.setup.method.algorithm == algorithm
     ]
-    variants = [s._replace(method=s.method._replace(scenario=None)) for s in setups]
-    variant = list(dict.fromkeys(variants)).index(variants[setups.index(setup)])
-    colour, number = _colour_of(setup.method.algorithm)
+    variant = list(dict.fromkeys(map(variant_of, setups))).index(variant_of(row.pool.setup))
+    colour, number = _colour_of(algorithm)
+    # The shades go toward white and black in turn, but black can only get lighter.
     toward = 1.0 if variant % 2 or colour == "black" else 0.0
     share = 0.65 * (1 - 0.5 ** (variant if colour == "black" else (variant + 1) // 2))
     return {
@@ -108,7 +123,7 @@ def style(scores: Scores, row: RowScores) -> dict[str, Any]:
         "marker": _MARKERS[(number + variant) % len(_MARKERS)],
         "markersize": 4,
         "linewidth": 1.4,
-        "linestyle": "-" if row.row.has("uses_context") else "--",
+        "linestyle": "-" if row.pool.has("uses_context") else "--",
     }
 
 

@@ -5,13 +5,15 @@ import io
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import partial
+from itertools import product
 
 from domainbed_icrm.errors import printable
 from domainbed_icrm.report.cells import Table, decimals_for
 from domainbed_icrm.report.results import Results
+from domainbed_icrm.report.runs import ACCURACY
 from domainbed_icrm.report.scores import estimate
-from domainbed_icrm.report.tables import Section, sections
+from domainbed_icrm.report.tables import Section, dataset_section
 
 Spell = Callable[[str], str]
 
@@ -26,7 +28,7 @@ CSV_COLUMNS = [
     "stderr",
     "n_trials",
 ]
-_CSV_METRICS = ("avg", "worst", "env", "iid", "ood", "hm")
+_CSV_KINDS = ("avg", "worst", "env", "iid", "ood", "hm", "pooled")
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -44,37 +46,31 @@ def _aligned(rows: list[list[str]], separator: str) -> list[str]:
 
 
 def _grid(table: Table, plus_minus: str, plain: Spell, bold: Spell) -> list[list[str]]:
-    body = [
-        [
-            plain(label),
-            *(bold(plain(t)) if c.bold else plain(t) for t, c in zip(texts, cells, strict=True)),
-        ]
-        for (label, *texts), (_, cells) in zip(table.text(plus_minus), table.rows, strict=True)
-    ]
-    return [list(map(plain, table.columns)), *body]
+    grid = [list(map(plain, [table.row_heading, *table.columns]))]
+    for (label, *texts), (_, cells) in zip(table.text(plus_minus), table.rows, strict=True):
+        spelt = zip(map(plain, texts), cells, strict=True)
+        grid.append([plain(label), *(bold(text) if cell.bold else text for text, cell in spelt)])
+    return grid
 
 
-def as_text(results: Results, shown: Sequence[Section] | None = None) -> str:
-    def wrapped(note: str, indent: str = "") -> str:
-        return textwrap.fill(
-            printable(note),
-            100,
-            initial_indent=indent,
-            subsequent_indent="  ",
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-
-    lines = [f"Total records: {results.n_records}"]
-    for section in shown or sections(results):
+def as_text(sections: Sequence[Section], n_records: int) -> str:
+    wrapped = partial(
+        textwrap.fill,
+        width=100,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    lines = [f"Total records: {n_records}"]
+    for section in sections:
         for table in section.tables:
             rows = _grid(table, "+/-", printable, "[{}]".format)
             lines += ["", f"-------- {printable(table.title)}"]
             lines += [line.rstrip() for line in _aligned(rows, "    ")]
-            lines += map(wrapped, table.footnotes())
+            lines += [wrapped(printable(note)) for note in table.footnotes()]
         if section.notes:
             lines += ["", f"Notes on {printable(section.title)}"]
-            lines += [wrapped(note, "- ") for note in section.notes]
+            lines += [wrapped(f"- {printable(note)}") for note in section.notes]
     return "\n".join(lines) + "\n"
 
 
@@ -83,16 +79,17 @@ def _markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
 
-def as_markdown(results: Results, shown: Sequence[Section] | None = None) -> str:
+def as_markdown(sections: Sequence[Section]) -> str:
     blocks = []
-    for section in shown or sections(results):
+    for section in sections:
         blocks.append(f"## {_markdown(section.title)}")
         for table in section.tables:
             head, *body = _grid(table, "±", _markdown, "**{}**".format)
             grid = _aligned([head, ["---"] * len(head), *body], " | ")
             blocks += [f"### {_markdown(table.title)}", "\n".join(f"| {line} |" for line in grid)]
             blocks += map(_markdown, table.footnotes())
-        blocks += filter(None, ["\n".join(f"- {_markdown(note)}" for note in section.notes)])
+        if section.notes:
+            blocks.append("\n".join(f"- {_markdown(note)}" for note in section.notes))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -131,7 +128,7 @@ def _latex_table(table: Table) -> list[str]:
     ]
 
 
-def as_latex(results: Results, shown: Sequence[Section] | None = None) -> str:
+def as_latex(sections: Sequence[Section], n_records: int) -> str:
     lines = [
         r"\documentclass{article}",
         r"\usepackage[T1]{fontenc}",
@@ -139,9 +136,9 @@ def as_latex(results: Results, shown: Sequence[Section] | None = None) -> str:
         r"\usepackage{adjustbox}",
         r"\begin{document}",
         r"\raggedright",
-        f"% Total records: {results.n_records}",
+        f"% Total records: {n_records}",
     ]
-    for section in shown or sections(results):
+    for section in sections:
         lines += ["", f"\\section*{{{latex_text(section.title)}}}"]
         lines += [line for table in section.tables for line in _latex_table(table)]
         if section.notes:
@@ -163,26 +160,23 @@ def spreadsheet_text(name: str) -> str:
     return f"'{name}" if formula and not re.fullmatch(r"[+-][0-9]+(\.[0-9]+)?%?", name) else name
 
 
-def tidy_rows(results: Results) -> Iterator[list[Any]]:
+def tidy_rows(results: Results) -> Iterator[list[str | float | None]]:
     """The values of `CSV_COLUMNS`."""
     for scores in results.scores:
         # An average over only some test environments names them, or it would pass for the whole.
-        overall = "" if scores.complete else " | ".join(scores.names(scores.covered))
-        order = [
-            *_CSV_METRICS,
-            *(f"{s}_{m.name}" for m in scores.metrics for s in (*_CSV_METRICS[:3], "pooled")),
-        ]
+        overall = "" if scores.complete else " | ".join(map(scores.name, scores.covered))
+        endings = {ACCURACY: "_rmse" if scores.dataset.regresses else ""}
+        endings |= {metric.name: f"_{metric.name}" for metric in scores.metrics}
         for row in scores.rows:
-            keys = [key for key in row.values if key.metric in order]
-            keys.sort(key=lambda k: (order.index(k.metric), k.env is not None, k.env, k.size))
-            for key in keys:
-                env = overall if key.env is None else scores.names([key.env])[0]
-                is_rmse = scores.experiment.regresses and key.metric in _CSV_METRICS
-                metric = key.metric + "_rmse" * is_rmse
-                names = [scores.experiment.label, row.row.shown(), scores.rule, env, metric]
-                mean, stderr, n_trials = estimate(row.values[key].values())
-                decimals = max(10, decimals_for([mean]) + 6)  # A target's units may be tiny.
-                yield [*names, key.size, round(mean, decimals), round(stderr, decimals), n_trials]
+            keys = sorted(row.values, key=lambda key: (key.env is not None, key.env, key.size))
+            for metric, kind in product(endings, _CSV_KINDS):
+                for key in [key for key in keys if key.kind == kind and key.metric == metric]:
+                    env = overall if key.env is None else scores.name(key.env)
+                    names = [scores.dataset.label, row.pool.shown(), scores.rule, env]
+                    mean, stderr, n_trials = estimate(row.values[key])
+                    decimals = max(10, decimals_for([mean]) + 6)  # A target's units may be tiny.
+                    figures = [round(mean, decimals), round(stderr, decimals), n_trials]
+                    yield [*names, kind + endings[metric], key.size, *figures]
 
 
 def as_csv(results: Results) -> str:
@@ -197,8 +191,8 @@ def as_csv(results: Results) -> str:
 def csv_remarks(results: Results) -> list[str]:
     """The footnotes and notes, for which the CSV has no column."""
     remarks = []
-    for section in sections(results)[: len(results.experiments)]:
-        notes = [n for table in section.tables for n in table.footnotes() if n.startswith("X")]
-        missing = [f"No row{note.removeprefix('X')}" for note in notes]
+    for dataset in results.datasets:
+        section = dataset_section(results.of(dataset))
+        missing = [note for table in section.tables for note in table.empty_notes("No row")]
         remarks += [f"{section.title}: {note}" for note in [*missing, *section.notes]]
     return list(dict.fromkeys(remarks))

@@ -1,30 +1,32 @@
 """Whether a difference between two rows is more than the spread of trials and environments."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
 
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.report.cells import Cell, Table, decimals_for, marks_of
-from domainbed_icrm.report.results import Results, named_by, no_such_row
-from domainbed_icrm.report.scores import RowScores, Scores
-from domainbed_icrm.report.setups import Method
-from domainbed_icrm.report.tables import row_title
+from domainbed_icrm.report.cells import Cell, Table, decimals_for
+from domainbed_icrm.report.results import Results, named_by
+from domainbed_icrm.report.scores import RowScores, Scores, join_marks
+from domainbed_icrm.report.setups import ScoredMethod
 
 LEVEL = 0.95
 RESAMPLES = 4000
 MIN_TRIALS = 3
 MIN_ENVIRONMENTS = 3
-_PLAIN_BASELINE = Method(BASELINE, None, "protocol", False)
+_BOLD = (
+    f"Bold: the best of its column, and those whose paired {LEVEL:.0%} interval against it "
+    "holds zero."
+)
 
 
 @dataclass(frozen=True)
-class Gain:
-    """In percentage points, or as a fall in RMSE."""
+class Difference:
+    """One row's gain over another, in percentage points or as a fall in RMSE."""
 
     label: str
     over: str
@@ -33,8 +35,8 @@ class Gain:
     n_trials: int
     n_envs: int
     marks: str
-    unit: str = "points"
-    decimals: int = 2
+    unit: str
+    decimals: int
 
     @property
     def amount(self) -> str:
@@ -94,108 +96,110 @@ def _degrees_of_freedom(differences: np.ndarray) -> float:
     return float(total**2 / weighted) if weighted > 0 else len(differences) - 1
 
 
-def plain_baselines(rows: list[RowScores]) -> list[RowScores]:
-    return [row for row in rows if row.row.setup.method == _PLAIN_BASELINE]
+def plain_baselines(rows: Sequence[RowScores]) -> list[RowScores]:
+    return [row for row in rows if row.pool.setup.method == ScoredMethod(BASELINE)]
 
 
-def gains(scores: Scores) -> Iterator[Gain]:
+def gains(scores: Scores) -> Iterator[Difference]:
     """Each row at its largest context, against the baseline and against itself without context."""
     rows = [row for row in scores.rows if row.choices]
     baselines = plain_baselines(rows)
     for row in rows:
-        if row.row.setup.method != _PLAIN_BASELINE:
-            alike = [erm for erm in baselines if erm.row.setup.asked == row.row.setup.asked]
-            for erm in alike or baselines:
-                yield gain_of(scores, row, erm, erm.largest, row_title(erm))
-        if row.row.has("uses_context") and row.largest:
-            yield gain_of(scores, row, row, 0, "itself at context 0")
+        if row not in baselines:
+            alike = [base for base in baselines if base.pool.setup.asked == row.pool.setup.asked]
+            yield from (gain_of(scores, row, base) for base in alike or baselines)
+        if row.pool.has("uses_context") and row.largest:
+            yield gain_of(scores, row, row, base_size=0)
 
 
 def gain_of(
     scores: Scores,
     row: RowScores,
     base: RowScores,
-    base_size: int,
-    over: str,
     size: int | None = None,
-) -> Gain:
-    size = row.largest if size is None else size
-    trials = sorted(row.get("avg", size).keys() & base.get("avg", base_size).keys())
+    base_size: int | None = None,
+) -> Difference:
+    """A size of None is that row's largest."""
+    means = row.get("avg", size)
+    trials = sorted(means.keys() & base.get("avg", base_size).keys())
 
-    def matrix(of: RowScores, size: int) -> np.ndarray:
-        return np.array([[of.get("env", size, env)[t] for env in scores.covered] for t in trials])
+    def matrix(of: RowScores, size: int | None) -> np.ndarray:
+        by_trial = of.across(scores.covered, "env", size)
+        return 100 * scores.dataset.sign * np.array([by_trial[trial] for trial in trials])
 
-    scale = 100 * scores.experiment.sign
-    first, second = scale * matrix(row, size), scale * matrix(base, base_size)
-    found = Gain(
-        row_title(row),
-        over,
-        float((first - second).mean()) if trials else None,
-        paired_interval(first, second),
-        len(trials),
-        len(scores.covered),
-        marks_of(row.troubled() + base.troubled()),
+    first, second = matrix(row, size), matrix(base, base_size)
+    regresses = scores.dataset.regresses
+    return Difference(
+        label=row.pool.title(),
+        over=f"itself at context {base_size}" if base is row else base.pool.title(),
+        mean=float((first - second).mean()) if trials else None,
+        interval=paired_interval(first, second),
+        n_trials=len(trials),
+        n_envs=len(scores.covered),
+        marks=join_marks([row.marks(), base.marks()]),
+        unit="in RMSE" if regresses else "points",
+        decimals=decimals_for([100 * mean for mean in means.values()]) if regresses else 2,
     )
-    if not scores.experiment.regresses:
-        return found
-    decimals = decimals_for([100 * value for value in row.get("avg", size).values()])
-    return replace(found, unit="in RMSE", decimals=decimals)
 
 
-def paired(results: Results, first: str, second: str) -> Iterator[str]:
+def paired(results: Results, first: str, second: str) -> list[str]:
     """A sentence for each table that has both rows. `NAME@25` is a row at that context size."""
-    rows = [row for experiment in results.experiments for row in experiment.rows]
-    wanted = [re.fullmatch(r"(.*?)(?:@(\d+))?", text, re.S) for text in (first, second)]
-    names, sizes = zip(*(match.groups() for match in wanted if match), strict=True)
-    for name in names:
-        if not named_by(name, rows):
-            raise no_such_row(name, rows)
-    n_found = 0
+    (name, size), (base_name, base_size) = _name_and_size(first), _name_and_size(second)
+    results.check_name(name)
+    results.check_name(base_name)
+    sentences = []
     for scores in results.scores:
-        fitting = [named_by(name, [row.row for row in scores.rows]) for name in names]
-        for name, own in zip(names, fitting, strict=True):
-            if len(own) > 1:
-                raise UserError(f"{name!r} may be {listing(row.label for row in own)}. Name one.")
-        if not all(fitting):
-            continue
-        row, base = (next(r for r in scores.rows if r.row is own[0]) for own in fitting)
-        size, base_size = (
-            int(s) if s else r.largest for s, r in zip(sizes, (row, base), strict=True)
-        )
-        gain = gain_of(scores, row, base, base_size, row_title(base), size)
-        figures = "" if gain.mean is None else f"{gain.amount} {gain.unit}"
-        if gain.interval:
-            figures += f", {LEVEL:.0%} interval {gain.range}"
-        if figures:
-            figures += f" ({gain.n_trials} trials, {gain.n_envs} test environments). "
-        n_found += 1
-        yield (
-            f"{scores.experiment.label}, selection {scores.rule}: {gain.label} at context {size} "
-            f"{'gains over' if scores.experiment.regresses else 'minus'} "
-            f"{gain.over} at context {base_size}: {figures}{gain.verdict}"
-        )
-    if not n_found:
-        raise UserError(f"No table has both {names[0]!r} and {names[1]!r}.")
+        row, base = _only_row(scores, name), _only_row(scores, base_name)
+        if row and base:
+            sentences.append(_sentence(scores, row, base, size, base_size))
+    if not sentences:
+        raise UserError(f"No table has both {name!r} and {base_name!r}.")
+    return sentences
+
+
+def _name_and_size(text: str) -> tuple[str, int | None]:
+    match = re.fullmatch(r"(.*)@(\d+)", text, re.S)
+    return (match[1], int(match[2])) if match else (text, None)
+
+
+def _only_row(scores: Scores, name: str) -> RowScores | None:
+    pools = named_by(name, [row.pool for row in scores.rows])
+    if len(pools) > 1:
+        raise UserError(f"{name!r} may be {listing(pool.label for pool in pools)}. Name one.")
+    return next((row for row in scores.rows if row.pool in pools), None)
+
+
+def _sentence(
+    scores: Scores, row: RowScores, base: RowScores, size: int | None, base_size: int | None
+) -> str:
+    gain, figures = gain_of(scores, row, base, size, base_size), ""
+    if gain.mean is not None:
+        interval = f", {LEVEL:.0%} interval {gain.range}" if gain.interval else ""
+        counts = f"{gain.n_trials} trials, {gain.n_envs} test environments"
+        figures = f"{gain.amount} {gain.unit}{interval} ({counts}). "
+    return (
+        f"{scores.dataset.label}, selection {scores.rule}: "
+        f"{row.pool.title()} at context {row.largest if size is None else size} "
+        f"{'gains over' if scores.dataset.regresses else 'minus'} "
+        f"{base.pool.title()} at context {base.largest if base_size is None else base_size}: "
+        f"{figures}{gain.verdict}"
+    )
 
 
 def embolden(table: Table) -> None:
     if table.higher_is_better is None:
         return
-    sign, untested = 1 if table.higher_is_better else -1, False
-    for column in range(len(table.columns) - 1):
-        rivals = [cells for _, cells in table.rows if cells[column].samples]
+    best_of, untested = max if table.higher_is_better else min, False
+    for column in zip(*(cells for _, cells in table.rows), strict=True):
+        rivals = [cell for cell in column if cell.samples]
         if len(rivals) < 2:
             continue
-        best = max((cells[column] for cells in rivals), key=lambda c: sign * (c.mean or 0))
-        for cells in rivals:
-            interval = (0, 0) if cells[column].mean == best.mean else _gap(best, cells[column])
+        best = best_of(rivals, key=lambda cell: cell.mean or 0)
+        for cell in rivals:
+            interval = (0, 0) if cell.mean == best.mean else _gap(best, cell)
             untested |= interval is None
-            if interval and interval[0] <= 0 <= interval[1]:
-                cells[column] = replace(cells[column], bold=True)
-        table.bold_means = (
-            f"Bold: the best of its column, and those whose paired {LEVEL:.0%} interval against it "
-            "holds zero."
-        )
+            cell.bold = interval is not None and interval[0] <= 0 <= interval[1]
+        table.bold_means = _BOLD
     if untested:
         table.bold_means += (
             f" Cells that share fewer than {MIN_TRIALS} trials with it are untested."

@@ -1,7 +1,7 @@
-"""What a reader must know about an experiment's tables before quoting them."""
+"""What a reader must know about a dataset's tables before quoting them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -11,303 +11,282 @@ from domainbed_icrm.errors import listing
 from domainbed_icrm.jobs.folder import State
 from domainbed_icrm.jobs.preflight import budget_differences
 from domainbed_icrm.report.cells import NO_HOLDOUT
-from domainbed_icrm.report.grouping import Experiment, Row, version_notes
-from domainbed_icrm.report.results import rule_to_report
+from domainbed_icrm.report.grouping import Dataset, Pool
 from domainbed_icrm.report.runs import Run
 from domainbed_icrm.report.scores import Scores
-from domainbed_icrm.report.setups import DEFAULT, fixed_hparams
+from domainbed_icrm.report.setups import DEFAULT, OURS, codes_of, fixed_hparams
+
+MAX_CAVEATS = 20
+_IN_THE_BUDGET = ("freeze_bn", "steps", "backbone")
+_SAID_ELSEWHERE = ("backbone", "n_steps", "code")
 
 
-def budget_notes(rows: Sequence[Row]) -> Iterator[str]:
-    # Older records name the backbone in other words, so one kind is compared at a time.
-    all_measured = all("budget" in run.details for row in rows for run in _recorded(row))
-    budgets = {row.label: _of_row(row, all_measured) for row in rows if _recorded(row)}
-    return (f"The rows differ {difference}" for difference in budget_differences(budgets))
+def dataset_notes(scored: Sequence[Scores]) -> list[str]:
+    """`scored` is one dataset under each rule that is shown."""
+    dataset, rules = scored[0].dataset, [scores.rule for scores in scored]
+    pools = [pool for pool in dataset.pools if any(run.checkpoints for run in pool.runs)]
+    remarks = _labels_by_text(
+        (pool, remark)
+        for pool in pools
+        for remark in [
+            *_on_scoring(pool, dataset),
+            *_on_rescoring(pool, dataset, rules),
+            *_on_code(pool, pools),
+        ]
+    )
+    notes = [
+        *_leaks(dataset),
+        *_caveats(pools),
+        *_how_to_read(scored),
+        *(f"{listing(labels)}: {remark}" for remark, labels in remarks.items()),
+        *budget_notes(pools),
+        *_differences(pools),
+        *_unused(pools),
+        *_libraries(pools),
+        *(f"{pool.label}: {note}" for pool in dataset.pools for note in _troubles(pool, dataset)),
+    ]
+    return list(dict.fromkeys(notes))
 
 
-def _recorded(row: Row) -> list[Run]:
-    return [run.trained or run for run in row.runs if run.checkpoints]
+def _labels_by_text(pairs: Iterable[tuple[Pool, str]]) -> dict[str, list[str]]:
+    labels = defaultdict(list)
+    for pool, text in dict.fromkeys(pairs):
+        labels[text].append(pool.label)
+    return labels
 
 
-def _of_row(row: Row, all_measured: bool) -> dict[str, Any]:
-    """Over all draws, since those of two methods are paired, and the choice among them is fair."""
-    runs = _recorded(row)
-    budgets = [run.details.get("budget") or _implied(run) for run in runs]
-    sizes = [budget["examples_per_step"] for budget in budgets if budget.get("examples_per_step")]
-    found = budgets[0] | {"examples_per_step": round(fmean(sizes)) if sizes else None}
-    return found if all_measured else found | {"backbone": runs[0].details.get("backbone")}
+def _if_they_differ(opening: str, values: Iterable[tuple[Pool, str]]) -> Iterator[str]:
+    labels = _labels_by_text(values)
+    if len(labels) > 1:
+        groups = (f"{value} ({listing(own, 3)})" for value, own in labels.items())
+        yield f"{opening}: {listing(groups, 8)}."
 
 
-def _implied(run: Run) -> dict[str, Any]:
-    """For the host's records and those of version 0.1, from their hyperparameters."""
-    assert run.data
-    hparams, roles = run.hparams, run.data.roles
-    n_train = roles.count("train") if roles else len(run.data.environments) - len(run.test_envs)
-    batch_size, sampled = hparams.get("batch_size"), hparams.get("envs_per_step")
-    n_envs = min(sampled, n_train) if run.details and sampled and type(sampled) is int else n_train
-    wrapper = registry.wrapper_of(run.args["algorithm"]) if run.details else None
-    n_batches = wrapper.n_batches if wrapper else 1
-    steps, frozen = run.details.get("n_steps") or run.args.get("steps"), hparams.get("freeze_bn")
+def _how_to_read(scored: Sequence[Scores]) -> Iterator[str]:
+    dataset = scored[0].dataset
+    rows = [row for scores in scored for row in scores.rows if row.choices]
+    if not rows:
+        return
+    rule, largest = dataset.default_rule, {row.largest for row in rows}
+    size = f"context {min(largest)}" if len(largest) == 1 else "each row's largest trained context"
+    if dataset.uses_context:
+        yield f"Report the numbers under --selection {rule}, at {size}."
+        yield f"Selection, and every table without context columns, use {size}."
+    else:
+        yield f"Report the numbers under --selection {rule}."
+    hparams = [row.pool.runs[0].hparams for row in rows]
+    if rule == "last" and any(h.get("select_last") and not h.get("vector_inputs") for h in hparams):
+        yield (
+            "Held-out training data rewards the shortcut that this dataset tests, so it does not "
+            "choose the checkpoint. Among several draws it still has to choose."
+        )
+    if any(scores.rule == "oracle" for scores in scored):
+        yield "The oracle rule chooses on test data: if you quote it, name it."
+    unit = "RMSE is in the target's units, and lower is better" if dataset.regresses else "Percent"
+    if (trials := max(len(values) for row in rows for values in row.values.values())) > 1:
+        yield f"{unit}; mean and standard error over {trials} trials."
+    else:
+        yield f"{unit}; one trial, so nothing is known of the spread."
+    if not any(row.has("iid") for row in rows):
+        missing = "RMSE" if dataset.regresses else "accuracy or harmonic mean"
+        yield f"No IID {missing}: {NO_HOLDOUT}."
+    elif dataset.fixed and len(dataset.test_envs) > 1:
+        yield (
+            "Each test environment is a shift of its own, and some are as easy as the training "
+            "data: compare methods shift by shift, not by their average."
+            if dataset.separate_tests
+            else f"OOD is the mean over all {len(dataset.test_envs)} test environments."
+        )
+    if dataset.data.variant:
+        yield f"The data is the variant {dataset.data.variant!r}, not the published set."
+
+
+def _on_scoring(pool: Pool, dataset: Dataset) -> Iterator[str]:
+    if pool.has("uses_labels"):
+        yield "given the labels of the context, which no other row sees."
+    if pool.has("uses_context") and pool.has("repeated_context"):
+        yield "some environments have too few examples, so their contexts hold repeats."
+    if pool.has("uses_context") and pool.has("short_context"):
+        yield "the first queries have shorter contexts, as fewer examples come before them."
+    if pool.setup.method.form == "batch" or pool.has("queries_meet"):
+        yield "scored in batches whose queries see each other, so not comparable with other rows."
+    if dataset.uses_context and any(run.checkpoints and not run.details for run in pool.runs):
+        yield (
+            "run by DomainBed itself, which scores in batches and draws no context; "
+            "its number is repeated at each size."
+        )
+    outcomes: Counter[str] = Counter()
+    for run in pool.runs:
+        outcomes.update(run.details.get("adaptation", {}))
+        if "selection" in run.details:
+            yield f"chosen by {run.details['selection']['metric']}, not by {dataset.measure}."
+        if run.search and _is_notable(run.search):
+            yield "settings searched on validation data."
+    if sentence := idle_sentence(outcomes):
+        yield sentence
+
+
+def _is_notable(search: dict[str, Any]) -> bool:
+    """A search that nobody asked for is only of interest if it has changed something."""
+    changed = any(search["chosen"].get(name) not in own[:1] for name, own in search["grid"].items())
+    return changed or "by_default" not in search
+
+
+def _on_rescoring(pool: Pool, dataset: Dataset, rules: Sequence[str]) -> Iterator[str]:
+    for rule in rules:
+        done = {run.trained for run in pool.runs if run.evaluation.get("selection") == rule}
+        jobs = {
+            run
+            for source in dataset.pools
+            if done and done.intersection(source.runs)
+            for run in source.runs
+            if run.checkpoints and (dataset.fixed or len(run.test_envs) == 1)
+        }
+        if jobs - done:
+            yield (
+                f"only {len(jobs & done)} of {len(jobs)} jobs were re-scored, "
+                "so it is chosen among fewer. Run `evaluate` on the whole sweep."
+            )
+    if pool.setup.method.weights_of:
+        yield f"applied to {pool.setup.method.weights_of}'s weights, with no retraining."
+    for part in (part for run in pool.runs for part in [run, *run.more_sizes]):
+        if part.trained and part.evaluation["selection"] not in rules:
+            yield f"further evaluations are shown by --selection {part.evaluation['selection']}."
+
+
+def _own_jobs(pool: Pool) -> list[Run]:
+    return [run for run in pool.runs if run.details and not run.trained]
+
+
+def _on_code(pool: Pool, pools: Sequence[Pool]) -> Iterator[str]:
+    runs = _own_jobs(pool)
+    if any(origin["host_edited"] for run in runs for origin in run.origins):
+        yield "run with uncommitted edits in the checkout."
+    if len({run.details["host"] for run in runs}) > 1:
+        yield "pooled across DomainBed commits."
+    if len({digest for code in codes_of(runs) for digest in code}) > 1:
+        yield "its jobs ran different code, yet are shown as one."
+    setups = [other.setup.without("host", "code") for other in pools]
+    if runs and setups.count(pool.setup.without("host", "code")) > 1:
+        yield "the same method under different code or commits; --pool_code pools them."
+
+
+def _libraries(pools: Sequence[Pool]) -> Iterator[str]:
+    versions = defaultdict(list)
+    for pool in pools:
+        for run in _own_jobs(pool):
+            versions[OURS].append((pool, run.details["version"]))
+            for origin in run.origins:
+                for library, version in origin["libraries"].items():
+                    versions[library].append((pool, version))
+    for library, own in sorted(versions.items()):
+        own.sort(key=lambda pair: pair[1])
+        yield from _if_they_differ(f"The jobs ran with different versions of {library}", own)
+
+
+def budget_notes(pools: Sequence[Pool]) -> list[str]:
+    jobs = {p.label: [run.trained or run for run in p.runs if run.checkpoints] for p in pools}
+    all_measured = all("budget" in run.details for runs in jobs.values() for run in runs)
+    budgets = {}
+    for label in filter(jobs.get, jobs):
+        each = [run.details.get("budget") or _implied_budget(run) for run in jobs[label]]
+        # Over all draws, since those of two methods are paired, and the choice among them is fair.
+        sizes = [budget["examples_per_step"] for budget in each if budget["examples_per_step"]]
+        budgets[label] = each[0] | {"examples_per_step": round(fmean(sizes)) if sizes else None}
+        if not all_measured:  # A budget names the backbone in other words than the record does.
+            budgets[label]["backbone"] = jobs[label][0].details.get("backbone")
+    return [f"The rows differ {difference}" for difference in budget_differences(budgets)]
+
+
+def _implied_budget(run: Run) -> dict[str, Any]:
+    """For a record without one, from its hyperparameters."""
+    n_batches = run.roles.count("train")
+    batch_size, sampled = run.hparams.get("batch_size"), run.hparams.get("envs_per_step")
+    if run.details and sampled and type(sampled) is int:
+        n_batches = min(sampled, n_batches)
+    if run.details and (wrapper := registry.wrapper_of(run.args["algorithm"])):
+        n_batches *= wrapper.n_batches
+    steps, frozen = (
+        run.details.get("n_steps") or run.args.get("steps"),
+        run.hparams.get("freeze_bn"),
+    )
     return {
-        "examples_per_step": batch_size * n_envs * n_batches if type(batch_size) is int else None,
+        "examples_per_step": batch_size * n_batches if type(batch_size) is int else None,
         "steps": steps if type(steps) is int else None,
         "frozen_bn": frozen if type(frozen) is bool else None,
     }
 
 
-_IN_THE_BUDGET = ("freeze_bn", "steps", "backbone")
-_SAID_ELSEWHERE = ("backbone", "n_steps", "code")
-MAX_CAVEATS = 20
-
-
-def experiment_notes(scored: Sequence[Scores]) -> list[str]:
-    """`scored` is one experiment under each rule that is shown."""
-    experiment = scored[0].experiment
-    rows = [row for row in experiment.rows if any(run.checkpoints for run in row.runs)]
-    notes = [
-        *_leaks(experiment),
-        *_caveats(rows),
-        *(_reading(scored) if any(scores.covered for scores in scored) else []),
-        *_methods(experiment),
-        *_adapting(experiment),
-        *_rescorings(experiment, [scores.rule for scores in scored]),
-        *budget_notes(rows),
-        *_differences(rows),
-        *_unused(rows),
-        *version_notes(rows),
-        *_troubles(experiment),
-    ]
-    return list(dict.fromkeys(notes))
-
-
-def _reading(scored: Sequence[Scores]) -> Iterator[str]:
-    experiment, rules = scored[0].experiment, [scores.rule for scores in scored]
-    rows = [row for scores in scored for row in scores.rows if row.choices]
-    rule = rule_to_report(experiment)
-    largest = {row.largest for row in rows}
-    size = f"context {min(largest)}" if len(largest) == 1 else "each row's largest trained context"
-    at = f", at {size}" * experiment.uses_context
-    yield f"Report the numbers under --selection {rule}{at}."
-    if experiment.uses_context:
-        yield f"Selection, and every table without context columns, use {size}."
-    runs = [row.row.runs[0] for row in rows]
-    if rule == "last" and any(
-        r.hparams.get("select_last") and not r.hparams.get("vector_inputs") for r in runs
-    ):
-        yield (
-            "Held-out training data rewards the shortcut that this dataset tests, so it does not "
-            "choose the checkpoint. Among several draws it still has to choose."
-        )
-    if "oracle" in rules:
-        yield "The oracle rule chooses on test data: if you quote it, name it."
-    trials = max(len(values) for row in rows for values in row.values.values())
-    unit = (
-        "RMSE is in the target's units, and lower is better" if experiment.regresses else "Percent"
-    )
-    yield (
-        f"{unit}; mean and standard error over {trials} trials."
-        if trials > 1
-        else f"{unit}; one trial, so nothing is known of the spread."
-    )
-    if not any(key.metric == "iid" for row in rows for key in row.values):
-        missing = "RMSE" if experiment.regresses else "accuracy or harmonic mean"
-        yield f"No IID {missing}: {NO_HOLDOUT}."
-    elif experiment.fixed and len(experiment.test_envs) > 1:
-        yield (
-            "Each test environment is a shift of its own, and some are as easy as the training "
-            "data: compare methods shift by shift, not by their average."
-            if experiment.separate_tests
-            else f"OOD is the mean over all {len(experiment.test_envs)} test environments."
-        )
-    if experiment.data.variant:
-        yield f"The data is the variant {experiment.data.variant!r}, not the published set."
-
-
-def _methods(experiment: Experiment) -> Iterator[str]:
-    def of_host(row: Row) -> bool:
-        return any(run.checkpoints and not run.details for run in row.runs)
-
-    rows = experiment.rows
-    repeating = [row for row in rows if row.has("repeated_context") and row.has("uses_context")]
-    repeats = "some environments have too few examples, so their contexts hold repeats"
-    if any(
-        "short_context" not in run.details for row in repeating for run in row.runs if run.details
-    ):
-        repeats += " (or, in ordered data, the first queries have shorter contexts)"  # Version 0.1
-    statements = {
-        "given the labels of the context, which no other row sees": [
-            row for row in rows if row.has("uses_labels")
-        ],
-        repeats: repeating,
-        "the first queries have shorter contexts, as fewer examples come before them": [
-            row for row in rows if row.has("short_context") and row.has("uses_context")
-        ],
-        "scored in batches whose queries see each other, so not comparable with other rows": [
-            row for row in rows if row.setup.method.form == "batch" or row.has("queries_meet")
-        ],
-        "run by DomainBed itself, which scores in batches and draws no context; "
-        "its number is repeated at each size": [
-            row for row in rows if experiment.uses_context and of_host(row)
-        ],
-    }
-    for statement, members in statements.items():
-        if members:
-            yield f"{listing(row.label for row in members)}: {statement}."
-
-
-def _adapting(experiment: Experiment) -> Iterator[str]:
-    by_metric, searched = defaultdict(list), []
-    for row in experiment.rows:
-        outcomes: Counter[str] = Counter()
-        for run in row.runs:
-            outcomes.update(run.details.get("adaptation", {}))
-            if "selection" in run.details:
-                by_metric[run.details["selection"]["metric"]].append(row.label)
-            # A search that nobody asked for is only of interest if it has changed something.
-            if run.search and (
-                "by_default" not in run.search
-                or any(
-                    run.search["chosen"].get(name) not in own[:1]
-                    for name, own in run.search["grid"].items()
-                )
-            ):
-                searched.append(row.label)
-        if sentence := idle_sentence(outcomes):
-            yield f"{row.label}: {sentence}"
-    for metric, labels in by_metric.items():
-        yield f"{listing(dict.fromkeys(labels))}: chosen by {metric}, not by {experiment.measure}."
-    if searched:
-        yield f"{listing(dict.fromkeys(searched))}: settings searched on validation data."
-
-
-def _rescorings(experiment: Experiment, rules: Sequence[str]) -> Iterator[str]:
-    pool_of = {run: row for row in experiment.rows for run in row.runs}
-    borrowed, hidden = defaultdict(list), defaultdict(list)
-    for row in experiment.rows:
-        if row.setup.method.weights_of:
-            borrowed[row.setup.method.weights_of].append(row.label)
-        for part in (part for run in row.runs for part in [run, *run.more_sizes]):
-            if part.trained and part.evaluation["selection"] not in rules:
-                hidden[part.evaluation["selection"]].append(row.label)
-        for rule in rules:
-            done = {r.trained for r in row.runs if r.evaluation.get("selection") == rule}
-            sources = {pool_of[run] for run in done if run in pool_of}
-            jobs = {
-                run
-                for source in sources
-                for run in source.runs
-                if run.checkpoints and (experiment.fixed or len(run.test_envs) == 1)
-            }
-            if jobs - done:
-                yield (
-                    f"{row.label}: only {len(jobs & done)} of {len(jobs)} jobs were re-scored, "
-                    "so it is chosen among fewer. Run `evaluate` on the whole sweep."
-                )
-    for trainer, labels in borrowed.items():
-        yield f"{listing(labels)}: applied to {trainer}'s weights, with no retraining."
-    for rule, labels in hidden.items():
-        yield f"{listing(labels)}: further evaluations are shown by --selection {rule}."
-
-
-def _differences(rows: Sequence[Row]) -> Iterator[str]:
+def _differences(pools: Sequence[Pool]) -> Iterator[str]:
     """Labels only tell one method's rows apart; this compares the methods."""
-    facets = {
-        row: _fixed_hparams(row)
-        | dict(row.setup.asked + row.setup.recorded)
-        | {"number of hyperparameter draws": str(len({run.draw for run in row.runs}))}
-        for row in rows
-    }
-    asked = {key for row in rows for key, _ in row.setup.asked}
-    keys = dict.fromkeys(
-        key
-        for row in rows
-        for key in facets[row]
-        if key not in _SAID_ELSEWHERE and not key.startswith("searched ")
-    )
-    for key in keys:
-        groups = defaultdict(list)
-        for row in rows:
-            known = key.removeprefix("evaluated ") in row.runs[0].hparams or key.startswith("--")
-            if key in facets[row] or (known and (key in asked or key not in row.runs[0].hparams)):
-                groups[facets[row].get(key, DEFAULT)].append(row.label)
-        if len(groups) > 1:
-            values = listing((f"{v} ({listing(labels, 3)})" for v, labels in groups.items()), 8)
-            yield f"The rows differ in {key}: {values}."
+    facets = {}
+    for pool in pools:
+        # A value that the user set may have moved others with it, so all fixed ones count.
+        own = {k: v for k, v in fixed_hparams(pool.runs).items() if k not in _IN_THE_BUDGET}
+        own.update(pool.setup.asked + pool.setup.recorded)
+        own["number of hyperparameter draws"] = str(len({run.draw for run in pool.runs}))
+        facets[pool] = own
+    asked = {key for pool in pools for key, _ in pool.setup.asked}
+
+    def applies(key: str, pool: Pool) -> bool:
+        """True if the pool has a value for `key`, or would have if the user had given one."""
+        known = key.removeprefix("evaluated ") in pool.runs[0].hparams or key.startswith("--")
+        return key in facets[pool] or (known and key in asked)
+
+    for key in dict.fromkeys(key for own in facets.values() for key in own):
+        if key not in _SAID_ELSEWHERE and not key.startswith("searched "):
+            values = [(p, facets[p].get(key, DEFAULT)) for p in pools if applies(key, p)]
+            yield from _if_they_differ(f"The rows differ in {key}", values)
 
 
-def _fixed_hparams(row: Row) -> dict[str, str]:
-    """The values that no search varied. One that the user set may have moved others with it."""
-    return {k: v for k, v in fixed_hparams(row.runs).items() if k not in _IN_THE_BUDGET}
-
-
-def _unused(rows: Sequence[Row]) -> Iterator[str]:
+def _unused(pools: Sequence[Pool]) -> Iterator[str]:
     """A label may show a value that changed nothing. One that some row uses is no surprise."""
-    ignored_by: dict[tuple[str, str], dict[str, bool]] = defaultdict(dict)
-    for row in rows:
-        unused = {name for run in row.runs for name in run.details.get("unused_hparams", [])}
-        for facet in row.setup.asked:
-            ignored_by[facet][row.label] = facet[0] in unused
-    for (name, value), by_row in ignored_by.items():
-        if all(by_row.values()):
-            yield f"{listing(by_row)}: {name}={value} was set, but is not used and had no effect."
+    for name, value in dict.fromkeys(facet for pool in pools for facet in pool.setup.asked):
+        setting = [pool for pool in pools if (name, value) in pool.setup.asked]
+        if all(any(name in r.details.get("unused_hparams", []) for r in p.runs) for p in setting):
+            labels = listing(pool.label for pool in setting)
+            yield f"{labels}: {name}={value} was set, but is not used and had no effect."
 
 
-def _leaks(experiment: Experiment) -> Iterator[str]:
+def _leaks(dataset: Dataset) -> Iterator[str]:
     """Once for each choice of test environments."""
-    runs = {
-        tuple(r.test_envs): r for row in experiment.rows for r in row.runs if "overlap" in r.details
-    }
+    runs = {tuple(r.test_envs): r for p in dataset.pools for r in p.runs if "overlap" in r.details}
+    names = dataset.data.environments
     for tests, run in sorted(runs.items()):
-        if len(tests) > 1 and not experiment.fixed and all((env,) in runs for env in tests):
+        if len(tests) > 1 and not dataset.fixed and all((env,) in runs for env in tests):
             continue
-        names = experiment.data.environments
-        roles = experiment.data.roles or [
-            "test" if i in tests else "train" for i in range(len(names))
-        ]
         if run.details["overlap"] and run.details["overlap"]["examples"]:
-            more = f" {UNSHARED} leaves them out." * ("files" in run.details)
-            yield overlap_sentence(run.details["overlap"], names, roles) + more
+            more = f" {UNSHARED} leaves them out." if "files" in run.details else ""
+            yield overlap_sentence(run.details["overlap"], names, run.roles) + more
         if unseen := run.details.get("unseen_classes"):
-            where = "the test data" if experiment.fixed else listing(names[env] for env in tests)
+            where = "the test data" if dataset.fixed else listing(names[env] for env in tests)
             yield f"Training never sees the classes {listing(unseen)}, which {where} has."
 
 
-def _caveats(rows: Sequence[Row]) -> Iterator[str]:
+def _caveats(pools: Sequence[Pool]) -> Iterator[str]:
     """What the jobs met in their data and their work, and said at the time."""
-    labels: dict[str, dict[str, None]] = defaultdict(dict)
-    for row in rows:
-        for caveat in (caveat for run in row.runs for caveat in run.details.get("caveats", [])):
-            labels[caveat][row.label] = None
+    labels = _labels_by_text(
+        (pool, text) for pool in pools for r in pool.runs for text in r.details.get("caveats", [])
+    )
     for caveat, own in list(labels.items())[:MAX_CAVEATS]:
-        yield caveat if len(own) == len(rows) else f"{listing(own)}: {caveat}"
+        yield caveat if len(own) == len(pools) else f"{listing(own)}: {caveat}"
     if len(labels) > MAX_CAVEATS:
         yield f"The records hold {len(labels) - MAX_CAVEATS:,} more such notes, in icrm.caveats."
-    if len({run.details.get("files") for row in rows for run in row.runs} - {None}) > 1:
+    if len({run.details.get("files") for pool in pools for run in pool.runs} - {None}) > 1:
         yield "The jobs did not all have the same image files: some were changed in between."
 
 
-def _troubles(experiment: Experiment) -> Iterator[str]:
-    for row in experiment.rows:
-        draws = Counter(
-            (run.trial, *([] if experiment.fixed else run.test_envs))
-            for run in row.runs
-            if not run.trained
-        ).values()
-        if len(set(draws)) > 1:
-            yield (
-                f"{row.label}: its trials are chosen among {min(draws)} to {max(draws)} "
-                "hyperparameter draws, so some jobs are missing."
-            )
-        by_state = defaultdict(list)
-        for run in row.runs:
-            if run.state is not State.DONE and not run.trained:
-                by_state[run.state].append(run)
-        for state, runs in by_state.items():
-            word = "unfinished" if state is State.INTERRUPTED else state
-            cause = (runs[0].cause or "").strip().rstrip(".")
-            first = "; the first is" if len(runs) > 1 else ":"
-            yield (
-                f"{row.label}: {len(runs)} of {len(row.runs)} jobs {word}{first} {runs[0].folder}"
-                + f" ({cause})" * bool(cause)
-                + "."
-            )
+def _troubles(pool: Pool, dataset: Dataset) -> Iterator[str]:
+    jobs = [run for run in pool.runs if not run.trained]
+    draws = Counter((run.trial, *([] if dataset.fixed else run.test_envs)) for run in jobs).values()
+    if len(set(draws)) > 1:
+        yield (
+            f"its trials are chosen among {min(draws)} to {max(draws)} "
+            "hyperparameter draws, so some jobs are missing."
+        )
+    for state in dict.fromkeys(run.state for run in jobs if run.state is not State.DONE):
+        runs = [run for run in jobs if run.state is state]
+        word = "unfinished" if state is State.INTERRUPTED else state
+        first = "; the first is" if len(runs) > 1 else ":"
+        cause = f" ({runs[0].cause.strip().rstrip('.')})" if runs[0].cause else ""
+        yield f"{len(runs)} of {len(pool.runs)} jobs {word}{first} {runs[0].folder}{cause}."

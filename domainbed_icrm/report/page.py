@@ -4,8 +4,7 @@ import base64
 import io
 import re
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -15,50 +14,21 @@ from matplotlib.figure import Figure
 
 from domainbed_icrm import __version__
 from domainbed_icrm.core.files import atomic_write, write_error, write_text
-from domainbed_icrm.report import gains
-from domainbed_icrm.report.cells import MARKS
-from domainbed_icrm.report.drawing import look
-from domainbed_icrm.report.figures import CaptionedFigure, model_figures, record_figures
+from domainbed_icrm.report.cells import mark_notes
+from domainbed_icrm.report.drawing import Plot, look
+from domainbed_icrm.report.figures import model_figures
 from domainbed_icrm.report.formats import printable
-from domainbed_icrm.report.rerun import chosen_jobs, rerun_commands
+from domainbed_icrm.report.gains import LEVEL, gains
+from domainbed_icrm.report.plots import record_figures
+from domainbed_icrm.report.rerun import hparams_text, rerun_commands
 from domainbed_icrm.report.results import Results
-from domainbed_icrm.report.runs import RULES
 from domainbed_icrm.report.scores import Scores
+from domainbed_icrm.report.selection import RULES
 from domainbed_icrm.report.summary import summary
 from domainbed_icrm.report.tables import sections
 
 DPI = 150
 MAX_STEM = 80
-
-
-@dataclass
-class _Gallery:
-    """Saves figures under names that are safe and distinct on any file system."""
-
-    folder: Path
-    tell: Callable[[str], None]
-    taken: set[str] = field(default_factory=set)
-
-    def add(self, item: CaptionedFigure, dataset: str) -> dict[str, Any]:
-        shown = {"title": item.title, "caption": item.caption}
-        if item.figure is None:
-            self.tell(f"{dataset}: left out {item.title!r}. {item.caption}")
-            return shown
-        words = re.findall(r"[A-Za-z0-9-]+", f"{item.kind} {dataset[:MAX_STEM]} {item.suffix}")
-        stems = ("_".join(words) + (f"_{n}" if n > 1 else "") for n in count(1))
-        stem = next(stem for stem in stems if stem.casefold() not in self.taken)
-        self.taken.add(stem.casefold())
-        png = self._save(item.figure, f"{stem}.png")
-        item.figure.set_layout_engine("none")  # Laying out takes longer than drawing.
-        self._save(item.figure, f"{stem}.pdf")
-        width = round(100 * item.figure.get_figwidth())
-        return shown | {"stem": stem, "png": base64.b64encode(png).decode(), "width": width}
-
-    def _save(self, figure: Figure, name: str) -> bytes:
-        contents = picture(figure, name.rpartition(".")[2])
-        with atomic_write(self.folder / name) as file:
-            file.write(contents)
-        return contents
 
 
 def picture(figure: Figure, kind: str) -> bytes:
@@ -80,34 +50,56 @@ def write_report(
     folder: Path,
     data_dir: str | None,
     tell: Callable[[str], None],
+    *,
     column: bool = False,
 ) -> Path:
-    """Returns the page. Figures and gains follow each experiment's first rule."""
+    """Returns the page. Figures and gains follow each dataset's first rule."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise write_error(folder, error) from error
-    gallery = _Gallery(folder, tell)
-    parts: list[dict[str, Any]] = [{"section": section} for section in sections(results)]
-    for part, experiment in zip(parts, results.experiments, strict=False):
-        scored = results.of(experiment)
-        with look(column):
-            figures = chain(record_figures(scored[0]), model_figures(scored[0], data_dir))
-            part["figures"] = [gallery.add(item, experiment.label) for item in figures]
-        part["summary"], part["measure"] = summary(scored[0]), experiment.measure
-        part["rule"] = RULES[scored[0].rule]
-        part["gains"] = list(gains.gains(scored[0]))
-        part["origins"] = [(RULES[s.rule], rows) for s in scored if (rows := _origins(s))]
-    page, name = folder / "index.html", printable(results.folder.resolve().name)
-    write_html(
-        page, "page.html", results=results, name=name, parts=parts, marks=MARKS, level=gains.LEVEL
+    taken: set[str] = set()
+
+    def figures(scores: Scores) -> Iterator[dict[str, Any]]:
+        for plot in chain(record_figures(scores), model_figures(scores, data_dir)):
+            if plot.figure is None:
+                tell(f"{scores.dataset.label}: left out {plot.title!r}. {plot.caption}")
+                yield vars(plot)
+            else:
+                stem = _new_stem(plot, scores.dataset.label, taken)
+                yield vars(plot) | {"stem": stem, "png": _save(plot.figure, folder / stem)}
+
+    helpers = (summary, gains, mark_notes, figures, hparams_text, rerun_commands)
+    with look(column=column):
+        write_html(
+            folder / "index.html",
+            "page.html",
+            results=results,
+            name=printable(results.folder.resolve().name),
+            sections=sections(results),
+            rules=RULES,
+            level=LEVEL,
+            **{helper.__name__: helper for helper in helpers},
+        )
+    return folder / "index.html"
+
+
+def _new_stem(plot: Plot, dataset: str, taken: set[str]) -> str:
+    """A name for its files that is safe and distinct on any file system."""
+    plain = "_".join(
+        re.findall(r"[A-Za-z0-9-]+", f"{plot.kind} {dataset[:MAX_STEM]} {plot.suffix}")
     )
-    return page
+    stems = chain([plain], (f"{plain}_{number}" for number in count(2)))
+    stem = next(stem for stem in stems if stem.casefold() not in taken)
+    taken.add(stem.casefold())
+    return stem
 
 
-def _origins(scores: Scores) -> list[tuple[Any, ...]]:
-    return [
-        (row.row.shown(), *chosen_jobs(scores, row), rerun_commands(scores, row))
-        for row in scores.rows
-        if row.choices
-    ]
+def _save(figure: Figure, stem: Path) -> str:
+    """As PNG and PDF. Returns the PNG in base 64."""
+    png = picture(figure, "png")
+    figure.set_layout_engine("none")  # Laying out takes longer than drawing.
+    for suffix, contents in {".png": png, ".pdf": picture(figure, "pdf")}.items():
+        with atomic_write(stem.with_suffix(suffix)) as file:
+            file.write(contents)
+    return base64.b64encode(png).decode()

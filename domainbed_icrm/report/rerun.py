@@ -4,46 +4,22 @@ import json
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from domainbed_icrm.report.runs import Run
 from domainbed_icrm.report.scores import RowScores, Scores
-from domainbed_icrm.report.setups import UNDERSTOOD
+from domainbed_icrm.report.setups import UNDERSTOOD, shared_items
 
 OUTPUT = "rerun"
 _SHARED_FLAGS = ("data_dir", "hparams", "steps", "task", "holdout_fraction")
 _TRAIN_FLAGS = ("dataset", "algorithm", "hparams_seed", "trial_seed", "seed", "checkpoint_freq")
 
 
-class Chosen(NamedTuple):
-    trial: int
-    test_env: str
-    draw: int
-    step: int
-    #: The values that the search varied.
-    searched: str
-    job: str
-
-
-def chosen_jobs(scores: Scores, row: RowScores) -> tuple[list[Chosen], str]:
-    """Each trial's choice, and the hyperparameters that all of the row's jobs share."""
-    every = [run.hparams for run in row.row.runs if run.checkpoints]
-    shared = {k: v for k, v in every[0].items() if all(h.get(k) == v for h in every)}
-    jobs = [
-        Chosen(
-            trial,
-            "" if env is None else scores.names([env])[0],
-            choice.run.draw,
-            choice.checkpoint.step,
-            _listed({k: v for k, v in choice.run.hparams.items() if k not in shared}),
-            choice.run.folder.name,
-        )
-        for (trial, env), choice in row.choices.items()
-    ]
-    return jobs, _listed(shared)
-
-
-def _listed(values: Mapping[str, Any]) -> str:
+def hparams_text(row: RowScores, run: Run | None = None) -> str:
+    """The values that all of the row's jobs share; or, for one of them, the others."""
+    values = shared_items([job.hparams for job in row.pool.runs if job.checkpoints])
+    if run:
+        values = {name: value for name, value in run.hparams.items() if name not in values}
     return ", ".join(
         f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={json.dumps(value)}"
         for name, value in sorted(values.items())
@@ -78,7 +54,7 @@ def _command(words: Iterable[str], flags: Mapping[str, Any]) -> str:
 def _is_grid(jobs: Sequence[Run], scores: Scores) -> bool:
     """True if one `sweep` makes these jobs and no others. It names its folders by an MD5."""
     trials, draws = {job.trial for job in jobs}, {job.draw for job in jobs}
-    n_envs = 1 if scores.experiment.fixed else len(scores.experiment.test_envs)
+    n_envs = 1 if scores.dataset.fixed else len(scores.dataset.test_envs)
     n_sets = n_envs * (n_envs + 1) // 2 if scores.rule == "leave-one-out" else n_envs
     return (
         bool(jobs)
@@ -95,7 +71,7 @@ def _sweep(jobs: Sequence[Run], scores: Scores) -> str:
         "n_hparams_from": min(draws) or None,
         "n_hparams": max(draws) + 1,
         "n_trials": max(job.trial for job in jobs) + 1,
-        "single_test_envs": not scores.experiment.fixed and scores.rule != "leave-one-out",
+        "single_test_envs": not scores.dataset.fixed and scores.rule != "leave-one-out",
         **{flag: args.get(flag) for flag in _SHARED_FLAGS},
     }
     return _command(
@@ -106,23 +82,21 @@ def _sweep(jobs: Sequence[Run], scores: Scores) -> str:
 def _train(job: Run) -> str:
     flags = {flag: job.args.get(flag) for flag in (*_TRAIN_FLAGS, *_SHARED_FLAGS)}
     flags["uda_holdout_fraction"] = job.args.get("uda_holdout_fraction") or None
-    flags["test_envs"] = None if job.data and job.data.roles else job.test_envs
+    flags["test_envs"] = None if job.data.roles else job.test_envs
     return _command(["train"], flags | {"output_dir": f"{OUTPUT}/{job.folder.resolve().name}"})
 
 
 def _evaluate(run: Run) -> str:
     how = run.evaluation
+    has_grid = run.search and "by_default" not in run.search
     flags = {
         "input_dir": OUTPUT,
         "algorithms": run.args["algorithm"],
         "on": None if how["trained_as"] == run.args["algorithm"] else how["trained_as"],
-        "scenario": how.get("scenario"),
-        "context_sizes": list(run.sizes),
-        "context_from": None if how["context_from"] == "same" else how["context_from"],
+        "scenario": "other" if how["context_from"] == "other" else how.get("scenario"),
+        "context_sizes": run.sizes,
         "checkpoint": "last" if how["selection"] == "last" else None,
         "hparams": json.dumps(how["overrides"]) if how.get("overrides") else None,
-        "search": json.dumps(run.search["grid"])
-        if run.search and "by_default" not in run.search
-        else None,
+        "search": json.dumps(run.search["grid"]) if has_grid else None,
     }
     return _command(["evaluate"], flags)

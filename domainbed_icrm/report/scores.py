@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,20 +10,22 @@ import numpy as np
 
 from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.jobs.folder import State
-from domainbed_icrm.report.grouping import Experiment, Row
-from domainbed_icrm.report.runs import Choice, Run, choose
+from domainbed_icrm.report.grouping import Dataset, Pool
+from domainbed_icrm.report.runs import ACCURACY, Run
+from domainbed_icrm.report.selection import Choice, choose
 
 #: trial -> hundredths of what a table shows
 ByTrial = dict[int, float]
 
 
-class Key(NamedTuple):
-    #: "env", "avg", "worst", "iid", "ood", "hm" or "official:<name>". For another metric than
-    #: accuracy, "env_<name>", "avg_<name>", "worst_<name>" and "pooled_<name>".
-    metric: str
-    size: int
+class Statistic(NamedTuple):
+    #: "env", "avg", "worst", "iid", "ood", "hm", "pooled" or "official".
+    kind: str
+    #: None for the row's largest context.
+    size: int | None = None
     #: None for a figure over all the test environments that have results.
     env: int | None = None
+    metric: str = ACCURACY
 
 
 class Estimate(NamedTuple):
@@ -34,105 +36,120 @@ class Estimate(NamedTuple):
     n_trials: int
 
 
-def estimate(values: Collection[float]) -> Estimate:
+def estimate(values: ByTrial) -> Estimate:
     """DomainBed's standard error: the population standard deviation over the root of the count."""
-    array = np.array(list(values))
+    array = np.array(list(values.values()))
     spread = np.std(array / np.sqrt(len(array)))
     return Estimate(100 * float(array.mean()), 100 * float(spread), len(array))
 
 
-def harmonic_mean(iid: float, ood: float) -> float:
-    return 2 * iid * ood / (iid + ood) if iid + ood else 0.0
-
-
-@dataclass
+@dataclass(eq=False)
 class RowScores:
-    row: Row
+    """One pool of runs under one rule."""
+
+    pool: Pool
     #: The runs that this rule looked at, by test environment (None in a fixed split).
     runs: dict[int | None, list[Run]] = field(default_factory=lambda: defaultdict(list))
     #: By trial and test environment (None in a fixed split).
     choices: dict[tuple[int, int | None], Choice] = field(default_factory=dict)
-    values: dict[Key, ByTrial] = field(default_factory=lambda: defaultdict(dict))
+    values: dict[Statistic, ByTrial] = field(default_factory=lambda: defaultdict(dict))
     #: The context size of the row's headline numbers.
     largest: int = 0
 
-    @property
-    def label(self) -> str:
-        return self.row.label
+    def get(
+        self, kind: str, size: int | None = None, env: int | None = None, metric: str = ACCURACY
+    ) -> ByTrial:
+        size = self.largest if size is None else size
+        return self.values.get(Statistic(kind, size, env, metric), {})
 
-    @property
-    def competes(self) -> bool:
-        """False if it reads labels, so that its numbers are no rival to the others'."""
-        return not self.row.has("uses_labels")
+    def across(
+        self, envs: Iterable[int], kind: str, size: int | None = None, metric: str = ACCURACY
+    ) -> dict[int, list[float]]:
+        """Each trial's values, in those of `envs` where it has one."""
+        found = defaultdict(list)
+        for env in envs:
+            for trial, value in self.get(kind, size, env, metric).items():
+                found[trial].append(value)
+        return dict(sorted(found.items()))
 
-    def get(self, metric: str, size: int | None = None, env: int | None = None) -> ByTrial:
-        return self.values.get(Key(metric, self.largest if size is None else size, env), {})
+    def has(self, kind: str, metric: str = ACCURACY) -> bool:
+        return any(key.kind == kind and key.metric == metric for key in self.values)
 
-    def has_metric(self, name: str) -> bool:
-        return any(
-            key.metric in (f"env_{name}", f"pooled_{name}") and found
-            for key, found in self.values.items()
-        )
-
-    def troubled(self, env: int | None = None) -> list[Run]:
-        """The runs behind a cell that did not finish."""
+    def marks(self, env: int | None = None) -> str:
+        """For the runs behind a cell that did not finish."""
         groups = [runs for key, runs in self.runs.items() if None in (key, env) or key == env]
-        return list(dict.fromkeys(r for runs in groups for r in runs if r.state is not State.DONE))
+        states = {run.state for runs in groups for run in runs} - {State.DONE}
+        return join_marks("!" if state is State.DIVERGED else "*" for state in states)
 
 
-@dataclass
+MARKS = {
+    "*": "some of its jobs are unfinished or failed; the records that they have are used",
+    "!": "some of its jobs diverged; the records that they have are used",
+    "~": "some test environments are missing, so this is not the dataset's average",
+    "v": "worse than the same model with no context",
+}
+
+
+def join_marks(marks: Iterable[str]) -> str:
+    """Each mark once, in the order of `MARKS`."""
+    present = "".join(marks)
+    return "".join(mark for mark in MARKS if mark in present)
+
+
+@dataclass(eq=False)
 class Scores:
-    """One experiment under one rule."""
+    """One dataset under one rule."""
 
-    experiment: Experiment
+    dataset: Dataset
     rule: str
     rows: list[RowScores]
     sizes: list[int]
     #: The test environments with results, over which `avg` and `worst` run.
     covered: list[int]
     #: Beside accuracy.
-    metrics: Sequence[MetricEntry] = ()
+    metrics: Sequence[MetricEntry]
 
     @property
     def complete(self) -> bool:
-        return self.covered == self.experiment.test_envs
+        return self.covered == self.dataset.test_envs
 
-    def names(self, envs: Iterable[int]) -> list[str]:
-        return [self.experiment.data.environments[env] for env in envs]
+    def name(self, env: int) -> str:
+        return self.dataset.data.environments[env]
 
 
-def score(experiment: Experiment, rule: str, metrics: Sequence[MetricEntry] = ()) -> Scores:
-    rows = [r for row in experiment.rows if (r := _select(experiment, row, rule))]
+def score(dataset: Dataset, rule: str, metrics: Sequence[MetricEntry]) -> Scores:
+    rows = [row for pool in dataset.pools if (row := _select(dataset, pool, rule))]
     chosen = [choice.run for row in rows for choice in row.choices.values()]
     covered = sorted({env for run in chosen for env in run.test_envs})
-    sizes = sorted({s for run in chosen for part in _parts(run, rule) for s in part.sizes})
+    sizes = sorted({size for run in chosen for part in _parts(run, rule) for size in part.sizes})
+    scores = Scores(dataset, rule, rows, sizes, covered, metrics)
     for row in rows:
         # The host's runs name no size. Their one number holds at any, so give it the others'.
         described = [c.run for c in row.choices.values() if c.run.details] or chosen
         row.largest = max((run.largest_size for run in described), default=0)
         for (trial, env), choice in row.choices.items():
-            own = sorted({*sizes, row.largest})
-            _add_choice(row, trial, env, choice, rule, own, metrics, experiment.kept)
-        _add_summaries(row, covered, experiment, metrics)
-    return Scores(experiment, rule, rows, sizes, covered, metrics)
+            _add_choice(scores, row, trial, env, choice)
+        _add_average_and_worst(scores, row)
+        _add_iid_and_ood(scores, row)
+    return scores
 
 
-def _select(experiment: Experiment, row: Row, rule: str) -> RowScores | None:
-    """None for a row of re-scorings that belong under other rules."""
-    runs = [run for run in row.runs if run.evaluation.get("selection", rule) == rule]
-    scores = RowScores(row)
+def _select(dataset: Dataset, pool: Pool, rule: str) -> RowScores | None:
+    """None for re-scorings that belong under other rules."""
+    runs = [run for run in pool.runs if run.evaluation.get("selection", rule) == rule]
+    row = RowScores(pool)
     alone: dict[tuple[int, int | None], list[Run]] = defaultdict(list)
     pairs: dict[tuple[int, int | None], list[Run]] = defaultdict(list)
     for run in runs:
-        envs: Sequence[int | None] = [None] if experiment.fixed else run.test_envs
+        envs: Sequence[int | None] = [None] if dataset.fixed else run.test_envs
         if len(envs) == 1 or (len(envs) == 2 and rule == "leave-one-out"):
             for env in envs:
                 (alone if len(envs) == 1 else pairs)[run.trial, env].append(run)
-                scores.runs[env].append(run)
+                row.runs[env].append(run)
     for key in sorted(alone):
         if choice := choose(rule, alone[key], pairs[key]):
-            scores.choices[key] = choice
-    return scores if runs else None
+            row.choices[key] = choice
+    return row if runs else None
 
 
 def _parts(run: Run, rule: str) -> list[Run]:
@@ -140,77 +157,66 @@ def _parts(run: Run, rule: str) -> list[Run]:
 
 
 def _add_choice(
-    row: RowScores,
-    trial: int,
-    env: int | None,
-    choice: Choice,
-    rule: str,
-    sizes: Sequence[int],
-    metrics: Sequence[MetricEntry],
-    kept: Callable[[float], float],
+    scores: Scores, row: RowScores, trial: int, env: int | None, choice: Choice
 ) -> None:
-    units = {metric.name: 1 if metric.percent else 0.01 for metric in metrics}
-    for part in _parts(choice.run, rule):
+    factors = {metric.name: 1 if metric.percent else 0.01 for metric in scores.metrics}
+    factors[ACCURACY] = scores.dataset.factor
+
+    def add(statistic: Statistic, value: float) -> None:
+        if math.isfinite(value):
+            factor = 1 if statistic.kind == "official" else factors.get(statistic.metric, 1)
+            row.values[statistic].setdefault(trial, float(value) * factor)
+
+    for part in _parts(choice.run, scores.rule):
         checkpoint = choice.checkpoint if part is choice.run else part.checkpoints[0]
+        arrays = {("metrics", ACCURACY): checkpoint.accuracy} | checkpoint.arrays
         columns = {size: column for column, size in enumerate(part.sizes)}
         if not part.details.get("uses_context"):
-            columns = dict.fromkeys(sizes, 0) | columns
-        for size, column in columns.items():
-            accuracies = checkpoint.accuracy[:, column].tolist()
-            for test_env, accuracy in zip(part.test_envs, accuracies, strict=True):
-                row.values[Key("env", size, test_env)].setdefault(trial, kept(accuracy))
-            for metric in [m for m in metrics if m.name in (checkpoint.metrics or {})]:
-                found = (checkpoint.metrics or {})[metric.name][:, column].tolist()
-                for test_env, value in zip(part.test_envs, found, strict=True):
-                    if math.isfinite(value):  # Kept as hundredths of what tables show.
-                        key = Key(f"env_{metric.name}", size, test_env)
-                        row.values[key].setdefault(trial, value * units[metric.name])
-            for name, at_sizes in (checkpoint.pooled or {}).items():
-                if env is None and math.isfinite(at_sizes[column]):
-                    value = at_sizes[column] * units.get(name, 1)
-                    row.values[Key(f"pooled_{name}", size)].setdefault(trial, value)
-            for name, values in checkpoint.official.items():
-                row.values[Key(f"official:{name}", size, env)].setdefault(trial, values[column])
+            columns = dict.fromkeys([*scores.sizes, row.largest], 0) | columns
+        for (kind, metric), array in arrays.items():
+            for size, column in columns.items():
+                if kind == "metrics":
+                    for test_env, value in zip(part.test_envs, array[:, column], strict=True):
+                        add(Statistic("env", size, test_env, metric), value)
+                elif kind == "official" or (kind == "pooled" and env is None):
+                    add(Statistic(kind, size, env, metric), array[column])
     if choice.checkpoint.iid is not None:
-        row.values[Key("iid", row.largest, env)][trial] = kept(choice.checkpoint.iid)
+        add(Statistic("iid", row.largest, env), choice.checkpoint.iid)
 
 
-def _add_summaries(
-    row: RowScores, covered: Sequence[int], experiment: Experiment, metrics: Sequence[MetricEntry]
-) -> None:
-    def across(metric: str, size: int) -> dict[int, list[float]]:
-        """Only whole trials: one that lacks its hardest environment would flatter the row."""
-        columns = [row.get(metric, size, env) for env in covered]
-        # A metric that is undefined in an environment is left out there, though the job has run.
-        needed = [row.get("env", size, env) for env in covered] if "_" in metric else columns
-        trials = set.intersection(*map(set, needed)) if needed else set()
-        found = {trial: [own[trial] for own in columns if trial in own] for trial in sorted(trials)}
-        return {trial: values for trial, values in found.items() if values}
-
-    def put(metric: str, size: int, env: int | None, by_trial: ByTrial) -> None:
-        if by_trial:
-            row.values[Key(metric, size, env)] = by_trial
-
-    worst_of = {"": max if experiment.regresses else min} | {
-        f"_{m.name}": min if m.higher_is_better else max for m in metrics
-    }
+def _add_average_and_worst(scores: Scores, row: RowScores) -> None:
+    worst_of = {metric.name: min if metric.higher_is_better else max for metric in scores.metrics}
+    worst_of[ACCURACY] = max if scores.dataset.regresses else min
     for size in {key.size for key in row.values}:
-        for suffix, worst in worst_of.items():
-            trials = across(f"env{suffix}", size)
-            put(f"avg{suffix}", size, None, {t: float(np.mean(v)) for t, v in trials.items()})
-            put(f"worst{suffix}", size, None, {t: worst(v) for t, v in trials.items()})
-    scopes: list[int | None] = [] if experiment.fixed else [*covered]
-    if covered == experiment.test_envs:
+        # A trial that lacks its hardest environment would flatter the row, so it is left out.
+        # A metric that is undefined in an environment is only left out there.
+        accuracies = row.across(scores.covered, "env", size)
+        for metric, worst in worst_of.items():
+            for trial, values in row.across(scores.covered, "env", size, metric).items():
+                if len(accuracies.get(trial, [])) == len(scores.covered):
+                    row.values[Statistic("avg", size, None, metric)][trial] = float(np.mean(values))
+                    row.values[Statistic("worst", size, None, metric)][trial] = worst(values)
+
+
+def _add_iid_and_ood(scores: Scores, row: RowScores) -> None:
+    def add(kind: str, env: int | None, trial: int, value: float) -> None:
+        row.values[Statistic(kind, row.largest, env)][trial] = value
+
+    dataset, scopes = scores.dataset, list[int | None]()
+    if not dataset.fixed or dataset.separate_tests:
+        scopes += scores.covered
+    if scores.complete:
         scopes.append(None)
-        if not experiment.fixed:
-            iid = {trial: float(np.mean(v)) for trial, v in across("iid", row.largest).items()}
-            put("iid", row.largest, None, iid)
-    if experiment.separate_tests:
-        scopes += covered
-        for shift in covered:
-            put("iid", row.largest, shift, row.get("iid"))
+        for trial, values in row.across(scores.covered, "iid").items():
+            if len(values) == len(scores.covered):
+                add("iid", None, trial, float(np.mean(values)))
     for env in scopes:
-        iid, ood = row.get("iid", env=env), row.get("avg" if env is None else "env", env=env)
-        put("ood", row.largest, env, ood)
-        if not experiment.regresses:
-            put("hm", row.largest, env, {t: harmonic_mean(iid[t], ood[t]) for t in ood if t in iid})
+        if dataset.separate_tests:  # One job stands for all shifts.
+            for trial, value in row.get("iid").items():
+                add("iid", env, trial, value)
+        iids = row.get("iid", env=env)
+        for trial, ood in row.get("avg" if env is None else "env", env=env).items():
+            add("ood", env, trial, ood)
+            if trial in iids and not dataset.regresses:
+                total = iids[trial] + ood
+                add("hm", env, trial, 2 * iids[trial] * ood / total if total else 0.0)

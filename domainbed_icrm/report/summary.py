@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from domainbed_icrm.errors import listing
-from domainbed_icrm.report.cells import decimals_for, marks_of
+from domainbed_icrm.report.cells import decimals_for
 from domainbed_icrm.report.gains import LEVEL, gain_of, plain_baselines
-from domainbed_icrm.report.runs import RULES
 from domainbed_icrm.report.scores import RowScores, Scores, estimate
-from domainbed_icrm.report.tables import row_title
+from domainbed_icrm.report.selection import RULES
 
 
 def summary(scores: Scores) -> list[str]:
@@ -18,56 +17,49 @@ def summary(scores: Scores) -> list[str]:
     return [" ".join(_compared(scores, rows)), " ".join(_outcome(scores, rows))]
 
 
-def _compared(scores: Scores, rows: list[RowScores]) -> Iterator[str]:
-    def count(number: int, noun: str) -> str:
-        return f"{number:,} {noun}{'s' * (number != 1)}"
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
-    experiment = scores.experiment
+
+def _compared(scores: Scores, rows: list[RowScores]) -> Iterator[str]:
+    dataset = scores.dataset
     runs = [choice.run.trained or choice.run for row in rows for choice in row.choices.values()]
-    n_examples = max(run.details.get("n_examples", 0) for run in runs)
-    examples = f"{count(n_examples, 'example')} in " * bool(n_examples)
-    tested = "for testing" if experiment.fixed or len(scores.covered) == 1 else "tested in turn"
-    n_trials = max(len(row.get("avg")) for row in rows)
-    yield (
-        f"{listing(map(row_title, rows), 12)} on {experiment.label}: {examples}"
-        f"{count(len(experiment.data.environments), 'domain')}, {len(scores.covered):,} of them "
-        f"{tested}; {count(n_trials, 'trial')}."
-    )
-    budgets = [run.details.get("budget", run.details) for run in runs]
-    backbones = (
-        own.get("backbone", "DomainBed's own") + " (frozen)" * bool(own.get("frozen_backbone"))
-        for own in budgets
-        if not own.get("at_once") or own.get("frozen_backbone")
-    )
-    if named := listing(backbones):
-        yield f"Backbone: {named}."
+    data = _count(len(dataset.data.environments), "domain")
+    if n_examples := max(run.details.get("n_examples", 0) for run in runs):
+        data = f"{_count(n_examples, 'example')} in {data}"
+    tested = "for testing" if dataset.fixed or len(scores.covered) == 1 else "tested in turn"
+    trials = _count(max(len(row.get("avg")) for row in rows), "trial")
+    yield f"{listing((row.pool.title() for row in rows), 12)} on {dataset.label}: {data},"
+    yield f"{len(scores.covered):,} of them {tested}; {trials}."
+    backbones = []
+    for budget in (run.details.get("budget", run.details) for run in runs):
+        if budget.get("frozen_backbone"):
+            backbones.append(f"{budget['backbone']} (frozen)")
+        elif not budget.get("at_once"):
+            backbones.append(budget.get("backbone", "DomainBed's own"))
+    if backbones:
+        yield f"Backbone: {listing(backbones)}."
     yield f"Model selection: {RULES[scores.rule]}."
 
 
+def _is_rival(row: RowScores) -> bool:
+    method = row.pool.setup.method
+    is_special = method.scenario or method.other_context or method.form == "batch"
+    return not is_special and not row.pool.has("uses_labels")
+
+
 def _outcome(scores: Scores, rows: list[RowScores]) -> Iterator[str]:
-    def mean(row: RowScores) -> float:
-        return estimate(row.get("avg").values()).mean
-
-    def is_usual(row: RowScores) -> bool:
-        method = row.row.setup.method
-        return row.competes and not (
-            method.scenario or method.other_context or method.form == "batch"
-        )
-
-    experiment = scores.experiment
-    rivals = list(filter(is_usual, rows)) or rows
-    best, *others = sorted(rivals, key=lambda row: -experiment.sign * mean(row))
-    digits = decimals_for([mean(best)]) if experiment.regresses else 1
-    at = f" at context {best.largest}" * best.row.has("uses_context")
-    marks = marks_of(best.troubled())
-    yield (
-        f"{row_title(best)}{at} has {'the best' if others else 'an'} average {experiment.measure}"
-        f"{',' if others else ' of'} {mean(best):.{digits}f}{'%' * (not experiment.regresses)}"
-        + ", though not all of its jobs have finished" * bool(marks)
-        + "."
-    )
-    named = {row_title(row): row for row in [*others[:1], *plain_baselines(others)[:1]]}
-    gains = [gain_of(scores, best, row, row.largest, name) for name, row in named.items()]
+    dataset = scores.dataset
+    means = {row: estimate(row.get("avg")).mean for row in list(filter(_is_rival, rows)) or rows}
+    best, *others = sorted(means, key=lambda row: -dataset.sign * means[row])
+    mean = means[best]
+    figure = f"{mean:.{decimals_for([mean])}f}" if dataset.regresses else f"{mean:.1f}%"
+    at = f" at context {best.largest}" if best.pool.has("uses_context") else ""
+    what = f"the best average {dataset.measure}," if others else f"an average {dataset.measure} of"
+    doubt = ", though not all of its jobs have finished" if best.marks() else ""
+    yield f"{best.pool.title()}{at} has {what} {figure}{doubt}."
+    bases = dict.fromkeys([*others[:1], *plain_baselines(others)[:1]])
+    gains = [gain_of(scores, best, base) for base in bases]
     for gain, following in zip_longest(gains, gains[1:]):
         if gain.mean is not None:
             interval = f" ({LEVEL:.0%} interval {gain.range})" if gain.interval else ""

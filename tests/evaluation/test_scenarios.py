@@ -234,16 +234,15 @@ def test_any_text_gives_a_scenario_or_a_clear_error(spelling):
     assert parse_scenario(label).label == label
 
 
-def test_the_flag_that_came_before_scenarios_is_one_of_them(tmp_path):
+def test_the_control_gets_a_row_and_the_jobs_own_scenario_does_not(tmp_path):
     train(tmp_path, steps=40).ok()
-    flags = [("--context_from", "other"), ("--scenario", "other"), ("--scenario", "iid")]
+    flags = [("--scenario", "other"), ("--scenario", "iid")]
     for given_flags in flags:
         cli("evaluate", "--input_dir", tmp_path, *given_flags).ok()
     assert list(means(tmp_path, metric="avg", context=4)) == [
         "ICRM",
         "ICRM (other environment's context)",
     ]
-    cli("evaluate", "--input_dir", tmp_path, *flags[0], *flags[2]).refused("only one")
     cli("evaluate", "--input_dir", tmp_path, "--scenario", "idd").refused("'iid'")
 
 

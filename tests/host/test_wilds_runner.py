@@ -15,7 +15,7 @@ import torch
 from tests import encoders
 from tests.data import layouts, wilds_layouts
 from tests.data.layouts import put
-from tests.helpers import ROOT, cli, python, train
+from tests.helpers import ROOT, cli, cold_python, python, train
 
 pytestmark = pytest.mark.slow
 SMALL = ("--model_kwargs", "preset=quick", "n_layer=1", "n_embd=16")
@@ -41,7 +41,9 @@ def script(checkout, tmp_path):
 
     def run(name, *flags, **env):
         env |= {"PYTHONPATH": str(tmp_path / "offline"), "PYTHONDONTWRITEBYTECODE": "1"}
-        return python(checkout / "examples" / name, *flags, cwd=tmp_path, env=env)
+        # Only a new interpreter can import a stand-in for transformers.
+        start = cold_python if (tmp_path / "offline/transformers.py").exists() else python
+        return start(checkout / "examples" / name, *flags, cwd=tmp_path, env=env)
 
     return run
 

@@ -29,7 +29,7 @@ def test_icrm_reaches_the_bayes_accuracy_through_context_alone(tmp_path):
     assert abs(accuracy[100] - GaussianShift.BAYES_ACCURACY) < 0.02
     assert accuracy[100] - accuracy[0] >= 0.20
 
-    cli("evaluate", "--input_dir", tmp_path, "--context_from", "other").ok()
+    cli("evaluate", "--input_dir", tmp_path, "--scenario", "other").ok()
     assert curve(records(tmp_path, "evaluations.jsonl")[0])[100] < accuracy[0]
 
 

@@ -101,7 +101,7 @@ def accuracies(folder):
         for name in ("ERM", "ICRM", "ICRM_Supervised", "VREx_MAP"):
             seeds = ("--trial_seed", trial, "--seed", trial)
             train(folder / f"{name}{trial}", name, "GaussianShift", *seeds, steps=20).ok()
-    cli("evaluate", "--input_dir", folder, "--algorithms", "ICRM", "--context_from", "other").ok()
+    cli("evaluate", "--input_dir", folder, "--algorithms", "ICRM", "--scenario", "other").ok()
     rows = [row for row in tidy(folder) if row["metric"] != "env"]
     return {
         f"{row['algorithm']} {row['metric']} {row['context']} {column}": float(row[column])
@@ -118,7 +118,7 @@ def tables(folder):
             run(folder, name, "quick", *seeds, lr=0, map_lr=0, train_holdout=True)
     jobs = ("--input_dir", folder / "jobs")
     cli("evaluate", *jobs, "--algorithms", "BN_Adapt", "ICRM", "--context_sizes", 0, 3).ok()
-    cli("evaluate", *jobs, "--algorithms", "ICRM", "--context_from", "other").ok()
+    cli("evaluate", *jobs, "--algorithms", "ICRM", "--scenario", "other").ok()
     batch = ("--hparams", '{"eval_form": "batch"}')
     cli("evaluate", *jobs, "--algorithms", "TENT", "ARM_CML", *batch).ok()
     return (

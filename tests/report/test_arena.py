@@ -26,15 +26,16 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def scores(folder):
-    return load_results(folder, curves=True).scores[0]
+    return load_results(folder).scores[0]
 
 
 def test_the_table_marks_exactly_where_adapting_is_worse(folder, scores):
-    size, columns, lines = by_scenario(scores)
-    assert (size, columns) == (7, ["as trained", "online", "other"])
+    table = by_scenario(scores)
+    assert "at context 7 by scenario" in table.title
+    assert table.columns == ["as trained", "online", "other"]
     alone, adapted = (means(folder, metric="avg", context=k) for k in (0, 7))
     marks = []
-    for label, _, cells in lines:
+    for label, cells in table.rows:
         suffixes = (
             ["", " (online)", " (other environment's context)"] if label != "ERM" else [""] * 3
         )
@@ -52,16 +53,16 @@ def test_the_stream_and_reliability_figures_add_up_to_the_accuracy(folder, score
     accuracy = np.mean(list(record["context_acc"].values()))  # The environments have one size.
     for counts, *_, right in (record["along_stream"], record["calibration"]):
         assert sum(right) / sum(counts) == pytest.approx(accuracy)
-    line = plots.along_the_stream(scores).axes[0].lines[0]
+    line = plots.along_the_stream(scores).figure.axes[0].lines[0]
     assert len(line.get_xdata()) == 20
     assert line.get_ydata().mean() == pytest.approx(100 * accuracy, abs=0.2)
     counts, confidence, right = np.array(records(folder / "ERM")[-1]["icrm"]["calibration"])
-    (label,) = plots.reliability(scores).axes[0].texts
+    (label,) = plots.reliability(scores).figure.axes[0].texts
     assert label.get_text() == f"ECE {100 * np.abs(confidence - right).sum() / counts.sum():.1f}"
 
 
 def test_the_cost_figure_has_a_point_for_each_method(folder, scores):
-    points = [line.get_xydata()[0] for line in plots.accuracy_against_cost(scores).axes[1].lines]
+    points = [line.get_xydata()[0] for line in plots.cost(scores).figure.axes[1].lines]
     adapted = means(folder, metric="avg", context=7)
     assert [y for _, y in points] == pytest.approx(
         [adapted[name] for name in ("ERM", "ICRM", "T3A")]

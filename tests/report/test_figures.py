@@ -19,21 +19,21 @@ def test_curves_and_heat_map(tmp_path):
     write_job(tmp_path, record(test=((0.5, 0.6), (0.1, 0.2))))
     write_job(tmp_path, record(arguments(trial=1), test=((0.7, 0.8), (0.3, 0.6))))
     (scores,) = load_results(tmp_path).scores
-    average, worst = plots.context_curves(scores).axes
+    average, worst = plots.context_curves(scores).figure.axes
     assert average.lines[0].get_xydata() == pytest.approx(np.array([[0, 40], [10, 55]]))
     assert worst.lines[0].get_ydata() == pytest.approx([20, 40])
     band = worst.collections[0].get_paths()[0].vertices[:, 1]
     assert band.max() == pytest.approx(40 + 20 / 2**0.5)
-    heat = plots.heat_map(scores).axes[0]
+    heat = plots.heat_map(scores).figure.axes[0]
     assert [label.get_text() for label in heat.get_yticklabels()] == ["t", "s"]
     assert [text.get_text() for text in heat.texts] == ["20", "40", "60", "70"]
-    assert plots.training_curves(scores).axes[2].lines[0].get_ydata() == pytest.approx([55])
+    assert plots.training_curves(scores).figure.axes[2].lines[0].get_ydata() == pytest.approx([55])
 
 
 @pytest.mark.parametrize(("steps", "drawn"), [([0, 5, 10], [5, 10]), ([0, 10], [0, 10])])
 def test_accuracy_at_step_0_is_drawn_only_if_a_curve_needs_it(steps, drawn, tmp_path):
     write_job(tmp_path, *(record(step=step) | {"loss": 1.0} for step in steps))
-    panels = plots.training_curves(load_results(tmp_path).scores[0]).axes
+    panels = plots.training_curves(load_results(tmp_path).scores[0]).figure.axes
     assert [list(axes.lines[0].get_xdata()) for axes in panels] == [steps, drawn, drawn]
 
 
@@ -46,7 +46,7 @@ def test_rows_that_differ_in_adapter_rate_make_one_curve(tmp_path):
     ]:
         line = record(arguments("VREx_MAP", chosen=chosen), iid=iid)
         write_job(tmp_path, line | {"hparams": {"map_lr": 1e-4} | chosen})
-    axes = plots.iid_against_ood(load_results(tmp_path).scores[0], None).axes[0]
+    axes = plots.iid_against_ood(load_results(tmp_path).scores[0], None).figure.axes[0]
     curves = sorted(list(bars.lines[0].get_xdata()) for bars in axes.containers)
     assert curves == [pytest.approx([10]), pytest.approx([70, 80, 90])]
 

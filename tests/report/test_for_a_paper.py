@@ -72,7 +72,7 @@ def test_validation_scores_come_without_a_test_figure(out):
 def test_a_method_has_its_colour_whatever_is_beside_it(out, tmp_path):
     def colours(folder):
         scores = load_results(folder).scores[0]
-        return {row.label: drawing.style(scores, row)["color"] for row in scores.rows}
+        return {row.pool.label: drawing.style(scores, row)["color"] for row in scores.rows}
 
     assert colours(write(tmp_path / "few", ["ARM_CML"])).items() < colours(out).items()
     assert len(set(colours(out).values())) == 4

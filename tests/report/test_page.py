@@ -125,7 +125,7 @@ def test_the_commands_give_the_rows_again(tmp_path, monkeypatch):
     job = tmp_path / "first" / "it's a job"
     train(job, "ICRM", "GaussianShift", "--seed", 5, "--hparams_seed", 1, "--trial_seed", 2).ok()
     cli("evaluate", "--input_dir", job, "--context_sizes", 2).ok()
-    cli("evaluate", "--input_dir", job, "--context_from", "other").ok()
+    cli("evaluate", "--input_dir", job, "--scenario", "other").ok()
     for command in commands_of(job.parent):
         cli(*command).ok()
     assert tidy(tmp_path / "rerun") == tidy(job.parent)

@@ -13,6 +13,7 @@ from domainbed_icrm.core.records import Details
 from domainbed_icrm.jobs.folder import State, add_to_plan
 from domainbed_icrm.report.formats import as_csv, as_text
 from domainbed_icrm.report.results import load_results
+from domainbed_icrm.report.tables import sections
 from tests.builders import of_patients, patients
 from tests.helpers import cold_python
 from tests.report.sweeps import (
@@ -105,7 +106,7 @@ def test_no_damaged_value_stops_the_other_jobs(tmp_path_factory, damages):
         assert any(key == "format" for (_, key), _ in damages)
         return
     assert "Sound,ERM,validation,,avg,10,30.0" in as_csv(results)
-    assert "nan" not in as_text(results).lower().split()
+    assert "nan" not in as_text(sections(results), 0).lower().split()
 
 
 @pytest.mark.parametrize(("state", "mark"), [(State.FAILED, "X*"), (State.DIVERGED, "X!")])

@@ -175,7 +175,7 @@ def test_the_hosts_own_sweep_gives_the_hosts_tables(host, tmp_path, capsys):
     for table in tables:
         assert " ".join(table.split()) in ours
     values = [0.1, 0.25, 0.7]
-    assert estimate(values)[:2] == collect_results.format_mean(values, False)[:2]
+    assert estimate(dict(enumerate(values)))[:2] == collect_results.format_mean(values, False)[:2]
     names = Checkout(host).environment_names()
     for name in [name for name in datasets.DATASETS if hasattr(datasets, name) and name in names]:
         assert names[name] == list(getattr(datasets, name).ENVIRONMENTS)

@@ -69,7 +69,7 @@ def flops(work: Any) -> int:
 def per_image(training: Training, split: Split, device: str) -> dict[str, float]:
     """Seconds and operations, in a job's own step, with its loading, and in an evaluation."""
     steps, repeats = count(), 2 if device == "cpu" else 20
-    evaluator, images = Evaluator(training.method), training.budget["examples_per_step"]
+    evaluator, images = Evaluator(training.method), training.examples_per_step
     with training.running():
         return {
             "step flops": flops(lambda: training.step(next(steps))) / images,
@@ -91,7 +91,7 @@ def time_work(data_dir: str, device: str, folder: str) -> dict[str, Any]:
     square = torch.randn([2048 if device == "cpu" else 8192] * 2, device=device)
     return found | {
         "peak": 2 * len(square) ** 3 / median_seconds(lambda: (square @ square, now(device)), 5),
-        "images": training.budget["examples_per_step"],
+        "images": training.examples_per_step,
         "queries": sum(len(split) for _, split in training.data.scored_splits()),
     }
 

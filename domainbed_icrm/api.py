@@ -34,9 +34,6 @@ from domainbed_icrm.evaluation.search import (
     choose_settings,
     learn_from_source,
 )
-from domainbed_icrm.jobs.args import JobArgs
-from domainbed_icrm.jobs.folder import JobFolder
-from domainbed_icrm.jobs.job import train_in_folder
 from domainbed_icrm.methods.base import Method, steps_by_its_loss
 from domainbed_icrm.methods.classical import FittedAtOnce
 from domainbed_icrm.methods.clip_zeroshot import USUAL_TEMPLATE
@@ -45,12 +42,11 @@ from domainbed_icrm.models.matching import is_its_own, predictor_and_data, witho
 from domainbed_icrm.models.sites import TrainedOn, note_far_domains
 from domainbed_icrm.models.trained import TrainedModel, zero_shot_model
 from domainbed_icrm.saving import Location, leaving_the_process_alone, load
-from domainbed_icrm.settings import BELOW_ONE, Hparam, JobSettings
+from domainbed_icrm.settings import BELOW_ONE, TRACKERS, Hparam, JobSettings
 from domainbed_icrm.storage.checkpoints import check_checkpoint_name
 from domainbed_icrm.train.experiment import Experiment
-from domainbed_icrm.train.loop import train_in_memory
-from domainbed_icrm.train.recording import warn_if_idle
-from domainbed_icrm.train.trackers import TrackerSettings
+from domainbed_icrm.train.loop import train_model
+from domainbed_icrm.train.scoring import warn_if_idle
 from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
 
@@ -92,27 +88,23 @@ def fit(
         if not isinstance(backbone := hparams.get("backbone", ""), str | PathLike):
             given["backbone"], hparams["backbone"] = backbone, register_module(backbone)
         source = _trainable(data).source
-        folder = None if output_dir is None else Path(output_dir).expanduser()
-        began = JobFolder(folder).last_record() if folder else {}
-        if began and began.get("hparams", {}).get("job_format", 1) == 1:
-            source = source.in_format_1()
         numbers = _seeds(seed=seed, trial_seed=trial_seed, hparams_seed=hparams_seed)
         numbers |= as_plain({"holdout_fraction": holdout_fraction})
         Hparam(0, rule=BELOW_ONE).check("holdout_fraction", numbers["holdout_fraction"])
-        experiment = Experiment(
-            _method(algorithm), source, source.options | as_plain(hparams), **numbers
-        )
-        if folder:
+        chosen = source.options | as_plain(hparams)
+        experiment = Experiment(_method(algorithm), source, chosen, **numbers)
+        if output_dir is not None:
+            from domainbed_icrm.jobs.job import fit_in_folder
+
             data.check_has_tests()
-            job = JobArgs.from_mapping(experiment.described() | {"output_dir": str(folder)})
-            train_in_folder(replace(experiment, command=job.to_dict()), resources)
-            return load(folder, checkpoint, str(place), **given)
-        for tracker in filter(hparams.get, TrackerSettings.specs()):
+            fit_in_folder(experiment, Path(output_dir).expanduser(), resources)
+            return load(output_dir, checkpoint, str(place), **given)
+        for tracker in filter(hparams.get, TRACKERS):
             raise UserError(f"{tracker} writes into a job's folder: give output_dir.")
         if holdout_fraction == Holdout.fraction and _holdout_is_idle(experiment, data):
             experiment = replace(experiment, chosen=experiment.chosen | {"train_holdout": False})
         training = Training(experiment, place, Group(alone=True), resources.workers_for(place))
-        return TrainedModel(train_in_memory(training, checkpoint, progress), **given).to(place)
+        return train_model(training, checkpoint, progress)
 
 
 def _holdout_is_idle(experiment: Experiment, data: Domains) -> bool:

@@ -1,8 +1,7 @@
 """`save` and `load`. They import little, so that a program that only predicts starts quickly."""
 
-import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from domainbed_icrm.core.state import leaving_no_trace
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.models import adaptation as adaptations
 from domainbed_icrm.models.adaptation import Adaptation
-from domainbed_icrm.models.trained import TrainedModel
+from domainbed_icrm.models.trained import TrainedModel, restore_model
 from domainbed_icrm.storage import model_file
 from domainbed_icrm.storage.checkpoints import check_checkpoint_name
 
@@ -55,23 +54,18 @@ def load(
         if path.is_file():
             saved = model_file.read(path)
             if "args" in saved:
-                model = TrainedModel(saved, None, algorithm, backbone).to(place)
+                model = restore_model(saved, None, algorithm, backbone).to(place)
             if adaptations.KEY not in saved:
                 return model
             method = model.method if "args" in saved else None
             return Adaptation.restored(saved, model, method, adapter, transform)
         if not path.exists():
             raise UserError(f"There is no {path}. Name a saved model, or one job's folder.")
-        from domainbed_icrm.jobs.folder import JobFolder
-        from domainbed_icrm.jobs.rescoring import load_model
-        from domainbed_icrm.train.recording import history_line
+        from domainbed_icrm.jobs.rescoring import load_with_history
 
-        model = load_model(path, checkpoint, str(place), algorithm=algorithm, backbone=backbone)
-    with suppress(OSError):
-        for line in JobFolder(path).results.read_bytes().splitlines():
-            with suppress(ValueError, LookupError, TypeError, AttributeError):  # `results` warns.
-                model.checkpoints.append(history_line(json.loads(line)))
-    return model
+        return load_with_history(
+            path, checkpoint, str(place), algorithm=algorithm, backbone=backbone
+        )
 
 
 @contextmanager

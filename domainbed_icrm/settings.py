@@ -25,6 +25,8 @@ FOR_A_CPU = ("quick", "tuned")
 MAX_CONTEXT = 4096
 MAX_CONTEXT_SIZES = 256
 MAX_WORKERS = 256
+#: Each is a hyperparameter, a library and an extra.
+TRACKERS = ("tensorboard", "wandb")
 #: The version of the rules by which a job reads, divides and seeds. A stored job keeps its own.
 JOB_FORMAT = 2
 
@@ -258,6 +260,8 @@ class JobSettings(DomainBedSettings):
     env_transforms = Setting("auto", TEXT)
     context_variety = Setting(0.0, SHARE)
     keep_optimizer = Setting[bool | None](None, optional(BOOLEAN))
+    tensorboard = Setting(False, BOOLEAN)
+    wandb = Setting[str | None](None, optional(TEXT))
 
     def n_minibatches(self, n_train: int) -> int:
         """How many of the training environments a batch samples."""

@@ -80,12 +80,6 @@ def printed(capsys):
 
 
 @pytest.fixture
-def brief_cost(monkeypatch):
-    """A job measures its cost by scoring a sample twice more, which most tests never look at."""
-    monkeypatch.setattr("domainbed_icrm.train.recording.QUERIES", 1)
-
-
-@pytest.fixture
 def in_process(monkeypatch):
     """`local` without a new interpreter for each job. Gives the commands that it ran."""
     ran = []

@@ -116,7 +116,6 @@ def forget_host():
 def outcome(folder):
     """A job's records, without timings, memory and paths."""
     found = records(folder)
-    found[-1]["icrm"].get("cost", {}).update(seconds_per_query=None, peak_bytes=None)
     return [
         record | {"step_time": None, "mem_gb": None, "args": record["args"] | {"output_dir": None}}
         for record in found

@@ -12,6 +12,7 @@ from domainbed_icrm import Domains
 from domainbed_icrm.adapt import views
 from domainbed_icrm.evaluation import search as validation
 from domainbed_icrm.jobs.args import JobArgs
+from domainbed_icrm.jobs.budget import budget_of
 from domainbed_icrm.train.training import Training
 from tests import encoders
 from tests.builders import experiment_of
@@ -66,7 +67,7 @@ def test_trials_with_one_and_the_same_difference_make_no_interval(tmp_path):
 
 def budget(name, dataset="GaussianShift", data_dir=None, **chosen):
     args = JobArgs(data_dir, dataset, name, hparams=json.dumps(chosen))
-    return Training(args.experiment(), torch.device("cpu")).budget
+    return budget_of(Training(args.experiment(), torch.device("cpu")))
 
 
 @pytest.mark.parametrize("preset", ["quick", "paper"])
@@ -215,7 +216,6 @@ def test_a_job_chooses_its_adapters_settings_once(tmp_path, searches):
         ("paper", "LAME", {}, [4]),
     ],
 )
-@pytest.mark.usefixtures("brief_cost")
 def test_evaluate_searches_at_the_jobs_size_unless_told_otherwise(
     tmp_path, searches, preset, name, settings, expected
 ):

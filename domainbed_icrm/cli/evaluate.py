@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="choose test-time settings on validation data, among each method's own or these lists",
     )
     parser.add_argument("--save_logits", type=Path, metavar="DIR", help="of each test example")
+    parser.add_argument("--cost", action="store_true", help="measure what a query costs")
     parser.add_argument("--data_dir", help="default: each job's own")
     parser.add_argument(
         "--export_predictions", type=Path, metavar="DIR", help="in the WILDS submission layout"
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     from domainbed_icrm.core.devices import Resources
     from domainbed_icrm.evaluation.scenario import parse_scenario
     from domainbed_icrm.jobs.rescoring import Request, rescore
-    from domainbed_icrm.train.recording import summary
+    from domainbed_icrm.train.scoring import summary
 
     scenario = parse_scenario(args.scenario) if args.scenario else None
     search = None if args.search is None else _search(args.search, list(own), overrides)
@@ -78,6 +79,7 @@ def run(args: argparse.Namespace) -> int:
             args.export_predictions,
             search,
             args.save_logits,
+            args.cost,
         )
         try:
             tqdm.write(f"{folder.path} {name}  {summary(rescore(folder, request, resources))}")

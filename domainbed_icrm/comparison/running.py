@@ -26,7 +26,7 @@ from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.saving import leaving_the_process_alone
 from domainbed_icrm.settings import MAX_CONTEXT, Hparam, Hparams, integer
-from domainbed_icrm.train.provenance import UNUSED
+from domainbed_icrm.train.unused import UNUSED
 
 #: Each process holds the data, so more must be asked for.
 USUAL_JOBS = 8

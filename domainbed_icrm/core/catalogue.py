@@ -10,7 +10,9 @@ from domainbed_icrm.entries import (
     TrainerEntry,
     TransformEntry,
 )
+from domainbed_icrm.errors import import_extra
 from domainbed_icrm.hooks import hookimpl
+from domainbed_icrm.settings import TRACKERS, Hparams
 
 _SCENARIOS, _METRICS = "domainbed_icrm.evaluation.scenarios", "domainbed_icrm.core.metrics"
 
@@ -109,3 +111,9 @@ def domainbed_launchers() -> list[LauncherEntry]:
         LauncherEntry("ray", f"{_PACKAGE}.on_ray:launch", "a local or remote Ray cluster", **_POOL),
         LauncherEntry("slurm", f"{_PACKAGE}.on_slurm:launch", "Slurm job arrays", waits=True),
     ]
+
+
+@hookimpl
+def domainbed_check_hparams(hparams: Hparams) -> None:
+    for tracker in filter(hparams.get, TRACKERS):
+        import_extra(tracker, tracker)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from domainbed_icrm.core.process import usable_cores
 from domainbed_icrm.errors import UserError
@@ -165,41 +163,3 @@ def default_workers(device: torch.device) -> int:
     """The cores that the computation leaves free."""
     free = 0 if device.type == "cpu" else usable_cores() - 1
     return min(MAX_DEFAULT_WORKERS, free // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-
-
-META = torch.device("meta")
-
-
-class PeakMemory(TorchDispatchMode):
-    """Counts the storages that operations make, until they are freed."""
-
-    def __init__(self, device: torch.device = META) -> None:
-        super().__init__()
-        self.device = device
-        self.peak = self.held = 0
-        self._live: dict[int, Any] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = self.run(func, args, kwargs or {})
-        for tensor in _tensors(result):
-            storage = tensor.untyped_storage()
-            if tensor.device == self.device and (key := id(storage)) not in self._live:
-                self._live[key] = weakref.finalize(storage, self._free, key, storage.nbytes())
-                self.held += storage.nbytes()
-        self.peak = max(self.peak, self.held)
-        return result
-
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return func(*args, **kwargs)
-
-    def _free(self, key: int, n_bytes: int) -> None:
-        del self._live[key]
-        self.held -= n_bytes
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor) and value.layout is torch.strided:
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)

@@ -119,7 +119,7 @@ class Budget(TypedDict):
 
 
 class Origin(TypedDict):
-    """What ran. The digests cover only the code that the job can reach."""
+    """What ran. The digests cover the files that define the method and the dataset."""
 
     #: Digests of the checkout's and other plugins' code and defaults, and of this package's.
     code: str
@@ -190,7 +190,7 @@ class Details(TypedDict):
     queries_meet: NotRequired[bool]
     selection: NotRequired[Selection]
     pilot: NotRequired[Pilot]
-    #: In a job's last record, and in those of `evaluate`.
+    #: In the records of `evaluate --cost`.
     cost: NotRequired[Cost]
     #: An adapter's steps on test data: "batches", and of those "idle" and "reset".
     adaptation: NotRequired[dict[str, int]]

@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from importlib import import_module
 from importlib.machinery import PathFinder
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
@@ -48,8 +49,9 @@ NO_HOST = (
     "or put it on PYTHONPATH."
 )
 
-#: The entry point that reads a DomainBed checkout. It is loaded only where there is one.
-HOST_PLUGIN = "icrm-host"
+#: This package's own plugins. The one that reads a checkout is loaded only where there is one.
+BUILT_IN = ("algorithms", "core.backbones", "core.catalogue", "datasets")
+HOST_PLUGIN = "host.domainbed.checkout"
 #: This module has an algorithm's class for each adapter.
 ADAPTED = "domainbed_icrm.adapt.episodic"
 
@@ -81,23 +83,25 @@ def unmarked(name: str) -> str:
 def plugins() -> pluggy.PluginManager:
     manager = pluggy.PluginManager(hooks.GROUP)
     manager.add_hookspecs(hooks)
-    found = [(p.dist.name if p.dist else p.name, p) for p in entry_points(group=hooks.GROUP)]
-    if not any(owner == DISTRIBUTION for owner, _ in found):
-        raise UserError(f"{DISTRIBUTION} is importable but not installed. Run: pip install .")
     # Each hook's answers override those of the plugins before it.
-    for owner, point in sorted(found, key=lambda pair: (pair[0] != DISTRIBUTION, pair[0])):
-        if point.name != HOST_PLUGIN:
-            _register(manager, owner, point)
+    for module in BUILT_IN:
+        _register_built_in(manager, module)
+    found = [(p.dist.name if p.dist else p.name, p) for p in entry_points(group=hooks.GROUP)]
+    for owner, point in sorted(found, key=lambda pair: pair[0]):
+        if owner == DISTRIBUTION:  # An editable clone keeps those of the release that installed it.
+            continue
+        name = f"{owner}:{point.name}"
+        try:
+            manager.register(point.load(), name)
+        except (Exception, SystemExit) as error:
+            _leave_out(manager, name, error)
     return manager
 
 
-def _register(manager: pluggy.PluginManager, owner: str, point: EntryPoint) -> None:
-    name = f"{owner}:{point.name}"
-    try:
-        if not manager.has_plugin(name):
-            manager.register(point.load(), name)
-    except (Exception, SystemExit) as error:
-        _leave_out(manager, name, error)
+def _register_built_in(manager: pluggy.PluginManager, module: str) -> None:
+    name = f"{DISTRIBUTION}:{module}"
+    if not manager.has_plugin(name):
+        manager.register(import_module(f"domainbed_icrm.{module}"), name)
 
 
 def _owner_of(plugin: str) -> str:
@@ -107,8 +111,6 @@ def _owner_of(plugin: str) -> str:
 def _leave_out(manager: pluggy.PluginManager, plugin: str, error: BaseException) -> None:
     owner = _owner_of(plugin)
     if owner == DISTRIBUTION:
-        if isinstance(error, ModuleNotFoundError):  # An editable clone that has since been pulled.
-            raise UserError(f"{DISTRIBUTION} must be installed again: {error}.") from error
         raise error
     if manager.has_plugin(plugin):
         manager.unregister(name=plugin)
@@ -129,7 +131,7 @@ def _host(folder: Path, search_path: tuple[str, ...], imported: object) -> Host 
     """It looks again only when the places in which Python would look have changed."""
     if not (imported or PathFinder.find_spec("domainbed", [*search_path, str(folder)])):
         return None
-    _register(plugins(), DISTRIBUTION, entry_points(group=hooks.GROUP)[HOST_PLUGIN])
+    _register_built_in(plugins(), HOST_PLUGIN)
     return cast(Host | None, plugins().hook.domainbed_host())
 
 

@@ -1,6 +1,4 @@
-"""Each planned job's memory, found by running it on shapes alone."""
-
-from __future__ import annotations
+"""The memory of planned jobs, found by running one step on shapes alone."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,27 +7,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from domainbed_icrm import notices
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.backbones import encoder_of, is_frozen_encoder
-from domainbed_icrm.core.devices import META, PeakMemory
 from domainbed_icrm.core.foreign import as_predictor, predict_of
-from domainbed_icrm.core.predictor import Predictor, Shape, evaluating
+from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.core.state import leaving_no_trace
 from domainbed_icrm.entries import AlgorithmEntry
-from domainbed_icrm.errors import UserError
-from domainbed_icrm.evaluation.passes import default_width
 from domainbed_icrm.jobs.args import JobArgs
+from domainbed_icrm.jobs.cost import PeakMemory
 from domainbed_icrm.jobs.rescoring import reload_data
 from domainbed_icrm.jobs.sweep import Job
 from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
-from domainbed_icrm.train.budget import size_the_step
+from domainbed_icrm.train.setup import step_size
 from domainbed_icrm.train.trainers import trainer_class
 
 N_CLASSES = 10
+#: torch's device for tensors that have a shape and no values.
+META = torch.device("meta")
 
 
 @dataclass(frozen=True)
@@ -44,53 +41,35 @@ class Footprint:
 
 
 class _OnShapes(PeakMemory):
-    """On torch's meta device no value can be read, so a method that reads one is given a 1."""
+    """A method that reads a value is given a 1."""
 
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return 1.0 if args[0].is_floating_point() else 1
-        if func is torch.ops.aten._to_copy.default and kwargs.get("device", META) != META:
-            args = [torch.ones(args[0].shape, dtype=args[0].dtype)] if args[0].is_meta else args
-        return func(*args, **kwargs)
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def footprint(entry: AlgorithmEntry, shape: Shape, n_train: int, hparams: Hparams) -> Footprint:
-    """The peak memory of a training step and a pass of evaluation on a GPU, in fp32."""
-    settings, kind = JobSettings(hparams), entry.load()
-    n_minibatches = settings.n_minibatches(n_train)
+    """The peak memory of a training step, in fp32."""
+    settings, kind, whole = JobSettings(hparams), entry.load(), True
+    sizes = (settings.n_minibatches(n_train), int(settings.batch_size))
     hparams = hparams | {"compile": False} | _without_download(shape, hparams)
-    with leaving_no_trace(), notices.held(), _OnShapes() as memory:
+    with leaving_no_trace(), notices.held(), _OnShapes(META) as memory:
         with META:
             algorithm = kind(shape, N_CLASSES, n_train, hparams).to(META)
-        method, whole = as_predictor(algorithm, shape), False
+        method = as_predictor(algorithm, shape)
         vars(method)["fused_adam"] = False
-        x = _blank_inputs(method, n_minibatches, int(settings.batch_size))
-        y = x.new_zeros(x.shape[:2], dtype=torch.int64)
-        with suppress(RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+        method.takes_integers = any(getattr(m, "takes_tokens", False) for m in method.modules())
+        y = torch.zeros(sizes, dtype=torch.int64, device=META)
+        x = y.new_zeros(*sizes, *shape, dtype=None if method.takes_integers else torch.float32)
+        try:
             algorithm.update(list(zip(x, y, strict=True)))
-            whole = True
-        if not whole:
+        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+            whole = False
             predict_of(algorithm)(x.flatten(0, 1)).sum().backward()
-        # The optimizer makes its moments after the first step's peak, and keeps them.
-        memory.peak += 2 * sum(p.nbytes for p in algorithm.parameters() if p.requires_grad)
-        with suppress(RuntimeError, UserError), torch.no_grad(), evaluating(method):
-            _evaluate(method, max(settings.context_sizes))
-    return Footprint(memory.peak, whole)
-
-
-def _evaluate(method: Predictor, size: int) -> None:
-    x = _blank_inputs(method, default_width(method.input_shape, META))
-    if not method.stateless:
-        predict_of(getattr(method, "algorithm", method))(x)
-        return
-    labels = x.new_zeros(size, dtype=torch.int64)
-    method.predict(x, x.new_zeros(size, *method.input_shape), labels)
-
-
-def _blank_inputs(method: Predictor, *counts: int) -> Tensor:
-    method.takes_integers = any(getattr(part, "takes_tokens", False) for part in method.modules())
-    kind = torch.int64 if method.takes_integers else None
-    return torch.zeros(*counts, *method.input_shape, dtype=kind, device=META)
+    # The optimizer makes its moments after the first step's peak, and keeps them.
+    moments = 2 * sum(p.nbytes for p in algorithm.parameters() if p.requires_grad)
+    return Footprint(memory.peak + moments, whole)
 
 
 def _without_download(shape: Shape, hparams: Hparams) -> Hparams:
@@ -98,46 +77,35 @@ def _without_download(shape: Shape, hparams: Hparams) -> Hparams:
         return {"weights": "none"}
     if shape[1:] != (224, 224):
         return {}
-    alike = "resnet18" if hparams.get("resnet18") else "resnet50"
-    return {
-        "backbone": "vit_base_patch14_dinov2" if hparams.get("vit") else alike,
-        "weights": "none",
-    }
+    resnet = "resnet18" if hparams.get("resnet18") else "resnet50"
+    alike = "vit_base_patch14_dinov2" if hparams.get("vit") else resnet
+    return {"backbone": alike, "weights": "none"}
 
 
 def memory_by_job(jobs: Sequence[Job]) -> list[Footprint | None]:
-    """None where the input's shape is unknown, or the algorithm cannot be built without values."""
+    """Jobs that differ only in their draw all get the figure of the one with the largest step.
+
+    None where the input's shape is unknown, or the algorithm cannot be built without values.
+    """
     alike = defaultdict(list)
-    for number, job in enumerate(jobs):
-        args = job.train_args
-        alike[job.kind, len(args["test_envs"])].append(number)
-    found: dict[int, Footprint] = {}
-    for numbers in tqdm(alike.values(), "Estimating memory", delay=2, disable=None, leave=False):
+    for job in jobs:
+        alike[job.kind, len(job.train_args["test_envs"])].append(job.args)
+    found = {}
+    for key in tqdm(alike, "Estimating memory", delay=2, disable=None, leave=False):
         with suppress(Exception):  # A fault is for the job to report.
-            found |= zip(numbers, _of_draws([jobs[n].args for n in numbers]), strict=True)
-    return [found.get(number) for number in range(len(jobs))]
+            found[key] = _of_largest(alike[key])
+    return [found.get((job.kind, len(job.train_args["test_envs"]))) for job in jobs]
 
 
-def _of_draws(jobs: Sequence[JobArgs]) -> list[Footprint]:
-    """The smallest and the largest batch are run, and the others lie on the line between."""
-
-    entry, draws = registry.algorithm(jobs[0].algorithm), {}
+def _of_largest(jobs: Sequence[JobArgs]) -> Footprint:
+    entry, draws = registry.algorithm(jobs[0].algorithm), []
     shape, n_train = _outline(jobs[0], jobs[0].resolve_hparams())
-    for args in jobs:
-        if (seeds := (args.hparams_seed, args.trial_seed)) not in draws:
-            draws[seeds] = args.resolve_hparams()
-            size_the_step(args.experiment(), draws[seeds], n_train, trainer_class(entry).n_batches)
-
-    def step_size(hparams: Hparams) -> int:
-        settings = JobSettings(hparams)
-        return settings.batch_size * settings.n_minibatches(n_train)
-
-    by_size = {step_size(hparams): hparams for hparams in draws.values()}
-    low, high = min(by_size), max(by_size)
-    ends = {size: footprint(entry, shape, n_train, by_size[size]) for size in {low, high}}
-    slope = (ends[high].n_bytes - ends[low].n_bytes) / max(1, high - low)
-    sizes = [step_size(draws[args.hparams_seed, args.trial_seed]) for args in jobs]
-    return [Footprint(ends[low].n_bytes + slope * (size - low), ends[high].whole) for size in sizes]
+    for args in {(args.hparams_seed, args.trial_seed): args for args in jobs}.values():
+        hparams = args.resolve_hparams()
+        hparams |= step_size(args.experiment(), hparams, n_train, trainer_class(entry).n_batches)
+        draws.append(JobSettings(hparams))
+    largest = max(draws, key=lambda draw: draw.batch_size * draw.n_minibatches(n_train))
+    return footprint(entry, shape, n_train, largest.hparams)
 
 
 def _outline(args: JobArgs, hparams: Hparams) -> tuple[tuple[int, ...], int]:

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 def preflight(to_run: Sequence[Job], done: Sequence[Job], must_build: bool) -> None:
     """With `must_build`, bad data or missing weights are an error: the jobs will run here."""
     with starting_up():
-        from domainbed_icrm.jobs.same_job import rebuilt, refuse_other_data, warn_of_other_code
-        from domainbed_icrm.train import provenance
+        from domainbed_icrm.jobs.budget import budget_of
+        from domainbed_icrm.train.unused import unused_hparams, warn_of_unused
 
     finished = defaultdict(list)
     for job in done:
@@ -28,39 +28,42 @@ def preflight(to_run: Sequence[Job], done: Sequence[Job], must_build: bool) -> N
     needed: set[tuple[str, ...]] = {job.kind for job in to_run} if must_build else set()
     # A finished job comes last, so that it is the one to be built and compared.
     examples = list(one_of_each([*to_run, *done]))
-    built = [job for job in examples if job.kind in needed or job.kind in finished]
+    to_build = [job for job in examples if job.kind in needed or job.kind in finished]
     budgets: dict[tuple[object, ...], dict[str, Budget]] = defaultdict(dict)
-    reasons = {}
-    for job, training, own_data in _built(built, needed):
-        dataset, algorithm, text = job.kind
+    unused = {}
+    for job, training, own_data in _built(to_build, needed):
+        args = job.args
         # Another draw or test environment has another batch, whatever the algorithm.
-        alike = (
-            dataset,
-            text,
-            job.args.hparams_seed,
-            job.args.trial_seed,
-            *(job.args.test_envs or ()),
-        )
-        budgets[alike][algorithm], reasons[job.kind] = training.budget, training.unused
-        # A job of an earlier release may have read the same data in another way.
-        by_fingerprint = {training.original.fingerprint: training}
-        for other in finished[job.kind]:
-            record = other.folder.last_record()
-            began = record.get(records.KEY, {}).get("fingerprint", training.original.fingerprint)
-            if began not in by_fingerprint:
-                by_fingerprint[began] = rebuilt(other.args.experiment(), other.folder) or training
-            same_seed = own_data and other is job and by_fingerprint[began] is training
-            data = by_fingerprint[began].original
-            refuse_other_data(other.folder, record, data, "Choose another --output_dir.", same_seed)
-        if finished[job.kind]:
-            warn_of_other_code(job.folder, job.folder.last_record(), training.origin)
-    for (where, *_), by_algorithm in budgets.items():
+        alike = (*_data_of(job), args.hparams_seed, args.trial_seed, *(args.test_envs or ()))
+        budgets[alike][args.algorithm] = budget_of(training)
+        unused[job.kind] = unused_hparams(training)
+        if job.kind in finished:
+            _check_finished(job, training, own_data, finished[job.kind])
+    for (dataset, *_), by_algorithm in budgets.items():
         for difference in budget_differences(by_algorithm):
-            notices.note(f"On {where}, the algorithms differ {difference}")
-    each = [reasons[job.kind] if job.kind in reasons else _undeclared(job) for job in examples]
-    for name, reason in each[0].items() if each else ():
-        if all(name in others for others in each):
-            notices.warn(provenance.unused_sentence(name, reason, "any job of this sweep"))
+            notices.note(f"On {dataset}, the algorithms differ {difference}")
+    each = [unused[job.kind] if job.kind in unused else _undeclared(job) for job in examples]
+    if each:
+        by_all = {name: why for name, why in each[0].items() if all(name in own for own in each)}
+        warn_of_unused(by_all, "any job of this sweep")
+
+
+def _check_finished(built: Job, training: "Training", own_data: bool, alike: list[Job]) -> None:
+    """Refuses if they were trained on other data than there is now, and warns of other code."""
+    from domainbed_icrm.jobs.provenance import origin_of
+    from domainbed_icrm.jobs.same_job import rebuilt, refuse_other_data, warn_of_other_code
+
+    # A job of an earlier release may have read the same data in another way.
+    by_fingerprint = {training.original.fingerprint: training}
+    for job in alike:
+        record = job.folder.last_record()
+        began = record.get(records.KEY, {}).get("fingerprint", training.original.fingerprint)
+        if began not in by_fingerprint:
+            by_fingerprint[began] = rebuilt(job.args.experiment(), job.folder) or training
+        same_seed = own_data and job is built and by_fingerprint[began] is training
+        data = by_fingerprint[began].original
+        refuse_other_data(job.folder, record, data, "Choose another --output_dir.", same_seed)
+    warn_of_other_code(built.folder, built.folder.last_record(), origin_of(training))
 
 
 def _built(
@@ -69,23 +72,23 @@ def _built(
     """Each job that builds, and whether its dataset was loaded for it rather than reused."""
     import torch
 
+    from domainbed_icrm.jobs.same_job import rebuilt
+    from domainbed_icrm.train.setup import set_up
     from domainbed_icrm.train.training import Training
 
-    loaded, data = ("", ""), None
+    loaded, data, cpu = ("", ""), None, torch.device("cpu")
     for job in sorted(jobs, key=_data_of):
         own_data = _data_of(job) != loaded
         try:
             with starting_up():
-                training = Training(
-                    job.args.experiment(), torch.device("cpu"), data=None if own_data else data
-                )
+                experiment = job.args.experiment()
+                setup = set_up(experiment, cpu, None if own_data else data)
+                training = Training(experiment, cpu, setup=setup)
         except UserError as error:
             if job.kind in needed:
                 raise
             if isinstance(error, UnreadableDataError):
-                from domainbed_icrm.jobs.same_job import rebuilt
-
-                rebuilt(job.args.experiment(), job.folder)  # Its own format may accept the file.
+                rebuilt(job.args.experiment(), job.folder)  # Its own rules may accept the file.
         except Exception:  # A crash belongs in that job's log, and the other jobs can run.
             continue
         else:

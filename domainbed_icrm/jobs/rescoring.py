@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from domainbed_icrm.core.files import atomic_write, write_error, write_text
 from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.hparams import parse, selects_last, with_defaults
 from domainbed_icrm.core.process import keep_freed_memory
-from domainbed_icrm.core.records import Record, Rescoring
+from domainbed_icrm.core.records import Record, Rescoring, Search
 from domainbed_icrm.core.registry import for_checkout
 from domainbed_icrm.core.state import leaving_no_trace
 from domainbed_icrm.data.environment import Split
@@ -34,13 +35,14 @@ from domainbed_icrm.evaluation.scenarios import Other
 from domainbed_icrm.evaluation.scores import Score
 from domainbed_icrm.evaluation.search import choose_settings, learn_from_source
 from domainbed_icrm.jobs.args import JobArgs
+from domainbed_icrm.jobs.cost import measure_cost
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.same_job import refuse_other_data
-from domainbed_icrm.models.trained import TrainedModel
+from domainbed_icrm.models.trained import TrainedModel, restore_model
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.storage import checkpoints
 from domainbed_icrm.storage.checkpoints import check_checkpoint_name
-from domainbed_icrm.train.recording import cost_of, facts_of, score_job, warn_if_idle
+from domainbed_icrm.train.scoring import facts_of, history_line, score_job, warn_if_idle
 
 
 def model_path(folder: JobFolder, checkpoint: str) -> Path:
@@ -64,7 +66,16 @@ def load_model(
     **classes: Any,
 ) -> TrainedModel:
     saved = checkpoints.load(model_path(JobFolder(Path(job_dir)), checkpoint))
-    return TrainedModel(saved, overrides, **classes).to(choose_device(device))
+    return restore_model(saved, overrides, **classes).to(choose_device(device))
+
+
+def load_with_history(job_dir: Path, checkpoint: str, device: str, **classes: Any) -> TrainedModel:
+    model = load_model(job_dir, checkpoint, device, **classes)
+    with suppress(OSError):
+        for line in JobFolder(job_dir).results.read_bytes().splitlines():
+            with suppress(ValueError, LookupError, TypeError, AttributeError):  # `results` warns.
+                model.checkpoints.append(history_line(json.loads(line)))
+    return model
 
 
 def reload_data(
@@ -84,6 +95,18 @@ def reload_data(
         return for_training(source, hparams, Holdout.of(job.to_dict()), job.seed, readers)
 
 
+#: An evaluation's row belongs with the jobs that it was trained beside, so it repeats these.
+OF_TRAINING = (
+    "host",
+    "version",
+    "budget",
+    "pilot",
+    "origin",
+    "unused_hparams",
+    "backbone_revision",
+)
+
+
 @dataclass(frozen=True)
 class Request:
     #: None: the job's own.
@@ -98,99 +121,100 @@ class Request:
     #: Settings with the values to try on validation data. Empty: each adapter's own.
     search: Hparams | None = None
     logits_to: Path | None = None
+    measures_cost: bool = False
 
 
 def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record:
     """Score one job and add the record to its `evaluations.jsonl`."""
+    model, trained, checkpoint = _open(folder, request, resources.device)
+    details, name = trained.get(records.KEY, {}), request.algorithm or model.args["algorithm"]
+    is_adapted = name != model.args["algorithm"]
+    method = adapted(model, name) if is_adapted else model.method
+    hparams = method.hparams if is_adapted else model.hparams
+    # A default may have changed since, but the weights were chosen by this.
+    hparams["select_by"] = details.get("selection", {}).get("metric", model.task.metric)
+    data = reload_data(model.args, hparams, request.data_dir, model.readers)
+    refuse_other_data(folder, trained, data, "Point --data_dir at the same data.")
+    scenario = None if request.scenario and is_usual(request.scenario, data) else request.scenario
+    sizes = sorted(request.context_sizes or JobSettings(hparams).context_sizes)
+    request = replace(request, algorithm=name, context_sizes=sizes, scenario=scenario)
+    how = _how(model, request, checkpoint, data)
+
+    with (
+        open_evaluator(method, hparams, data, model.args["trial_seed"], resources) as evaluator,
+        notices.collecting() as caveats,
+    ):
+        evaluator, search = _search(evaluator, model, hparams, data, request)
+        known = trained if details and not (is_adapted or request.overrides or search) else None
+        if search:
+            how["search"], hparams = search, evaluator.method.hparams
+        if request.export_to:
+            _export(evaluator, data, model, sizes, request.export_to)
+        if scenario and not known:
+            known = _scored_as_usual(folder, name, trained["step"], hparams)
+        keep = partial(_save_logits, folder, request, how, data, trained["step"])
+        n_steps = details.get("n_steps", trained["step"] + 1)
+        with_logits = keep if request.logits_to else None
+        record = score_job(evaluator, data, hparams, n_steps, sizes, scenario, known, with_logits)
+        if request.measures_cost:
+            record[records.KEY]["cost"] = measure_cost(evaluator, data, sizes[-1], scenario)
+
+    warn_if_idle(name, record[records.KEY].get("adaptation", {}))
+    host = registry.host()
+    record[records.KEY] |= {"evaluation": how, "host": host.commit if host else None}
+    record[records.KEY] |= facts_of(data, [*caveats, *details.get("caveats", [])])
+    record[records.KEY] |= {key: details[key] for key in OF_TRAINING if key in details}
+    record |= {"step": trained["step"], "hparams": for_checkout(hparams)}
+    record["args"] = model.args | {"algorithm": name}
+    _store(folder, record)
+    return record
+
+
+def _open(folder: JobFolder, request: Request, device: str) -> tuple[TrainedModel, Record, str]:
+    """The model, the record of its checkpoint, and which checkpoint that is."""
     with folder.claim(timeout=60):  # Find out before the work whether it could be kept.
         last = folder.last_record()
     # The host keeps only its last weights.
     checkpoint = request.checkpoint if folder.status() or records.KEY in last else "last"
     if last and selects_last(last["args"]["dataset"], last.get("hparams", {})):
         checkpoint = "last"
-    model = load_model(folder.path, checkpoint, resources.device, request.overrides)
-    if not (trained := model.record or last):
+    model = load_model(folder.path, checkpoint, device, request.overrides)
+    if not (model.record or last):
         raise UserError(f"Cannot read the last record of {folder.results}.")
-    details, name = trained.get(records.KEY, {}), request.algorithm or model.args["algorithm"]
-    method, hparams = model.method, model.hparams
-    if name != model.args["algorithm"]:
-        method = adapted(model, name)
-        hparams = method.hparams
-    # A default may have changed since, but the weights were chosen by this.
-    hparams["select_by"] = details.get("selection", {}).get("metric", model.task.metric)
-    data = reload_data(model.args, hparams, request.data_dir, model.readers)
-    refuse_other_data(folder, trained, data, "Point --data_dir at the same data.")
-    device = choose_device(resources.device)
-    if device.type == "cpu":
+    if choose_device(device).type == "cpu":
         keep_freed_memory()
-    scenario = None if request.scenario and is_usual(request.scenario, data) else request.scenario
-    sizes = sorted(request.context_sizes or JobSettings(hparams).context_sizes)
-    evaluation: Rescoring = {
+    return model, model.record or last, checkpoint
+
+
+def _how(model: TrainedModel, request: Request, checkpoint: str, data: Domains) -> Rescoring:
+    is_other = type(request.scenario) is Other
+    how: Rescoring = {
         "trained_as": model.args["algorithm"],
         "selection": "last" if checkpoint == "last" else records.default_selection(data.roles),
-        "context_from": "other" if type(scenario) is Other else "same",
+        "context_from": "other" if is_other else "same",
         "overrides": request.overrides,
     }
-    if scenario and type(scenario) is not Other:
-        evaluation["scenario"] = scenario.label
+    if request.scenario and not is_other:
+        how["scenario"] = request.scenario.label
+    return how
 
-    def save(tests: dict[int, Score]) -> None:
-        assert request.logits_to
-        about = {
-            "job": folder.path.resolve().name,
-            "algorithm": name,
-            "scenario": scenario.label if scenario else "",
-            "folder": str(folder.path.resolve()),
-            "step": trained["step"],
-        }
-        path = save_logits(request.logits_to, about | dict(evaluation), data, sizes, tests)
-        print(f"Wrote {path}")
 
-    with (
-        open_evaluator(method, hparams, data, model.args["trial_seed"], resources) as evaluator,
-        notices.collecting() as caveats,
-    ):
-        if name != model.args["algorithm"] and (search := learn_from_source(evaluator, data)):
-            evaluation["search"] = search
-        # Under its own scenario, a job that trains to adapt has chosen already.
-        if request.search is not None or name != model.args["algorithm"] or scenario:
-            asked, fixed = request.search, {*request.overrides}
-            fixed |= set(parse(model.args.get("hparams")) if asked is None else ())
-            evaluator, search = choose_settings(
-                evaluator, hparams, data, sizes, scenario, fixed, asked
-            )
-            if search:
-                evaluation["search"] = search
-        if "search" in evaluation:
-            hparams = evaluator.method.hparams
-        if request.export_to:
-            _export(evaluator, data, model, sizes, request.export_to)
-        n_steps = details.get("n_steps", trained["step"] + 1)
-        changed = name != model.args["algorithm"] or request.overrides or "search" in evaluation
-        known = trained if details and not changed else None
-        if scenario and not known:
-            known = _scored_as_usual(folder, name, trained["step"], hparams)
-        keep = save if request.logits_to else None
-        record = score_job(evaluator, data, hparams, n_steps, sizes, scenario, known, keep)
-        record[records.KEY] |= cost_of(evaluator, data, sizes[-1], scenario)
-    warn_if_idle(name, record[records.KEY].get("adaptation", {}))
-    caveats += details.get("caveats", [])
-    record[records.KEY] |= {"evaluation": evaluation, **facts_of(data, caveats)}
-    if details:  # The row belongs with the jobs that it was trained beside.
-        about_training = (
-            "host",
-            "version",
-            "budget",
-            "pilot",
-            "origin",
-            "unused_hparams",
-            "backbone_revision",
-        )
-        record[records.KEY] |= {key: details[key] for key in about_training if key in details}
-    record |= {"step": trained["step"], "hparams": for_checkout(hparams)}
-    record["args"] = model.args | {"algorithm": name}
-    _store(folder, record)
-    return record
+def _search(
+    evaluator: Evaluator, model: TrainedModel, hparams: Hparams, data: Domains, request: Request
+) -> tuple[Evaluator, Search | None]:
+    """An adapter learns from the training domains, and chooses its settings on validation data."""
+    is_adapted, asked = request.algorithm != model.args["algorithm"], request.search
+    if asked is None and not (is_adapted or request.scenario):
+        return evaluator, None  # Under its own scenario, a job has chosen already.
+    learnt = learn_from_source(evaluator, data) if is_adapted else None
+    fixed = set(request.overrides)
+    if asked is None:
+        fixed.update(parse(model.args.get("hparams")))
+    sizes = request.context_sizes or []
+    evaluator, search = choose_settings(
+        evaluator, hparams, data, sizes, request.scenario, fixed, asked
+    )
+    return evaluator, search or learnt
 
 
 def adapted(model: TrainedModel, name: str, chosen: Hparams | None = None) -> Episodic:
@@ -258,14 +282,26 @@ def _identity(line: str) -> object:
 LOGITS_FORMAT = 1
 
 
-def save_logits(
-    folder: Path,
-    about: Mapping[str, object],
+def _save_logits(
+    job: JobFolder,
+    request: Request,
+    how: Rescoring,
     data: Domains,
-    sizes: Sequence[int],
+    step: int,
     tests: Mapping[int, Score],
-) -> Path:
+) -> None:
     """The name begins with `about`'s first three values, and differs whenever any of it does."""
+    folder, sizes = request.logits_to, request.context_sizes
+    assert folder
+    assert sizes
+    about = {
+        "job": job.path.resolve().name,
+        "algorithm": request.algorithm,
+        "scenario": request.scenario.label if request.scenario else "",
+        "folder": str(job.path.resolve()),
+        "step": step,
+        **how,
+    }
     splits = [data.splits[i]["in"] for i in tests]
     arrays = {
         "format": np.array(LOGITS_FORMAT),
@@ -289,4 +325,4 @@ def save_logits(
         raise write_error(folder, error) from error
     with atomic_write(path) as file:
         np.savez(file, **arrays)  # type: ignore[arg-type]
-    return path
+    print(f"Wrote {path}")

@@ -7,18 +7,22 @@ import torch
 
 from domainbed_icrm import __version__, notices
 from domainbed_icrm.core import records, registry
+from domainbed_icrm.core.hparams import as_begun, kind_of_defaults
 from domainbed_icrm.core.records import Origin, Record
 from domainbed_icrm.core.registry import for_plugins
 from domainbed_icrm.core.state import leaving_no_trace
 from domainbed_icrm.data.readers import Reader
-from domainbed_icrm.domains import Domains
+from domainbed_icrm.domains import Domains, for_training
 from domainbed_icrm.errors import UnreadableDataError, UserError
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage import checkpoints, model_file
 from domainbed_icrm.train.experiment import Experiment
+from domainbed_icrm.train.setup import SETTLED, Setup
 from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
+from domainbed_icrm.train.unused import Watched
 
 
 def refuse_other_arguments(folder: JobFolder, args: JobArgs) -> None:
@@ -61,7 +65,32 @@ def refuse_other_data(
             )
 
 
-def stored_table_reader(folder: JobFolder, resume_point: dict[str, Any]) -> list[Reader] | None:
+def setup_to_resume(experiment: Experiment, folder: JobFolder) -> Setup | None:
+    """None for a job that has not begun."""
+    if not folder.resume_point.exists():
+        return None
+    point = checkpoints.load(folder.resume_point)
+    hparams = {key: value for key, value in point["setting"].items() if not key.startswith("the ")}
+    return _stored_setup(experiment, hparams, _table_reader(folder, point), point.get("seed"))
+
+
+def _stored_setup(
+    experiment: Experiment, stored: Hparams, readers: list[Reader] | None, seed: int | None
+) -> Setup:
+    """The values that a job began with outlast a change of the defaults."""
+    stored = as_begun(experiment.method, stored)
+    defaults = experiment.hparams(kind_of_defaults(stored))
+    for name in sorted((stored.keys() & defaults.keys()) - SETTLED):
+        if stored[name] != defaults[name]:
+            notices.note(f"{name} stays {stored[name]!r}, the default when this job began.")
+    hparams = Watched(defaults | stored)
+    data = for_training(experiment.source, hparams, experiment.holdout, experiment.seed, readers)
+    if seed is None:
+        seed = experiment.seed if hparams["job_format"] == 1 else experiment.training_seed
+    return Setup(hparams, data, seed)
+
+
+def _table_reader(folder: JobFolder, resume_point: dict[str, Any]) -> list[Reader] | None:
     """The columns that a job on a table began with, whatever the reader would choose today."""
     stored = resume_point.get(records.KEY, {})
     for path in (folder.selected_model, folder.last_model):
@@ -78,13 +107,12 @@ def rebuilt(experiment: Experiment, folder: JobFolder) -> Training | None:
 
     A user's file that is there and cannot be read is not the one that was trained on: an error.
     """
-    record, readers = folder.last_record(), stored_table_reader(folder, {})
-    earlier = for_plugins(record.get("hparams", {})) if records.KEY in record else None
+    record, readers, setup = folder.last_record(), _table_reader(folder, {}), None
     with notices.held(), leaving_no_trace():
         try:
-            return Training(
-                experiment, torch.device("cpu"), Group(alone=True), 0, None, earlier, readers
-            )
+            if records.KEY in record:
+                setup = _stored_setup(experiment, for_plugins(record["hparams"]), readers, None)
+            return Training(experiment, torch.device("cpu"), Group(alone=True), setup=setup)
         except UnreadableDataError:
             raise
         except Exception:
@@ -94,9 +122,9 @@ def rebuilt(experiment: Experiment, folder: JobFolder) -> Training | None:
 def warn_of_other_code(folder: JobFolder, record: Record, now: Origin) -> None:
     details = record.get(records.KEY, {})
     then = details.get("origin", now)
-    # Between releases this package's code changes, and a stored job's results do not.
-    is_edited = then["own_code"] != now["own_code"] and details["version"] == __version__
-    if then["code"] != now["code"] or is_edited:
+    # Between releases this package's code and its digests change, and a job's results do not.
+    is_edited = (then["code"], then["own_code"]) != (now["code"], now["own_code"])
+    if is_edited and details["version"] == __version__:
         notices.warn(
             f"The code of {record['args']['algorithm']} has changed since the job in "
             f"{folder.path} ran. What is there came from the earlier code."

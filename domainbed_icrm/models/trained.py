@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,24 +28,20 @@ from domainbed_icrm.core.predictor import (
     features_and_outputs,
     like_weights,
 )
-from domainbed_icrm.core.records import Record
-from domainbed_icrm.core.registry import HOSTS, contested, for_checkout, for_plugins
+from domainbed_icrm.core.registry import HOSTS, contested, for_plugins
 from domainbed_icrm.core.state import copy_module, leaving_no_trace, load_weights
-from domainbed_icrm.core.task import Classification, Regression, Task
+from domainbed_icrm.core.task import Classification, Task
 from domainbed_icrm.data.features import Frozen, own_preprocessing
-from domainbed_icrm.data.leaks import Seen
 from domainbed_icrm.data.pictures import are_pictures, open_image
-from domainbed_icrm.data.preprocessing import Preprocessing
-from domainbed_icrm.data.ranges import Ranges
 from domainbed_icrm.data.readers import Pixels, Reader
 from domainbed_icrm.data.texts import as_texts
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Wrapper
-from domainbed_icrm.methods.clip_zeroshot import CLIP_ZeroShot
 from domainbed_icrm.models.sites import Deployed, TrainedOn
 from domainbed_icrm.settings import Hparams, JobSettings
-from domainbed_icrm.storage import migrate, model_file
+from domainbed_icrm.storage import model_file
+from domainbed_icrm.storage.model_file import ModelInfo
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -62,62 +57,24 @@ class TrainedModel(nn.Module, Deployed):
     _observed: tuple[Tensor, Callable[[Tensor], Tensor]] | None = None
 
     def __init__(
-        self,
-        saved: dict[str, Any],
-        overrides: Hparams | None = None,
-        algorithm: type | None = None,
-        backbone: Any = None,
+        self, algorithm: Any, info: ModelInfo, history: Sequence[dict[str, Any]] = ()
     ) -> None:
-        """From what a model file holds. `overrides` change settings that act at test time.
-
-        No file holds code, so `algorithm` and `backbone` are those that `fit` was given as objects.
-        """
         super().__init__()
-        extra, entry = saved.get(records.KEY, {}), _trained_by(saved, algorithm)
-        self.args: dict[str, Any] = saved["args"]
-        self._described = _plain(saved | {"model_dict": None})
-        self._described.pop("adaptation", None)
-        stored = _stored_hparams(self._described) | (overrides or {})
-        self.hparams = hparams = with_defaults(entry, self.args["dataset"], stored)
-        hparams["backbone"] = _with_module(self.settings.backbone, backbone)
-        self.input_shape = tuple(saved["model_input_shape"])
-        #: The record of this checkpoint; None for a model that the host saved.
-        self.record: Record | None = extra.get("record")
+        self.algorithm, self.info = algorithm, info
+        self.args, self.hparams, self.record = info.args, info.hparams, info.record
+        self.input_shape, self.feature_names = info.input_shape, info.feature_names
+        self.task, self.class_names = info.task, info.class_names
+        self.readers, self.preprocessing, self.seen = info.readers, info.preprocessing, info.seen
         #: A line of `history` for each checkpoint.
-        self.checkpoints: list[dict[str, Any]] = self._described.pop("history", [])
-        n_classes = saved["model_num_classes"]
-        self.class_names: list[str] = extra.get("class_names", [str(i) for i in range(n_classes)])
-        scale = extra.get("regression")
-        self.task: Task = Classification.of(self.class_names, extra.get("class_values", ()))
-        if scale:
-            self.task = Regression(**scale)
-        #: For a model of a table: the columns that it reads, in order.
-        self.feature_names: list[str] | None = extra.get("feature_names")
-        #: What turns raw data into inputs, as it was fitted in training.
-        self.readers = model_file.restored(extra.get("readers"))
-        self.preprocessing = None
-        if steps := extra.get("preprocessing"):
-            self.preprocessing = Preprocessing(
-                **steps | {k: tuple(steps[k]) for k in ("mean", "std")}
-            )
-        #: Hashes of the examples that it was trained or chosen on. Format 1 has none.
-        self.seen = Seen.restored(extra["seen"]) if "seen" in extra else None
-        ranges = extra.get("ranges") and Ranges(**migrate.ranges(extra["ranges"]))
-        headings = migrate.headings(extra.get("headings", {}))
+        self.checkpoints = list(history)
         date_order = self.readers[0].date_order if self.readers else None
-        self.trained_on = TrainedOn(headings, ranges, date_order)
-        sizes = (self.input_shape, n_classes, saved["model_num_domains"])
-        # The saved weights replace pretrained ones, so fetch none; the host gives no such choice.
-        blank = {} if self.settings.backbone == "host" else {"weights": "none"}
-        with leaving_no_trace():
-            self.algorithm = entry.load()(*sizes, hparams | blank)
-        load_weights(self.algorithm, saved["model_dict"])
+        self.trained_on = TrainedOn(info.headings, info.ranges, date_order)
         # Not a submodule, or `state_dict` would list every weight twice.
-        vars(self)["method"] = as_predictor(self.algorithm, self.input_shape, self.task)
-        if extra.get("integer_inputs"):
+        vars(self)["method"] = as_predictor(algorithm, self.input_shape, self.task)
+        if info.integer_inputs:
             self.method.takes_integers = True
-        if ranges:
-            self.method.outlier_rule = ranges.outlier_rule(self.input_shape[0])
+        if info.ranges:
+            self.method.outlier_rule = info.ranges.outlier_rule(self.input_shape[0])
         self.eval()
         self.method.eval()
 
@@ -137,8 +94,7 @@ class TrainedModel(nn.Module, Deployed):
         model_file.write(Path(path).expanduser(), self.contents())
 
     def contents(self) -> dict[str, Any]:
-        weights = self.algorithm.state_dict()
-        return self._described | {"model_dict": weights, "history": self.checkpoints}
+        return self.info.stored(self.algorithm.state_dict()) | {"history": self.checkpoints}
 
     def preprocess(self, *images: Image.Image | str | PathLike[str]) -> Tensor:
         """Pictures or image files -> a batch, prepared as the dataset prepared its own."""
@@ -268,16 +224,33 @@ class TrainedModel(nn.Module, Deployed):
         return self.task.targets(labels, plain)
 
 
-def _plain(saved: dict[str, Any]) -> dict[str, Any]:
-    """The host's draws may be numpy's numbers."""
-    values = saved["model_hparams"].items()
-    return saved | {
-        "model_hparams": {k: v.item() if isinstance(v, np.generic) else v for k, v in values}
-    }
+def restore_model(
+    saved: dict[str, Any],
+    overrides: Hparams | None = None,
+    algorithm: type | None = None,
+    backbone: Any = None,
+) -> TrainedModel:
+    """From what a model file holds. `overrides` change settings that act at test time.
+
+    No file holds code, so `algorithm` and `backbone` are those that `fit` was given as objects.
+    """
+    entry = _trained_by(saved, algorithm)
+    stored = _stored_hparams(saved) | (overrides or {})
+    hparams = with_defaults(entry, saved["args"]["dataset"], stored)
+    hparams["backbone"] = _with_module(hparams["backbone"], backbone)
+    info = ModelInfo.restored(saved, hparams)
+    # The saved weights replace pretrained ones, so fetch none; the host gives no such choice.
+    blank = {} if hparams["backbone"] == "host" else {"weights": "none"}
+    with leaving_no_trace():
+        built = entry.load()(info.input_shape, info.task.n_outputs, info.n_domains, hparams | blank)
+    load_weights(built, saved["model_dict"])
+    return TrainedModel(built, info, saved.get("history", ()))
 
 
 def _stored_hparams(saved: dict[str, Any]) -> Hparams:
-    stored = saved["model_hparams"]
+    # The host's draws may be numpy's numbers.
+    values = saved["model_hparams"].items()
+    stored = {k: v.item() if isinstance(v, np.generic) else v for k, v in values}
     if records.KEY not in saved:  # The checkout's own job: every name in it is the checkout's.
         theirs = contested(stored.keys() & plugin_specs())
         stored = {HOSTS * (key in theirs) + key: value for key, value in stored.items()}
@@ -331,6 +304,8 @@ def _name_here(saved: dict[str, Any]) -> str:
 def zero_shot_model(
     name: str, class_names: Sequence[str], template: str | list[str]
 ) -> TrainedModel:
+    from domainbed_icrm.methods.clip_zeroshot import CLIP_ZeroShot
+
     names = as_texts(class_names, "class_names")
     if len(set(names)) < max(2, len(names)):
         raise UserError("class_names must hold two or more names, each once.")
@@ -343,15 +318,7 @@ def zero_shot_model(
     frozen = Frozen((3, steps.size, steps.size), encoder, "pretrained")
     method = CLIP_ZeroShot((frozen.width,), len(names), 0, hparams)
     method.meet_data(names, lambda: torch.empty(0))
-    about = {"class_names": names, "preprocessing": asdict(steps)}
-    return TrainedModel(
-        {
-            "args": {"algorithm": algorithm, "dataset": dataset, "trial_seed": 0, "hparams": None},
-            "model_input_shape": method.input_shape,
-            "model_num_classes": len(names),
-            "model_num_domains": 0,
-            "model_hparams": for_checkout(hparams),
-            "model_dict": method.state_dict(),
-            records.KEY: about | {"readers": model_file.described([frozen])},
-        }
-    )
+    args = {"algorithm": algorithm, "dataset": dataset, "trial_seed": 0, "hparams": None}
+    info = ModelInfo(args, hparams, method.input_shape, 0, Classification.of(names, ()), names)
+    info.readers, info.preprocessing = [frozen.to_store()], steps
+    return TrainedModel(method, info)

@@ -304,8 +304,9 @@ def cost(scores: Scores) -> Plot | None:
     for row in _usual_rows(scores):
         if row.get("avg") and not row.pool.setup.method.other_context:
             for run, _, _ in row.choices.values():
-                if run.details.get("cost", {}).get("context") == row.largest:
-                    costs[row].append(run.details["cost"])
+                for scored in (run, *run.more_sizes):
+                    if scored.details.get("cost", {}).get("context") == row.largest:
+                        costs[row].append(scored.details["cost"])
     if len(costs) < 2:
         return None
     points = {row: style(scores, row) | {"markersize": 6, "linestyle": ""} for row in costs}

@@ -1,26 +1,29 @@
-"""The training loop: steps and checkpoints. A `Store` decides what is kept of them."""
+"""The training loop: steps and checkpoints. A `Callback` decides what is kept of them."""
 
 import copy
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from domainbed_icrm import notices
-from domainbed_icrm.core import records
+from domainbed_icrm.adapt.base import Adapting
+from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.records import Pilot, Record
-from domainbed_icrm.core.registry import for_checkout
+from domainbed_icrm.core.state import load_weights
 from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator, form_of
 from domainbed_icrm.evaluation.search import choose_settings, learn_from_source
+from domainbed_icrm.models.trained import TrainedModel
 from domainbed_icrm.notices import progress_bar
+from domainbed_icrm.settings import Hparams
+from domainbed_icrm.storage.model_file import ModelInfo
 from domainbed_icrm.train.pilot import divide_outputs, run_pilots
-from domainbed_icrm.train.recording import (
-    cost_of,
+from domainbed_icrm.train.scoring import (
     facts_of,
     history_line,
     score_job,
@@ -28,6 +31,7 @@ from domainbed_icrm.train.recording import (
     warn_if_idle,
 )
 from domainbed_icrm.train.training import Training
+from domainbed_icrm.train.unused import unused_hparams, warn_of_unused
 
 #: Steps between the looks that make an accelerator, or the other processes, wait.
 SYNC_EVERY = 20
@@ -51,33 +55,32 @@ class Progress:
     pilot: Pilot | None = None
 
 
-class Store(Protocol):
-    """Only the first process is asked to save."""
+class Callback:
+    """Follows a loop. Of several processes, only the first hears of checkpoints and the end."""
 
-    def begin(self, training: Training) -> Progress:
-        """Put the training back where it was, if it has begun before."""
+    def on_train_begin(self) -> Progress:
+        """It may put the training back where it was, and say how far that is."""
+        return Progress()
 
-    def save_checkpoint(self, training: Training, progress: Progress, seconds_left: float) -> None:
-        """The weights are those of `progress.record`."""
+    def on_step_begin(self) -> None: ...
 
-    def settle(self, wait: bool) -> None:
-        """A checkpoint may be written in the background. Finish it, or raise its error."""
+    def on_checkpoint(self, progress: Progress, seconds_left: float) -> None:
+        """The weights are those of `progress.record`, to which it may add."""
 
-    def save_pause(self, training: Training, progress: Progress) -> None: ...
+    def should_stop(self) -> bool:
+        """It is asked between steps, and between the passes of an evaluation."""
+        return False
 
-    def save_end(self, training: Training, progress: Progress) -> None: ...
+    def on_stop(self, progress: Progress) -> None: ...
+
+    def on_train_end(self, progress: Progress) -> None: ...
 
 
 class Loop:
     def __init__(
-        self,
-        training: Training,
-        store: Store,
-        stop_requested: Callable[[], bool] = lambda: False,
-        eval_batch_size: int | None = None,
+        self, training: Training, callback: Callback, eval_batch_size: int | None = None
     ) -> None:
-        self.training, self.store, self.group = training, store, training.group
-        self.stop_requested = stop_requested
+        self.training, self.callback, self.group = training, callback, training.group
         self.evaluator = Evaluator(
             training.method,
             training.experiment.trial_seed,
@@ -94,7 +97,7 @@ class Loop:
 
     def run(self, show_progress: bool | None = None) -> None:
         training = self.training
-        self.progress = self.store.begin(training)
+        self.progress = self.callback.on_train_begin()
         try:
             with training.running(), notices.collecting() as self._caveats:
                 show_progress = show_progress if self.group.is_main else False
@@ -105,10 +108,8 @@ class Loop:
             if cause := notices.told(NON_FINITE):
                 raise UserError(f"{cause} Because of them, {error}.") from error
             raise
-        finally:
-            self.store.settle(wait=True)
         if self.group.is_main:
-            self.store.save_end(training, self.progress)
+            self.callback.on_train_end(self.progress)
 
     def _plan(self, show_progress: bool | None) -> None:
         if not (pilot := self.progress.pilot):
@@ -116,7 +117,7 @@ class Loop:
             heartbeat = self._abandon_evaluation_if_asked if self.group.size == 1 else bool
             pilot = self.progress.pilot = run_pilots(self.training, heartbeat, show_progress)
             # Processes on unlike devices may find different values.
-            pilot["steps"] = int(self.group.total(pilot["steps"] * self.group.is_main))
+            pilot["steps"] = int(self.group.total(pilot["steps"] if self.group.is_main else 0))
         self.training.stop_after(pilot["steps"])
 
     def _train(self, show_progress: bool | None) -> None:
@@ -136,9 +137,9 @@ class Loop:
                 bar.update()
 
     def _step(self) -> None:
-        self.store.settle(wait=False)
+        self.callback.on_step_begin()
         may_look = self.group.size == 1 or self.progress.steps_done % SYNC_EVERY == 0
-        if may_look and self.group.anyone(self.stop_requested()):
+        if may_look and self.group.anyone(self.callback.should_stop()):
             self._stop()
         started = time.perf_counter()
         losses = self.training.step(self.progress.steps_done)
@@ -165,7 +166,8 @@ class Loop:
 
     def _checkpoint_is_due(self) -> bool:
         step, record = self.progress.steps_done - 1, self.progress.record
-        on_schedule = step % self.training.checkpoint_freq == 0 or step == self.training.n_steps - 1
+        every = self.training.hparams["checkpoint_freq"]
+        on_schedule = step % every == 0 or step == self.training.n_steps - 1
         first = 1 if self.progress.pilot and self.training.n_steps > 1 else 0
         return step >= first and on_schedule and (record is None or record["step"] < step)
 
@@ -187,38 +189,45 @@ class Loop:
         if score is None or score > progress.best_score or self.training.settings.select_last:
             progress.best_step = record["step"]
             progress.best_score = -math.inf if score is None else score
-        self.store.save_checkpoint(self.training, progress, seconds_left)
+        self.callback.on_checkpoint(progress, seconds_left)
 
-    def _make_record(self) -> Record:
-        training, step = self.training, self.progress.steps_done - 1
-        evaluator, data, hparams, search = self.evaluator, training.data, training.hparams, None
-        is_last, size = step == training.n_steps - 1, max(training.settings.context_sizes)
-        with training.autocast():
-            if is_last and not training.experiment.hparams_seed:
-                # Other draws are a search themselves.
-                fixed = training.experiment.chosen
-                evaluator, search = choose_settings(evaluator, hparams, data, [size], fixed=fixed)
-                hparams = hparams | (search["chosen"] if search else {})
-            search = learn_from_source(evaluator, data) or search
-            scores = score_job(evaluator, data, hparams, training.n_steps)
-            if is_last and "test" in data.roles:
-                scores[records.KEY] |= cost_of(evaluator, data, size, None)
-                warn_if_idle(training.entry.name, scores[records.KEY].get("adaptation", {}))
-        should_move = is_last and training.settings.lr and training.method.trains
+    def _score(self, is_last: bool) -> Record:
+        """An adapter learns from the training domains, and at the end chooses its settings."""
+        training, evaluator, search = self.training, self.evaluator, None
+        data, hparams, experiment = training.data, training.hparams, training.experiment
+        if is_last and not experiment.hparams_seed:  # Other draws are a search themselves.
+            sizes = [max(training.settings.context_sizes)]
+            evaluator, search = choose_settings(
+                evaluator, hparams, data, sizes, None, experiment.chosen
+            )
+            hparams = hparams | (search["chosen"] if search else {})
+        search = learn_from_source(evaluator, data) or search
+        record = score_job(evaluator, data, hparams, training.n_steps)
+        if search:
+            record[records.KEY]["search"] = search
+        return record | {"hparams": dict(registry.for_checkout(hparams))}
+
+    def _warn_of_no_effect(self, record: Record) -> None:
+        training = self.training
+        warn_if_idle(training.entry.name, record[records.KEY].get("adaptation", {}))
+        should_move = training.settings.lr and training.method.trains
         if should_move and _weight_sum(training) == self._first_weights:
             notices.caveat(
                 "The training changed no weight, so the scores are an untrained model's."
             )
+
+    def _make_record(self) -> Record:
+        training, step = self.training, self.progress.steps_done - 1
+        is_last = step == training.n_steps - 1
+        with training.autocast():
+            scores = self._score(is_last)
+        if is_last:
+            self._warn_of_no_effect(scores)
         before = (self.progress.record or {}).get(records.KEY, {}).get("caveats", [])
-        scores[records.KEY] |= {
-            "budget": training.budget,
-            "backbone_revision": training.backbone_revision,
-            "origin": training.origin,
-            "unused_hparams": sorted(training.unused),
-            **({"search": search} if search else {}),
-            **({"pilot": dict(self.progress.pilot)} if self.progress.pilot else {}),
-            **facts_of(training.original, [*before, *self._caveats]),
-        }
+        scores[records.KEY] |= facts_of(training.original, [*before, *self._caveats])
+        scores[records.KEY]["backbone_revision"] = training.backbone_revision
+        if self.progress.pilot:
+            scores[records.KEY]["pilot"] = dict(self.progress.pilot)
         smallest = min(len(parts["in"]) for parts in training.data.splits if "in" in parts)
         on_gpu = training.device.type == "cuda"
         return {
@@ -228,17 +237,16 @@ class Loop:
             "epoch": step * training.settings.batch_size / smallest,
             "mem_gb": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0,
             "args": training.args,
-            "hparams": dict(for_checkout(hparams)),
         }
 
     def _abandon_evaluation_if_asked(self) -> None:
-        if self.stop_requested():
+        if self.callback.should_stop():
             raise StoppedError
 
     def _stop(self) -> None:
         self._read_losses()
         if self.group.is_main:
-            self.store.save_pause(self.training, self.progress)
+            self.callback.on_stop(self.progress)
         self.group.anyone(True)  # torchrun ends all processes once one has exited.
         raise StoppedError
 
@@ -247,34 +255,43 @@ def _weight_sum(training: Training) -> float:
     return sum(float(p.detach().abs().sum()) for p in training.algorithm.parameters())
 
 
-class MemoryStore:
-    def __init__(self) -> None:
+class KeepBest(Callback):
+    """Keeps every record in memory, and the weights that were best on validation data."""
+
+    def __init__(self, algorithm: torch.nn.Module) -> None:
+        self.algorithm = algorithm
         self.records: list[Record] = []
-        #: What the model files would hold, under "selected" and "last".
-        self.models: dict[str, dict[str, Any]] = {}
 
-    def begin(self, training: Training) -> Progress:
-        return Progress()
-
-    def save_checkpoint(self, training: Training, progress: Progress, seconds_left: float) -> None:
+    def on_checkpoint(self, progress: Progress, seconds_left: float) -> None:
         assert progress.record
         self.records.append(progress.record)
         if progress.record["step"] == progress.best_step:
-            self.models["selected"] = copy.deepcopy(training.contents(progress.record))
-
-    def settle(self, wait: bool) -> None:
-        """Nothing is written."""
-
-    def save_pause(self, training: Training, progress: Progress) -> None:
-        """There is nowhere to resume from."""
-
-    def save_end(self, training: Training, progress: Progress) -> None:
-        self.models["last"] = training.contents(self.records[-1])
+            self.best_record = progress.record
+            self.best_weights = copy.deepcopy(self.algorithm.state_dict())
 
 
-def train_in_memory(training: Training, checkpoint: str, progress: bool | None) -> dict[str, Any]:
-    """Gives what the model's file would hold, for the "selected" or the "last" checkpoint."""
+def train_model(training: Training, checkpoint: str, progress: bool | None) -> TrainedModel:
+    """Trains in memory, and hands over the algorithm at the "selected" or the "last" checkpoint."""
+    algorithm = training.algorithm
     training.warn()
-    store = MemoryStore()
-    Loop(training, store).run(progress)
-    return store.models[checkpoint] | {"history": list(map(history_line, store.records))}
+    where = f"{training.entry.name} on {training.experiment.source.name}"
+    warn_of_unused(unused_hparams(training), where)
+    kept = KeepBest(algorithm)
+    Loop(training, kept).run(progress)
+    record = kept.best_record if checkpoint == "selected" else kept.records[-1]
+    if record is not kept.records[-1]:
+        load_weights(algorithm, kept.best_weights)
+    info = ModelInfo.of(training.entry, training.method.task, training.original, record)
+    _ready_to_predict(algorithm, info.hparams)
+    return TrainedModel(algorithm, info, list(map(history_line, kept.records)))
+
+
+def _ready_to_predict(algorithm: torch.nn.Module, hparams: Hparams) -> None:
+    """Frees the gradients and the optimizers' moments, and gives an adapter its chosen settings."""
+    algorithm.zero_grad()
+    for part in algorithm.modules():
+        for value in vars(part).values():
+            if isinstance(value, torch.optim.Optimizer):
+                value.state.clear()
+        if isinstance(part, Adapting):
+            part.hparams.update(hparams)

@@ -23,8 +23,10 @@ from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.networks.layers import linear_head
+from domainbed_icrm.train.setup import Setup
 from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
+from domainbed_icrm.train.unused import Watched
 
 #: n training examples get this many steps times the root of n, but no fewer than are usual.
 STEPS_PER_ROOT, USUAL_STEPS = 13, 500
@@ -102,7 +104,8 @@ def _run(
     outputs = []
     with leaving_no_trace(), notices.held():
         seed_everything(job.seed)
-        pilot = Training(job.experiment, job.device, Group(alone=True), 0, data, dict(job.hparams))
+        setup = Setup(Watched(job.hparams), data, job.seed)
+        pilot = Training(job.experiment, job.device, Group(alone=True), setup=setup)
         pilot.stop_after(looks[-1])
         evaluator = Evaluator(pilot.method, job.experiment.trial_seed, pilot.loader)
         with pilot.running():

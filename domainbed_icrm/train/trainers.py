@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import MODULE
 from domainbed_icrm.core.devices import autocast, before_step
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.entries import AlgorithmEntry
@@ -211,14 +210,3 @@ class BilevelTrainer(Trainer):
 def trainer_class(entry: AlgorithmEntry) -> type[Trainer]:
     usual = "gradient" if steps_by_its_loss(entry.load()) else "update"
     return registry.find("trainer", entry.trainer or registry.built_in(usual)).load()
-
-
-def runs_only_our_code(entry: AlgorithmEntry, hparams: Hparams) -> bool:
-    """Others' algorithms, trainers and backbones were written for fp32, and may fail in bf16."""
-    backbone = registry.unmarked(JobSettings(hparams).backbone)
-    if entry.from_host or backbone == "host" or backbone.startswith(MODULE):
-        return False
-    code = [entry.load(), trainer_class(entry)]
-    if backbone_entry := registry.plugin_entry("backbone", backbone):
-        code.append(backbone_entry.load())
-    return all(getattr(part, "__module__", "").startswith("domainbed_icrm.") for part in code)

@@ -251,7 +251,6 @@ def test_a_view_keeps_the_range_and_treats_all_rows_alike(channels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("base", ["ERM", "VREx_MAP", "ICRM"])
-@pytest.mark.usefixtures("brief_cost")
 def test_every_adapter_applies_to_any_checkpoint_and_idle_ones_are_reported(base, host, tmp_path):
     write_pictures(tmp_path / "data", domains="abc")
     train_on(tmp_path / "data", tmp_path / "job", base).ok()

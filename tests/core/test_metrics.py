@@ -182,9 +182,10 @@ def test_the_cost_counts_each_pass_of_the_backbone_and_no_check(whose, tmp_path,
     write_pictures(tmp_path / "data", domains="abc")
     train_on(tmp_path / "data", tmp_path / "job").ok()
     flags = ("--algorithms", "TENT", "--hparams", '{"tent_steps": 3}')
-    cli("evaluate", "--input_dir", tmp_path / "job", *flags).ok()
-    plain = records(tmp_path / "job")[-1]["icrm"]["cost"]
-    tent = records(tmp_path / "job", "evaluations.jsonl")[0]["icrm"]["cost"]
+    for given_flags in ((), flags):
+        cli("evaluate", "--input_dir", tmp_path / "job", "--cost", *given_flags).ok()
+    assert "cost" not in records(tmp_path / "job")[-1]["icrm"]
+    plain, tent = (r["icrm"]["cost"] for r in records(tmp_path / "job", "evaluations.jsonl"))
     assert (plain["context"], plain["forward_per_query"], plain["backward_per_query"]) == (4, 1, 0)
     # Eight queries go in eight blocks, each with a context of four: three steps, then statistics.
     assert (tent["forward_per_query"], tent["backward_per_query"]) == (1 + 4 * 4, 3 * 4)

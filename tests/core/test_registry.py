@@ -63,7 +63,6 @@ HOSTS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*ALGORITHMS, *WRAPPED])
-@pytest.mark.usefixtures("brief_cost")
 def test_train_save_load_and_reproduce_the_logged_scores(name, tmp_path):
     write_pictures(tmp_path / "data", domains="abc")
     brief = {"tent_steps": 1, "cotta_views": 1, "adapter_search": False, "context_sizes": [0, 2]}

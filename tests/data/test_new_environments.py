@@ -74,7 +74,7 @@ def test_each_sequence_is_a_new_environment_and_a_step_repeats(shape, name, leng
     assert len(sequences[:, 0].unique(dim=0)) == len(sequences) == 24 // length
     assert not torch.equal(second.feeds[0].batch(4).x, x)
     assert torch.equal(second.feeds[0].batch(5).x, x)
-    assert first.budget["augmentation"]
+    assert first.is_augmented
 
 
 def test_processes_share_out_the_batch_of_one():

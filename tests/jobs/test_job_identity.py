@@ -9,8 +9,8 @@ import pytest
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.files import subfolders
 from domainbed_icrm.host.domainbed import checkout
+from domainbed_icrm.jobs import provenance
 from domainbed_icrm.storage import checkpoints
-from domainbed_icrm.train import provenance
 from domainbed_icrm.train.training import Training
 from tests.forks import ALGORITHMS, HPARAMS
 from tests.helpers import cli, forget_host, records, sweep, tiny, train
@@ -103,10 +103,10 @@ HELPED += "from domainbed.constants import SCALE\ndef helper(loss):\n    return 
         ("algorithms.py", HELPED.replace("return loss\n", "return -loss\n"), False),
         ("constants.py", "SCALE = -1", False),
         ("hparams_registry.py", HPARAMS.format(more='"class_balanced": True'), False),
-        ("algorithms.py", f'"""More."""\n{HELPED}# A comment.\nclass Other(ERM): pass', True),
+        ("unrelated.py", "SCALE = -1", True),
         ("hparams_registry.py", HPARAMS.format(more='"other_lambda": 1'), True),
     ],
-    ids=["loss", "helper", "constant", "default", "other method", "other default"],
+    ids=["loss", "helper", "constant", "default", "other file", "other default"],
 )
 def test_trials_are_pooled_unless_the_methods_code_differs(
     fork, tmp_path, monkeypatch, file, code, pooled, committed
@@ -117,6 +117,7 @@ def test_trials_are_pooled_unless_the_methods_code_differs(
         git(*words)
     train(out / "0", "ERM", "Debug2", steps=1).ok()
     (root / "domainbed" / file).write_text(code)
+    git("add", ".")
     if committed:
         git("commit", "-qam", "b")
     new_process()

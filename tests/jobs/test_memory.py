@@ -7,7 +7,6 @@ import pickle
 import re
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -16,9 +15,9 @@ from torch.testing import assert_close
 
 import domainbed_icrm as icrm
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.devices import PeakMemory
 from domainbed_icrm.entries import BackboneEntry, DatasetEntry
 from domainbed_icrm.jobs.args import JobArgs
+from domainbed_icrm.jobs.cost import PeakMemory
 from domainbed_icrm.jobs.memory import footprint
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.settings import Hparam
@@ -117,8 +116,7 @@ def test_running_out_of_memory_names_the_setting(where, words, tmp_path, monkeyp
         ("ERM", {"examples_per_pass": 64, "freeze_bn": True}),
     ],
 )
-def test_the_estimate_is_what_a_real_step_takes(name, more, monkeypatch):
-    monkeypatch.setattr("domainbed_icrm.jobs.memory.default_width", lambda *_: 1)
+def test_the_estimate_is_what_a_real_step_takes(name, more):
     chosen = {"preset": "quick", "batch_size": 64, "backbone": "convnet", "context_sizes": [0]}
     hparams = icrm.default_hparams(name, "FEMNIST", **chosen | more)
     estimate = footprint(registry.algorithm(name), (1, 28, 28), 9, hparams)
@@ -148,7 +146,7 @@ def test_a_dry_run_estimates_each_job_without_data_or_weights(tmp_path, monkeypa
     assert os.listdir(tmp_path) == []
 
 
-def test_draws_of_the_batch_size_and_unknown_shapes(tmp_path):
+def test_the_largest_draw_of_the_batch_size_and_unknown_shapes(tmp_path):
     unknown = DatasetEntry("Unknown", "nowhere:Unknown", fixed_split=True)
     defaults = {
         "batch_size": Hparam(9000, lambda r: int(r.uniform(9000, 90_000))),
@@ -165,7 +163,8 @@ def test_draws_of_the_batch_size_and_unknown_shapes(tmp_path):
             JobArgs(dataset="Wide", hparams_seed=n).resolve_hparams()["batch_size"]
             for n in range(4)
         ]
-    assert np.divide(found, sizes) == pytest.approx([found[0] / 9000] * 4, rel=0.02)
+        [default] = gigabytes(sweep(tmp_path, *flags, "--datasets", "Wide"))
+    assert found == pytest.approx([default * max(sizes) / 9000] * 4, rel=0.02)
 
 
 @pytest.mark.slow

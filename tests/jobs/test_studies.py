@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import domainbed_icrm as icrm
+from domainbed_icrm.jobs import trackers
 from domainbed_icrm.jobs.sweep import texts_by_algorithm
-from domainbed_icrm.train import trackers
 from tests.data.layouts import put
 from tests.helpers import TINY, cli, python, sweep, tiny, train
 

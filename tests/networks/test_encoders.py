@@ -61,7 +61,7 @@ def test_a_model_of_texts_learns_and_is_saved(bert, tmp_path, name, frozen):
     logits = loaded.predict(TEXTS[:8], context=TEXTS[8:12])
     assert torch.equal(logits, model.predict(pd.Series(TEXTS[:8]), context=TEXTS[8:12]))
     assert [loaded.class_names[c] for c in logits.argmax(1)] == LABELS[:8]
-    assert model.record["icrm"]["budget"]["frozen_backbone"] == frozen
+    assert any(hasattr(layer, "over_frozen_encoder") for layer in model.modules()) == frozen
     torch.testing.assert_close(loaded.stream().predict(TEXTS[0]), loaded.predict(TEXTS[:1])[0])
     with pytest.raises(UserError, match="row 1 holds None"):
         loaded.predict(["a", None])

@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
     for name in ("ERM", "ICRM"):
         train(folder / name, name, steps=60, context_sizes=[0, 7]).ok()
     flags = ("evaluate", "--input_dir", folder, "--algorithms", "ICRM", "T3A")
-    cli(*flags).ok()
+    cli(*flags, "ERM", "--cost").ok()
     for scenario in ("other", "online"):
         cli(*flags, "--scenario", scenario, "--context_sizes", 7).ok()
     return folder

@@ -17,7 +17,7 @@ from domainbed_icrm.evaluation.scenario import Stage, parse_scenario
 from domainbed_icrm.evaluation.scenarios import Usual
 from domainbed_icrm.evaluation.search import learn_from_source
 from domainbed_icrm.methods.icrm import ICRM
-from domainbed_icrm.train.recording import score_job
+from domainbed_icrm.train.scoring import score_job
 from tests.builders import all_logits, build, inputs, labels, split_of, trained
 from tests.data.layouts import leaf_file
 from tests.devices import META, Operations, needs_gpu, training_on

@@ -17,12 +17,14 @@ from domainbed_icrm.entries import AlgorithmEntry, BackboneEntry
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.penalised import VREx
 from domainbed_icrm.networks.small import mlp
+from domainbed_icrm.storage import checkpoints
 from domainbed_icrm.train import graphs
 from domainbed_icrm.train.loop import Loop
-from domainbed_icrm.train.training import Training
+from domainbed_icrm.train.setup import set_up
 from tests.builders import experiment_of, of_patients, patients, same
 from tests.devices import Recording, needs_gpu, record_on_cpu, training_on
 from tests.helpers import train
+from tests.jobs.test_job_identity import stopped_at
 from tests.jobs.test_resume import assert_same_job
 from tests.plugins import ALGORITHMS, offering
 
@@ -202,23 +204,27 @@ def test_by_default_a_graph_is_used_where_it_can_be_and_nothing_is_said_elsewher
     assert "graph" not in printed.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("chosen", "earlier", "expected"),
-    [
-        ({}, None, ("auto", "bf16")),
-        ({"preset": "quick"}, None, ("auto", "fp32")),
-        ({}, {"job_format": 2, "precision": "fp32"}, (False, "fp32")),
-    ],
-)
 @pytest.mark.usefixtures("precision_of_a_card")
-def test_tuned_takes_bf16_on_a_card_but_a_job_resumes_as_it_began(chosen, earlier, expected):
-    experiment = experiment_of(of_patients(patients()), "ICRM", chosen)
-    hparams = Training(experiment, torch.device("cpu"), earlier=earlier).hparams
-    assert (hparams["cuda_graph"], hparams["precision"]) == expected
-    assert choose_precision("auto_gpu", torch.device("cpu")) == "fp32"
-    for name, label in (("ICRM", "dose"), ("LinearModel", "outcome")):
-        exact = experiment_of(of_patients(patients(), label), name, chosen)
-        assert Training(exact, torch.device("cpu")).hparams["precision"] == "fp32"
+def test_tuned_takes_bf16_on_a_card_where_no_digit_matters():
+    assert precision_of("ICRM") == "bf16"
+    assert precision_of("ICRM", preset="quick") == precision_of("LinearModel") == "fp32"
+    assert precision_of("ICRM", label="dose") == "fp32"
+
+
+def test_a_job_resumes_in_its_precision_and_without_a_graph_if_it_began_so(tmp_path, request):
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    data = icrm.Domains.from_arrays(x, x[:, 0] > 0, np.arange(60) % 3, test=2)
+
+    def fit():
+        return icrm.fit("ICRM", data, steps=3, output_dir=tmp_path)
+
+    stopped_at(1, fit)
+    saved = checkpoints.load(tmp_path / "resume.pt")
+    del saved["setting"]["cuda_graph"]
+    checkpoints.save(tmp_path / "resume.pt", saved)
+    request.getfixturevalue("precision_of_a_card")
+    hparams = fit().hparams
+    assert (hparams["cuda_graph"], hparams["precision"]) == (False, "fp32")
 
 
 @pytest.fixture
@@ -227,12 +233,12 @@ def precision_of_a_card(monkeypatch):
         return choose_precision(asked, torch.device("cuda"))
 
     monkeypatch.setattr("domainbed_icrm.core.devices.has_fast_bf16", lambda device: True)
-    monkeypatch.setattr("domainbed_icrm.train.training.choose_precision", on_a_card)
+    monkeypatch.setattr("domainbed_icrm.train.setup.choose_precision", on_a_card)
 
 
-def precision_of(name, earlier=None, **chosen):
-    experiment = experiment_of(of_patients(patients()), name, chosen)
-    return Training(experiment, torch.device("cpu"), earlier=earlier).hparams["precision"]
+def precision_of(name, label="outcome", **chosen):
+    experiment = experiment_of(of_patients(patients(), label), name, chosen)
+    return set_up(experiment, torch.device("cpu")).hparams["precision"]
 
 
 @pytest.mark.usefixtures("precision_of_a_card")
@@ -243,7 +249,6 @@ def test_a_plugins_code_gets_bf16_only_on_request():
         assert precision_of("ICRM", backbone="mine", feature_dropout=0) == "fp32"
         assert precision_of("ICRM", backbone="mlp") == "bf16"
         assert precision_of("Mine", precision="auto_gpu") == "bf16"
-        assert precision_of("Mine", earlier={"job_format": 2, "precision": "bf16"}) == "bf16"
 
 
 @pytest.mark.usefixtures("precision_of_a_card", "host")

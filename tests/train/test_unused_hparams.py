@@ -129,7 +129,6 @@ def check_takes_effect_or_warns(run, algorithm, name, **context):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(SPECS.keys() - ELSEWHERE))
-@pytest.mark.usefixtures("brief_cost")
 def test_every_hyperparameter_takes_effect_or_draws_a_warning(run, name):
     algorithms = [*registry.names("algorithm"), "ERM_MAP"]
     owners = [a for a in algorithms if name in hparams.resolve(a, "ImageDomains", SETTING)]
@@ -141,7 +140,6 @@ def test_every_hyperparameter_takes_effect_or_draws_a_warning(run, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ERM", "DANN"])
-@pytest.mark.usefixtures("brief_cost")
 def test_so_does_each_of_the_hosts(host, run, algorithm):
     for name in host_names(algorithm):
         check_takes_effect_or_warns(run, algorithm, name, with_host=True)

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 
 from domainbed_icrm.core.process import starting_up
-from domainbed_icrm.train.provenance import remember_sources
+from domainbed_icrm.jobs.provenance import remember_sources
 
 # Asking the CUDA driver here would spoil CUDA for every forked job; NVML is safe to ask.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, as a plugin on the checkpoint hook."""
+"""TensorBoard and Weights & Biases."""
 
 import secrets
 from collections.abc import Mapping
@@ -10,8 +10,7 @@ from domainbed_icrm import notices
 from domainbed_icrm.core import records
 from domainbed_icrm.core.registry import for_plugins
 from domainbed_icrm.errors import import_extra
-from domainbed_icrm.hooks import hookimpl
-from domainbed_icrm.settings import BOOLEAN, TEXT, Hparam, Hparams, Setting, Settings, optional
+from domainbed_icrm.settings import JobSettings
 
 
 def scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
@@ -34,25 +33,8 @@ def scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
 _runs: dict[Path, Any] = {}
 
 
-class TrackerSettings(Settings):
-    tensorboard = Setting(False, BOOLEAN)
-    wandb = Setting[str | None](None, optional(TEXT))
-
-
-@hookimpl
-def domainbed_hparams() -> Mapping[str, Hparam]:
-    return TrackerSettings.specs()
-
-
-@hookimpl
-def domainbed_check_hparams(hparams: Hparams) -> None:
-    for tracker in filter(hparams.get, TrackerSettings.specs()):
-        import_extra(tracker, tracker)
-
-
-@hookimpl
-def domainbed_checkpoint(job_dir: Path, record: Mapping[str, Any]) -> None:
-    settings = TrackerSettings(for_plugins(record["hparams"]))
+def log(job_dir: Path, record: Mapping[str, Any]) -> None:
+    settings = JobSettings(for_plugins(record["hparams"]))
     if settings.tensorboard:
         from torch.utils.tensorboard import SummaryWriter
 

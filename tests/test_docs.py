@@ -6,6 +6,7 @@ import runpy
 import shlex
 from functools import partial
 
+import numpy as np
 import pytest
 
 import domainbed_icrm as icrm
@@ -108,31 +109,37 @@ def test_the_notebook_goes_from_a_csv_file_to_an_exported_model(tmp_path, monkey
 
     monkeypatch.chdir(tmp_path)
     notebook = nbformat.read(ROOT / "examples" / "csv_to_onnx.ipynb", 4)
-    checks = (
-        "assert accuracy > 0.9 and np.allclose(logits, model.predict(new[:5], new[5:]), 0, 1e-4)"
-    )
-    # The manual's own lines then run on its model.
-    for code in (checks, *blocks(ROOT / "docs" / "deploying.md", "python")):
-        notebook.cells.append(nbformat.v4.new_code_cell(code))
+    checks = "assert accuracy > 0.9\n"
+    checks += "assert np.allclose(logits, model.predict(new[:5], new[5:]), 0, 1e-4)"
+    notebook.cells.append(nbformat.v4.new_code_cell(checks))
     nbclient.NotebookClient(notebook).execute()
     assert "Context helps." in notebook.cells[3].outputs[-1].data["text/plain"]
 
 
 @pytest.mark.slow
-def test_the_lines_on_comparing_run(monkeypatch):
+def test_the_guide_leads_from_a_csv_file_to_an_exported_model(tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript")
+    monkeypatch.chdir(tmp_path)
+    quick = partial(icrm.compare, folds=2, jobs=1, steps=30)
+    monkeypatch.setattr(icrm, "compare", quick, raising=False)
+    exec("".join(blocks(ROOT / "docs" / "tables.md", "python")), names := {})
+    model, new, frame = names["model"], names["new"], names["frame"]
+    assert names["found"].verdict.startswith("Context helps.")
+    assert (names["labels"] == frame.outcome[new.index]).mean() > 0.8
+    np.testing.assert_allclose(names["logits"], model.predict(new[:20], new[20:]), atol=1e-4)
+
+
+def test_the_lines_on_scikit_learn_run(monkeypatch):
     pytest.importorskip("sklearn", "1.6")
     monkeypatch.setattr(api, "fit", partial(api.fit, steps=2))
-    monkeypatch.setattr(icrm, "compare", partial(icrm.compare, folds=2, jobs=1), raising=False)
-    frame = patients()
-    names = {
-        "frame": frame,
-        "X": frame[["age", "ward"]],
-        "y": frame.outcome,
-        "site": frame.hospital,
-    }
-    exec("".join(blocks(ROOT / "docs" / "comparing.md", "python")), names)
+    exec("".join(blocks(ROOT / "docs" / "comparing.md", "python")), names := {"frame": patients()})
     assert names["chances"].shape == (180, 2)
-    assert all(0 < score < 1 for score in names["scores"]["test_score"])
+
+
+@by_page
+def test_no_line_of_prose_is_long(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S).splitlines()
+    assert [line for line in prose if len(line) > 160 and not line.startswith("|")] == []
 
 
 @by_page

@@ -1,6 +1,7 @@
 """Holding out whole domains in turn. The user's own test domains take no part."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,8 @@ from domainbed_icrm.data.tables.rows import RowDataset, TableRows, TextRows
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.settings import Hparams
+
+TINY = 20
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,11 @@ def folds_of(data: Domains, count: int, seed: int) -> list[Fold]:
     is_reserved = data.dataset.fixed_split or data.source.test_envs
     reserved = frozenset(data.indices("test") if is_reserved else ())
     names = data.dataset.ENVIRONMENTS
-    used = list(dict.fromkeys(name for i, name in enumerate(names) if i not in reserved))
+    sizes: Counter[str] = Counter()
+    for i, name in enumerate(names):
+        if i not in reserved:
+            sizes[name] += len(data.environments[i])
+    used = list(sizes)
     if len(used) < 2:
         raise UserError(
             "A comparison holds out whole domains, so it needs at least 2 that are not for "
@@ -57,7 +64,9 @@ def folds_of(data: Domains, count: int, seed: int) -> list[Fold]:
         notices.caveat(
             f"The test data ({listing(names[i] for i in sorted(reserved))}) is not used."
         )
-    order = np.random.default_rng(seed).permutation(len(used))
+    # Tiny domains are dealt last, so that they cannot leave a fold without a large one.
+    rng, is_tiny = np.random.default_rng(seed), np.array([sizes[name] < TINY for name in used])
+    order = np.concatenate([rng.permutation(np.flatnonzero(own)) for own in (~is_tiny, is_tiny)])
     parts = [[used[i] for i in sorted(order[k::count])] for k in range(min(count, len(used)))]
     if isinstance(data.dataset, RowDataset) and data.dataset.is_users:
         whole = _without_roles(data, data.dataset, reserved)

@@ -1,11 +1,12 @@
 """Training one method as a comparison does, and scoring it on a fold's held-out domains."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from domainbed_icrm import api, eval_context, notices
+from domainbed_icrm import api, notices
 from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.comparison.folds import Fold
@@ -17,7 +18,9 @@ from domainbed_icrm.core.task import Metric
 from domainbed_icrm.data.tables.rows import ArrayRows, TableRows
 from domainbed_icrm.domains import Domains, Holdout, for_training
 from domainbed_icrm.errors import DivergedError, UserError
-from domainbed_icrm.evaluation.scenario import as_scenario
+from domainbed_icrm.eval_context import Evaluator, open_evaluator
+from domainbed_icrm.evaluation.scenario import Scenario, Scene, as_scenario
+from domainbed_icrm.evaluation.scenarios import at_random
 from domainbed_icrm.evaluation.search import choose_settings
 from domainbed_icrm.models.adaptation import Adaptation
 from domainbed_icrm.models.matching import predictor_and_data
@@ -28,6 +31,18 @@ from domainbed_icrm.settings import Hparams
 
 #: Only the metrics of regression and of two classes can be undefined in a domain, and so pooled.
 POOLED_OUTPUTS = 2
+#: So many training domains may lend the control their examples too.
+DONORS = 20
+
+
+class Control(Scenario):
+    """For each block another domain, drawn by size, so that no one donor's luck decides."""
+
+    def context(self, scene: Scene, queries: np.ndarray, outside: np.ndarray) -> np.ndarray:
+        sizes = np.diff(scene.stage.starts)
+        sizes[scene.number] = 0
+        donor = scene.rng.choice(len(sizes), p=sizes / sizes.sum())
+        return at_random(scene, scene.stage.rows(int(donor)))
 
 
 def adapts(method: Any) -> bool:
@@ -98,45 +113,46 @@ class Piece:
     def _score(self, name: str, model: Any, data: Domains, outcome: Outcome) -> None:
         base, size = model.model if isinstance(model, Adaptation) else model, self.recipe.context
         predictor, data = predictor_and_data(base, data)
-        hparams = {}
-        if isinstance(base, TrainedModel):
-            hparams = base.hparams
-            note_far_domains(base.trained_on.ranges, data.parts("test", "in"))
         if isinstance(model, Adaptation):
             predictor = model.episodic(predictor)
-        asked = {PLAIN: [0]}
-        if isinstance(base, TrainedModel) and predictor.uses_context:
-            asked = {PLAIN: [0, size], OTHER: [size]}
-            if not data.environments[0].ordered:
-                asked[SKEWED] = [size]
-        [entry] = api.metric_entries([self.metric], data.task).values()
-        metric, unit = {name: data.metric(entry)}, 100 if entry.percent else 1
-        is_pooled = data.task.n_outputs <= POOLED_OUTPUTS
-        opened = eval_context.open_evaluator(
-            predictor, hparams, data, self.recipe.seed, Resources()
-        )
-        with opened as evaluator:
+        hparams, reads_context = {}, False
+        if isinstance(base, TrainedModel):
+            hparams, reads_context = base.hparams, predictor.uses_context
+            note_far_domains(base.trained_on.ranges, data.parts("test", "in"))
+        seed, fixed = self.recipe.seed, self.recipe.hparams
+        with open_evaluator(predictor, hparams, data, seed, Resources()) as evaluator:
             if isinstance(model, Adaptation):
-                evaluator, _ = choose_settings(
-                    evaluator, hparams, data, [size], None, self.recipe.hparams
-                )
-            for label, sizes in asked.items():
-                scenario = None if label == PLAIN else as_scenario(label)
-                tests = data.parts("test", "in")
-                scores = evaluator.score_all(
-                    tests, sizes, scenario, data.spare(), metric, is_pooled
-                )
-                if any(score.repeated_context for score in scores):
-                    notices.caveat(f"{api.REPEATS}.")
-                for place, own_size in enumerate(sizes):
-                    column = (name, label, own_size)
-                    outcome.scores[column] = {
-                        split.env.name: unit * score.metrics[name][place]
-                        for split, score in zip(tests, scores, strict=True)
-                    }
-                    if is_pooled:
-                        outputs = np.concatenate([score.logits for score in scores], 1)[place]
-                        outcome.outputs[column] = outputs, data.targets("test")
+                evaluator, _ = choose_settings(evaluator, hparams, data, [size], None, fixed)
+            record = partial(self._record, outcome, evaluator, data)
+            record((name, PLAIN, 0), None)
+            if reads_context:
+                record((name, PLAIN, size), None)
+                record((name, OTHER, size), Control())
+            if reads_context and not data.environments[0].ordered:
+                record((name, SKEWED, size), as_scenario(SKEWED))
+
+    def _record(
+        self,
+        outcome: Outcome,
+        evaluator: Evaluator,
+        data: Domains,
+        column: Column,
+        scenario: Scenario | None,
+    ) -> None:
+        [entry] = api.metric_entries([self.metric], data.task).values()
+        metrics, is_pooled = {entry.name: data.metric(entry)}, data.task.n_outputs <= POOLED_OUTPUTS
+        tests = data.parts("test", "in")
+        donors = data.parts("train", "in")[:DONORS] if isinstance(scenario, Control) else []
+        scores = evaluator.score_all(tests, column[2:], scenario, donors, metrics, is_pooled)
+        if any(score.repeated_context for score in scores):
+            notices.caveat(f"{api.REPEATS}.")
+        outcome.scores[column] = {
+            split.env.name: score.metrics[entry.name][0] * (100 if entry.percent else 1)
+            for split, score in zip(tests, scores, strict=True)
+        }
+        if is_pooled:
+            [outputs] = np.concatenate([score.logits for score in scores], 1)
+            outcome.outputs[column] = outputs, data.targets("test")
 
 
 def _fitted_estimator(estimator: Any, data: Domains) -> Any:

@@ -70,10 +70,11 @@ class LinearModel(FittedByScikitLearn, stateless=True):
         """
         from sklearn.preprocessing import StandardScaler
 
-        rng = np.random.default_rng(seed)
-        domains = np.repeat(rng.permutation(len(inputs)), [len(x) for x in inputs])
+        # Domains are dealt from the largest, so that tiny ones change no other's fold.
+        sizes = np.array([len(x) for x in inputs])
+        domains = np.repeat(np.argsort(-sizes, kind="stable").argsort(), sizes)
         count = np.clip(PRODUCTS // (self.width * self.n_outputs), FEWEST_ROWS, MOST_ROWS)
-        rows = rng.permutation(len(y))[:count]
+        rows = np.random.default_rng(seed).permutation(len(y))[:count]
         x, y = StandardScaler().fit_transform(torch.cat(inputs)[rows].flatten(1).numpy()), y[rows]
         folds = (domains[rows] if len(inputs) > 1 else np.arange(len(y))) % FOLDS
         parts = [folds == fold for fold in np.unique(folds) if len(np.unique(y[folds != fold])) > 1]

@@ -5,6 +5,7 @@ import pickle
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
@@ -37,6 +38,12 @@ def test_each_domain_is_held_out_once_and_is_no_part_of_its_folds_statistics(tmp
         assert sum(map(len, data.environments)) == len(usable)
         mean = usable.pressure[~usable.hospital.isin(fold.held_out)].mean()
         assert data.dataset.readers[0].columns["pressure"]["mean"] == pytest.approx(mean)
+
+
+def test_tiny_domains_leave_the_others_in_their_folds():
+    tiny = FRAME[:4].assign(hospital=["a", "a", "z", "z"], age=[1.5, 2.5, 3.5, 4.5])
+    plain, more = (folds_of(of_patients(f), 3, 0) for f in (FRAME, pd.concat([FRAME, tiny])))
+    assert [set(fold.held_out) - {"a", "z"} for fold in more] == [set(f.held_out) for f in plain]
 
 
 def test_names_classes_and_estimators_are_scored_as_they_would_be_alone():

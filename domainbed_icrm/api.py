@@ -225,7 +225,7 @@ def evaluate(
             evaluation = eval_context.evaluate(
                 evaluator, data, sizes, chosen, functions, False, unshared
             )
-            table = _table(evaluation, chosen, evaluator.form, entries, marked)
+            table = _table(evaluation, chosen, entries, marked)
         warn_if_idle(adaptation.name if adaptation else "The method", evaluation.outcomes)
 
     table = table if seen == "mark" else table.drop(columns="seen")
@@ -257,7 +257,6 @@ def metric_entries(given: Any, task: Task) -> dict[str, MetricEntry]:
 def _table(
     evaluation: Evaluation,
     scenario: Scenario | None,
-    form: str,
     metrics: Mapping[str, MetricEntry],
     marked: set[int],
 ) -> DataFrame:
@@ -269,7 +268,7 @@ def _table(
     units = {name: 100 if entry.percent else 1 for name, entry in metrics.items()}
     for index, score in evaluation.scores.items():
         env = environments[index]
-        usual = "batch" if form == "batch" else "natural" if env.ordered else "iid"
+        usual = "natural" if env.ordered else "iid"
         label = scenario.label if scenario else usual
         for column, size in enumerate(sizes):
             for name, values in score.metrics.items():

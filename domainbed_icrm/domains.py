@@ -30,7 +30,7 @@ from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.data.source import InMemory, Registered, Source
 from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, nearest
-from domainbed_icrm.settings import Hparams, ReaderSettings
+from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 if TYPE_CHECKING:
     from domainbed_icrm.data.tables.groups import RawData
@@ -390,6 +390,7 @@ def for_training(
 def divided(data: Domains, holdout: Holdout, hparams: Hparams) -> Domains:
     """With DomainBed's splits of each domain, and with copies kept to one side of them."""
     dataset, roles, settings = data.dataset, data.roles, ReaderSettings(hparams)
+    in_time = StoredRules(hparams).holds_out_in_time
 
     def holds_out() -> bool:
         return "val" not in roles if settings.train_holdout is None else settings.train_holdout
@@ -398,13 +399,13 @@ def divided(data: Domains, holdout: Holdout, hparams: Hparams) -> Domains:
         split: Split, share: float, seed: int, part: str, trains: bool
     ) -> tuple[Split, Split]:
         count = int(len(split) * share)
-        if not split.env.ordered or settings.job_format == 1:
+        if not (split.env.ordered and in_time):
             return split.divide(count, seed, part)
         # Neighbours in time are nearly copies, so a random part would be as good as trained on.
         return split.divide_in_time(count, part, min(count // 4, MAX_GAP) * trains)
 
     # If every domain gave up its end, training would never see one, such as a worn-out battery.
-    ordered = [i for i in data.indices("train") if dataset[i].ordered and settings.job_format > 1]
+    ordered = [i for i in data.indices("train") if dataset[i].ordered and in_time]
     spared = set(ordered).difference(ordered[::ONE_END_IN]) if len(ordered) >= MANY_ENDS else set()
     splits = []
     for i, env in enumerate(dataset.datasets):

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,16 +18,16 @@ from torch import Tensor
 from domainbed_icrm.adapt.base import Labelled, Session
 from domainbed_icrm.core import records
 from domainbed_icrm.core.devices import Resources, autocast
-from domainbed_icrm.core.predictor import BatchFormSettings, Predictor, evaluating, like_weights
+from domainbed_icrm.core.predictor import Predictor, evaluating, like_weights
 from domainbed_icrm.core.state import leaving_no_trace
 from domainbed_icrm.core.task import Classification, Metric
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.domains import Domains
-from domainbed_icrm.errors import UserError, out_of_memory_means
+from domainbed_icrm.errors import out_of_memory_means
 from domainbed_icrm.evaluation.passes import Answered, Passes, Round
 from domainbed_icrm.evaluation.scenario import Scenario, Stage
-from domainbed_icrm.evaluation.scenarios import IID, InBatches, Natural, Usual
+from domainbed_icrm.evaluation.scenarios import IID, Natural, Usual
 from domainbed_icrm.evaluation.scores import Score, Scoresheet, checked_plan
 from domainbed_icrm.notices import progress_bar
 from domainbed_icrm.settings import Hparams, JobSettings
@@ -48,8 +47,6 @@ class Evaluator:
     loader: Loader = field(default_factory=Loader)
     #: Inputs per pass of the backbone. It affects memory and speed, not results.
     batch_size: int | None = None
-    #: "batch" makes that scenario the usual one.
-    form: str = "protocol"
     #: Called between passes; it may raise to abandon the evaluation.
     heartbeat: Callable[[], None] = lambda: None
     #: The training data, of which an adapter may read the inputs.
@@ -114,10 +111,8 @@ class Evaluator:
     ) -> Iterator[Answered]:
         method = self.method
         method.check_context_size(max(sizes))
-        if self.form == "batch" and scenario:
-            raise UserError("The batch form takes its context from the query's own batch only.")
         plan = (*stage.splits, len(stage.scored), tuple(sizes), scenario, self.trial_seed)
-        scenario = scenario or (InBatches() if self.form == "batch" else Usual())
+        scenario = scenario or Usual()
         session = Session(self._training_inputs if self.source else None)
         self.outcomes = session.outcomes
         with (
@@ -220,12 +215,6 @@ def evaluate(
     return Evaluation(data, sizes, dict(evaluator.outcomes), pending, with_unshared)
 
 
-def form_of(method: Predictor, hparams: Mapping[str, Any]) -> str:
-    """One `--hparams` serves a whole sweep, and only some of its methods have a batch form."""
-    has_one = method.overrides("answer_together")
-    return BatchFormSettings(dict(hparams)).eval_form if has_one else "protocol"
-
-
 @contextmanager
 def open_evaluator(
     method: Predictor, hparams: Hparams, data: Domains, trial_seed: int, resources: Resources
@@ -237,10 +226,9 @@ def open_evaluator(
     precision = JobSettings(hparams).precision
     bar = progress_bar("Scoring", None, show=resources.progress, unit=" passes")
     with loader, autocast(precision, device), bar:
-        form = form_of(method, hparams)
         width = resources.eval_batch_size
         source = data.parts("train", "in")
-        yield Evaluator(method, trial_seed, loader, width, form, bar.update, source)
+        yield Evaluator(method, trial_seed, loader, width, bar.update, source)
 
 
 def is_usual(scenario: Scenario, data: Domains) -> bool:

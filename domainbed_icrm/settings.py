@@ -27,8 +27,6 @@ MAX_CONTEXT_SIZES = 256
 MAX_WORKERS = 256
 #: Each is a hyperparameter, a library and an extra.
 TRACKERS = ("tensorboard", "wandb")
-#: The version of the rules by which a job reads, divides and seeds. A stored job keeps its own.
-JOB_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -255,7 +253,6 @@ class JobSettings(DomainBedSettings):
     task = Setting[str | None](None, optional(one_of("classification", "regression")))
     select_by = Setting[str](lambda hp: "rmse" if hp["task"] == "regression" else "accuracy", TEXT)
     select_last = Setting(False, BOOLEAN)
-    job_format = Setting(JOB_FORMAT, one_of(1, JOB_FORMAT))
     env_augmentation = Setting(0.0, STRENGTH)
     env_transforms = Setting("auto", TEXT)
     context_variety = Setting(0.0, SHARE)
@@ -310,3 +307,14 @@ class ReaderSettings(JobSettings):
     #: Whether a picture may be mirrored, in training or by a test-time method.
     mirror = Setting(False, BOOLEAN)
     max_tokens = Setting(256, integer(4, 8192))
+
+
+class StoredRules(Settings):
+    """No user can set these. `storage.migrate` turns them off for a model that needs that."""
+
+    #: Whether names are normalised, columns are screened, and doubtful data is refused.
+    screens_data = Setting(True)
+    #: Whether ordered data holds out its last stretch, rather than a random part.
+    holds_out_in_time = Setting(True)
+    #: Whether a pretrained backbone has its makers' pixels and pooling, and any can be frozen.
+    faithful_backbones = Setting(True)

@@ -13,7 +13,6 @@ from typing_extensions import Self
 
 from domainbed_icrm.core.foreign import without_optimizers
 from domainbed_icrm.core.predictor import (
-    BatchFormSettings,
     Blockwise,
     Predictor,
     Shape,
@@ -58,7 +57,7 @@ def session() -> Session:
     return _current.get(None) or Session()
 
 
-class AdapterSettings(BatchFormSettings):
+class AdapterSettings(JobSettings):
     """What every adapter has besides its own."""
 
     #: Whether validation data chooses among the adapter's `grid`. None leaves it to the preset.

@@ -11,7 +11,7 @@ from domainbed_icrm.core.hashing import fingerprint, weights_digest
 from domainbed_icrm.entries import BackboneEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import hookimpl
-from domainbed_icrm.settings import BackboneSettings, Hparams, JobSettings
+from domainbed_icrm.settings import BackboneSettings, Hparams, JobSettings, StoredRules
 
 HUGGING_FACE, TIMM, CLIP, MODULE = "hf:", "timm/", "clip:", "module:"
 
@@ -55,8 +55,8 @@ def timm_of(hparams: Hparams) -> str | None:
 def encoder_of(hparams: Hparams) -> str | None:
     """A backbone that decides the size of its inputs: any of timm's only while it is frozen."""
     if name := timm_of(hparams):
-        settings = BackboneSettings(hparams)
-        return name if settings.freeze_backbone and settings.job_format > 1 else None
+        is_frozen = BackboneSettings(hparams).freeze_backbone
+        return name if is_frozen and StoredRules(hparams).faithful_backbones else None
     if not (name := _library_name(hparams)):
         return None
     prefix = CLIP if name.startswith(CLIP) else ""

@@ -258,15 +258,13 @@ def kind_of_defaults(hparams: Hparams) -> Hparams:
 
 
 def usual_preset(data: HasDefaults, chosen: Mapping[str, Any]) -> str:
-    if chosen.get("job_format") == 1:
-        return PRESETS[0]
     return data.preset or ("tuned" if _has_vectors(data, chosen, PRESETS[0]) else PRESETS[0])
 
 
 def _has_vectors(data: HasDefaults, chosen: Mapping[str, Any], preset: str) -> bool:
     """True for tables, vectors and a frozen encoder's features."""
-    if "vector_inputs" in chosen or chosen.get("job_format") == 1:
-        return bool(chosen.get("vector_inputs"))
+    if "vector_inputs" in chosen:
+        return bool(chosen["vector_inputs"])
     given = {name: spec.default for name, spec in specs_of("", data, preset).items()} | dict(chosen)
     is_named = isinstance(given["backbone"], str)
     return given["vector_inputs"] or (is_named and is_frozen_encoder(given))
@@ -313,27 +311,6 @@ def is_plugins_backbone(value: object) -> bool:
     return value in own_modules or registry.is_marked(value) or value in registry.names("backbone")
 
 
-def as_begun(algorithm: Algorithm, stored: Hparams) -> Hparams:
-    """A stored job's values, with those that it had before they could be chosen."""
-    stored = stored and {"vector_inputs": False, "cuda_graph": False} | stored
-    if not stored or "job_format" in stored:
-        return stored
-    then = {"job_format": 1, "select_by": "accuracy", "select_last": False, "drop_copies": False}
-    then |= {"standardize": False} if "feature_columns" not in stored else {}
-    if "images" in stored and stored.get("data_augmentation"):
-        then["mirror"] = True
-    if registry.adapter_behind((entry := registry.algorithm(algorithm)).base or entry.name):
-        then |= {"adapter_search": False, "lame_affinity": "rbf", "mirror": True}
-    return then | stored
-
-
-def selects_last(dataset: str, hparams: Hparams) -> bool:
-    """True if the last checkpoint is the one to report, also for a job that predates the choice."""
-    if hparams.get("job_format", 1) > 1 or "preset" not in hparams:
-        return bool(hparams.get("select_last"))
-    return bool(specs_of("", dataset, hparams["preset"])["select_last"].default)
-
-
 def with_defaults(algorithm: Algorithm, dataset: str, stored: Hparams) -> Hparams:
     """A saved job's values, plus any that it lacks: another method's, or a later release's."""
     preset, base = stored.get("preset", PRESETS[0]), registry.algorithm(algorithm).base
@@ -341,7 +318,7 @@ def with_defaults(algorithm: Algorithm, dataset: str, stored: Hparams) -> Hparam
     specs |= specs_of(base, dataset, preset) if base else {}
     defaults = {name: spec.default for name, spec in specs.items()}
     defaults |= {HOSTS + name: UNSET for name in contested(specs)}
-    pending = _Dependent(defaults | as_begun(algorithm, stored))
+    pending = _Dependent(defaults | stored)
     return {name: pending[name] for name in pending}
 
 

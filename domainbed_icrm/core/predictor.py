@@ -16,7 +16,7 @@ from domainbed_icrm.core.outliers import OutlierRule
 from domainbed_icrm.core.state import Snapshot
 from domainbed_icrm.core.task import Classification, Task
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.settings import Hparams, JobSettings, Setting, one_of
+from domainbed_icrm.settings import Hparams, JobSettings
 
 NO_LABELS = "This model cannot use a context's labels. Leave them out, or fit ICRM_Supervised."
 
@@ -123,12 +123,6 @@ def before_forward(
             if isinstance(layer, kind):
                 hooks.enter_context(layer.register_forward_pre_hook(hook))
         yield
-
-
-class BatchFormSettings(JobSettings):
-    """The settings of a method that has `answer_together`."""
-
-    eval_form = Setting("protocol", one_of("protocol", "batch"), test_time=True)
 
 
 class Predictor(nn.Module):

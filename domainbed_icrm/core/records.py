@@ -153,12 +153,12 @@ class Details(TypedDict):
     repeated_context: list[int]
     uses_context: bool
     uses_labels: bool
-    #: "protocol", or "batch" for the published form, in which queries see each other.
-    form: str
     #: The benchmark's own test metrics: name -> the value at each context size.
     official: dict[str, list[float]]
     evaluation: NotRequired[Rescoring]
     # The earliest records have none of the rest.
+    #: Release 0.3 wrote "protocol", or "batch" for what is now the scenario of that name.
+    form: NotRequired[str]
     #: "classification" or "regression".
     task: NotRequired[str]
     #: In all splits of all environments.

@@ -37,7 +37,7 @@ from domainbed_icrm.data.texts import TextEnvironment, Tokens
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.networks.clip import towers
 from domainbed_icrm.networks.encoders import build_encoder, revision_in_use
-from domainbed_icrm.settings import JOB_FORMAT, Hparams, JobSettings
+from domainbed_icrm.settings import Hparams, JobSettings, StoredRules
 
 EXAMPLES_AT_ONCE, EXAMPLES_PER_PASS = 256, 32
 #: Where no bar shows, the log gets a line this often.
@@ -52,21 +52,21 @@ def for_backbone(
     kept = {type(reader): reader for reader in stored or ()}
     are_pictures = _has_plain_pictures(dataset)
     settings = JobSettings(hparams)
-    version = settings.job_format
+    faithful = StoredRules(hparams).faithful_backbones
     module = own_modules.get(settings.backbone)
     if are_pictures and stored is None and (transform := transform_of(module)):
         return _with_preprocessing(dataset, imitating(transform, settings.backbone))
     if not (name := encoder_of(hparams)):
-        name = timm_of(hparams) if version > 1 and settings.weights != "none" else None
+        name = timm_of(hparams) if faithful and settings.weights != "none" else None
         if name and are_pictures and dataset.preprocessing and dataset.input_shape[0] == 3:
             # It is fine-tuned, so it can have the dataset's size.
             own = replace(own_preprocessing(name), size=dataset.preprocessing.size)
             return _with_preprocessing(dataset, own)
         return dataset
     if are_pictures:
-        dataset = _with_preprocessing(dataset, own_preprocessing(name, version))
+        dataset = _with_preprocessing(dataset, own_preprocessing(name, faithful))
     elif not isinstance(dataset[0], TextEnvironment) and Pixels not in map(type, dataset.readers):
-        resized = kept.get(Resized) or _resized(dataset, name, version)
+        resized = kept.get(Resized) or _resized(dataset, name, faithful)
         assert isinstance(resized, Resized)
         environments = [ReadEnvironment(env, resized) for env in dataset.datasets]
         dataset = _over(dataset, environments, resized, (3, resized.size, resized.size))
@@ -77,7 +77,7 @@ def for_backbone(
     ):
         raise UserError("freeze_backbone caches features: set data_augmentation to false.")
     frozen = kept.get(Frozen) or Frozen(
-        dataset.input_shape, name, settings.weights, version=version
+        dataset.input_shape, name, settings.weights, faithful=faithful
     )
     assert isinstance(frozen, Frozen)
     steps = (dataset.preprocessing, [reader.to_store() for reader in dataset.readers])
@@ -110,7 +110,7 @@ def _as_in_training(dataset: EnvironmentDataset, stored: Sequence[Reader]) -> En
 
 
 @lru_cache(maxsize=4)
-def own_preprocessing(name: str, version: int = JOB_FORMAT) -> Preprocessing:
+def own_preprocessing(name: str, faithful: bool = True) -> Preprocessing:
     """What the encoder's makers do to a picture."""
     if is_timms(name):
         from domainbed_icrm.networks.timm_models import timm_transform
@@ -119,10 +119,10 @@ def own_preprocessing(name: str, version: int = JOB_FORMAT) -> Preprocessing:
     if name.startswith(CLIP):
         return imitating(towers(name.removeprefix(CLIP)).transform, name)
     processor = from_hub("AutoImageProcessor", name)
-    return imitating(processor, name) if version > 1 else _as_in_format_1(processor, name)
+    return imitating(processor, name) if faithful else _from_sizes_alone(processor, name)
 
 
-def _as_in_format_1(processor: Any, name: str) -> Preprocessing:
+def _from_sizes_alone(processor: Any, name: str) -> Preprocessing:
     given, cut = (_lengths(getattr(processor, key, None)) for key in ("size", "crop_size"))
     if not (side := given.get("shortest_edge") or given.get("height")):
         raise UserError(f"The image processor of {name} states no size.")
@@ -151,7 +151,7 @@ def _with_preprocessing(source: EnvironmentDataset, own: Preprocessing) -> Envir
     return dataset
 
 
-def _resized(dataset: EnvironmentDataset, name: str, version: int) -> Resized:
+def _resized(dataset: EnvironmentDataset, name: str, faithful: bool) -> Resized:
     shape, known = tuple(dataset.input_shape), dataset.preprocessing
     if len(shape) != 3 or shape[0] > 3:
         raise UserError(
@@ -172,7 +172,7 @@ def _resized(dataset: EnvironmentDataset, name: str, version: int) -> Resized:
                 f"from 0 to 255, not from {low:.3g} to {high:.3g}."
             )
         gain, offset = [1 / 255 if high > 1.01 else 1.0], [0.0]
-    own = own_preprocessing(name, version)
+    own = own_preprocessing(name, faithful)
     return Resized(shape, gain, offset, own.size, own.mean, own.std, own.bgr)
 
 
@@ -291,8 +291,8 @@ class Frozen(OfTensors):
     encoder: str
     weights: str
     digest: str | None = None
-    #: The version of the rules by which an encoder gives features. An older file keeps its own.
-    version: int = JOB_FORMAT
+    #: As `StoredRules.faithful_backbones`.
+    faithful: bool = True
     #: The hub's commit, which is loaded again whatever has been published since.
     revision: str | None = None
 
@@ -301,12 +301,12 @@ class Frozen(OfTensors):
         return self._built[1]
 
     @property
-    def contents(self) -> tuple[str, int]:
+    def contents(self) -> tuple[str, bool]:
         """All that its features depend on."""
         network, _, digest = self._built
         return (
-            digest if self.version > 1 else weights_digest(network.state_dict().values())
-        ), self.version
+            digest if self.faithful else weights_digest(network.state_dict().values())
+        ), self.faithful
 
     def to_store(self) -> "Frozen":
         self.digest = self._built[2]
@@ -335,9 +335,9 @@ class Frozen(OfTensors):
             if self.revision and self.revision != revision_in_use(name, self.weights):
                 name = f"{name.partition('@')[0]}@{self.revision}"
             shape = tuple(self.shape)
-            network, width = build_encoder(name, shape, self.weights, False, self.version)
+            network, width = build_encoder(name, shape, self.weights, False, self.faithful)
         digest = weights_digest(
-            network.state_dict().values() if self.version > 1 else network.parameters()
+            network.state_dict().values() if self.faithful else network.parameters()
         )
         if self.digest not in (None, digest):
             raise UserError(

@@ -22,7 +22,7 @@ from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.errors import NoDataError, UnreadableDataError, UserError
-from domainbed_icrm.settings import Hparam, Hparams, ReaderSettings
+from domainbed_icrm.settings import Hparam, Hparams, ReaderSettings, StoredRules
 
 if TYPE_CHECKING:
     from domainbed_icrm.data.tables.groups import RawData
@@ -61,8 +61,8 @@ class Source(ABC):
     def _read(self, hparams: Hparams, stored: Sequence[Reader]) -> EnvironmentDataset: ...
 
     @abstractmethod
-    def in_format_1(self) -> Source:
-        """The same data as a job of format 1 named it."""
+    def as_in_a_command(self) -> Source:
+        """The same data with no options, and with any roles as `--test_envs` gives them."""
 
     def read(
         self, hparams: Hparams, seed: int = 0, stored: Sequence[Reader] = ()
@@ -126,7 +126,7 @@ class Registered(Source):
             return replace(self, roles=roles)
         return replace(self, test_envs=[i for i, r in enumerate(roles) if r == "test"] or None)
 
-    def in_format_1(self) -> Source:
+    def as_in_a_command(self) -> Source:
         if not self.has_named_roles:
             return self
         options = dict(self.options)
@@ -188,14 +188,15 @@ class InMemory(Source):
         usual = presets.texts() if self.shape is None else presets.arrays(self.shape)
         return usual(preset) | presets.STANDARDIZE | presets.SPLITTING
 
-    def in_format_1(self) -> Source:
+    def as_in_a_command(self) -> Source:
         return replace(self, options={})
 
     def _read(self, hparams: Hparams, stored: Sequence[Reader]) -> EnvironmentDataset:
         from domainbed_icrm.data.tables.reading import read
 
         settings, options = ReaderSettings(hparams), hparams | self.reader_options
-        key = (encoder_of(hparams), settings.job_format, settings.standardize, settings.max_tokens)
+        screens = StoredRules(hparams).screens_data
+        key = (encoder_of(hparams), screens, settings.standardize, settings.max_tokens)
         known = self._datasets.get(key)
         if known and (not stored or list(stored[:1]) == known.readers):
             return known

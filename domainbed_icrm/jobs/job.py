@@ -19,7 +19,7 @@ from domainbed_icrm.core.devices import Resources, choose_device
 from domainbed_icrm.core.files import PARTIAL_SUFFIX, write_error
 from domainbed_icrm.core.process import StopSignal, keep_freed_memory, logging_to, starting_up
 from domainbed_icrm.core.records import Record
-from domainbed_icrm.core.registry import for_checkout
+from domainbed_icrm.core.registry import for_checkout, for_plugins
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.jobs import budget
 from domainbed_icrm.jobs.args import JobArgs
@@ -33,6 +33,7 @@ from domainbed_icrm.jobs.same_job import (
     setup_to_resume,
     warn_of_other_code,
 )
+from domainbed_icrm.storage import migrate
 from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.loop import Loop, StoppedError
 from domainbed_icrm.train.trainers import Group
@@ -81,8 +82,8 @@ def run_job(args: JobArgs, resources: Resources, in_sweep: bool = False) -> int:
 def fit_in_folder(experiment: Experiment, output_dir: Path, resources: Resources) -> None:
     """For `fit`, whose job gets the arguments that a command would have given it."""
     began = JobFolder(output_dir).last_record()
-    if began and began.get("hparams", {}).get("job_format", 1) == 1:
-        source = experiment.source.in_format_1()
+    if began and migrate.is_of_first_rules(for_plugins(began.get("hparams", {}))):
+        source = experiment.source.as_in_a_command()
         own = {k: v for k, v in experiment.chosen.items() if k not in experiment.source.options}
         experiment = replace(experiment, source=source, chosen=source.options | own)
     args = JobArgs.from_mapping(experiment.described() | {"output_dir": str(output_dir)})
@@ -103,6 +104,8 @@ def train_in_folder(
     folder = JobFolder(Path(args.output_dir))
     building = starting_up if stop else nullcontext
     refuse_other_arguments(folder, args)
+    if folder.resume_point.exists() or folder.is_done():  # Its own command goes on serving it.
+        experiment = replace(experiment, chosen=migrate.without_retired(experiment.chosen))
     if folder.is_done():
         if group.is_main:
             with building():

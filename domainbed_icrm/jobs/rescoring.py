@@ -18,7 +18,7 @@ from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.devices import Resources, choose_device
 from domainbed_icrm.core.files import atomic_write, write_error, write_text
 from domainbed_icrm.core.hashing import fingerprint
-from domainbed_icrm.core.hparams import parse, selects_last, with_defaults
+from domainbed_icrm.core.hparams import parse, with_defaults
 from domainbed_icrm.core.process import keep_freed_memory
 from domainbed_icrm.core.records import Record, Rescoring, Search
 from domainbed_icrm.core.registry import for_checkout
@@ -40,7 +40,7 @@ from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.same_job import refuse_other_data
 from domainbed_icrm.models.trained import TrainedModel, restore_model
 from domainbed_icrm.settings import Hparams, JobSettings
-from domainbed_icrm.storage import checkpoints
+from domainbed_icrm.storage import checkpoints, migrate
 from domainbed_icrm.storage.checkpoints import check_checkpoint_name
 from domainbed_icrm.train.scoring import facts_of, history_line, score_job, warn_if_idle
 
@@ -176,7 +176,7 @@ def _open(folder: JobFolder, request: Request, device: str) -> tuple[TrainedMode
         last = folder.last_record()
     # The host keeps only its last weights.
     checkpoint = request.checkpoint if folder.status() or records.KEY in last else "last"
-    if last and selects_last(last["args"]["dataset"], last.get("hparams", {})):
+    if last and migrate.selects_last(last["args"]["dataset"], last.get("hparams", {})):
         checkpoint = "last"
     model = load_model(folder.path, checkpoint, device, request.overrides)
     if not (model.record or last):

@@ -7,7 +7,7 @@ import torch
 
 from domainbed_icrm import __version__, notices
 from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.hparams import as_begun, kind_of_defaults
+from domainbed_icrm.core.hparams import kind_of_defaults
 from domainbed_icrm.core.records import Origin, Record
 from domainbed_icrm.core.registry import for_plugins
 from domainbed_icrm.core.state import leaving_no_trace
@@ -17,7 +17,7 @@ from domainbed_icrm.errors import UnreadableDataError, UserError
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.storage import checkpoints, model_file
+from domainbed_icrm.storage import checkpoints, migrate, model_file
 from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.setup import SETTLED, Setup
 from domainbed_icrm.train.trainers import Group
@@ -70,23 +70,29 @@ def setup_to_resume(experiment: Experiment, folder: JobFolder) -> Setup | None:
     if not folder.resume_point.exists():
         return None
     point = checkpoints.load(folder.resume_point)
+    if cause := migrate.why_it_cannot_go_on(point):
+        raise UserError(
+            f"Cannot resume {folder.path}: {cause}. `icrm.load` still opens its best checkpoint. "
+            "To train again, choose another --output_dir."
+        )
+    seeds = (experiment.seed, experiment.trial_seed, experiment.training_seed)
     hparams = {key: value for key, value in point["setting"].items() if not key.startswith("the ")}
-    return _stored_setup(experiment, hparams, _table_reader(folder, point), point.get("seed"))
+    return _stored_setup(
+        experiment, hparams, _table_reader(folder, point), migrate.training_seed(point, *seeds)
+    )
 
 
 def _stored_setup(
-    experiment: Experiment, stored: Hparams, readers: list[Reader] | None, seed: int | None
+    experiment: Experiment, stored: Hparams, readers: list[Reader] | None, seed: int
 ) -> Setup:
     """The values that a job began with outlast a change of the defaults."""
-    stored = as_begun(experiment.method, stored)
+    stored = migrate.hparams(experiment.method, stored)
     defaults = experiment.hparams(kind_of_defaults(stored))
     for name in sorted((stored.keys() & defaults.keys()) - SETTLED):
         if stored[name] != defaults[name]:
             notices.note(f"{name} stays {stored[name]!r}, the default when this job began.")
     hparams = Watched(defaults | stored)
     data = for_training(experiment.source, hparams, experiment.holdout, experiment.seed, readers)
-    if seed is None:
-        seed = experiment.seed if hparams["job_format"] == 1 else experiment.training_seed
     return Setup(hparams, data, seed)
 
 
@@ -111,7 +117,7 @@ def rebuilt(experiment: Experiment, folder: JobFolder) -> Training | None:
     with notices.held(), leaving_no_trace():
         try:
             if records.KEY in record:
-                setup = _stored_setup(experiment, for_plugins(record["hparams"]), readers, None)
+                setup = _stored_setup(experiment, for_plugins(record["hparams"]), readers, 0)
             return Training(experiment, torch.device("cpu"), Group(alone=True), setup=setup)
         except UnreadableDataError:
             raise

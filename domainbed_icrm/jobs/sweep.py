@@ -22,6 +22,7 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder, planned_jobs
 from domainbed_icrm.settings import Hparams
+from domainbed_icrm.storage import migrate
 
 MAX_POINTS = 10_000
 _FORM = """write it as '{"lr": [0.001, 0.01], "n_layer": [2, 4]}', or as a list of such"""
@@ -275,7 +276,7 @@ def _means_the_same(job: Job, folders: Sequence[JobFolder]) -> bool:
                 from domainbed_icrm.jobs.rescoring import reload_data
                 from domainbed_icrm.jobs.same_job import refuse_other_data
 
-                began = hparams.as_begun(args.algorithm, for_plugins(record["hparams"]))
+                began = migrate.hparams(args.algorithm, for_plugins(record["hparams"]))
                 data = reload_data(record["args"], args.resolve_hparams() | began, args.data_dir)
                 refuse_other_data(folder, record, data, remedy="")
                 return True

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.core.predictor import BatchFormSettings, Blockwise, Shape
+from domainbed_icrm.core.predictor import Blockwise, Shape
 from domainbed_icrm.core.presets import for_vectors
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.erm import ERM
@@ -17,6 +17,7 @@ from domainbed_icrm.settings import (
     PRESETS,
     Hparam,
     Hparams,
+    JobSettings,
     Setting,
     integer,
     optional,
@@ -26,7 +27,7 @@ from domainbed_icrm.settings import (
 Network = Callable[[Tensor], Tensor]
 
 
-class ARMSettings(BatchFormSettings):
+class ARMSettings(JobSettings):
     support_size = Setting(100, integer(1, MAX_CONTEXT), quick=32)
     batch_size = Setting[int](lambda hparams: hparams["support_size"])
     context_width = Setting(128, integer(1, 4096), quick=8)

@@ -35,6 +35,7 @@ from domainbed_icrm.data.tables.rows import RowDataset, TextRows
 from domainbed_icrm.domains import Domains, Holdout, divided
 from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.models.trained import TrainedModel
+from domainbed_icrm.settings import StoredRules
 
 SEEN = ("refuse", "skip", "mark")
 
@@ -125,9 +126,9 @@ def _as_in_training(
 ) -> Domains:
     """Without a trained model, `read` turns the data into inputs."""
     details, stored = _details(model), model.args if model else {}
-    if model and (model.settings.job_format == 1 or not details.get("fixed_split", True)):
-        earlier = data.source.in_format_1()
-        data = data if earlier is data.source else Domains.of(earlier)
+    if model and not (StoredRules(model.hparams).screens_data and details.get("fixed_split", True)):
+        named = data.source.as_in_a_command()
+        data = data if named is data.source else Domains.of(named)
     source, tests = data.source, stored.get("test_envs")
     has_no_roles = not data.dataset.fixed_split and not source.test_envs
     is_namesake = stored.get("dataset") == source.name

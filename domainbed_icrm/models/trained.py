@@ -40,7 +40,7 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Wrapper
 from domainbed_icrm.models.sites import Deployed, TrainedOn
 from domainbed_icrm.settings import Hparams, JobSettings
-from domainbed_icrm.storage import model_file
+from domainbed_icrm.storage import migrate, model_file
 from domainbed_icrm.storage.model_file import ModelInfo
 
 if TYPE_CHECKING:
@@ -235,7 +235,7 @@ def restore_model(
     No file holds code, so `algorithm` and `backbone` are those that `fit` was given as objects.
     """
     entry = _trained_by(saved, algorithm)
-    stored = _stored_hparams(saved) | (overrides or {})
+    stored = migrate.hparams(entry, _stored_hparams(saved)) | (overrides or {})
     hparams = with_defaults(entry, saved["args"]["dataset"], stored)
     hparams["backbone"] = _with_module(hparams["backbone"], backbone)
     info = ModelInfo.restored(saved, hparams)

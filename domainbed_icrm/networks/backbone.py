@@ -13,7 +13,7 @@ from domainbed_icrm.core.registry import for_plugins
 from domainbed_icrm.core.state import copy_module
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.networks.layers import Backbone, InPasses
-from domainbed_icrm.settings import BackboneSettings, Hparams, JobSettings
+from domainbed_icrm.settings import BackboneSettings, Hparams, JobSettings, StoredRules
 
 
 def build_backbone(input_shape: Shape, hparams: Hparams) -> Any:
@@ -45,9 +45,9 @@ def own_backbone(input_shape: Shape, hparams: Hparams) -> Backbone:
 
 def as_asked(backbone: Any, name: str, input_shape: Shape, hparams: Hparams) -> Any:
     """What the hyperparameters do to any backbone, whichever algorithm builds it."""
-    # In format 1 only the in-context methods froze theirs, which they do themselves.
     settings = BackboneSettings(hparams)
-    if settings.freeze_backbone and not encoder_of(hparams) and settings.job_format > 1:
+    is_frozen = settings.freeze_backbone and not encoder_of(hparams)
+    if is_frozen and StoredRules(hparams).faithful_backbones:
         backbone.requires_grad_(False).eval()
         vars(backbone)["train"] = partial(_stay_in_eval_mode, backbone)
         backbone.register_forward_hook(_with_gradient)

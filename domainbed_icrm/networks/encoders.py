@@ -19,7 +19,7 @@ from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.networks.clip import towers
 from domainbed_icrm.networks.layers import Backbone, InputNoise
-from domainbed_icrm.settings import JOB_FORMAT, Hparams, JobSettings
+from domainbed_icrm.settings import Hparams, JobSettings, StoredRules
 
 #: Tokens times layers times width, of one pass. In training it takes about 4 GB.
 PASS_SIZE = 2**25
@@ -27,9 +27,9 @@ POOLINGS = ("mean_tokens", "cls_token", "lasttoken")
 
 
 class Encoder(nn.Module):
-    def __init__(self, model: Any, version: int) -> None:
+    def __init__(self, model: Any, faithful: bool) -> None:
         super().__init__()
-        self.model, self.version = model, version
+        self.model, self.faithful = model, faithful
         #: The names of the weights that some inputs do not reach, such as experts'.
         self.seldom_used: list[str] = []
 
@@ -69,15 +69,17 @@ class Encoder(nn.Module):
 class TextEncoder(Encoder):
     """Gives the features of token ids, with -1 after the end."""
 
-    def __init__(self, model: Any, version: int, pooling: str) -> None:
-        super().__init__(model.get_encoder() if model.config.is_encoder_decoder else model, version)
+    def __init__(self, model: Any, faithful: bool, pooling: str) -> None:
+        super().__init__(
+            model.get_encoder() if model.config.is_encoder_decoder else model, faithful
+        )
         config = model.config
         self.padding = getattr(config, "pad_token_id", None) or 0
         size = getattr(config, "hidden_size", 768) * getattr(config, "num_hidden_layers", 12)
         self.tokens_per_pass = PASS_SIZE // size
         # A buffer, so that a saved model does not depend on what the hub says later.
         self.pooling: Tensor
-        self.register_buffer("pooling", torch.tensor(POOLINGS.index(pooling)), version > 1)
+        self.register_buffer("pooling", torch.tensor(POOLINGS.index(pooling)), faithful)
 
     def features(self, ids: Tensor) -> Tensor:
         if ids.is_floating_point():
@@ -106,8 +108,8 @@ class TextEncoder(Encoder):
 class VisionEncoder(Encoder):
     """The model's own pooled output if it is trained; or the class token's, or else the mean."""
 
-    def __init__(self, model: Any, version: int, missing: Collection[str]) -> None:
-        super().__init__(model, version)
+    def __init__(self, model: Any, faithful: bool, missing: Collection[str]) -> None:
+        super().__init__(model, faithful)
         names = " ".join(name for name, _ in model.named_parameters())
         self.has_class_token = "cls_token" in names or "class_embedding" in names
         # A dense layer with tanh, as ViT has, is left out by the model's own classifier too.
@@ -115,10 +117,10 @@ class VisionEncoder(Encoder):
         is_untrained = any(key.startswith(("pooler.", "layernorm.")) for key in missing)
         self.is_pooled: Tensor
         pooled = torch.tensor(
-            int(version > 1 and not (is_dense or is_untrained))
+            int(faithful and not (is_dense or is_untrained))
         )  # Fish subtracts it.
-        self.register_buffer("is_pooled", pooled, version > 1)
-        self.masks = version > 1 and model.config.model_type == "vit_mae"
+        self.register_buffer("is_pooled", pooled, faithful)
+        self.masks = faithful and model.config.model_type == "vit_mae"
         if self.masks:
             model.config.mask_ratio = 0.0
 
@@ -133,14 +135,14 @@ class VisionEncoder(Encoder):
             plain = hidden.mean((2, 3))
         else:
             plain = hidden[:, 0] if self.has_class_token else hidden.mean(1)
-        if pooled is None or self.version == 1 or pooled.numel() != plain.numel():
+        if pooled is None or not self.faithful or pooled.numel() != plain.numel():
             return plain
         return torch.where(self.is_pooled > 0, pooled.flatten(1), plain)
 
 
 @torch.inference_mode(False)
 def hugging_face_encoder(
-    name: str, shape: Shape, pretrained: bool, version: int, attention: str | None
+    name: str, shape: Shape, pretrained: bool, faithful: bool, attention: str | None
 ) -> tuple[nn.Module, int]:
     from transformers import AutoModel
 
@@ -152,11 +154,11 @@ def hugging_face_encoder(
     missing = report["missing_keys"] if pretrained else ()
     untrained = {id(p): key for key, p in model.float().named_parameters() if key in missing}
     if len(shape) == 1:
-        pooling = _pooling(name, model) if version > 1 and pretrained else POOLINGS[0]
-        encoder: Encoder = TextEncoder(getattr(model, "text_model", model), version, pooling)
+        pooling = _pooling(name, model) if faithful and pretrained else POOLINGS[0]
+        encoder: Encoder = TextEncoder(getattr(model, "text_model", model), faithful, pooling)
         example = torch.full((1, min(shape[0], 4)), 3)
     else:
-        encoder = VisionEncoder(getattr(model, "vision_model", model), version, missing)
+        encoder = VisionEncoder(getattr(model, "vision_model", model), faithful, missing)
         example = torch.zeros(1, *shape)
     try:
         with torch.enable_grad():
@@ -170,7 +172,7 @@ def hugging_face_encoder(
     for key, weight in list(encoder.named_parameters()) if not features.is_meta else ():
         owner, own_key = encoder.get_submodule(key.rpartition(".")[0]), key.rpartition(".")[2]
         is_reached = weight.grad is not None
-        if version == 1 and not is_reached:
+        if not faithful and not is_reached:
             delattr(owner, own_key)
             owner.register_buffer(own_key, torch.zeros_like(weight), persistent=False)
         elif not weight.requires_grad:  # Such as a table of sines.
@@ -179,7 +181,7 @@ def hugging_face_encoder(
         elif not is_reached:
             encoder.seldom_used.append(key)
         if id(weight) in untrained:
-            is_pooling = version > 1 and key.startswith(("model.pooler.", "model.layernorm."))
+            is_pooling = faithful and key.startswith(("model.pooler.", "model.layernorm."))
             is_used = is_reached and not (is_pooling and not weight.grad.any())  # type: ignore[union-attr]
             lacking += [untrained[id(weight)]] * is_used
             weight.data.zero_()  # Or it would differ from one loading to the next.
@@ -226,7 +228,7 @@ class OverFeatures(Backbone):
         nn.init.zeros_(linear.bias)
         super().__init__(nn.Sequential(nn.LayerNorm(width), dropout, linear), width, hparams)
         self.noise = InputNoise(JobSettings(hparams).input_noise)
-        self.standardizes = JobSettings(hparams).job_format > 1
+        self.standardizes = StoredRules(hparams).faithful_backbones
         self.mean: Tensor
         self.std: Tensor
         self.register_buffer("mean", torch.zeros(width), self.standardizes)
@@ -252,8 +254,8 @@ def encoder_backbone(input_shape: Shape, hparams: Hparams) -> Backbone:
         return OverFeatures(input_shape[0], hparams)
     of_text = len(input_shape) == 1
     shape = input_shape if of_text else (3, *input_shape[1:])
-    weights, version = JobSettings(hparams).weights, JobSettings(hparams).job_format
-    encoder, width = build_encoder(str(encoder_of(hparams)), shape, weights, True, version)
+    weights, faithful = JobSettings(hparams).weights, StoredRules(hparams).faithful_backbones
+    encoder, width = build_encoder(str(encoder_of(hparams)), shape, weights, True, faithful)
     layers = [copy.deepcopy(encoder), nn.Dropout(JobSettings(hparams).resnet_dropout)]
     if shape != input_shape:  # Such as an image stacked with a map of its context.
         mixer = nn.Conv2d(input_shape[0], 3, 1, bias=False)
@@ -264,7 +266,7 @@ def encoder_backbone(input_shape: Shape, hparams: Hparams) -> Backbone:
 
 
 def build_encoder(
-    name: str, shape: Shape, weights: str, trains: bool, version: int = JOB_FORMAT
+    name: str, shape: Shape, weights: str, trains: bool, faithful: bool = True
 ) -> tuple[nn.Module, int]:
     """With the width of its features. It may be shared, so copy it before changing it."""
     if is_timms(name):
@@ -282,18 +284,18 @@ def build_encoder(
             f'With {name}, weights must be "pretrained" or "none". For other weights, give the '
             "folder that `save_pretrained` wrote as the backbone."
         )
-    attention = "eager" if trains and version == 1 else None
+    attention = "eager" if trains and not faithful else None
     if weights == "pretrained":
-        return _pretrained(name, shape, version, attention)
-    return hugging_face_encoder(name, shape, False, version, attention)
+        return _pretrained(name, shape, faithful, attention)
+    return hugging_face_encoder(name, shape, False, faithful, attention)
 
 
 @lru_cache(maxsize=1)  # Fish builds its backbone again at every step.
 def _pretrained(
-    name: str, shape: Shape, version: int, attention: str | None
+    name: str, shape: Shape, faithful: bool, attention: str | None
 ) -> tuple[nn.Module, int]:
     with torch.random.fork_rng(devices=[]):
-        return hugging_face_encoder(name, shape, True, version, attention)
+        return hugging_face_encoder(name, shape, True, faithful, attention)
 
 
 @contextmanager

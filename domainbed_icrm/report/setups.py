@@ -10,6 +10,7 @@ from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core import registry
 from domainbed_icrm.jobs.args import STORED
 from domainbed_icrm.report.runs import Run, chosen_hparams, plain_number
+from domainbed_icrm.storage import migrate
 
 #: Names and values as text, in the order in which a label prefers them.
 Facets = tuple[tuple[str, str], ...]
@@ -74,7 +75,7 @@ def setup_of(run: Run) -> Setup:
     method = ScoredMethod(
         name,
         trained_as if trained_as != name else None,
-        run.details["form"] if run.details.get("uses_context") else "protocol",
+        run.details.get("form", "protocol") if run.details.get("uses_context") else "protocol",
         evaluation.get("context_from") == "other",
         evaluation.get("scenario"),
     )
@@ -91,10 +92,7 @@ def setup_of(run: Run) -> Setup:
         recorded["n_steps"] = run.hparams.get("steps")
     if chosen_by := run.details.get("selection"):
         recorded["select_by"] = chosen_by["metric"]
-    # A user's data and the test-time methods gave other numbers in format 1.
-    own = (run.trained or run).hparams
-    if own.get("job_format", 1) > 1 and own.keys() & {"drop_copies", "adapter_search"}:
-        recorded["job_format"] = own["job_format"]
+    recorded |= migrate.rules((run.trained or run).hparams)
     recorded |= (run.trained or run).version if run.details else {}
     return Setup(method, as_text([*chosen, *flags, *overrides]), as_text(recorded.items()))
 

@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import torch
+from domainbed_icrm.core import records, registry
+from domainbed_icrm.core.hparams import specs_of
+from domainbed_icrm.settings import Hparams, StoredRules
 
 Stored = dict[str, Any]
 
@@ -13,7 +15,7 @@ def reader(step: Mapping[str, Any]) -> Stored:
     """One step of a model's readers."""
     found = dict(step)
     if found["kind"] == "Frozen":
-        found.setdefault("version", 1)
+        found.setdefault("faithful", found.pop("version", 1) > 1)
     if found["kind"] != "Columns" or "left_out" in found:
         return found
     # Format 2 could take any large usual code for a gap, also one that training had not marked.
@@ -44,6 +46,8 @@ def ranges(stored: Mapping[str, Any]) -> Stored:
 
 def adaptation(saved: Mapping[str, Any]) -> Stored:
     """The first format does not say whether anything was observed, nor of which domain."""
+    import torch  # `collect` reads records through this module, and needs none.
+
     about, tensors = saved["adaptation"], saved["model_dict"]
     if "has_observed" in about:
         return dict(saved)
@@ -55,3 +59,63 @@ def adaptation(saved: Mapping[str, Any]) -> Stored:
     }
     tensors = tensors | {"adaptation.distances": torch.zeros(0)}
     return dict(saved, adaptation=about, model_dict=tensors)
+
+
+#: Hyperparameters that release 0.3 had.
+RETIRED = ("job_format", "eval_form")
+
+
+def is_of_first_rules(stored: Hparams) -> bool:
+    """True for a job of release 0.2 or earlier, also if a later one resumed it or imitated it."""
+    is_marked = stored.get("job_format") == 1 or not StoredRules(stored).screens_data
+    return is_marked or {"job_format", "select_last"}.isdisjoint(map(registry.unmarked, stored))
+
+
+def without_retired(stored: Hparams) -> Hparams:
+    return {name: value for name, value in stored.items() if registry.unmarked(name) not in RETIRED}
+
+
+def hparams(algorithm: registry.Algorithm, stored: Hparams) -> Hparams:
+    """A job's values, with those that it had before they could be chosen."""
+    then: Hparams = {"vector_inputs": False, "cuda_graph": False}
+    if is_of_first_rules(stored):
+        then |= dict.fromkeys(StoredRules.specs(), False)
+        then |= {"select_by": "accuracy", "select_last": False, "drop_copies": False}
+        if "feature_columns" not in stored:
+            then["standardize"] = False
+        if "images" in stored and stored.get("data_augmentation"):
+            then["mirror"] = True
+        entry = registry.algorithm(algorithm)
+        if not isinstance(entry, registry.Unregistered) and registry.adapter_behind(
+            entry.base or entry.name
+        ):
+            then |= {"adapter_search": False, "lame_affinity": "rbf", "mirror": True}
+    return then | without_retired(stored)
+
+
+def training_seed(resume_point: Mapping[str, Any], seed: int, trial: int, todays: int) -> int:
+    """Until release 0.3 a resume point did not hold it."""
+    if "seed" in resume_point:
+        return int(resume_point["seed"])
+    took_seed_as_given = is_of_first_rules(resume_point["setting"]) or (trial == 0 and seed >= 10)
+    return seed if took_seed_as_given else todays
+
+
+def why_it_cannot_go_on(resume_point: Mapping[str, Any]) -> str | None:
+    details = (resume_point["progress"].get("record") or {}).get(records.KEY, {})
+    if details.get("form") == "batch" and details.get("uses_context"):
+        return "it is scored in batches whose test examples see each other, which no job now is"
+    return None
+
+
+def selects_last(dataset: str, stored: Hparams) -> bool:
+    """True if the last checkpoint is the one to report, also for a job that predates the choice."""
+    if is_of_first_rules(stored) and "preset" in stored:
+        return bool(specs_of("", dataset, stored["preset"])["select_last"].default)
+    return bool(stored.get("select_last"))
+
+
+def rules(stored: Hparams) -> dict[str, str]:
+    """What sets a row apart: a user's data and the test-time methods once gave other numbers."""
+    has_changed = stored.keys() & {"drop_copies", "adapter_search"}
+    return {"rules": "since 0.3"} if has_changed and not is_of_first_rules(stored) else {}

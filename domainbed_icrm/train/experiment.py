@@ -11,9 +11,6 @@ from domainbed_icrm.domains import Holdout
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.settings import PRESETS, Hparams
 
-#: A smaller seed may be another trial's number, so trial 0 cannot take it as it is.
-USUAL_TRIALS = 10
-
 
 @dataclass(frozen=True)
 class Experiment:
@@ -46,10 +43,8 @@ class Experiment:
         """Seeds the initial weights and the batches. Trials that share a `seed` differ in it."""
         trial, source = self.trial_seed, self.source
         job = (source.name, self.method.name, source.test_envs or [], self.hparams_seed, trial)
-        is_the_trials_own = self.seed in (trial, seed_hash(*job))  # The second is a sweep's.
-        if is_the_trials_own or (not trial and self.seed >= USUAL_TRIALS):
-            return self.seed
-        return seed_hash(self.seed, trial)
+        has_the_trial_already = self.seed in (trial, seed_hash(*job))  # The second is a sweep's.
+        return self.seed if has_the_trial_already else seed_hash(self.seed, trial)
 
     def hparams(self, unless_chosen: Hparams | None = None) -> Hparams:
         seed = hparams.draw_seed(self.hparams_seed, self.trial_seed)

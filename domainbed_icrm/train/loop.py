@@ -16,7 +16,7 @@ from domainbed_icrm.core.records import Pilot, Record
 from domainbed_icrm.core.state import load_weights
 from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
-from domainbed_icrm.eval_context import Evaluator, form_of
+from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.search import choose_settings, learn_from_source
 from domainbed_icrm.models.trained import TrainedModel
 from domainbed_icrm.notices import progress_bar
@@ -86,7 +86,6 @@ class Loop:
             training.experiment.trial_seed,
             training.loader,
             eval_batch_size,
-            form_of(training.method, training.hparams),
             self._abandon_evaluation_if_asked,
             training.data.parts("train", "in"),
         )

@@ -67,7 +67,7 @@ def score_job(
         details["selection"] = pooled(settings.select_by, data, validation)
     if scenario and scenario.queries_meet and evaluator.method.uses_context:
         details["queries_meet"] = True
-    return record | {records.KEY: details | {"form": evaluator.form}}
+    return record | {records.KEY: details}
 
 
 def _out_keys_of_whole_environments(record: Record, data: Domains) -> Record:

@@ -13,6 +13,7 @@ from domainbed_icrm.core import state
 from domainbed_icrm.core.foreign import as_predictor
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.evaluation.scenarios import InBatches
 from domainbed_icrm.methods.base import Method
 from tests.builders import (
     SHAPE,
@@ -163,7 +164,8 @@ def test_the_control_takes_all_context_from_the_other_environment():
 @pytest.mark.parametrize("name", [n for n in ALGORITHMS if overrides(n, "answer_together")])
 def test_the_batch_form_scores_everything_and_lets_queries_meet(name):
     model, x = trained(name).eval(), inputs(10)
-    logits = all_logits(model, split_of(x), [0, 4, 10], form="batch")
+    [score] = Evaluator(model).score_all([split_of(x)], [0, 4, 10], InBatches(), keep_logits=True)
+    logits = torch.from_numpy(score.logits)
     assert logits.isfinite().all()
     assert_close(logits[0], model.predict(x))
     assert_close(logits[2], model.answer_together(x), atol=1e-4, rtol=1e-3)

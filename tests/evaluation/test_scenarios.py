@@ -252,9 +252,9 @@ def test_the_batch_scenario_is_the_batch_form_and_tables_say_so(tmp_path):
     flags = ("evaluate", "--input_dir", tmp_path, "--algorithms", "BN_Adapt", "--context_sizes", 50)
     cli(*flags, "--scenario", "batch").ok()
     assert "BN_Adapt (batch): scored in batches whose queries see each other" in text(tmp_path)
-    cli(*flags, "--hparams", '{"eval_form": "batch"}').ok()
+    cli(*flags, "--hparams", '{"eval_form": "batch"}').refused("eval_form")
     found = means(tmp_path, metric="avg", context=50)
-    assert found["BN_Adapt (batch)"] == found["BN_Adapt (batch form)"] != found["ERM"]
+    assert found["BN_Adapt (batch)"] != found["ERM"]
 
 
 def plain_network():

@@ -110,6 +110,18 @@ def accuracies(folder):
     }
 
 
+def with_eval_form(record):
+    """As release 0.3 spelt it, whose tables are pinned: the batch scenario was a hyperparameter."""
+    how, form = record["icrm"].get("evaluation", {}), "protocol"
+    if how.pop("scenario", None):
+        form = how["overrides"]["eval_form"] = "batch"
+        record["icrm"]["repeated_context"] = []  # Validation was scored in batches too.
+    record["icrm"]["form"] = form
+    if record["args"]["algorithm"] in ("ARM_CML", "BN_Adapt", "TENT"):
+        record["hparams"]["eval_form"] = form
+    return record
+
+
 def tables(folder):
     """The text, with its labels and notes."""
     for trial in (0, 1):
@@ -119,8 +131,10 @@ def tables(folder):
     jobs = ("--input_dir", folder / "jobs")
     cli("evaluate", *jobs, "--algorithms", "BN_Adapt", "ICRM", "--context_sizes", 0, 3).ok()
     cli("evaluate", *jobs, "--algorithms", "ICRM", "--scenario", "other").ok()
-    batch = ("--hparams", '{"eval_form": "batch"}')
-    cli("evaluate", *jobs, "--algorithms", "TENT", "ARM_CML", *batch).ok()
+    cli("evaluate", *jobs, "--algorithms", "TENT", "ARM_CML", "--scenario", "batch").ok()
+    for path in (folder / "jobs").glob("*/*.jsonl"):
+        found = map(with_eval_form, map(json.loads, path.read_text().splitlines()))
+        path.write_text("".join(json.dumps(record) + "\n" for record in found))
     return (
         cli(
             "collect",

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from domainbed_icrm.storage import migrate
 from tests.pinned.measure import CASES, VALUES
 
 PINNED = json.loads(VALUES.read_text())
@@ -23,7 +24,7 @@ def test_pinned_values_are_reproduced(name, tmp_path):
         assert found == pytest.approx(expected, **TOLERANCES[kind])
     elif kind == "hyperparameters":  # Later ones may be added.
         for method, values in expected.items():
-            for key, value in values.items():
+            for key, value in migrate.without_retired(values).items():
                 assert found[method][key] == pytest.approx(value), (method, key)
     else:
         assert found == expected

@@ -16,8 +16,12 @@ from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.launchers.on_slurm import Submitted
 from domainbed_icrm.jobs.rescoring import reload_data
+from domainbed_icrm.settings import StoredRules
+from domainbed_icrm.storage import checkpoints
+from domainbed_icrm.train.experiment import Experiment
 from tests.encoders import reviews
-from tests.helpers import ROOT, cli, records, train
+from tests.helpers import ROOT, cli, records, tiny, train
+from tests.jobs.test_job_identity import stopped_at
 
 STORED = ROOT / "tests" / "stored"
 VERSIONS = sorted(STORED.glob("v*"))
@@ -171,3 +175,41 @@ def test_a_stored_end_point_continues_as_the_longer_job_did(tmp_path):
 
 def test_slurms_stored_ids_are_read():
     assert Submitted(STORED / "ended_v1" / "slurm_logs").ids == {"short": "17_0", "long": "17_1"}
+
+
+@pytest.mark.parametrize("name", ["job_format", "eval_form", *StoredRules.specs()])
+def test_no_new_job_can_ask_for_old_rules(name, tmp_path):
+    train(tmp_path / "job", **{name: 1}).refused(f"Unknown hyperparameter '{name}'")
+
+
+def as_release_3_stopped_it(folder, job, chosen, **details):
+    """Its resume point had no seed, and its hyperparameters had two that are gone."""
+    stopped_at(2, job)
+    point, args = checkpoints.load(folder / "resume.pt"), JobFolder(folder).stored_args()
+    del point["seed"]
+    point["setting"] |= {"job_format": 2, "eval_form": "protocol"} | chosen
+    point["progress"]["record"]["icrm"] |= details
+    checkpoints.save(folder / "resume.pt", point)
+    JobFolder(folder).write_status(args | {"hparams": tiny(**chosen)})
+
+
+@pytest.mark.parametrize(("seed", "chosen"), [(42, {}), (3, {"job_format": 1})])
+def test_a_job_that_took_its_seed_as_given_resumes_with_it(seed, chosen, tmp_path, monkeypatch):
+    def job(name, **more):
+        return train(tmp_path / name, "ERM", "GaussianShift", "--seed", seed, steps=5, **more)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Experiment, "training_seed", seed)
+        job("calm").ok()
+        as_release_3_stopped_it(tmp_path / "stopped", lambda: job("stopped"), chosen)
+    assert "Resuming" in job("stopped", **chosen).ok().out
+    job("new").ok()
+    calm, stopped, new = (records(tmp_path / n)[-1]["loss"] for n in ("calm", "stopped", "new"))
+    assert stopped == calm != new
+
+
+def test_a_job_whose_test_examples_see_each_other_opens_but_says_why_it_cannot_go_on(tmp_path):
+    chosen = {"eval_form": "batch"}
+    as_release_3_stopped_it(tmp_path, lambda: train(tmp_path, "LAME"), chosen, form="batch")
+    train(tmp_path, "LAME", **chosen).refused("see each other", "icrm.load")
+    assert icrm.load(tmp_path).predict(np.zeros((3, 2))).shape == (3, 2)

@@ -45,7 +45,6 @@ def built(data, name="ERM", **chosen):
     [
         ("TableDomains", {}, "tuned", True),
         ("TableDomains", {"preset": "quick"}, "quick", False),
-        ("TableDomains", {"job_format": 1}, "paper", False),
         ("TextDomains", {}, "paper", False),
         ("TextDomains", {"freeze_backbone": True}, "tuned", True),
         ("ImageDomains", {"freeze_backbone": True}, "paper", False),

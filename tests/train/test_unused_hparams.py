@@ -27,7 +27,7 @@ SCORED = ("context_sizes", "context_acc", "selection", "metrics")
 #: `wandb` starts a service, so it is tested in a process of its own.
 SPECS = {k: spec for k, spec in hparams.plugin_specs().items() if k != "wandb"}
 #: These act on copies, doubtful labels, stored jobs, tables and a CLIP, and are tested with those.
-ELSEWHERE = ("drop_copies", "missing_labels", "task", "job_format", "select_last")
+ELSEWHERE = ("drop_copies", "missing_labels", "task", "select_last")
 ELSEWHERE += ("clip_template", "clip_class_names")
 #: Likewise, on vectors and streams.
 ELSEWHERE += ("vector_inputs", "extended_inputs", "gaussian_window")
@@ -166,8 +166,8 @@ def test_the_hosts_backbone_keys_point_to_backbone(host, tmp_path):
 
 
 def test_a_sweep_warns_once_and_only_of_what_no_algorithm_uses(tmp_path, in_process):
-    shown = sweep(tmp_path, "--hparams", tiny(eval_form="batch", freeze_backbone=True)).ok()
-    assert re.findall(r"hyperparameter (\w+) is not used", shown.err) == ["eval_form"]
+    shown = sweep(tmp_path, "--hparams", tiny(tent_steps=2, freeze_backbone=True)).ok()
+    assert re.findall(r"hyperparameter (\w+) is not used", shown.err) == ["tent_steps"]
     assert list(means(tmp_path, metric="avg", context=0)) == ["ERM", "ICRM"]
     assert "not comparable" not in text(tmp_path)
     planned = sweep(tmp_path / "d", "--hparams", tiny(tent_lr=1), "--command_launcher", "dummy")

@@ -35,7 +35,7 @@ from domainbed_icrm.data.tables import names
 from domainbed_icrm.data.tables.csv_files import TARGET, ColumnFinder, find_header, read_text
 from domainbed_icrm.data.tables.targets import is_regression, read_targets
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
+from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 #: The value of `layout` or `images` that chooses it -> what it is, and how to read it
 Readings = dict[str, tuple[str, Callable[[], Found]]]
@@ -53,7 +53,8 @@ class ImageDomains(FileDataset):
         folder, name = (source, "") if source.is_dir() else (source.parent, source.name)
         # Past `Watched`, so that a job can still say which of them its layout has no use for.
         options = {key: dict.get(hparams, key) for key in ("layout", "encoding", *COLUMNS)}
-        options |= {key: hparams.get(key) for key in ("job_format", "missing_labels", "task")}
+        options |= {key: hparams.get(key) for key in ("missing_labels", "task")}
+        options["screens_data"] = StoredRules(hparams).screens_data
         read = partial(_in_file, name=name) if name else _in_folder
         super().__init__(
             folder,
@@ -185,7 +186,7 @@ def _listing(scan: Scan, source: Path, found: Found, options: Hparams) -> Listin
         return f"line {min(lines[i] for i in own)}" if lines else rows[own[0]].path, len(own)
 
     names.check_limits(source, classes, domains)
-    if JobSettings(options).job_format != 1:
+    if StoredRules(options).screens_data:
         trained = {row.label for row in rows if row.role == "train"} if rows[0].role else None
         choice = ReaderSettings(options).missing_labels
         if missing := names.missing_names(source, domains_of, domains, trained, find, choice):

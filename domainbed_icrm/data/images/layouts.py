@@ -67,7 +67,7 @@ def read_manifest(
     splits: list[str] = []
     lines: dict[str, int] = {}
     real_folder = cache(os.path.realpath)
-    spelling = tidy if (options or {}).get("job_format") == 1 else plain
+    spelling = plain if (options or {}).get("screens_data", True) else tidy
     # The listing deals with missing labels and domains, where the user has said what they are.
     optional = ("label", "domain") if (options or {}).get("missing_labels") else ()
     for line, cells in header.body:

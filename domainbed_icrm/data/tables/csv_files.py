@@ -164,7 +164,7 @@ class ColumnFinder:
                 raise UserError(f"{source} has two {meaning} columns. Remove or rename one.")
             if others := [m for m, at in found.items() if at == position and m != meaning]:
                 raise UserError(f"{option_of(meaning)} and {option_of(others[0])} name one column.")
-        if "label" in found and not self.named("label") and self.options.get("job_format") != 1:
+        if "label" in found and not self.named("label") and self.options.get("screens_data", True):
             label = headings[found["label"]]
             for other in (h for h in headings if folded(h) in RIVALS.get(folded(label), ())):
                 raise UserError(

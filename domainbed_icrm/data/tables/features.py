@@ -19,7 +19,7 @@ from domainbed_icrm.data.tables.csv_files import OPTIONAL, folded
 from domainbed_icrm.data.tables.frames import headings_of
 from domainbed_icrm.data.tables.groups import Groups, RawData, as_names
 from domainbed_icrm.errors import UserError, nearest
-from domainbed_icrm.settings import Hparams, ReaderSettings
+from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 DROP = "drop (--drop, drop_columns)"
 KEEP = "keep (--keep, keep_columns)"
@@ -37,6 +37,7 @@ class Table:
 
     def __post_init__(self) -> None:
         self.source, self.settings = str(self.raw.source), ReaderSettings(self.options)
+        self.screens = StoredRules(self.options).screens_data
         self.listed = self._named("feature_columns")
         self.categorical = self._named("categorical_columns")
         self.dropped, self.kept = self._named("drop_columns"), self._named("keep_columns")
@@ -88,7 +89,7 @@ class Table:
         headings = self.offered if self.raw.named else list(self.raw.x.columns)  # type: ignore[union-attr]
         reader = Columns(
             columns,
-            sorted(columns) if self.settings.job_format == 1 else None,
+            None if self.screens else sorted(columns),
             None if set(headings) <= columns.keys() else headings,
             self.raw.named,
             self.left_out,
@@ -105,7 +106,7 @@ class Table:
         ]
 
     def declared_codes(self, name: str) -> list[float] | None:
-        codes = [] if self.settings.job_format == 1 else self.settings.missing_values
+        codes = self.settings.missing_values if self.screens else []
         if isinstance(codes, dict):
             codes = codes.get(name, [])
         return None if codes is None else np.ravel(codes).tolist()
@@ -113,7 +114,7 @@ class Table:
     @cached_property
     def _chosen(self) -> set[str]:
         """The user's own word is not checked."""
-        if self.settings.job_format == 1:
+        if not self.screens:
             return set(self.offered)
         return {*self.listed, *self.kept, *self.categorical, *self._timed_order}
 
@@ -125,7 +126,7 @@ class Table:
     @cached_property
     def _timed_order(self) -> list[str]:
         """An order of dates, of which only the place in the year, week and day is a feature."""
-        if self.listed or self.settings.job_format == 1:
+        if self.listed or not self.screens:
             return []
         order = [name for name, meaning in self._meanings.items() if meaning == "order"]
         free = [name for name in order if name not in (*self.kept, *self.dropped)]
@@ -169,7 +170,7 @@ class Table:
         return name in self.left_out
 
     def _holds_dates(self, name: str) -> bool:
-        if name in self.categorical or self.settings.job_format == 1:
+        if name in self.categorical or not self.screens:
             return False
         return cells.holds_dates(self.frame[name])
 
@@ -179,7 +180,7 @@ class Table:
     def _of_categories(
         self, name: str, places: np.ndarray, texts: list[str], rows: np.ndarray
     ) -> dict[str, Any]:
-        by_value = self.settings.job_format == 1
+        by_value = not self.screens
         about = categories.fit(places[rows], texts, by_value)
         is_known = np.isin(np.array(categories.names(texts, by_value), object), about["categories"])
         if is_known[places[rows].astype(int)].mean() < 0.5:

@@ -20,7 +20,7 @@ from domainbed_icrm.data.tables.csv_files import roles_of
 from domainbed_icrm.data.tables.names import order_keys
 from domainbed_icrm.data.tables.targets import is_regression, read_targets
 from domainbed_icrm.errors import UserError, listing, nearest
-from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
+from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 #: Each row's position among the names, and the names.
 Coded = tuple[np.ndarray, list[str]]
@@ -122,8 +122,7 @@ def read_groups(
     """`keys` maps each meaning to its column. Also gives the rows that stay, unless all do."""
     if ReaderSettings(options).task == "regression":
         return _with_targets(source, keys, options)
-    # Jobs of format 1 took names from Python as they were, and refused less in files.
-    checked = JobSettings(options).job_format > 1
+    checked = StoredRules(options).screens_data
     spelling = names.plain if checked else names.tidied if isinstance(source, Path) else None
     present = [meaning for meaning in ("label", "domain", "split") if meaning in keys]
     coded = {meaning: _coded(source, keys[meaning], meaning, spelling) for meaning in present}

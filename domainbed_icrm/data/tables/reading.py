@@ -20,7 +20,7 @@ from domainbed_icrm.data.tables.groups import Groups, Origin, RawData, read_grou
 from domainbed_icrm.data.tables.rows import ArrayRows, RowDataset, TableRows, TextRows
 from domainbed_icrm.data.texts import Tokens, as_texts
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.settings import Hparams, ReaderSettings
+from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 #: A feature whose class means follow the labels this closely shows that those are scores.
 TREND = 0.9
@@ -33,7 +33,7 @@ def read(
 
     With a model's `stored` readers, nothing is decided about a table's columns again.
     """
-    settings = ReaderSettings(options)
+    screens = StoredRules(options).screens_data
     with notices.collecting() as notes:
         groups, kept = read_groups(raw.source, raw.keys, options)
         groups, x = _with_users_classes(raw, groups, kept), raw.x
@@ -41,7 +41,7 @@ def read(
             x = x[kept] if isinstance(x, np.ndarray) else x.iloc[kept]
         if isinstance(x, pd.Series):
             dataset: RowDataset = _texts(raw.source, groups, x, options)
-        elif isinstance(x, np.ndarray) or (raw.is_array and settings.job_format == 1):
+        elif isinstance(x, np.ndarray) or (raw.is_array and not screens):
             dataset = _arrays(raw.source, groups, x, options, groups.training(unseen))
         elif stored and isinstance(stored[0], Columns):
             dataset = TableRows(Table(raw, x, groups, options), stored[0])
@@ -50,7 +50,7 @@ def read(
     dataset.is_users, dataset.notes, dataset.kept_rows = True, notes, kept
     dataset.raw_data = raw
     dataset.headings = {k: headings_of(raw.keys[k]) for k in ("domain", "order") if k in raw.keys}
-    if settings.job_format > 1:  # Only a model of format 1 needs them to know its data again.
+    if screens:  # Only a model with no hashes of its examples needs these.
         dataset.contents = ()
     return dataset
 
@@ -69,7 +69,7 @@ def _arrays(
     x = np.ascontiguousarray(given, np.float32)
     settings = ReaderSettings(options)
     scaled = not encoder_of(options) and settings.standardize  # An encoder has its own scale.
-    if settings.job_format == 1:
+    if not StoredRules(options).screens_data:
         return ArrayRows(groups, x, Scaling.fit(x, rows) if scaled else None)
     last = settings.channels_last
     doubtful = x.shape[1] > x.shape[2] if x.ndim == 3 else x.shape[-1] <= 4 < x.shape[1]

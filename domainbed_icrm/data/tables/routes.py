@@ -25,7 +25,7 @@ from domainbed_icrm.data.tables.reading import read
 from domainbed_icrm.data.tables.rows import RowDataset
 from domainbed_icrm.data.texts import as_texts
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.settings import Hparams, ReaderSettings
+from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 TEXT_HEADINGS = ("text", "sentence", "review", "comment", "content", "x")
 ARRAY_NAMES = ("x", "inputs", "features", "signals", "images", "data")
@@ -96,8 +96,9 @@ def of_frame(frame: pd.DataFrame, options: Hparams) -> RawData:
     settings = ReaderSettings(options)
     listed = set(map(folded, as_names(settings.feature_columns)))
     has_roles = settings.test_domains is not None or settings.val_domains is not None
+    screens = StoredRules(options).screens_data
     for meaning in OPTIONAL:
-        is_off = meaning in listed or settings.job_format == 1 or (meaning == "split" and has_roles)
+        is_off = meaning in listed or not screens or (meaning == "split" and has_roles)
         if is_off and options[option_of(meaning)] is None:
             options = options | {option_of(meaning): False}
     table = as_frame(frame)

@@ -9,13 +9,13 @@ from domainbed_icrm import notices
 from domainbed_icrm.data.tables import cells, names, screening
 from domainbed_icrm.data.tables.csv_files import TARGET, folded
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.settings import Hparams, ReaderSettings
+from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 
 def is_regression(heading: object, labels: Sequence[str], options: Hparams) -> bool:
     """Many call a column of classes `target` too, so that heading only settles a doubt."""
     settings = ReaderSettings(options)
-    if settings.task or settings.job_format == 1 or folded(str(heading)) != TARGET:
+    if settings.task or not StoredRules(options).screens_data or folded(str(heading)) != TARGET:
         return settings.task == "regression"
     present = [label for label in labels if not cells.MISSING.fullmatch(label)]
     if found := names.may_be_targets(names.in_order(present)):

@@ -44,7 +44,7 @@ def test_self_contained_commands_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_ten_lines_gain_15_points_from_50_examples():
-    (code,) = blocks(ROOT / "docs" / "quickstart.md", "python")
+    (code,) = blocks(ROOT / "docs" / "researchers.md", "python")
     assert len(code.splitlines()) <= 10
     exec(code, names := {})
     accuracy = names["scores"].groupby("context").value.mean()

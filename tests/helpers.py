@@ -9,6 +9,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from domainbed_icrm import notices
 from domainbed_icrm.cli.main import main
 from tests import fork_server
@@ -33,6 +35,25 @@ class Result:
         for word in words:
             assert word in self.err, self.err
         return self
+
+
+def _case(values, is_quick):
+    values = values if isinstance(values, tuple) else (values,)
+    return pytest.param(*values, marks=() if is_quick else pytest.mark.release)
+
+
+def sampled(cases, every):
+    """All the cases, of which `make test` runs the first and then one in `every`."""
+    return [_case(case, number % every == 0) for number, case in enumerate(cases)]
+
+
+def pairwise(first, second):
+    """All the pairs, of which `make test` runs just enough to meet every value of each list."""
+    first, second = list(first), list(second)
+    quick = {(n % len(first), n % len(second)) for n in range(max(len(first), len(second)))}
+    return [
+        _case((a, b), (i, j) in quick) for i, a in enumerate(first) for j, b in enumerate(second)
+    ]
 
 
 def tiny(**changes):

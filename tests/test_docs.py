@@ -74,7 +74,7 @@ def test_the_method_from_nothing_and_its_companions_do_what_they_say(tmp_path, m
     assert recentred[50] < recentred[0] - 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_readmes_snippet_runs_as_pasted_and_context_helps():
     (code,) = blocks(ROOT / "README.md", "python")
     exec(code, names := {})
@@ -82,7 +82,7 @@ def test_the_readmes_snippet_runs_as_pasted_and_context_helps():
     assert accuracy[50] > accuracy[0] > 80
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_notebook_shows_progress_and_what_its_text_claims(tmp_path, monkeypatch):
     import nbclient
     import nbformat
@@ -101,7 +101,7 @@ def test_the_notebook_shows_progress_and_what_its_text_claims(tmp_path, monkeypa
     assert min(icrm, adapted) > max(erm, misled) + 15
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_notebook_goes_from_a_csv_file_to_an_exported_model(tmp_path, monkeypatch):
     pytest.importorskip("onnxscript")
     import nbclient

@@ -18,7 +18,7 @@ from tests import encoders
 from tests.builders import experiment_of
 from tests.data.layouts import open_dataset
 from tests.forks import ALGORITHMS
-from tests.helpers import TINY, cli, records, sweep, train
+from tests.helpers import TINY, cli, records, sampled, sweep, train
 from tests.noise import fit, noise, of_frame, train_on_csv
 from tests.pictures import train_on, write_pictures
 from tests.report.sweeps import arguments, means, record, text, write_job
@@ -93,7 +93,7 @@ HOSTS = ("CORAL", "DANN", "MLDG", "ANDMask", "SANDMask", "IGA")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ERM", "ICRM", "ARM_CML", "VREx", "TENT", *HOSTS])
+@pytest.mark.parametrize("name", sampled(["ERM", "ICRM", "ARM_CML", "VREx", "TENT", *HOSTS], 5))
 def test_freeze_backbone_freezes_every_methods(name, tmp_path, request):
     if name in HOSTS:
         request.getfixturevalue("host")
@@ -168,7 +168,7 @@ def test_a_users_pictures_are_not_mirrored_in_training_unless_asked(tmp_path):
     assert flips == [0, 0.5]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_lame_does_not_collapse_on_real_digits():
     data = Domains.from_name("RotatedDigits")
     model = fit(data, steps=400)

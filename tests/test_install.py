@@ -49,7 +49,7 @@ def test_a_third_partys_plugin_is_swept_from_a_wheel_without_a_host(wheel, tmp_p
     )
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_other_examples_add_a_variant_a_scenario_and_a_metric(wheel, tmp_path):
     examples = [ROOT / "examples" / name for name in ("smooth_icrm", "one_class")]
     interpreter = environment(tmp_path / "env", wheel, *examples)
@@ -64,7 +64,7 @@ def test_the_other_examples_add_a_variant_a_scenario_and_a_metric(wheel, tmp_pat
     assert "SmoothICRM (one_class:rank=0),validation,,avg_brier,4,0." in table
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_main_job_from_a_git_url_beside_the_host(checkout, tmp_path):
     if subprocess.run(["git", "-C", ROOT, "rev-parse"], capture_output=True).returncode:
         pytest.skip("this copy of the project is not a git clone")

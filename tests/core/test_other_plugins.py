@@ -3,7 +3,7 @@
 import pytest
 
 from tests.forks import write_fork, write_plugin
-from tests.helpers import python
+from tests.helpers import python, sampled
 
 ENTRIES = "@hookimpl\ndef domainbed_algorithms(): return [{}]"
 TRAIN = ("-m", "domainbed.scripts.train", "--algorithm")
@@ -16,13 +16,16 @@ def entries(*names, target="collections:Counter"):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
-    [
-        "import no_such_module",
-        "raise SystemExit('no licence')",
-        ENTRIES.format("1 / 0"),
-        ENTRIES.format("'Mine'"),
-        "@hookimpl\ndef domainbed_algorithms(no_such_argument): pass",
-    ],
+    sampled(
+        [
+            "import no_such_module",
+            "raise SystemExit('no licence')",
+            ENTRIES.format("1 / 0"),
+            ENTRIES.format("'Mine'"),
+            "@hookimpl\ndef domainbed_algorithms(no_such_argument): pass",
+        ],
+        2,
+    ),
 )
 def test_a_broken_plugin_costs_one_warning_and_its_own_entries(tmp_path, code):
     write_fork(tmp_path, {"algorithms.py": "ALGORITHMS = ['ERM']", "datasets.py": "DATASETS = []"})

@@ -28,6 +28,7 @@ from domainbed_icrm import Domains, UserError
 from domainbed_icrm.adapt.sar import SAR
 from domainbed_icrm.core import registry
 from tests import encoders
+from tests.helpers import sampled
 from tests.noise import noise, of_frame
 from tests.pictures import write_pictures
 
@@ -132,7 +133,7 @@ def test_every_form_of_a_network_scores_alike(form):
     assert scores(in_form(form), x, y, metrics) == pytest.approx(expected, rel=rounding)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", sampled(FORMS, 3))
 @settings(max_examples=2)
 @given(st.integers(0, 999), st.booleans())
 def test_every_adapter_predicts_alike_for_every_form_of_a_network(form, seed, inference):

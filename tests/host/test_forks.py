@@ -13,7 +13,7 @@ from domainbed_icrm.core.registry import for_checkout, for_plugins
 from domainbed_icrm.host.domainbed.classes import host_module
 from tests import forks
 from tests.forks import ALGORITHMS, DATASETS, HPARAMS, SCRIPT
-from tests.helpers import cli, forget_host, python, records, tiny, train
+from tests.helpers import cli, forget_host, python, records, sampled, tiny, train
 
 OWN_TENT = {"algorithms.py": ALGORITHMS + "class TENT(ERM): pass"}
 READS_CONTEXT = """
@@ -75,7 +75,7 @@ def test_a_forks_own_code_sees_the_same_with_the_plugin_on_and_off(fork, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", sampled(KINDS, 2))
 def test_our_train_works_in_any_fork(fork, kind, tmp_path):
     fork(KINDS[kind])
     for name in ("ICRM", "ERM"):

@@ -14,14 +14,14 @@ from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.networks.backbone import build_backbone
 from domainbed_icrm.storage import checkpoints
 from tests.builders import data_of, same
-from tests.helpers import cli, forget_host, python, records, tiny, train
+from tests.helpers import cli, forget_host, python, records, sampled, tiny, train
 
 COMMITS = ["b93c22a", "93ebb6b", "fef79d5"]
 # Importing the host imports wilds, which would otherwise ask the network for its newest version.
 OFFLINE = "import sys; sys.modules['outdated'] = None\n"
 
 
-@pytest.fixture(params=COMMITS)
+@pytest.fixture(params=sampled(COMMITS, 3))
 def any_host(request, checkout, tmp_path, monkeypatch):
     """A copy of the checkout at one of the supported commits."""
     copy = tmp_path / "host"
@@ -129,7 +129,7 @@ def test_a_step_that_changes_no_weight_is_pointed_out(host, tmp_path):
     assert "changed no weight" in train(tmp_path, "MLDG", "Debug28").ok().err
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("name", ["ICRM", "ERM"])
 def test_pacs_with_a_pretrained_resnet18(host, real_data, name, tmp_path):
     backbone = "resnet18.a1_in1k"

@@ -62,6 +62,7 @@ def last(path, column):
     return pd.read_csv(path)[column].iloc[-1]
 
 
+@pytest.mark.release
 def test_context_helps_and_a_checkpoint_is_scored_again_without(run_expt, tmp_path):
     rng = np.random.default_rng(0)
     site, y = np.arange(7200) % 60, rng.integers(2, size=7200)
@@ -226,6 +227,7 @@ def test_a_table_of_amounts_is_regressed_in_its_own_units(run_expt, tmp_path, al
     assert last(tmp_path / "logs/test_eval.csv", "mse_avg") < 0.4
 
 
+@pytest.mark.release
 def test_icrm_regresses_on_wilds_own_poverty(run_expt, tmp_path):
     wilds_layouts.povertymap(tmp_path)
     groups = ("--n_groups_per_batch", 2, "--batch_size", 8, "--eval_splits", "test")

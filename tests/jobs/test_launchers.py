@@ -18,7 +18,18 @@ from domainbed_icrm.jobs.launchers import on_ray, on_slurm
 from domainbed_icrm.jobs.launchers.local import LaunchOptions, RemoteCommand
 from domainbed_icrm.jobs.launchers.parallel import plan_slots
 from tests.forks import write_plugin
-from tests.helpers import ROOT, cli, outcome, python, records, sweep, sweep_flags, tiny, train
+from tests.helpers import (
+    ROOT,
+    cli,
+    outcome,
+    python,
+    records,
+    sampled,
+    sweep,
+    sweep_flags,
+    tiny,
+    train,
+)
 from tests.plugins import example, plugged_in
 
 AWKWARD = "it's $(touch x); `y` & *"
@@ -50,7 +61,7 @@ def test_two_parallel_launches_on_one_folder_run_each_job_once(under_local, tmp_
     assert os.listdir(tmp_path) == [AWKWARD]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_ray_finishes_the_sweep_when_a_node_is_killed(under_local, tmp_path):
     pytest.importorskip("ray")
     folder = tmp_path / AWKWARD
@@ -144,7 +155,7 @@ def domainbed_algorithms():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ERM", "SmoothICRM", "Doubled"])
+@pytest.mark.parametrize("name", sampled(["SmoothICRM", "ERM", "Doubled"], 3))
 def test_two_gloo_processes_match_one(name, tmp_path, monkeypatch):
     write_plugin(tmp_path, "doubled", OWN_UPDATE)
     write_plugin(tmp_path, "smooth", "from smooth_icrm.plugin import *")

@@ -22,7 +22,7 @@ from domainbed_icrm.jobs.memory import footprint
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.settings import Hparam
 from tests.builders import all_logits, build, inputs, minibatches, split_of, trained
-from tests.helpers import cold_python, sweep, tiny, train
+from tests.helpers import cold_python, sampled, sweep, tiny, train
 from tests.plugins import ALGORITHMS, WRAPPED, offering
 
 CPU = torch.device("cpu")
@@ -108,13 +108,16 @@ def test_running_out_of_memory_names_the_setting(where, words, tmp_path, monkeyp
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch lacks some shapes' rules")
 @pytest.mark.parametrize(
     ("name", "more"),
-    [
-        ("ERM", {}),
-        ("ICRM", {}),
-        ("ARM_CML", {}),
-        ("VREx_MAP", {}),
-        ("ERM", {"examples_per_pass": 64, "freeze_bn": True}),
-    ],
+    sampled(
+        [
+            ("ERM", {}),
+            ("ICRM", {}),
+            ("ARM_CML", {}),
+            ("VREx_MAP", {}),
+            ("ERM", {"examples_per_pass": 64, "freeze_bn": True}),
+        ],
+        4,
+    ),
 )
 def test_the_estimate_is_what_a_real_step_takes(name, more):
     chosen = {"preset": "quick", "batch_size": 64, "backbone": "convnet", "context_sizes": [0]}
@@ -184,7 +187,7 @@ print(cache_dir())
     assert shown.out.splitlines()[-1] == str(tmp_path / "shared" / "compiled")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch lacks some shapes' rules")
 def test_default_jobs_of_long_texts_fit_a_small_card(tmp_path):
     transformers.DistilBertConfig().save_pretrained(tmp_path / "bert")

@@ -10,7 +10,7 @@ from domainbed_icrm.networks.small import AdaptivePool
 from tests.helpers import cold_python, outcome, python, sweep
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_spawned_jobs_give_what_forked_ones_give(tmp_path, monkeypatch):
     found = []
     for can_fork in (True, False):

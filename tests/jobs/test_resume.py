@@ -21,7 +21,7 @@ from domainbed_icrm.storage import checkpoints
 from domainbed_icrm.train.loop import Loop
 from domainbed_icrm.train.training import Training
 from tests.builders import same
-from tests.helpers import cli, outcome, records, train
+from tests.helpers import cli, outcome, records, sampled, train
 from tests.plugins import plugged_in
 
 STEPS = 120
@@ -72,7 +72,7 @@ def assert_same_job(first, second):
     assert sorted(os.listdir(first)) == sorted(os.listdir(second))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("name", ["ICRM_Mix", "VREx_MAP"])
 def test_twenty_kills_change_nothing(name, tmp_path):
     calm, killed, chance = tmp_path / "calm", tmp_path / "killed", random.Random(0)
@@ -96,7 +96,7 @@ def test_twenty_kills_change_nothing(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", sampled([signal.SIGTERM, signal.SIGINT], 2))
 def test_a_signal_saves_and_stops_and_a_running_job_is_not_run_twice(number, tmp_path):
     stopped = JobFolder(tmp_path / "stopped")
     process = start(stopped.path)

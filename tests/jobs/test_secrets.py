@@ -7,7 +7,7 @@ import pytest
 
 from domainbed_icrm.jobs.launchers import on_slurm
 from domainbed_icrm.jobs.launchers.local import RemoteCommand
-from tests.helpers import TINY, python, sweep_flags
+from tests.helpers import TINY, python, sampled, sweep_flags
 
 MADE_UP = "0123456789abcdef0123456789abcdef0badc0de"
 NAMES = ("HF_TOKEN", "HF_PAT", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY")
@@ -43,7 +43,7 @@ def test_slurms_files_hold_no_secret_and_its_jobs_still_inherit_one(environment,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["local", "parallel", "ray"])
+@pytest.mark.parametrize("launcher", sampled(["parallel", "local", "ray"], 3))
 def test_a_tracked_sweep_writes_no_secret(launcher, tmp_path):
     for module in ("wandb", "tensorboard", *["ray"] * (launcher == "ray")):
         pytest.importorskip(module)

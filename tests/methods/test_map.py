@@ -17,6 +17,7 @@ from domainbed_icrm.host.domainbed.catalogue import NOT_WRAPPABLE
 from domainbed_icrm.methods import map_layers as adapters
 from domainbed_icrm.methods.map import BaseStep
 from tests.builders import build, inputs, minibatches, same, trained
+from tests.helpers import sampled
 
 FORMS = [
     {"map_connection": connection, "map_form": form, "map_init": start, "map_init_scale": 0.3}
@@ -164,13 +165,13 @@ def test_with_still_adapters_map_follows_its_base(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", HOST_BASES)
+@pytest.mark.parametrize("name", sampled(HOST_BASES, 3))
 def test_with_still_adapters_map_follows_the_hosts_base(host, name):
     check_base(name, EARLY_HOST | ({"backbone": "mlp"} if name == "IGA" else {}))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ICRM", "IRM", "CDANN", "IB_IRM", "ARM"])
+@pytest.mark.parametrize("name", sampled(["ICRM", "IRM", "CDANN", "IB_IRM", "ARM"], 3))
 def test_the_finite_difference_matches_the_exact_term(host, name):
     terms = []
     for exact in (False, True):

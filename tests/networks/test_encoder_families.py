@@ -17,7 +17,7 @@ from domainbed_icrm.data.preprocessing import applied, imitating
 from domainbed_icrm.networks.encoders import PASS_SIZE, build_encoder
 from tests import encoders
 from tests.data.layouts import put
-from tests.helpers import TINY, cold_python
+from tests.helpers import TINY, cold_python, sampled
 from tests.pictures import write_pictures
 
 SMALL = encoders.SMALL
@@ -117,15 +117,21 @@ def test_a_sentence_encoder_pools_as_it_says(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [
-        ("EfficientNet", {"size": {"height": 64, "width": 64}}),
-        ("Levit", {}),
-        ("PoolFormer", {}),
-        ("ConvNext", {"size": {"shortest_edge": 384}}),
-        ("ConvNext", {"size": {"shortest_edge": 64}}),
-        ("MobileViT", {"size": {"shortest_edge": 72}, "crop_size": {"height": 64, "width": 64}}),
-        ("CLIP", {}),
-    ],
+    sampled(
+        [
+            ("EfficientNet", {"size": {"height": 64, "width": 64}}),
+            ("Levit", {}),
+            ("PoolFormer", {}),
+            ("ConvNext", {"size": {"shortest_edge": 384}}),
+            ("ConvNext", {"size": {"shortest_edge": 64}}),
+            (
+                "MobileViT",
+                {"size": {"shortest_edge": 72}, "crop_size": {"height": 64, "width": 64}},
+            ),
+            ("CLIP", {}),
+        ],
+        2,
+    ),
 )
 @pytest.mark.slow
 def test_pixels_are_the_processors(family, options):
@@ -143,7 +149,7 @@ VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [VIT, "resnet18.a1_in1k"])
+@pytest.mark.parametrize("name", sampled([VIT, "resnet18.a1_in1k"], 2))
 def test_a_frozen_model_of_timms_gives_its_own_features_under_either_spelling(name, tmp_path):
     model = timm.create_model(name).eval()
     save_file(model.state_dict(), tmp_path / "w.safetensors")

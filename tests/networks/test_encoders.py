@@ -14,7 +14,7 @@ from domainbed_icrm.data.features import Frozen, own_preprocessing
 from domainbed_icrm.networks import encoders
 from tests import encoders as tiny_models
 from tests.data import layouts
-from tests.helpers import TINY, cli, records, sweep, tiny, train
+from tests.helpers import TINY, cli, pairwise, records, sweep, tiny, train
 
 pytestmark = pytest.mark.slow
 TEXTS, LABELS, SOURCES = tiny_models.reviews()
@@ -67,8 +67,10 @@ def test_a_model_of_texts_learns_and_is_saved(bert, tmp_path, name, frozen):
         loaded.predict(["a", None])
 
 
-@pytest.mark.parametrize("frozen", [True, False])
-@pytest.mark.parametrize("name", ["ARM_CML", "VREx_MAP", "TENT", "Fish", "DANN", "IGA", "Mixup"])
+@pytest.mark.parametrize(
+    ("frozen", "name"),
+    pairwise([False, True], ["ARM_CML", "VREx_MAP", "TENT", "Fish", "DANN", "IGA", "Mixup"]),
+)
 def test_every_kind_of_algorithm_takes_an_encoder(host, bert, vit, tmp_path, name, frozen):
     layouts.domains(tmp_path, each=6)
     more = {"backbone": vit, "freeze_backbone": frozen}
@@ -91,6 +93,7 @@ def test_pictures_are_prepared_as_the_encoder_prepares_them(vit, size):
     same_as_its_processor(vit, PHOTO.resize(size), 0.05)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("name", "width"),
     [("facebook/dinov2-small", 384), ("microsoft/resnet-50", 2048)],

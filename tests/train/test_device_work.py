@@ -21,7 +21,7 @@ from domainbed_icrm.train.scoring import score_job
 from tests.builders import all_logits, build, inputs, labels, split_of, trained
 from tests.data.layouts import leaf_file
 from tests.devices import META, Operations, needs_gpu, training_on
-from tests.helpers import cli, records, train
+from tests.helpers import cli, pairwise, records, train
 from tests.pictures import write_pictures
 from tests.plugins import ALGORITHMS
 
@@ -36,7 +36,7 @@ def without_values(monkeypatch):
         pytest.skip("this torch cannot work out every shape without values")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_checkpoint_on_the_real_writers_takes_under_30000_operations(real_data, tmp_path):
     sample = np.load(real_data / "femnist.npz")
     images, y, writer = (sample[name] for name in ("images", "labels", "writers"))
@@ -122,8 +122,7 @@ def test_data_on_the_device_gives_the_same_batches(name, dataset, monkeypatch):
     assert torch.equal(batches[0], batches[2])
 
 
-@pytest.mark.parametrize("scenario", ["iid", "natural", "other"])
-@pytest.mark.parametrize("name", BLOCKWISE)
+@pytest.mark.parametrize(("scenario", "name"), pairwise(["iid", "natural", "other"], BLOCKWISE))
 @pytest.mark.slow
 def test_packed_blocks_give_the_logits_of_one_block_at_a_time(name, scenario, monkeypatch):
     model, sizes = trained(name).eval(), [0, 3, 7]

@@ -12,7 +12,7 @@ from domainbed_icrm import Domains
 from domainbed_icrm.train import loop, pilot
 from domainbed_icrm.train.training import Training
 from tests.builders import experiment_of, same
-from tests.helpers import cli, outcome, records
+from tests.helpers import cli, outcome, records, sampled
 
 RNG = np.random.default_rng(0)
 SITE, Y = np.arange(600) // 100, RNG.integers(2, size=600)
@@ -125,7 +125,9 @@ def test_pilots_hold_out_whole_training_domains_and_never_read_the_test(short, d
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["ERM", "ERM_MAP", "ICRM_MAP", "Fish", "GroupDRO", "DANN", "MTL", "CORAL", "SagNet"],
+    sampled(
+        ["ERM", "ERM_MAP", "ICRM_MAP", "Fish", "GroupDRO", "DANN", "MTL", "CORAL", "SagNet"], 4
+    ),
 )
 def test_the_hosts_algorithms_and_map_are_calibrated_too(short, host, data, name, monkeypatch):
     def fit(temperature):

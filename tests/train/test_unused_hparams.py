@@ -18,7 +18,7 @@ from domainbed_icrm.hooks import hookimpl
 from domainbed_icrm.settings import Hparam
 from tests.builders import inputs, same
 from tests.forks import ALGORITHMS, DATASETS
-from tests.helpers import TINY, cli, records, sweep, tiny, train
+from tests.helpers import TINY, cli, records, sampled, sweep, tiny, train
 from tests.pictures import train_on, write_pictures
 from tests.plugins import STEPLESS
 from tests.report.sweeps import means, record, text, write_job
@@ -129,13 +129,15 @@ def check_takes_effect_or_warns(run, algorithm, name, **context):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(SPECS.keys() - ELSEWHERE))
-def test_every_hyperparameter_takes_effect_or_draws_a_warning(run, name):
+@pytest.mark.parametrize("algorithm", sampled(["its owner", "ERM", "ICRM"], 3))
+def test_every_hyperparameter_takes_effect_or_draws_a_warning(run, name, algorithm):
     algorithms = [*registry.names("algorithm"), "ERM_MAP"]
     owners = [a for a in algorithms if name in hparams.resolve(a, "ImageDomains", SETTING)]
     owners = [a for a in owners if a not in STEPLESS]
     owners.sort(key="ICRM_Gaussian".__eq__)  # It has too few domains here to search on.
-    for algorithm in dict.fromkeys(["ERM", "ICRM", *owners[:1]]):
-        check_takes_effect_or_warns(run, algorithm, name)
+    if algorithm == "its owner":
+        algorithm = owners[0] if owners else "ERM"
+    check_takes_effect_or_warns(run, algorithm, name)
 
 
 @pytest.mark.slow

@@ -12,10 +12,11 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.notices import Caveat, IcrmWarning
 
 if TYPE_CHECKING:
-    from domainbed_icrm.api import adapt, evaluate, fit, results, zero_shot
+    from domainbed_icrm.api import adapt, evaluate, results, zero_shot
     from domainbed_icrm.comparison.running import compare
     from domainbed_icrm.domains import Domains
     from domainbed_icrm.estimator import ContextClassifier, ContextRegressor
+    from domainbed_icrm.fitting import fit
     from domainbed_icrm.models.exporting import export
     from domainbed_icrm.saving import load, save
 else:
@@ -53,6 +54,7 @@ _HOMES = {
     "Domains": "domains",
     "compare": "comparison.running",
     "export": "models.exporting",
+    "fit": "fitting",
     "load": "saving",
     "save": "saving",
 }

@@ -1,30 +1,25 @@
-"""The Python API. It runs what the commands run, and leaves the process as it found it."""
+"""`evaluate`, `adapt`, `zero_shot` and `results`. They leave the process as they found it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from domainbed_icrm import eval_context, notices
 from domainbed_icrm.adapt.base import Adapter
-from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import register_module
 from domainbed_icrm.core.devices import Resources
 from domainbed_icrm.core.hparams import parse
 from domainbed_icrm.core.hub import Transform
 from domainbed_icrm.core.own_model import Estimator, OwnPredictor
+from domainbed_icrm.core.state import preserve_process
 from domainbed_icrm.core.task import Metric, Task
 from domainbed_icrm.data.texts import Tokens
-from domainbed_icrm.domains import Domains, Holdout
-from domainbed_icrm.entries import AlgorithmEntry, MetricEntry
+from domainbed_icrm.domains import Domains
+from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.eval_context import Evaluation, is_usual, open_evaluator
 from domainbed_icrm.evaluation.scenario import Scenario, as_scenario
@@ -34,21 +29,16 @@ from domainbed_icrm.evaluation.search import (
     choose_settings,
     learn_from_source,
 )
-from domainbed_icrm.methods.base import Method, steps_by_its_loss
-from domainbed_icrm.methods.classical import FittedAtOnce
+from domainbed_icrm.fitting import as_domains, as_plain, checked_seeds
 from domainbed_icrm.methods.clip_zeroshot import USUAL_TEMPLATE
 from domainbed_icrm.models.adaptation import Adaptation, FromSource
 from domainbed_icrm.models.matching import is_its_own, predictor_and_data, without_seen
 from domainbed_icrm.models.sites import TrainedOn, note_far_domains
-from domainbed_icrm.models.trained import TrainedModel, zero_shot_model
-from domainbed_icrm.saving import Location, leaving_the_process_alone, load
-from domainbed_icrm.settings import BELOW_ONE, TRACKERS, Hparam, JobSettings
-from domainbed_icrm.storage.checkpoints import check_checkpoint_name
-from domainbed_icrm.train.experiment import Experiment
-from domainbed_icrm.train.loop import train_model
+from domainbed_icrm.models.trained import TrainedModel
+from domainbed_icrm.models.zero_shot import zero_shot_model
+from domainbed_icrm.saving import Location
+from domainbed_icrm.settings import JobSettings
 from domainbed_icrm.train.scoring import warn_if_idle
-from domainbed_icrm.train.trainers import Group
-from domainbed_icrm.train.training import Training
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -58,103 +48,6 @@ ALL = "(all)"
 #: How many training inputs an adaptation keeps.
 SAMPLED_INPUTS = 2000
 REPEATS = "Too few examples, so some contexts hold repeats"
-
-
-def fit(
-    algorithm: str | type,
-    data: Domains,
-    *,
-    seed: int = 0,
-    trial_seed: int = 0,
-    hparams_seed: int = 0,
-    holdout_fraction: float = Holdout.fraction,
-    checkpoint: str = "selected",
-    device: str | torch.device = "auto",
-    workers: int | None = None,
-    output_dir: Location | None = None,
-    progress: bool | None = None,
-    **hparams: Any,
-) -> TrainedModel:
-    """Train, and give the checkpoint that was best on validation data, or the "last".
-
-    `algorithm` is a name or a class. Other keywords are hyperparameters, and `backbone` may be a
-    torch module. It writes nothing unless given `output_dir`, which is then a job's folder: the
-    same call resumes it, and `results` reads it.
-    """
-    check_checkpoint_name(checkpoint)
-    resources = Resources(str(device), progress=progress, **as_plain({"workers": workers}))
-    given: dict[str, Any] = {} if isinstance(algorithm, str) else {"algorithm": algorithm}
-    with leaving_the_process_alone(resources.device, progress) as place, torch.enable_grad():
-        if not isinstance(backbone := hparams.get("backbone", ""), str | PathLike):
-            given["backbone"], hparams["backbone"] = backbone, register_module(backbone)
-        source = _trainable(data).source
-        numbers = _seeds(seed=seed, trial_seed=trial_seed, hparams_seed=hparams_seed)
-        numbers |= as_plain({"holdout_fraction": holdout_fraction})
-        Hparam(0, rule=BELOW_ONE).check("holdout_fraction", numbers["holdout_fraction"])
-        chosen = source.options | as_plain(hparams)
-        experiment = Experiment(_method(algorithm), source, chosen, **numbers)
-        if output_dir is not None:
-            from domainbed_icrm.jobs.job import fit_in_folder
-
-            data.check_has_tests()
-            fit_in_folder(experiment, Path(output_dir).expanduser(), resources)
-            return load(output_dir, checkpoint, str(place), **given)
-        for tracker in filter(hparams.get, TRACKERS):
-            raise UserError(f"{tracker} writes into a job's folder: give output_dir.")
-        if holdout_fraction == Holdout.fraction and _holdout_is_idle(experiment, data):
-            experiment = replace(experiment, chosen=experiment.chosen | {"train_holdout": False})
-        training = Training(experiment, place, Group(alone=True), resources.workers_for(place))
-        return train_model(training, checkpoint, progress)
-
-
-def _holdout_is_idle(experiment: Experiment, data: Domains) -> bool:
-    """True if rows would be held out by default, and would choose nothing."""
-    entry = experiment.method
-    values = hyperparameters.values(entry, data.source, experiment.chosen)
-    if values.get("train_holdout", False) is not None:
-        return False
-    if issubclass(entry.load(), FittedAtOnce):
-        return True
-    adapter = registry.plugin_entry("adapter", entry.name)
-    searches = adapter is not None and bool(adapter.load().grid)
-    # With too few domains to hold some out, early stopping needs held-out rows.
-    n_domains = len(data.indices("train"))
-    has_spare_domains = n_domains > (1 if entry.name == BASELINE or not entry.from_host else 2)
-    return bool(values.get("select_last")) and has_spare_domains and not searches
-
-
-def _method(algorithm: Any) -> AlgorithmEntry:
-    if isinstance(algorithm, str):
-        return registry.algorithm(algorithm)
-    if not (isinstance(algorithm, type) and issubclass(algorithm, torch.nn.Module)):
-        raise UserError(
-            f"algorithm must be a name or a class, such as a subclass of Method, not {algorithm!r}."
-        )
-    # A Method has these two by inheritance, but they are only placeholders.
-    needed = ("update", "predict")
-    if issubclass(algorithm, Method):
-        needed = ("loss" if steps_by_its_loss(algorithm) else "update", "answer")
-    for name in needed:
-        if getattr(algorithm, name, None) in (None, Method.loss, Method.answer):
-            raise UserError(f"{algorithm.__name__} must define `{name}`.")
-    return registry.algorithm_of_class(algorithm)
-
-
-def _trainable(given: object) -> Domains:
-    if "train" not in (data := as_domains(given)).roles:
-        raise UserError("data has no training domain: its split, or test and val, take them all.")
-    data.task.check_trainable()
-    if not data.dataset.fixed_split and not data.source.test_envs:
-        first = data.dataset.ENVIRONMENTS[0]
-        notices.warn(f"The test domain is the first, {first!r}; test= names another.")
-    return data
-
-
-def _seeds(**given: Any) -> dict[str, Any]:
-    for name, seed in (seeds := as_plain(given)).items():
-        if type(seed) is not int or not 0 <= seed < 2**32:
-            raise UserError(f"{name} must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
-    return seeds
 
 
 def evaluate(
@@ -191,12 +84,12 @@ def evaluate(
     sizes = as_plain({"context_sizes": sizes})["context_sizes"]
     JobSettings.named("context_sizes")["context_sizes"].check("context_sizes", sizes)
     usual_seed = ours.args["trial_seed"] if ours else 0
-    seed = _seeds(trial_seed=usual_seed if trial_seed is None else trial_seed)["trial_seed"]
+    seed = checked_seeds(trial_seed=usual_seed if trial_seed is None else trial_seed)["trial_seed"]
     resources = Resources(progress=progress, **as_plain({"workers": workers}))
     source = adaptation.source if adaptation else FromSource()
     asked, found = _values_to_try(search, adaptation), None
 
-    with leaving_the_process_alone(progress=progress), notices.collecting() as caveats:
+    with preserve_process(progress=progress), notices.collecting() as caveats:
         given = (
             source.class_names if class_names is None else class_names,
             transform,
@@ -309,7 +202,7 @@ def adapt(
     one's own, and `transform` turns a picture into its input. Other keywords are settings.
     """
     inner = model.method if isinstance(model, TrainedModel) else None
-    with leaving_the_process_alone():
+    with preserve_process():
         adaptation = Adaptation(model, inner, method, as_plain(settings), transform)
         if isinstance(source, Domains):
             _read_source(adaptation, source, class_names)
@@ -352,7 +245,7 @@ def zero_shot(
     device: str = "auto",
 ) -> TrainedModel:
     """A CLIP as a model of pictures. Each name takes the place of `{}` in the template."""
-    with leaving_the_process_alone(str(device)) as place:
+    with preserve_process(str(device)) as place:
         return zero_shot_model(str(name), class_names, as_plain({"": template})[""]).to(place)
 
 
@@ -369,7 +262,7 @@ def results(
     from domainbed_icrm.report.results import load_results
 
     rules, names = ([given] if isinstance(given, str) else given for given in (selection, metrics))
-    with leaving_the_process_alone():
+    with preserve_process():
         found = load_results(Path(folder).expanduser(), rules, names, pool_code=pool_code)
         table = pd.DataFrame(formats.tidy_rows(found), columns=formats.CSV_COLUMNS)
         table.attrs["notes"] = formats.csv_remarks(found)
@@ -378,31 +271,3 @@ def results(
         for note in table.attrs["notes"]:
             notices.caveat(formats.printable(note))
     return table
-
-
-def as_domains(data: object) -> Domains:
-    if not isinstance(data, Domains):
-        raise UserError(
-            f"data must be Domains, such as Domains.from_arrays(x, y, domain), "
-            f"not {type(data).__name__}."
-        )
-    return data
-
-
-def as_plain(values: dict[str, Any]) -> dict[str, Any]:
-    """As JSON would give them, so that NumPy's numbers, tuples and paths serve too."""
-
-    def convert(name: str, value: Any) -> Any:
-        if isinstance(value, np.generic | np.ndarray | torch.Tensor):
-            return value.tolist()
-        if isinstance(value, list | tuple | range):
-            return [convert(name, item) for item in value]
-        if isinstance(value, dict):
-            return {key: convert(name, item) for key, item in value.items()}
-        if not isinstance(value, int | float | str | PathLike | None):
-            raise UserError(
-                f"{name} must be a number, a text or a list, not {type(value).__name__}."
-            )
-        return str(value) if isinstance(value, PathLike) else value
-
-    return {name: convert(name, value) for name, value in values.items()}

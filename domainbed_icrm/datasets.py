@@ -146,15 +146,15 @@ _CATALOGUE = [
         presets.images,
     ),
     _users_vectors(
-        "data.tables.routes:TableDomains", "your own CSV or Parquet table", presets.tables
+        "data.tables.file_datasets:TableDomains", "your own CSV or Parquet table", presets.tables
     ),
     _users_vectors(
-        "data.tables.routes:ArrayDomains",
+        "data.tables.file_datasets:ArrayDomains",
         "your own .npz of signals, features or images",
         presets.array_files,
     ),
     _users(
-        "data.tables.routes:TextDomains",
+        "data.tables.file_datasets:TextDomains",
         "your own texts, in a CSV or Parquet table",
         presets.text_files,
     ),

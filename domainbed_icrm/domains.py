@@ -15,15 +15,15 @@ from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import presets, registry
+from domainbed_icrm.core.backbones import encoder_of
 from domainbed_icrm.core.hashing import fingerprint, seed_hash
 from domainbed_icrm.core.records import GIVEN_IN_PYTHON, Overlap, Role
-from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.core.task import Metric, Task
 from domainbed_icrm.data import leaks
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.contents import content_digest, with_labels
 from domainbed_icrm.data.environment import Environment, Split, official_parts
-from domainbed_icrm.data.features import for_backbone
 from domainbed_icrm.data.leaks import Seen
 from domainbed_icrm.data.ranges import Ranges
 from domainbed_icrm.data.readers import Reader
@@ -227,7 +227,7 @@ class Domains:
 
     @cached_property
     def has_integer_inputs(self) -> bool:
-        with leaving_no_trace():
+        with preserve_state():
             return not self.dataset[0].load(np.arange(1)).is_floating_point()
 
     @property
@@ -374,7 +374,11 @@ def for_training(
         raise UserError(dataset.untrainable)
     if dataset.is_users and not is_given:
         leaks.check_trainable(dataset, source.data_dir)
-    data = divided(Domains.of(source, for_backbone(dataset, hparams, readers)), holdout, hparams)
+    if readers is not None or len(dataset.input_shape) > 1 or encoder_of(hparams):
+        from domainbed_icrm.data.features import for_backbone  # Plain vectors need none of it.
+
+        dataset = for_backbone(dataset, hparams, readers)
+    data = divided(Domains.of(source, dataset), holdout, hparams)
     if "train" in data.roles and not data.parts("train", "in"):
         raise UserError(
             "Every training example is a copy of a test or validation example. If equal examples "

@@ -14,7 +14,7 @@ from sklearn.utils import check_random_state, validation
 from sklearn.utils.multiclass import check_classification_targets
 from typing_extensions import Self
 
-from domainbed_icrm import api, notices
+from domainbed_icrm import fitting, notices
 from domainbed_icrm.algorithms import BASELINE, LINEAR
 from domainbed_icrm.comparison.running import compare
 from domainbed_icrm.core import presets
@@ -114,7 +114,7 @@ class ContextEstimator(BaseEstimator):
             return self
         if self.method == "auto":
             self.method_ = BASELINE if len(x) >= ROWS_FOR_A_NETWORK else LINEAR
-        self.model_ = api.fit(self.method_, data, **{"trial_seed": seed} | hparams)
+        self.model_ = fitting.fit(self.method_, data, **{"trial_seed": seed} | hparams)
         if groups is None and (self.method == "auto" or self.model_.method.uses_context):
             _warn(f"`fit` got no groups, so {self._name} has learnt from all rows as one domain.")
         return self

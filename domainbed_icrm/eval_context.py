@@ -19,7 +19,7 @@ from domainbed_icrm.adapt.base import Labelled, Session
 from domainbed_icrm.core import records
 from domainbed_icrm.core.devices import Resources, autocast
 from domainbed_icrm.core.predictor import Predictor, evaluating, like_weights
-from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.core.task import Classification, Metric
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.loading import Loader
@@ -119,7 +119,7 @@ class Evaluator:
             torch.no_grad(),
             session.active(),
             evaluating(method),
-            leaving_no_trace(method),
+            preserve_state(method),
             method.guarded() as undo,
             out_of_memory_means("Lower --eval_batch_size, or the largest of context_sizes."),
         ):

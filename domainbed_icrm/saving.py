@@ -1,24 +1,19 @@
 """`save` and `load`. They import little, so that a program that only predicts starts quickly."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from domainbed_icrm import notices
 from domainbed_icrm.adapt.base import Adapter
-from domainbed_icrm.core.devices import choose_device
 from domainbed_icrm.core.hub import Transform
-from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.core.records import check_checkpoint_name
+from domainbed_icrm.core.state import preserve_process
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.models import adaptation as adaptations
 from domainbed_icrm.models.adaptation import Adaptation
-from domainbed_icrm.models.trained import TrainedModel, restore_model
+from domainbed_icrm.models.restoring import restore_model
+from domainbed_icrm.models.trained import TrainedModel
 from domainbed_icrm.storage import model_file
-from domainbed_icrm.storage.checkpoints import check_checkpoint_name
 
 Location = str | PathLike[str]
 
@@ -50,7 +45,7 @@ def load(
     """
     check_checkpoint_name(checkpoint)
     path = Path(job_dir).expanduser()
-    with leaving_the_process_alone(str(device)) as place:
+    with preserve_process(str(device)) as place:
         if path.is_file():
             saved = model_file.read(path)
             if "args" in saved:
@@ -66,19 +61,3 @@ def load(
         return load_with_history(
             path, checkpoint, str(place), algorithm=algorithm, backbone=backbone
         )
-
-
-@contextmanager
-def leaving_the_process_alone(
-    device: str = "cpu", progress: bool | None = None
-) -> Iterator[torch.device]:
-    with ExitStack() as stack:
-        stack.callback(notices.forget)
-        stack.enter_context(notices.with_progress(progress))
-        before = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        place = choose_device(device)
-        if place.type == "cuda":
-            stack.callback(torch.cuda.set_device, before)
-        stack.enter_context(leaving_no_trace())
-        stack.enter_context(torch.inference_mode(False))
-        yield place

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import domainbed_icrm as icrm
-from domainbed_icrm import api
+from domainbed_icrm import fitting
 from domainbed_icrm.cli.main import parser_of
 from domainbed_icrm.host.domainbed.flags import SCRIPTS, expand_abbreviations
 from tests.builders import patients
@@ -131,7 +131,7 @@ def test_the_guide_leads_from_a_csv_file_to_an_exported_model(tmp_path, monkeypa
 
 def test_the_lines_on_scikit_learn_run(monkeypatch):
     pytest.importorskip("sklearn", "1.6")
-    monkeypatch.setattr(api, "fit", partial(api.fit, steps=2))
+    monkeypatch.setattr(fitting, "fit", partial(fitting.fit, steps=2))
     exec("".join(blocks(ROOT / "docs" / "comparing.md", "python")), names := {"frame": patients()})
     assert names["chances"].shape == (180, 2)
 

@@ -18,14 +18,18 @@ import domainbed_icrm as icrm
 x = np.random.default_rng(0).normal(size=(120, 4))
 data = icrm.Domains.from_arrays(x, x[:, 0] > 0, np.arange(120) % 4, test=3)
 icrm.fit("ICRM", data, steps=2, early_stopping=True).predict_proba(x[:5], x[5:20])
-print(json.dumps([name for name in sys.modules if name.startswith("domainbed_icrm")]))
+ours = {name: module for name, module in sys.modules.items() if name.startswith("domainbed_icrm.")}
+print(json.dumps({name: hasattr(module, "__path__") for name, module in ours.items()}))
 """
 
 
-def test_a_fit_and_a_prediction_import_nothing_of_the_benchmark(tmp_path):
+def test_a_fit_and_a_prediction_import_few_modules_and_none_of_the_benchmark(tmp_path):
     loaded = json.loads(python("-c", PROGRAM, cwd=tmp_path).ok().out)
     assert "domainbed_icrm.train.loop" in loaded
     assert [name for name in loaded if set(name.split(".")) & set(BENCHMARK)] == []
+    # A folder's `__init__` holds no code. The package's own does.
+    modules = ["domainbed_icrm", *(name for name, is_folder in loaded.items() if not is_folder)]
+    assert len(modules) <= 75, sorted(modules)
 
 
 @pytest.mark.parametrize("checkpoint", ["selected", "last"])

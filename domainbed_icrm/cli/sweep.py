@@ -19,8 +19,8 @@ from domainbed_icrm.cli.arguments import (
     whole_number,
 )
 from domainbed_icrm.core import hparams, registry
-from domainbed_icrm.core.files import write_error
-from domainbed_icrm.core.process import share_compiled_code, starting_up
+from domainbed_icrm.core.files import share_compiled_code, write_error
+from domainbed_icrm.core.process import starting_up
 from domainbed_icrm.core.registry import Kind
 from domainbed_icrm.entries import LauncherEntry
 from domainbed_icrm.errors import UserError

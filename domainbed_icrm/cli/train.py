@@ -10,7 +10,8 @@ from domainbed_icrm.cli.arguments import (
     whole_number,
 )
 from domainbed_icrm.core import hparams
-from domainbed_icrm.core.process import share_compiled_code, starting_up
+from domainbed_icrm.core.files import share_compiled_code
+from domainbed_icrm.core.process import starting_up
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.continuing import begin_from
 from domainbed_icrm.jobs.folder import BUSY, JobBusyError

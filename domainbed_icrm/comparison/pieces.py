@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from domainbed_icrm import api, notices
+from domainbed_icrm import api, fitting, notices
 from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.comparison.folds import Fold
@@ -14,6 +14,7 @@ from domainbed_icrm.comparison.summary import OTHER, PLAIN, SKEWED, Column
 from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.devices import Resources
+from domainbed_icrm.core.state import preserve_process
 from domainbed_icrm.core.task import Metric
 from domainbed_icrm.data.tables.rows import ArrayRows, TableRows
 from domainbed_icrm.domains import Domains, Holdout, for_training
@@ -26,7 +27,6 @@ from domainbed_icrm.models.adaptation import Adaptation
 from domainbed_icrm.models.matching import predictor_and_data
 from domainbed_icrm.models.sites import note_far_domains
 from domainbed_icrm.models.trained import TrainedModel
-from domainbed_icrm.saving import leaving_the_process_alone
 from domainbed_icrm.settings import Hparams
 
 #: Only the metrics of regression and of two classes can be undefined in a domain, and so pooled.
@@ -70,7 +70,7 @@ class Recipe:
         if adapts(method) and not isinstance(method, str):
             return api.adapt(self.fit(BASELINE, data, progress), method, source=data)
         chosen: Hparams = {"context_sizes": [self.context]} | self.hparams
-        return api.fit(
+        return fitting.fit(
             method, data, trial_seed=self.seed, device=self.device, progress=progress, **chosen
         )
 
@@ -98,7 +98,7 @@ class Piece:
 
     def run(self) -> Outcome:
         outcome, base = Outcome(), None
-        with leaving_the_process_alone(progress=False), notices.held() as outcome.said:
+        with preserve_process(progress=False), notices.held() as outcome.said:
             data = Domains.of(self.fold.source)
             for name, method in self.methods.items():
                 try:

@@ -11,7 +11,7 @@ import joblib
 import numpy as np
 import pandas as pd
 
-from domainbed_icrm import __version__, api, notices
+from domainbed_icrm import __version__, api, fitting, notices
 from domainbed_icrm.algorithms import BASELINE, CENTRED, CONSTANT, WITH_CONTEXT, WITHOUT_CONTEXT
 from domainbed_icrm.comparison.folds import folds_of, for_final_fit
 from domainbed_icrm.comparison.pieces import Outcome, Piece, Recipe, adapts, is_estimator
@@ -19,12 +19,12 @@ from domainbed_icrm.comparison.summary import Column, summarise
 from domainbed_icrm.comparison.verdict import Comparison
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.files import cache_root
+from domainbed_icrm.core.state import preserve_process
 from domainbed_icrm.core.task import Classification, Metric
 from domainbed_icrm.data.tables.rows import TextRows
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.saving import leaving_the_process_alone
 from domainbed_icrm.settings import MAX_CONTEXT, Hparam, Hparams, integer
 from domainbed_icrm.train.unused import UNUSED
 
@@ -55,13 +55,15 @@ def compare(
     examples, and `jobs` that of the processes. Other keywords are hyperparameters. If it is
     interrupted, the same call goes on from the folds that had finished.
     """
-    numbers = api.as_plain({"folds": folds, "context": context, "seed": seed, "jobs": jobs or 1})
+    numbers = fitting.as_plain(
+        {"folds": folds, "context": context, "seed": seed, "jobs": jobs or 1}
+    )
     for name, low in {"folds": 2, "context": 1, "seed": 0, "jobs": 1}.items():
         high = MAX_CONTEXT if name == "context" else 2**32 - 1
         Hparam(low, rule=integer(low, high)).check(name, numbers[name])
     folds, context, seed, _ = numbers.values()
-    with leaving_the_process_alone(str(device)) as place, notices.collecting() as notes:
-        parts = folds_of(api.as_domains(data), folds, seed)
+    with preserve_process(str(device)) as place, notices.collecting() as notes:
+        parts = folds_of(fitting.as_domains(data), folds, seed)
         with notices.held():  # The data has said it all.
             used = Domains.of(parts[0].source)
         summary = summarise(data, used)

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from domainbed_icrm.core.process import usable_cores
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import MAX_WORKERS, integer
 
@@ -161,5 +163,28 @@ def repeatable_kernels(allow_tf32: bool) -> Iterator[None]:
 
 def default_workers(device: torch.device) -> int:
     """The cores that the computation leaves free."""
-    free = 0 if device.type == "cpu" else usable_cores() - 1
+    if device.type == "cpu":
+        return 0
+    from domainbed_icrm.core.process import usable_cores
+
+    free = usable_cores() - 1
     return min(MAX_DEFAULT_WORKERS, free // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+@contextmanager
+def scaled_rates(factor: float) -> Iterator[None]:
+    """Scale every optimizer's rate for the length of its `step`, so no state needs saving."""
+    if factor == 1:
+        yield
+        return
+
+    def scale(optimizer: Optimizer, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = group.setdefault("unscaled_lr", group["lr"]) * factor
+
+    def unscale(optimizer: Optimizer, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = group.pop("unscaled_lr", group["lr"])
+
+    with before_step(scale), register_optimizer_step_post_hook(unscale):
+        yield

@@ -51,3 +51,12 @@ def cache_root() -> Path:
 def subfolders(folder: Path) -> list[Path]:
     """Sorted; none if `folder` is missing."""
     return sorted(path for path in folder.glob("*") if path.is_dir())
+
+
+def share_compiled_code() -> None:
+    """Between jobs and machines. torch's own place is each machine's temporary folder.
+
+    torch reads these when it is imported.
+    """
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root().absolute() / "compiled"))
+    os.environ.setdefault("TORCHINDUCTOR_FX_GRAPH_CACHE", "1")

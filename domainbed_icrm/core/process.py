@@ -12,8 +12,6 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from pathlib import Path
 from typing import Any, TextIO
 
-from domainbed_icrm.core.files import cache_root
-
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -68,15 +66,6 @@ class StopSignal:
 
     def received(self) -> bool:
         return bool(self.number)
-
-
-def share_compiled_code() -> None:
-    """Between jobs and machines. torch's own place is each machine's temporary folder.
-
-    torch reads these when it is imported.
-    """
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root().absolute() / "compiled"))
-    os.environ.setdefault("TORCHINDUCTOR_FX_GRAPH_CACHE", "1")
 
 
 def usable_cores() -> int:

@@ -12,6 +12,8 @@ from typing import Any, Literal, TypedDict
 
 from typing_extensions import NotRequired
 
+from domainbed_icrm.errors import UserError
+
 FORMAT = 1
 KEY = "icrm"
 #: Examples per step that differ by more than this make a comparison unfair.
@@ -296,3 +298,8 @@ def mean_accuracy(record: Mapping[str, Any], keys: Sequence[str]) -> float | Non
 
     scores = [record[key] for key in keys if key in record]
     return float(np.add.reduce(scores)) / len(scores) if scores else None
+
+
+def check_checkpoint_name(checkpoint: str) -> None:
+    if checkpoint not in ("selected", "last"):
+        raise UserError(f'The checkpoint must be "selected" or "last", not {checkpoint!r}.')

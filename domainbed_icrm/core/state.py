@@ -6,7 +6,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 from types import ModuleType
@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torch.nn import UninitializedBuffer, UninitializedParameter
 from torch.utils._pytree import tree_leaves
 
+from domainbed_icrm import notices
+from domainbed_icrm.core.devices import choose_device
 from domainbed_icrm.errors import UserError
 
 State = dict[str, Any]
@@ -177,7 +179,7 @@ def seed_everything(seed: int) -> None:
 
 
 @contextmanager
-def leaving_no_trace(model: nn.Module | None = None) -> Iterator[None]:
+def preserve_state(model: nn.Module | None = None) -> Iterator[None]:
     """Afterwards the random state and the model's buffers are what they were."""
     state = random_state()
     buffers = [(buffer, buffer.clone()) for buffer in (model.buffers() if model else ())]
@@ -335,3 +337,17 @@ def _same(first: Any, second: Any) -> bool:
     if isinstance(first, tuple) and isinstance(first[0], str):  # numpy's, with an array inside
         return first[2:] == second[2:] and np.array_equal(first[1], second[1])
     return bool(first == second) if isinstance(first, tuple) else repr(first) == repr(second)
+
+
+@contextmanager
+def preserve_process(device: str = "cpu", progress: bool | None = None) -> Iterator[torch.device]:
+    with ExitStack() as stack:
+        stack.callback(notices.forget)
+        stack.enter_context(notices.with_progress(progress))
+        before = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        place = choose_device(device)
+        if place.type == "cuda":
+            stack.callback(torch.cuda.set_device, before)
+        stack.enter_context(preserve_state())
+        stack.enter_context(torch.inference_mode(False))
+        yield place

@@ -23,7 +23,7 @@ from domainbed_icrm.core.backbones import (
 from domainbed_icrm.core.devices import without_autocast
 from domainbed_icrm.core.hashing import fingerprint, weights_digest
 from domainbed_icrm.core.hub import from_hub, transform_of
-from domainbed_icrm.core.state import copy_module, leaving_no_trace
+from domainbed_icrm.core.state import copy_module, preserve_state
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.cache import Arrays, cached_arrays
 from domainbed_icrm.data.contents import in_chunks
@@ -329,7 +329,7 @@ class Frozen(OfTensors):
 
     @cached_property
     def _built(self) -> tuple[nn.Module, int, str]:
-        with leaving_no_trace():
+        with preserve_state():
             torch.default_generator.manual_seed(0)  # For "weights": "none".
             name = self.encoder
             if self.revision and self.revision != revision_in_use(name, self.weights):

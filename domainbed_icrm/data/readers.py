@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_icrm.core.devices import per_channel
-from domainbed_icrm.data.preprocessing import Preprocessing
 from domainbed_icrm.errors import UserError
+
+if TYPE_CHECKING:
+    from domainbed_icrm.data.preprocessing import Preprocessing
 
 #: No usual normalisation takes a pixel further from 0.
 MAX_NORMALISED = 4
@@ -136,7 +138,7 @@ class Scaling(OfTensors):
 class Pixels(Reader):
     """Arrays for a model that was trained on pictures. Inputs that are ready stay as they are."""
 
-    preprocessing: Preprocessing
+    preprocessing: "Preprocessing"
 
     def is_one(self, x: Any) -> bool:
         return np.ndim(x) == 3

@@ -16,10 +16,9 @@ from domainbed_icrm.core.backbones import encoder_of
 from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import GIVEN_IN_PYTHON, Role
 from domainbed_icrm.core.registry import for_checkout, for_plugins
-from domainbed_icrm.core.state import leaving_no_trace, seed_everything
+from domainbed_icrm.core.state import preserve_state, seed_everything
 from domainbed_icrm.data.base import EnvironmentDataset, UsersFile
 from domainbed_icrm.data.readers import Reader
-from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.errors import NoDataError, UnreadableDataError, UserError
 from domainbed_icrm.settings import Hparam, Hparams, ReaderSettings, StoredRules
@@ -72,7 +71,7 @@ class Source(ABC):
         return self._read(hparams, stored)
 
     def read_as_usual(self) -> EnvironmentDataset:
-        with leaving_no_trace():
+        with preserve_state():
             return self.read(hyperparameters.resolve(BASELINE, self, self.options))
 
     def check_test_envs(self, count: int) -> None:
@@ -134,6 +133,8 @@ class Registered(Source):
         return replace(self, options=options, has_named_roles=False).with_roles(test, val)
 
     def _read(self, hparams: Hparams, stored: Sequence[Reader]) -> EnvironmentDataset:
+        from domainbed_icrm.data.torch_dataset import adopt
+
         entry, host, unseen = self.entry, registry.host(), self.test_envs or [0]
         if entry.needs_data_dir and self.data_dir is None:
             raise UserError(f"{entry.name} needs --data_dir.")

@@ -13,7 +13,6 @@ from torch import Tensor
 from domainbed_icrm import notices
 from domainbed_icrm.core.backbones import encoder_of
 from domainbed_icrm.core.hashing import fingerprint
-from domainbed_icrm.core.hub import from_hub
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.folders import check_text
@@ -70,6 +69,8 @@ class Tokens(Reader):
 @lru_cache(maxsize=2)
 def _tokenizer(name: str) -> tuple[Any, str, int]:
     """With its vocabulary's digest, and the longest text that its model takes."""
+    from domainbed_icrm.core.hub import from_hub
+
     tokenizer, config = from_hub("AutoTokenizer", name), from_hub("AutoConfig", name)
     vocabulary = tokenizer.get_vocab()
     if len(vocabulary) <= len(tokenizer.all_special_tokens) + 1:

@@ -18,7 +18,7 @@ from domainbed_icrm.core.devices import without_autocast
 from domainbed_icrm.core.foreign import WithoutContext
 from domainbed_icrm.core.predictor import like_weights
 from domainbed_icrm.core.records import Search, Selection
-from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import DivergedError, UserError, nearest
 from domainbed_icrm.evaluation.scenario import Scenario
@@ -81,7 +81,7 @@ def learn_from_source(evaluator: Evaluator, data: Domains) -> Search | None:
     train, val = data.parts("train", "in"), data.parts("val", "in")
     method.adapter_class.check_source(len(train))
     # What is learnt must serve in any precision, and bf16 is too coarse for a covariance.
-    with torch.no_grad(), leaving_no_trace(), without_autocast(like_weights(method)):
+    with torch.no_grad(), preserve_state(), without_autocast(like_weights(method)):
         model = working_copy(WithoutContext(method.episodic({}).base))
         method.learnt, search = method.adapter_class.learn(
             model, method.hparams, evaluator.sample(train), evaluator.sample(val)

@@ -2,7 +2,7 @@
 
 from domainbed_icrm.core.backbones import is_from_scratch
 from domainbed_icrm.core.records import Budget
-from domainbed_icrm.methods.classical import FittedAtOnce
+from domainbed_icrm.methods.base import FittedAtOnce
 from domainbed_icrm.train.training import Training
 
 

@@ -24,7 +24,8 @@ from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.provenance import origin_of
 from domainbed_icrm.jobs.same_job import warn_of_other_code
 from domainbed_icrm.storage import checkpoints
-from domainbed_icrm.storage.model_file import ModelInfo, described
+from domainbed_icrm.storage.info import ModelInfo
+from domainbed_icrm.storage.model_file import contents_of, described
 from domainbed_icrm.train.loop import Callback, Progress
 from domainbed_icrm.train.scoring import summary
 from domainbed_icrm.train.training import Training
@@ -95,7 +96,7 @@ class SaveToFolder(Callback):
 
         def announce() -> None:
             notices.status(f"step {record['step']}/{training.n_steps - 1}  {summary(record)}{left}")
-            with state.leaving_no_trace():
+            with state.preserve_state():
                 hook(job_dir=self.folder.path, record=record, algorithm=training.algorithm)
                 trackers.log(self.folder.path, record)
 
@@ -171,7 +172,7 @@ class SaveToFolder(Callback):
     def _model(self, record: Record, weights: Any) -> dict[str, Any]:
         training = self.training
         info = ModelInfo.of(training.entry, training.method.task, training.original, record)
-        return info.stored(weights)
+        return contents_of(info, weights)
 
     def _models(self, progress: Progress, weights: Any) -> Files:
         """The latest record's model files, while the weights are still that step's."""

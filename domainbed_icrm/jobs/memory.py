@@ -14,14 +14,14 @@ from domainbed_icrm.core import registry
 from domainbed_icrm.core.backbones import encoder_of, is_frozen_encoder
 from domainbed_icrm.core.foreign import as_predictor, predict_of
 from domainbed_icrm.core.predictor import Shape
-from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.cost import PeakMemory
 from domainbed_icrm.jobs.rescoring import reload_data
 from domainbed_icrm.jobs.sweep import Job
 from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
-from domainbed_icrm.train.setup import step_size
+from domainbed_icrm.train.experiment import step_size
 from domainbed_icrm.train.trainers import trainer_class
 
 N_CLASSES = 10
@@ -54,7 +54,7 @@ def footprint(entry: AlgorithmEntry, shape: Shape, n_train: int, hparams: Hparam
     settings, kind, whole = JobSettings(hparams), entry.load(), True
     sizes = (settings.n_minibatches(n_train), int(settings.batch_size))
     hparams = hparams | {"compile": False} | _without_download(shape, hparams)
-    with leaving_no_trace(), notices.held(), _OnShapes(META) as memory:
+    with preserve_state(), notices.held(), _OnShapes(META) as memory:
         with META:
             algorithm = kind(shape, N_CLASSES, n_train, hparams).to(META)
         method = as_predictor(algorithm, shape)

@@ -73,7 +73,7 @@ def _built(
     import torch
 
     from domainbed_icrm.jobs.same_job import rebuilt
-    from domainbed_icrm.train.setup import set_up
+    from domainbed_icrm.train.experiment import set_up
     from domainbed_icrm.train.training import Training
 
     loaded, data, cpu = ("", ""), None, torch.device("cpu")

@@ -20,9 +20,9 @@ from domainbed_icrm.core.files import atomic_write, write_error, write_text
 from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.hparams import parse, with_defaults
 from domainbed_icrm.core.process import keep_freed_memory
-from domainbed_icrm.core.records import Record, Rescoring, Search
+from domainbed_icrm.core.records import Record, Rescoring, Search, check_checkpoint_name
 from domainbed_icrm.core.registry import for_checkout
-from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.features import for_backbone
 from domainbed_icrm.data.readers import Reader
@@ -38,10 +38,10 @@ from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.cost import measure_cost
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.same_job import refuse_other_data
-from domainbed_icrm.models.trained import TrainedModel, restore_model
+from domainbed_icrm.models.restoring import restore_model
+from domainbed_icrm.models.trained import TrainedModel
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.storage import checkpoints, migrate
-from domainbed_icrm.storage.checkpoints import check_checkpoint_name
 from domainbed_icrm.train.scoring import facts_of, history_line, score_job, warn_if_idle
 
 
@@ -91,7 +91,7 @@ def reload_data(
         raise UserError("The job's data was given in Python. Score it there, with `evaluate`.")
     job, entry = JobArgs.from_mapping(args), registry.dataset(args["dataset"])
     source = Registered(entry=entry, data_dir=data_dir or job.data_dir, test_envs=job.test_envs)
-    with leaving_no_trace():
+    with preserve_state():
         return for_training(source, hparams, Holdout.of(job.to_dict()), job.seed, readers)
 
 

@@ -10,7 +10,7 @@ from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.hparams import kind_of_defaults
 from domainbed_icrm.core.records import Origin, Record
 from domainbed_icrm.core.registry import for_plugins
-from domainbed_icrm.core.state import leaving_no_trace
+from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.domains import Domains, for_training
 from domainbed_icrm.errors import UnreadableDataError, UserError
@@ -18,8 +18,7 @@ from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage import checkpoints, migrate, model_file
-from domainbed_icrm.train.experiment import Experiment
-from domainbed_icrm.train.setup import SETTLED, Setup
+from domainbed_icrm.train.experiment import SETTLED, Experiment, Setup
 from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
 from domainbed_icrm.train.unused import Watched
@@ -114,7 +113,7 @@ def rebuilt(experiment: Experiment, folder: JobFolder) -> Training | None:
     A user's file that is there and cannot be read is not the one that was trained on: an error.
     """
     record, readers, setup = folder.last_record(), _table_reader(folder, {}), None
-    with notices.held(), leaving_no_trace():
+    with notices.held(), preserve_state():
         try:
             if records.KEY in record:
                 setup = _stored_setup(experiment, for_plugins(record["hparams"]), readers, 0)

@@ -1,6 +1,6 @@
 """What the methods share: DomainBed's `update`, derived from a loss; and wrappers."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, ClassVar
 
@@ -11,9 +11,11 @@ from domainbed_icrm.core import registry
 from domainbed_icrm.core.devices import HAS_FUSED_ADAM
 from domainbed_icrm.core.predictor import Predictor, Shape
 from domainbed_icrm.core.state import copy_module
-from domainbed_icrm.core.task import Classification, Task
+from domainbed_icrm.core.task import ANY_TASK, Classification, Task
 from domainbed_icrm.data.batch import Batch, Minibatches
-from domainbed_icrm.settings import Hparams, JobSettings
+from domainbed_icrm.data.environment import Split
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.settings import PRESETS, Hparam, Hparams, JobSettings
 
 #: The objective, alone or under "loss" beside other numbers to record.
 Loss = Tensor | Mapping[str, Tensor]
@@ -144,3 +146,30 @@ class Wrapper(nn.Module):
     def export(self) -> nn.Module:
         """A copy of the base that needs nothing of the wrapper."""
         return copy_module(self.base)
+
+
+class AtOnceSettings(JobSettings):
+    @classmethod
+    def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
+        own = {"steps": 1, "early_stopping": False, "env_augmentation": 0.0, "precision": "fp32"}
+        return super().specs(dataset, preset) | {k: Hparam(v, firm=True) for k, v in own.items()}
+
+
+class FittedAtOnce(Method):
+    """Its job's one step is `fit`, on all training examples."""
+
+    settings = AtOnceSettings()
+    tasks = ANY_TASK
+    uses_context = False
+
+    def update(self, minibatches: Minibatches | Batch, unlabeled: object = None) -> Losses:
+        raise UserError(f"{type(self).__name__} takes no steps. Train it with `fit`, or in a job.")
+
+    def fit(self, splits: Sequence[Split], seed: int) -> None:
+        """There is a split for each training domain."""
+        raise NotImplementedError
+
+    def answer(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
+    ) -> Tensor:
+        return self(queries.flatten(1)).expand(len(sizes), -1, -1)

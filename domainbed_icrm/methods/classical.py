@@ -10,17 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_icrm.core.predictor import Shape
-from domainbed_icrm.core.task import ANY_TASK, Regression
-from domainbed_icrm.data.batch import Batch, Minibatches
+from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.methods.base import Losses, Method
+from domainbed_icrm.methods.base import AtOnceSettings, FittedAtOnce
 from domainbed_icrm.settings import (
     POSITIVE,
-    PRESETS,
-    Hparam,
     Hparams,
-    JobSettings,
     Setting,
     integer,
 )
@@ -29,33 +25,6 @@ from domainbed_icrm.settings import (
 MAX_WIDTH = 20_000
 #: The logit of a class that training lacks.
 NEVER = -30.0
-
-
-class AtOnceSettings(JobSettings):
-    @classmethod
-    def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
-        own = {"steps": 1, "early_stopping": False, "env_augmentation": 0.0, "precision": "fp32"}
-        return super().specs(dataset, preset) | {k: Hparam(v, firm=True) for k, v in own.items()}
-
-
-class FittedAtOnce(Method):
-    """Its job's one step is `fit`, on all training examples."""
-
-    settings = AtOnceSettings()
-    tasks = ANY_TASK
-    uses_context = False
-
-    def update(self, minibatches: Minibatches | Batch, unlabeled: object = None) -> Losses:
-        raise UserError(f"{type(self).__name__} takes no steps. Train it with `fit`, or in a job.")
-
-    def fit(self, splits: Sequence[Split], seed: int) -> None:
-        """There is a split for each training domain."""
-        raise NotImplementedError
-
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
-        return self(queries.flatten(1)).expand(len(sizes), -1, -1)
 
 
 class Constant(FittedAtOnce, stateless=True):

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.core.task import Regression
-from domainbed_icrm.methods.classical import AtOnceSettings, FittedByScikitLearn
+from domainbed_icrm.methods.base import AtOnceSettings
+from domainbed_icrm.methods.classical import FittedByScikitLearn
 from domainbed_icrm.methods.context_norm import ScaledByContext
 from domainbed_icrm.networks.context_scaling import ContextScaling
 from domainbed_icrm.settings import POSITIVE, Hparams, Setting, optional

@@ -213,7 +213,7 @@ class MAP(Wrapper):
     def _erm_gradients(self, batch: Batch, inputs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """L and its gradient in `inputs`."""
         total, gradients = inputs[0].new_zeros(()), [torch.zeros_like(x) for x in inputs]
-        with state.leaving_no_trace(self.base):
+        with state.preserve_state(self.base):
             for part in self._erm_losses(batch):
                 total += part.detach()
                 new = torch.autograd.grad(part, inputs, materialize_grads=True)

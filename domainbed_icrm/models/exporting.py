@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from domainbed_icrm import notices
 from domainbed_icrm.core.files import atomic_write
 from domainbed_icrm.core.predictor import Predictor
-from domainbed_icrm.core.state import UNGUARDED, copy_module, leaving_no_trace
+from domainbed_icrm.core.state import UNGUARDED, copy_module, preserve_state
 from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.data.tables.columns import Columns
@@ -90,7 +90,7 @@ def export(model: TrainedModel | Adaptation, path: str | PathLike[str]) -> dict[
     for module in ("onnxscript", "onnxruntime") if path.suffix == ".onnx" else ():
         import_extra(module, "onnx")
     name = model.name if isinstance(model, Adaptation) else trained.args["algorithm"]
-    with leaving_no_trace(), torch.no_grad(), _quietly(), notices.held():
+    with preserve_state(), torch.no_grad(), _quietly(), notices.held():
         method = copy_module(trained.method).cpu().float().eval().requires_grad_(False)
         method = model.episodic(method) if isinstance(model, Adaptation) else method
         graph = Graph(method, trained.readers, name).eval()

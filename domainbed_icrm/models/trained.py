@@ -14,11 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from domainbed_icrm.core import hparams as hyperparameters
-from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.backbones import MODULE, encoder_of, register_module
 from domainbed_icrm.core.foreign import WithoutContext, as_predictor
-from domainbed_icrm.core.hparams import plugin_specs, with_defaults
 from domainbed_icrm.core.predictor import (
     Predictor,
     Stream,
@@ -28,20 +24,14 @@ from domainbed_icrm.core.predictor import (
     features_and_outputs,
     like_weights,
 )
-from domainbed_icrm.core.registry import HOSTS, contested, for_plugins
-from domainbed_icrm.core.state import copy_module, leaving_no_trace, load_weights
-from domainbed_icrm.core.task import Classification, Task
-from domainbed_icrm.data.features import Frozen, own_preprocessing
-from domainbed_icrm.data.pictures import are_pictures, open_image
+from domainbed_icrm.core.state import copy_module
+from domainbed_icrm.core.task import Task
 from domainbed_icrm.data.readers import Pixels, Reader
-from domainbed_icrm.data.texts import as_texts
-from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Wrapper
 from domainbed_icrm.models.sites import Deployed, TrainedOn
-from domainbed_icrm.settings import Hparams, JobSettings
-from domainbed_icrm.storage import migrate, model_file
-from domainbed_icrm.storage.model_file import ModelInfo
+from domainbed_icrm.settings import JobSettings
+from domainbed_icrm.storage.info import ModelInfo
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -91,13 +81,19 @@ class TrainedModel(nn.Module, Deployed):
 
     def save(self, path: str | PathLike[str]) -> None:
         """One safetensors file, which `load` opens."""
+        from domainbed_icrm.storage import model_file
+
         model_file.write(Path(path).expanduser(), self.contents())
 
     def contents(self) -> dict[str, Any]:
-        return self.info.stored(self.algorithm.state_dict()) | {"history": self.checkpoints}
+        from domainbed_icrm.storage.model_file import contents_of
+
+        return contents_of(self.info, self.algorithm.state_dict()) | {"history": self.checkpoints}
 
     def preprocess(self, *images: Image.Image | str | PathLike[str]) -> Tensor:
         """Pictures or image files -> a batch, prepared as the dataset prepared its own."""
+        from domainbed_icrm.data.pictures import open_image
+
         if self.preprocessing is None:
             raise UserError(f"{self.args['dataset']} has no image preprocessing; pass tensors.")
         opened = (i if isinstance(i, Image.Image) else open_image(Path(i)) for i in images)
@@ -204,7 +200,10 @@ class TrainedModel(nn.Module, Deployed):
 
     def inputs(self, x: Any, name: str) -> Tensor:
         """Raw data, as the method takes it."""
-        x = self.preprocess(*x) if self.preprocessing and are_pictures(x) else x
+        if self.preprocessing:
+            from domainbed_icrm.data.pictures import are_pictures
+
+            x = self.preprocess(*x) if are_pictures(x) else x
         for number, reader in enumerate(self.all_readers):
             x = reader(x.to(like_weights(self).device) if number else x, name)
         found = as_inputs(x, name, self, self.method.takes_integers)
@@ -222,103 +221,3 @@ class TrainedModel(nn.Module, Deployed):
         from domainbed_icrm.data.tables.names import plain
 
         return self.task.targets(labels, plain)
-
-
-def restore_model(
-    saved: dict[str, Any],
-    overrides: Hparams | None = None,
-    algorithm: type | None = None,
-    backbone: Any = None,
-) -> TrainedModel:
-    """From what a model file holds. `overrides` change settings that act at test time.
-
-    No file holds code, so `algorithm` and `backbone` are those that `fit` was given as objects.
-    """
-    entry = _trained_by(saved, algorithm)
-    stored = migrate.hparams(entry, _stored_hparams(saved)) | (overrides or {})
-    hparams = with_defaults(entry, saved["args"]["dataset"], stored)
-    hparams["backbone"] = _with_module(hparams["backbone"], backbone)
-    info = ModelInfo.restored(saved, hparams)
-    # The saved weights replace pretrained ones, so fetch none; the host gives no such choice.
-    blank = {} if hparams["backbone"] == "host" else {"weights": "none"}
-    with leaving_no_trace():
-        built = entry.load()(info.input_shape, info.task.n_outputs, info.n_domains, hparams | blank)
-    load_weights(built, saved["model_dict"])
-    return TrainedModel(built, info, saved.get("history", ()))
-
-
-def _stored_hparams(saved: dict[str, Any]) -> Hparams:
-    # The host's draws may be numpy's numbers.
-    values = saved["model_hparams"].items()
-    stored = {k: v.item() if isinstance(v, np.generic) else v for k, v in values}
-    if records.KEY not in saved:  # The checkout's own job: every name in it is the checkout's.
-        theirs = contested(stored.keys() & plugin_specs())
-        stored = {HOSTS * (key in theirs) + key: value for key, value in stored.items()}
-        stored["backbone"] = "host"
-    return for_plugins(stored)
-
-
-def _with_module(name: str, module: Any) -> str:
-    if not name.startswith(MODULE):
-        if module is not None:
-            raise UserError(f"This model's backbone is {name}, so leave out backbone.")
-        return name
-    if module is None:
-        raise UserError(
-            f"This model's backbone is a {name.removeprefix(MODULE).partition('-')[0]} of your "
-            "own. Load it in Python, with `icrm.load(path, backbone=a_module_like_it)`."
-        )
-    return register_module(module, name)
-
-
-def _trained_by(saved: dict[str, Any], given: type | None) -> AlgorithmEntry:
-    name = saved["args"]["algorithm"]
-    own = name.rpartition(".")[2]
-    if given is not None and getattr(given, "__name__", None) != registry.unmarked(own):
-        raise UserError(f"This model was trained by {own}, not by {given!r}.")
-    if not saved.get(records.KEY, {}).get("unregistered"):
-        return registry.algorithm(_name_here(saved))
-    if given is None:
-        raise UserError(
-            f"This model was trained by a class of your own. Load it in Python, with "
-            f"`icrm.load(path, algorithm={own})`."
-        )
-    return registry.algorithm_of_class(given)
-
-
-def _name_here(saved: dict[str, Any]) -> str:
-    """Here the name may mean a fork's method, or ours, where in training it meant the other."""
-    name: str = saved["args"]["algorithm"]
-    wrapper = registry.wrapper_of(name)
-    inner = name.removesuffix(wrapper.suffix) if wrapper else name
-    own = [e for owner, e in registry.owned_entries("algorithm") if owner == registry.DISTRIBUTION]
-    if inner not in [entry.name for entry in own if not entry.stand_in]:
-        return name
-    if records.KEY in saved and saved[records.KEY].get("built_in", True):
-        return registry.algorithm(registry.built_in(name)).name
-    if registry.is_built_in("algorithm", inner):
-        raise UserError(f"This model's {name} is a fork's or a plugin's own. Load it beside that.")
-    return name
-
-
-def zero_shot_model(
-    name: str, class_names: Sequence[str], template: str | list[str]
-) -> TrainedModel:
-    from domainbed_icrm.methods.clip_zeroshot import CLIP_ZeroShot
-
-    names = as_texts(class_names, "class_names")
-    if len(set(names)) < max(2, len(names)):
-        raise UserError("class_names must hold two or more names, each once.")
-    algorithm, dataset = CLIP_ZeroShot.__name__, "ImageDomains"
-    chosen = {registry.built_in("backbone"): name, registry.built_in("clip_template"): template}
-    hparams = hyperparameters.resolve(
-        registry.built_in(algorithm), registry.built_in(dataset), chosen
-    )
-    steps = own_preprocessing(encoder := str(encoder_of(hparams)))
-    frozen = Frozen((3, steps.size, steps.size), encoder, "pretrained")
-    method = CLIP_ZeroShot((frozen.width,), len(names), 0, hparams)
-    method.meet_data(names, lambda: torch.empty(0))
-    args = {"algorithm": algorithm, "dataset": dataset, "trial_seed": 0, "hparams": None}
-    info = ModelInfo(args, hparams, method.input_shape, 0, Classification.of(names, ()), names)
-    info.readers, info.preprocessing = [frozen.to_store()], steps
-    return TrainedModel(method, info)

@@ -126,8 +126,3 @@ def load(path: Path) -> dict[str, Any]:
     if version > FORMAT:
         raise UserError(f"{path} is from a newer domainbed-icrm (format {version}). Upgrade it.")
     return contents
-
-
-def check_checkpoint_name(checkpoint: str) -> None:
-    if checkpoint not in ("selected", "last"):
-        raise UserError(f'The checkpoint must be "selected" or "last", not {checkpoint!r}.')

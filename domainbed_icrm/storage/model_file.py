@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from torch import Tensor
 from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.files import atomic_write
 from domainbed_icrm.core.hashing import checksum
-from domainbed_icrm.core.records import Record
 from domainbed_icrm.core.task import Classification, Regression, Task
 from domainbed_icrm.data.features import Frozen
 from domainbed_icrm.data.leaks import Seen
@@ -22,11 +21,10 @@ from domainbed_icrm.data.preprocessing import Preprocessing
 from domainbed_icrm.data.ranges import Ranges
 from domainbed_icrm.data.readers import Reader, Resized, Scaling
 from domainbed_icrm.data.texts import Tokens
-from domainbed_icrm.domains import Domains
-from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage import checkpoints, migrate
+from domainbed_icrm.storage.info import ModelInfo
 
 FORMAT = 3
 #: The tensor that has the hashes of the training examples. Format 1 lacks it.
@@ -111,105 +109,56 @@ def restored(stored: Mapping[str, Any] | None) -> list[Reader]:
     return [kinds[step.pop("kind")](**step) for step in steps]
 
 
-@dataclass
-class ModelInfo:
-    """All that it takes to use a trained algorithm without its dataset."""
+def contents_of(info: ModelInfo, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """DomainBed's `model.pkl`, with the rest under one more key."""
+    task = info.task
+    return {
+        "args": info.args,
+        "model_input_shape": info.input_shape,
+        "model_num_classes": task.n_outputs,
+        "model_num_domains": info.n_domains,
+        "model_hparams": registry.for_checkout(info.hparams),
+        "model_dict": weights,
+        records.KEY: {
+            "format": checkpoints.FORMAT,
+            "record": info.record,
+            "integer_inputs": info.integer_inputs,
+            "built_in": info.built_in,
+            "unregistered": info.unregistered,
+            "class_names": info.class_names,
+            "class_values": list(task.class_values) if isinstance(task, Classification) else [],
+            "regression": asdict(task) if isinstance(task, Regression) else None,
+            "feature_names": info.feature_names,
+            "headings": info.headings,
+            "ranges": info.ranges and asdict(info.ranges),
+            "seen": info.seen and info.seen.stored(),
+            "readers": described(info.readers),
+            "preprocessing": info.preprocessing and asdict(info.preprocessing),
+        },
+    }
 
-    #: The job's arguments, under the names of DomainBed's train script.
-    args: dict[str, Any]
-    hparams: Hparams
-    input_shape: tuple[int, ...]
-    n_domains: int
-    task: Task
-    class_names: list[str]
-    #: The record of its checkpoint; None for a model that the host saved.
-    record: Record | None = None
-    #: Whose the algorithm is: this package's, or a class that was given in Python.
-    built_in: bool = True
-    unregistered: bool = False
-    integer_inputs: bool = False
-    #: What turns raw data into inputs, as it was fitted in training.
-    readers: list[Reader] = field(default_factory=list)
-    preprocessing: Preprocessing | None = None
-    #: For a table: the columns that it reads, in order, and those of the domain and the order.
-    feature_names: list[str] | None = None
-    headings: dict[str, list[str]] = field(default_factory=dict)
-    ranges: Ranges | None = None
-    #: Hashes of the examples that it was trained or chosen on.
-    seen: Seen | None = None
 
-    @staticmethod
-    def of(entry: AlgorithmEntry, task: Task, data: Domains, record: Record) -> "ModelInfo":
-        dataset = data.dataset
-        return ModelInfo(
-            args=record["args"],
-            hparams=registry.for_plugins(dict(record["hparams"])),
-            input_shape=tuple(dataset.input_shape),
-            n_domains=len(data.parts("train", "in")),
-            task=task,
-            class_names=dataset.class_names,
-            record=record,
-            built_in=registry.is_built_in("algorithm", entry.base or entry.name),
-            unregistered=isinstance(entry, registry.Unregistered),
-            integer_inputs=data.has_integer_inputs,
-            readers=[reader.to_store() for reader in dataset.readers],
-            preprocessing=dataset.preprocessing,
-            feature_names=dataset.feature_names,
-            headings=dict(dataset.headings),
-            ranges=data.ranges,
-            seen=data.seen,
-        )
-
-    def stored(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """DomainBed's `model.pkl`, with the rest under one more key."""
-        task = self.task
-        return {
-            "args": self.args,
-            "model_input_shape": self.input_shape,
-            "model_num_classes": task.n_outputs,
-            "model_num_domains": self.n_domains,
-            "model_hparams": registry.for_checkout(self.hparams),
-            "model_dict": weights,
-            records.KEY: {
-                "format": checkpoints.FORMAT,
-                "record": self.record,
-                "integer_inputs": self.integer_inputs,
-                "built_in": self.built_in,
-                "unregistered": self.unregistered,
-                "class_names": self.class_names,
-                "class_values": list(task.class_values) if isinstance(task, Classification) else [],
-                "regression": asdict(task) if isinstance(task, Regression) else None,
-                "feature_names": self.feature_names,
-                "headings": self.headings,
-                "ranges": self.ranges and asdict(self.ranges),
-                "seen": self.seen and self.seen.stored(),
-                "readers": described(self.readers),
-                "preprocessing": self.preprocessing and asdict(self.preprocessing),
-            },
-        }
-
-    @staticmethod
-    def restored(saved: Mapping[str, Any], hparams: Hparams) -> "ModelInfo":
-        """A file of the host's has only DomainBed's keys."""
-        own = saved.get(records.KEY, {"built_in": False})
-        names = own.get("class_names", [str(i) for i in range(saved["model_num_classes"])])
-        task: Task = Classification.of(names, own.get("class_values", ()))
-        if own.get("regression"):
-            task = Regression(**own["regression"])
-        if steps := own.get("preprocessing"):
-            steps = Preprocessing(**steps | {key: tuple(steps[key]) for key in ("mean", "std")})
-        plain = ("record", "built_in", "unregistered", "integer_inputs", "feature_names")
-        return ModelInfo(
-            args=saved["args"],
-            hparams=hparams,
-            input_shape=tuple(saved["model_input_shape"]),
-            n_domains=saved["model_num_domains"],
-            task=task,
-            class_names=names,
-            readers=restored(own.get("readers")),
-            preprocessing=steps,
-            headings=migrate.headings(own.get("headings", {})),
-            ranges=own.get("ranges") and Ranges(**migrate.ranges(own["ranges"])),
-            seen=own.get("seen") and Seen.restored(own["seen"]),
-            **{name: own[name] for name in plain if name in own},
-        )
+def info_of(saved: Mapping[str, Any], hparams: Hparams) -> ModelInfo:
+    """A file of the host's has only DomainBed's keys."""
+    own = saved.get(records.KEY, {"built_in": False})
+    names = own.get("class_names", [str(i) for i in range(saved["model_num_classes"])])
+    task: Task = Classification.of(names, own.get("class_values", ()))
+    if own.get("regression"):
+        task = Regression(**own["regression"])
+    if steps := own.get("preprocessing"):
+        steps = Preprocessing(**steps | {key: tuple(steps[key]) for key in ("mean", "std")})
+    plain = ("record", "built_in", "unregistered", "integer_inputs", "feature_names")
+    return ModelInfo(
+        args=saved["args"],
+        hparams=hparams,
+        input_shape=tuple(saved["model_input_shape"]),
+        n_domains=saved["model_num_domains"],
+        task=task,
+        class_names=names,
+        readers=restored(own.get("readers")),
+        preprocessing=steps,
+        headings=migrate.headings(own.get("headings", {})),
+        ranges=own.get("ranges") and Ranges(**migrate.ranges(own["ranges"])),
+        seen=own.get("seen") and Seen.restored(own["seen"]),
+        **{name: own[name] for name in plain if name in own},
+    )

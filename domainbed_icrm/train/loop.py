@@ -12,16 +12,15 @@ import torch
 from domainbed_icrm import notices
 from domainbed_icrm.adapt.base import Adapting
 from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.records import Pilot, Record
+from domainbed_icrm.core.records import Pilot, Record, Search
 from domainbed_icrm.core.state import load_weights
 from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator
-from domainbed_icrm.evaluation.search import choose_settings, learn_from_source
 from domainbed_icrm.models.trained import TrainedModel
 from domainbed_icrm.notices import progress_bar
 from domainbed_icrm.settings import Hparams
-from domainbed_icrm.storage.model_file import ModelInfo
+from domainbed_icrm.storage.info import ModelInfo
 from domainbed_icrm.train.pilot import divide_outputs, run_pilots
 from domainbed_icrm.train.scoring import (
     facts_of,
@@ -191,20 +190,27 @@ class Loop:
         self.callback.on_checkpoint(progress, seconds_left)
 
     def _score(self, is_last: bool) -> Record:
-        """An adapter learns from the training domains, and at the end chooses its settings."""
         training, evaluator, search = self.training, self.evaluator, None
-        data, hparams, experiment = training.data, training.hparams, training.experiment
-        if is_last and not experiment.hparams_seed:  # Other draws are a search themselves.
-            sizes = [max(training.settings.context_sizes)]
-            evaluator, search = choose_settings(
-                evaluator, hparams, data, sizes, None, experiment.chosen
-            )
-            hparams = hparams | (search["chosen"] if search else {})
-        search = learn_from_source(evaluator, data) or search
-        record = score_job(evaluator, data, hparams, training.n_steps)
+        hparams: Hparams = training.hparams
+        if isinstance(training.method, Adapting):
+            evaluator, search = self._prepare_adapter(is_last)
+            hparams = hparams if evaluator is self.evaluator else hparams | evaluator.method.hparams
+        record = score_job(evaluator, training.data, hparams, training.n_steps)
         if search:
             record[records.KEY]["search"] = search
         return record | {"hparams": dict(registry.for_checkout(hparams))}
+
+    def _prepare_adapter(self, is_last: bool) -> tuple[Evaluator, Search | None]:
+        """It learns from the training domains, and at the end chooses its settings."""
+        from domainbed_icrm.evaluation.search import choose_settings, learn_from_source
+
+        training, evaluator, search = self.training, self.evaluator, None
+        if is_last and not training.experiment.hparams_seed:  # Other draws are a search themselves.
+            sizes, fixed = [max(training.settings.context_sizes)], training.experiment.chosen
+            evaluator, search = choose_settings(
+                evaluator, training.hparams, training.data, sizes, fixed=fixed
+            )
+        return evaluator, learn_from_source(evaluator, training.data) or search
 
     def _warn_of_no_effect(self, record: Record) -> None:
         training = self.training

@@ -17,13 +17,13 @@ from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core.foreign import WithoutContext
 from domainbed_icrm.core.predictor import evaluating
 from domainbed_icrm.core.records import Pilot
-from domainbed_icrm.core.state import leaving_no_trace, seed_everything
+from domainbed_icrm.core.state import preserve_state, seed_everything
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.networks.layers import linear_head
-from domainbed_icrm.train.setup import Setup
+from domainbed_icrm.train.experiment import Setup
 from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
 from domainbed_icrm.train.unused import Watched
@@ -102,7 +102,7 @@ def _run(
     # Each domain has the same say, and enough examples for a context.
     splits = [split.sample(max(MAX_EXAMPLES // len(splits), 2 * size)) for split in splits]
     outputs = []
-    with leaving_no_trace(), notices.held():
+    with preserve_state(), notices.held():
         seed_everything(job.seed)
         setup = Setup(Watched(job.hparams), data, job.seed)
         pilot = Training(job.experiment, job.device, Group(alone=True), setup=setup)
@@ -128,7 +128,7 @@ def divide_outputs(training: Training, temperature: float) -> bool:
     x = split.env.load(split.indices[:8]).to(training.device)
 
     def probe() -> tuple[torch.nn.Module, torch.Tensor]:
-        with evaluating(model), leaving_no_trace(model), training.method.guarded() as undo:
+        with evaluating(model), preserve_state(model), training.method.guarded() as undo:
             head, _, outputs = linear_head("", model, x)
             undo()
         return head, outputs

@@ -15,7 +15,6 @@ from domainbed_icrm.domains import Domains
 from domainbed_icrm.eval_context import Evaluation, Evaluator, evaluate
 from domainbed_icrm.evaluation.scenario import Scenario
 from domainbed_icrm.evaluation.scores import Score, recorded_metrics
-from domainbed_icrm.evaluation.search import pooled
 from domainbed_icrm.settings import Hparams, JobSettings
 
 
@@ -63,6 +62,8 @@ def score_job(
     if selection := known.get(records.KEY, {}).get("selection"):
         details["selection"] = selection
     elif by_metric and data.validation():
+        from domainbed_icrm.evaluation.search import pooled
+
         validation = [scores[split] for split in data.validation()]
         details["selection"] = pooled(settings.select_by, data, validation)
     if scenario and scenario.queries_meet and evaluator.method.uses_context:

@@ -1,5 +1,6 @@
 """Trainers: one step of an algorithm, with its schedule, precision and processes."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -15,14 +16,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from domainbed_icrm.core import registry
-from domainbed_icrm.core.devices import autocast, before_step
+from domainbed_icrm.core.devices import autocast, before_step, scaled_rates
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Loss, Method, own_update, steps_by_its_loss
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.train import graphs
-from domainbed_icrm.train.schedule import rate_factor, scaled_rates
 
 #: The others wait this long while the first process evaluates.
 PATIENCE = timedelta(hours=24)
@@ -109,6 +109,18 @@ def _weighted_sum(group: Group, bucket: dist.GradBucket) -> torch.futures.Future
 
 
 Unlabeled = list[Tensor] | None
+#: The share of "one_cycle" in which the rate rises.
+WARM_UP = 0.15
+
+
+def rate_factor(schedule: str, step: int, n_steps: int) -> float:
+    """For "one_cycle": a linear rise to 1, then a cosine towards 0."""
+    if schedule == "constant":
+        return 1.0
+    progress = (step + 0.5) / n_steps
+    if progress < WARM_UP:
+        return progress / WARM_UP
+    return (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
 
 
 class Trainer:

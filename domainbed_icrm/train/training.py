@@ -17,20 +17,17 @@ from domainbed_icrm.core.backbones import encoder_of, timm_of
 from domainbed_icrm.core.devices import autocast, repeatable_kernels
 from domainbed_icrm.core.foreign import as_predictor
 from domainbed_icrm.core.hparams import ANY_ENVS
-from domainbed_icrm.core.state import leaving_no_trace, seed_everything
+from domainbed_icrm.core.state import preserve_state, seed_everything
 from domainbed_icrm.data import leaks
 from domainbed_icrm.data.contents import first_non_finite
 from domainbed_icrm.data.environment import NON_FINITE, non_finite
-from domainbed_icrm.data.features import through_frozen
 from domainbed_icrm.data.feed import FEW_WRAP, Feed, shard
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.errors import UserError, out_of_memory_means
-from domainbed_icrm.methods.base import Method, steps_by_its_loss
-from domainbed_icrm.methods.classical import FittedAtOnce
+from domainbed_icrm.methods.base import FittedAtOnce, Method, steps_by_its_loss
 from domainbed_icrm.networks.layers import batch_norms, check_passes
 from domainbed_icrm.settings import JobSettings
-from domainbed_icrm.train.experiment import Experiment
-from domainbed_icrm.train.setup import Setup, entry_for_task, set_up
+from domainbed_icrm.train.experiment import Experiment, Setup, entry_for_task, set_up
 from domainbed_icrm.train.trainers import Group, trainer_class
 
 SAMPLED_INPUTS, AUGMENTATION_PROBES = 20_000, 4
@@ -155,7 +152,7 @@ class Training:
         split = self.original.parts("train", "in")[0]
         indices = split.indices[:AUGMENTATION_PROBES]
         seeds = np.arange(len(indices))
-        with leaving_no_trace():
+        with preserve_state():
             first, second = (split.env.load(indices, seeds + k).nan_to_num() for k in (0, 100))
         return bool(self.settings.env_augmentation) or not torch.equal(first, second)
 
@@ -191,13 +188,13 @@ class Training:
         # A NaN would seem to be divergence, unless the method takes it for a missing value.
         for env in self.data.environments:
             if (index := first_non_finite(env)) is not None:
-                with torch.no_grad(), leaving_no_trace():
+                with torch.no_grad(), preserve_state():
                     logits = self.method.predict(env.load(np.array([index])).to(self.device))
                 if not logits.isfinite().all():
                     raise UserError(non_finite(env, index))
                 notices.warn(non_finite(env, index), about=NON_FINITE)
         if self.settings.examples_per_pass:
-            with leaving_no_trace(self.algorithm):
+            with preserve_state(self.algorithm):
                 check_passes(self.algorithm, self.device)
 
     def _cache_features(self, workers: int) -> None:
@@ -206,6 +203,8 @@ class Training:
             return
         if self.settings.data_augmentation and not all(e.in_memory for e in self.data.environments):
             raise UserError("freeze_backbone caches features: set data_augmentation to false.")
+        from domainbed_icrm.data.features import through_frozen
+
         self.data = self.data.over(through_frozen(self.data.dataset, backbone))
         self._place_data(workers)
 
@@ -242,7 +241,7 @@ class Training:
 
         names, strength = self.settings.env_transforms, self.settings.env_augmentation
         splits = self.data.parts("train", "in")
-        with leaving_no_trace():
+        with preserve_state():
             return NewEnvironments(names, strength, self.data.dataset, splits, self.device)
 
     @cached_property

@@ -19,8 +19,8 @@ from domainbed_icrm.methods.penalised import VREx
 from domainbed_icrm.networks.small import mlp
 from domainbed_icrm.storage import checkpoints
 from domainbed_icrm.train import graphs
+from domainbed_icrm.train.experiment import set_up
 from domainbed_icrm.train.loop import Loop
-from domainbed_icrm.train.setup import set_up
 from tests.builders import experiment_of, of_patients, patients, same
 from tests.devices import Recording, needs_gpu, record_on_cpu, training_on
 from tests.helpers import train
@@ -233,7 +233,7 @@ def precision_of_a_card(monkeypatch):
         return choose_precision(asked, torch.device("cuda"))
 
     monkeypatch.setattr("domainbed_icrm.core.devices.has_fast_bf16", lambda device: True)
-    monkeypatch.setattr("domainbed_icrm.train.setup.choose_precision", on_a_card)
+    monkeypatch.setattr("domainbed_icrm.train.experiment.choose_precision", on_a_card)
 
 
 def precision_of(name, label="outcome", **chosen):

@@ -15,6 +15,7 @@ from domainbed_icrm.core.records import ROLE_SPELLINGS, Role
 from domainbed_icrm.data.folders import some
 from domainbed_icrm.errors import UserError, nearest
 
+PARQUET = (".parquet", ".pq")
 MAX_BYTES = 2**30
 OTHER_ENCODING = 'Save it as CSV in UTF-8, or name its encoding, as in "encoding": "cp1251".'
 #: The first bytes of files that people take for tables, with the way on.

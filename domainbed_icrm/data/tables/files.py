@@ -16,6 +16,7 @@ import pandas as pd
 from domainbed_icrm.data.base import data_folder
 from domainbed_icrm.data.folders import is_stray, some
 from domainbed_icrm.data.tables.csv_files import (
+    PARQUET,
     ColumnFinder,
     check_size,
     find_header,
@@ -27,7 +28,6 @@ from domainbed_icrm.data.tables.frames import as_frame
 from domainbed_icrm.errors import NoDataError, UserError, import_extra
 from domainbed_icrm.settings import Hparams, ReaderSettings
 
-PARQUET = (".parquet", ".pq")
 TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *PARQUET)
 MAX_ROWS, MAX_ARRAY_BYTES = 20_000_000, 2**33
 #: The header is looked for in this many characters.

@@ -1,18 +1,19 @@
-"""The routes to the reader: a file of a table, arrays or texts; and the same given in Python."""
+"""The routes to the reader: a frame, arrays or texts that are given in Python."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from domainbed_icrm.core.task import as_name
-from domainbed_icrm.data.base import UsersFile
-from domainbed_icrm.data.readers import Reader
-from domainbed_icrm.data.tables import files
-from domainbed_icrm.data.tables.columns import Columns
-from domainbed_icrm.data.tables.csv_files import COMMON, OPTIONAL, ColumnFinder, folded, option_of
+from domainbed_icrm.data.tables.csv_files import (
+    COMMON,
+    OPTIONAL,
+    PARQUET,
+    ColumnFinder,
+    folded,
+    option_of,
+)
 from domainbed_icrm.data.tables.frames import (
     as_frame,
     as_pandas,
@@ -21,63 +22,9 @@ from domainbed_icrm.data.tables.frames import (
     with_one_domain,
 )
 from domainbed_icrm.data.tables.groups import Origin, RawData, as_names
-from domainbed_icrm.data.tables.reading import read
-from domainbed_icrm.data.tables.rows import RowDataset
 from domainbed_icrm.data.texts import as_texts
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
-
-TEXT_HEADINGS = ("text", "sentence", "review", "comment", "content", "x")
-ARRAY_NAMES = ("x", "inputs", "features", "signals", "images", "data")
-
-
-class TableDomains(UsersFile):
-    @staticmethod
-    def open(
-        root: str | None, test_envs: Sequence[int], hparams: Hparams, stored: Sequence[Reader]
-    ) -> RowDataset:
-        path = files.the_file(root, "TableDomains", hparams, files.TABLES)
-        as_text = as_names(ReaderSettings(hparams).categorical_columns)
-        if stored and isinstance(stored[0], Columns):
-            as_text += stored[0].categorical
-        raw = _of_columns(
-            path, *files.read_frame(path, ColumnFinder(COMMON, hparams), hparams, as_text)
-        )
-        return _read_file(raw, hparams, test_envs, stored)
-
-
-class TextDomains(UsersFile):
-    @staticmethod
-    def open(
-        root: str | None, test_envs: Sequence[int], hparams: Hparams, stored: Sequence[Reader]
-    ) -> RowDataset:
-        path = files.the_file(root, "TextDomains", hparams, files.TABLES)
-        finder = ColumnFinder({"text": TEXT_HEADINGS, **COMMON}, hparams)
-        raw = _of_columns(path, *files.read_frame(path, finder, hparams))
-        return _read_file(replace(raw, x=raw.keys["text"]), hparams, test_envs, stored)
-
-
-class ArrayDomains(UsersFile):
-    @staticmethod
-    def open(
-        root: str | None, test_envs: Sequence[int], hparams: Hparams, stored: Sequence[Reader]
-    ) -> RowDataset:
-        path = files.the_file(root, "ArrayDomains", hparams, (".npz",))
-        arrays, class_names = files.read_npz(
-            path, ColumnFinder({"x": ARRAY_NAMES, **COMMON}, hparams)
-        )
-        try:
-            x = inputs_of(arrays.pop("x")[1], "x")
-            keys = {
-                meaning: column_of(values, name, x) for meaning, (name, values) in arrays.items()
-            }
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from None
-        raw = RawData(path, with_one_domain(keys), x, named=False, is_array=True)
-        if class_names is not None:
-            raw = replace(raw, class_names=list(map(as_name, class_names.ravel())))
-            hparams = hparams | {"task": "classification"}
-        return _read_file(raw, hparams, test_envs, stored)
 
 
 def copy_of(given: Any) -> pd.DataFrame:
@@ -103,7 +50,7 @@ def of_frame(frame: pd.DataFrame, options: Hparams) -> RawData:
             options = options | {option_of(meaning): False}
     table = as_frame(frame)
     found = ColumnFinder(COMMON, options).locate("frame", list(table.columns))
-    return _of_columns("frame", table, found, [str(name) for name in frame.index.names if name])
+    return of_columns("frame", table, found, [str(name) for name in frame.index.names if name])
 
 
 def of_arrays(given: Any, keys: Mapping[str, Any]) -> RawData:
@@ -129,21 +76,12 @@ def _columns(keys: Mapping[str, Any], x: Any) -> dict[str, pd.Series]:
     }
 
 
-def _of_columns(
+def of_columns(
     source: Origin, frame: pd.DataFrame, found: Mapping[str, int], index: Collection[str]
 ) -> RawData:
     keys = with_one_domain(
         {meaning: frame.iloc[:, position] for meaning, position in found.items()}
     )
     others = frame.iloc[:, [i for i in range(frame.shape[1]) if i != found["label"]]]
-    is_text = isinstance(source, Path) and source.suffix.lower() not in files.PARQUET
+    is_text = isinstance(source, Path) and source.suffix.lower() not in PARQUET
     return RawData(source, keys, others, index=index, is_text=is_text)
-
-
-def _read_file(
-    raw: RawData, hparams: Hparams, test_envs: Sequence[int], stored: Sequence[Reader]
-) -> RowDataset:
-    dataset = read(raw, hparams, test_envs, stored)
-    columns = ", ".join(f"{meaning} from {key.name!r}" for meaning, key in raw.keys.items())
-    dataset.layout = f"{Path(raw.source).name}, with {columns}"
-    return dataset

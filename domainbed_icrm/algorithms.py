@@ -1,6 +1,5 @@
 """The catalogue of methods. Each one's hyperparameters and checks are beside its class."""
 
-from functools import cache
 from typing import Any
 
 from domainbed_icrm.entries import AdapterEntry, AlgorithmEntry, WrapperEntry
@@ -16,7 +15,6 @@ WITHOUT_CONTEXT = (CONSTANT, LINEAR, "BoostedTrees", BASELINE)
 WITH_CONTEXT = (CENTRED, "ContextNorm", FLAGSHIP, "ICRM_Gaussian")
 
 
-@cache  # A job looks names up a thousand times.
 def _method(name: str, summary: str, distributed: bool = True, **more: Any) -> AlgorithmEntry:
     target = f"domainbed_icrm.methods.{more.pop('module', name.lower())}:{name}"
     more |= {"has_settings": True, "any_envs": True, "distributed": distributed}
@@ -64,7 +62,6 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
     ]
 
 
-@cache
 def _adapter(name: str, module: str, summary: str) -> AdapterEntry:
     return AdapterEntry(name, f"domainbed_icrm.adapt.{module}:{name}", summary)
 

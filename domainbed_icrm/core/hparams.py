@@ -55,7 +55,8 @@ _known: dict[object, tuple[Specs, list[_Job]]] = {}
 
 def specs_of(algorithm: Algorithm, dataset: Dataset, preset: str, vectors: bool = False) -> Specs:
     """Every job's, then the dataset's, the algorithm's and the hooks'. Either name may be ""."""
-    specs, entries = fields_of(JobSettings, preset), _lineage(algorithm)
+    specs = fields_of(JobSettings, preset)
+    entries = registry.lineage(algorithm) if algorithm else []
     dataset_name = dataset if isinstance(dataset, str) else dataset.name
     with suppress(UserError):  # A stored model's dataset need not be here.
         if dataset and (defaults := _data(dataset).defaults):
@@ -75,10 +76,6 @@ def specs_of(algorithm: Algorithm, dataset: Dataset, preset: str, vectors: bool 
 
 def _data(dataset: Dataset) -> HasDefaults:
     return registry.dataset(dataset) if isinstance(dataset, str) else dataset
-
-
-def _lineage(algorithm: Algorithm) -> list[AlgorithmEntry]:
-    return registry.lineage(algorithm) if algorithm else []
 
 
 def _settings_of(entries: list[AlgorithmEntry]) -> list[tuple[AlgorithmEntry, type[Settings]]]:
@@ -131,10 +128,11 @@ def _with_base(algorithm: Algorithm) -> list[Algorithm]:
 
 def check(algorithm: Algorithm, dataset: str, hparams: Hparams) -> None:
     """Raise `UserError` if the values do not fit together."""
-    if (metric := JobSettings(hparams).select_by) != OFFICIAL_SELECTION.get(dataset):
-        registry.metric(metric)
-    if (transforms := JobSettings(hparams).env_transforms) != "auto":
-        for name in transforms.split("+"):
+    job = JobSettings(hparams)
+    if job.select_by != OFFICIAL_SELECTION.get(dataset):
+        registry.metric(job.select_by)
+    if job.env_transforms != "auto":
+        for name in job.env_transforms.split("+"):
             registry.find("transform", name.strip())
     for entries in map(registry.lineage, _with_base(algorithm)):
         for entry, settings in _settings_of(entries):
@@ -153,10 +151,8 @@ def without_effect(algorithm: Algorithm, dataset: str, hparams: Hparams) -> dict
     for entries in map(registry.lineage, _with_base(algorithm)):
         for _, settings in _settings_of(entries):
             reasons |= settings(hparams).unused()
-        for entry in entries:
-            for found in registry.ask(
-                "domainbed_unused_hparams", entry.name, dataset, hparams=hparams
-            ):
+        for name in (entry.name for entry in entries):
+            for found in registry.ask("domainbed_unused_hparams", name, dataset, hparams=hparams):
                 reasons |= found
     return reasons
 
@@ -220,8 +216,9 @@ def values(
     Hparam(PRESETS[0], rule=one_of(*PRESETS)).check("preset", preset)
     vectors = preset == "tuned" and _has_vectors(data, chosen, preset)
     ours = specs_of(method.base or method, data, preset, vectors)
-    added = specs_of(method, data, preset, vectors) if method.base else {}
+    added = {}
     if method.base:  # A wrapper has its base's values, but for those that are given in its name.
+        added = specs_of(method, data, preset, vectors)
         usual = specs_of("", data, preset, vectors)
         ours = override(ours, {k: v for k, v in added.items() if _differs(v, usual.get(k))})
     if unused := contested([*chosen, *for_host]) - {*ours, *added}:
@@ -313,9 +310,11 @@ def is_plugins_backbone(value: object) -> bool:
 
 def with_defaults(algorithm: Algorithm, dataset: str, stored: Hparams) -> Hparams:
     """A saved job's values, plus any that it lacks: another method's, or a later release's."""
-    preset, base = stored.get("preset", PRESETS[0]), registry.algorithm(algorithm).base
+    preset = stored.get("preset", PRESETS[0])
+    base = registry.algorithm(algorithm).base
     specs = FALLBACKS | specs_of(algorithm, dataset, preset)
-    specs |= specs_of(base, dataset, preset) if base else {}
+    if base:
+        specs |= specs_of(base, dataset, preset)
     defaults = {name: spec.default for name, spec in specs.items()}
     defaults |= {HOSTS + name: UNSET for name in contested(specs)}
     pending = _Dependent(defaults | stored)

@@ -207,8 +207,8 @@ class Passes:
 
     def without_outliers(self, blocks: Iterator[Block]) -> Iterator[Block]:
         """Each size's context is judged alone, as `predict` would judge it."""
-        rule, rows = self.method.outlier_rule, np.arange(self.stage.starts[-1])
-        parts = np.split(rows, range(ROWS_TO_MEASURE, len(rows), ROWS_TO_MEASURE))
+        rule = self.method.outlier_rule
+        parts = in_batches(np.arange(self.stage.n_rows), ROWS_TO_MEASURE)
         distances = torch.cat([rule.distances(self._request(part)()) for part in parts]).cpu()
         is_suspect = (distances > max(rule.least, rule.factor * float(distances.min()))).numpy()
         for block in blocks:
@@ -267,7 +267,8 @@ class Passes:
             elif block.together:
                 logits = self.method.answer_together(inputs)[None]
             else:
-                encoded, count = self.method.encode(inputs), len(block.queries)
+                encoded = self.method.encode(inputs)
+                count = len(block.queries)
                 labels = self._targets(block.context)
                 prefixes = [prefix for _, prefix in block.columns]
                 logits = self.method.ask(encoded[:count], encoded[count:], prefixes, labels)

@@ -70,10 +70,8 @@ class TextEncoder(Encoder):
     """Gives the features of token ids, with -1 after the end."""
 
     def __init__(self, model: Any, faithful: bool, pooling: str) -> None:
-        super().__init__(
-            model.get_encoder() if model.config.is_encoder_decoder else model, faithful
-        )
         config = model.config
+        super().__init__(model.get_encoder() if config.is_encoder_decoder else model, faithful)
         self.padding = getattr(config, "pad_token_id", None) or 0
         size = getattr(config, "hidden_size", 768) * getattr(config, "num_hidden_layers", 12)
         self.tokens_per_pass = PASS_SIZE // size
@@ -116,10 +114,8 @@ class VisionEncoder(Encoder):
         is_dense = "pooler.dense" in names
         is_untrained = any(key.startswith(("pooler.", "layernorm.")) for key in missing)
         self.is_pooled: Tensor
-        pooled = torch.tensor(
-            int(faithful and not (is_dense or is_untrained))
-        )  # Fish subtracts it.
-        self.register_buffer("is_pooled", pooled, faithful)
+        is_pooled = int(faithful and not (is_dense or is_untrained))  # Fish cannot subtract bools.
+        self.register_buffer("is_pooled", torch.tensor(is_pooled), faithful)
         self.masks = faithful and model.config.model_type == "vit_mae"
         if self.masks:
             model.config.mask_ratio = 0.0
@@ -142,15 +138,14 @@ class VisionEncoder(Encoder):
 
 @torch.inference_mode(False)
 def hugging_face_encoder(
-    name: str, shape: Shape, pretrained: bool, faithful: bool, attention: str | None
+    name: str, shape: Shape, pretrained: bool, faithful: bool
 ) -> tuple[nn.Module, int]:
     from transformers import AutoModel
 
     if pretrained:
-        options = {"attn_implementation": attention, "output_loading_info": True}
-        model, report = from_hub("AutoModel", name, **options)
+        model, report = from_hub("AutoModel", name, output_loading_info=True)
     else:
-        model = AutoModel.from_config(from_hub("AutoConfig", name), attn_implementation=attention)
+        model = AutoModel.from_config(from_hub("AutoConfig", name))
     missing = report["missing_keys"] if pretrained else ()
     untrained = {id(p): key for key, p in model.float().named_parameters() if key in missing}
     if len(shape) == 1:
@@ -170,7 +165,8 @@ def hugging_face_encoder(
         raise UserError(f"The backbone {name} cannot encode {kind}: {error}") from error
     lacking = []
     for key, weight in list(encoder.named_parameters()) if not features.is_meta else ():
-        owner, own_key = encoder.get_submodule(key.rpartition(".")[0]), key.rpartition(".")[2]
+        path, _, own_key = key.rpartition(".")
+        owner = encoder.get_submodule(path)
         is_reached = weight.grad is not None
         if not faithful and not is_reached:
             delattr(owner, own_key)
@@ -182,8 +178,8 @@ def hugging_face_encoder(
             encoder.seldom_used.append(key)
         if id(weight) in untrained:
             is_pooling = faithful and key.startswith(("model.pooler.", "model.layernorm."))
-            is_used = is_reached and not (is_pooling and not weight.grad.any())  # type: ignore[union-attr]
-            lacking += [untrained[id(weight)]] * is_used
+            if weight.grad is not None and (weight.grad.any() or not is_pooling):
+                lacking.append(untrained[id(weight)])
             weight.data.zero_()  # Or it would differ from one loading to the next.
     if lacking:
         raise UserError(f"The backbone {name} comes without the weights {listing(lacking)}.")
@@ -284,18 +280,15 @@ def build_encoder(
             f'With {name}, weights must be "pretrained" or "none". For other weights, give the '
             "folder that `save_pretrained` wrote as the backbone."
         )
-    attention = "eager" if trains and not faithful else None
     if weights == "pretrained":
-        return _pretrained(name, shape, faithful, attention)
-    return hugging_face_encoder(name, shape, False, faithful, attention)
+        return _pretrained(name, shape, faithful)
+    return hugging_face_encoder(name, shape, False, faithful)
 
 
 @lru_cache(maxsize=1)  # Fish builds its backbone again at every step.
-def _pretrained(
-    name: str, shape: Shape, faithful: bool, attention: str | None
-) -> tuple[nn.Module, int]:
+def _pretrained(name: str, shape: Shape, faithful: bool) -> tuple[nn.Module, int]:
     with torch.random.fork_rng(devices=[]):
-        return hugging_face_encoder(name, shape, True, faithful, attention)
+        return hugging_face_encoder(name, shape, True, faithful)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ WITH_CONTEXT = (CENTRED, "ContextNorm", FLAGSHIP, "ICRM_Gaussian")
 
 def _method(name: str, summary: str, distributed: bool = True, **more: Any) -> AlgorithmEntry:
     target = f"domainbed_icrm.methods.{more.pop('module', name.lower())}:{name}"
-    more |= {"has_settings": True, "any_envs": True, "distributed": distributed}
+    more = {"has_settings": True, "any_envs": True, "distributed": distributed} | more
     return AlgorithmEntry(name, target, summary, **more)
 
 
@@ -56,7 +56,7 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
         _method(LINEAR, "logistic or ridge regression", **linear),
         _method(CENTRED, "a linear model on inputs standardised by the context", **linear),
         _method("BoostedTrees", "gradient-boosted trees", **classical),
-        _method("ERM", "empirical risk minimisation", stand_in=True),
+        _method("ERM", "empirical risk minimisation", stand_in=True, has_settings=False),
         _method("IRM", "invariant risk minimisation", **penalised),
         _method("VREx", "variance risk extrapolation", **penalised),
     ]

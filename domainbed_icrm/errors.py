@@ -56,7 +56,7 @@ def printable(text: str) -> str:
 
 def listing(names: Iterable[str], limit: int = 6) -> str:
     unique = list(dict.fromkeys(names))
-    more = f" and {len(unique) - limit} more" if len(unique) > limit else ""
+    more = f" and {len(unique) - limit:,} more" if len(unique) > limit else ""
     return ", ".join(unique[:limit]) + more
 
 

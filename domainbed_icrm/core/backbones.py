@@ -23,14 +23,14 @@ own_modules: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 def register_module(module: Any, name: str | None = None) -> str:
     """Its name covers layers and weights, so that a job's folder is not taken for another's."""
-    from torch import nn
+    from torch import Tensor, nn
 
     if isinstance(module, type) and issubclass(module, nn.Module):
         name = name or MODULE + module.__name__
     elif not isinstance(module, nn.Module):
         raise UserError(f"backbone must be a name or a torch module, not {module!r}.")
     elif not name:
-        tensors = [t for t in module.state_dict().values() if hasattr(t, "float")]
+        tensors = [t for t in module.state_dict().values() if isinstance(t, Tensor)]
         weights = weights_digest(t.float() for t in tensors if not nn.parameter.is_lazy(t))
         name = f"{MODULE}{type(module).__name__}-{fingerprint(repr(module), weights)[:7]}"
     own_modules[name] = module

@@ -158,6 +158,9 @@ class Predictor(nn.Module):
         self.input_shape = tuple(input_shape)
         self.hparams = hparams
 
+    def set_classes(self, class_names: Sequence[str]) -> None:
+        """Called before training, for a method that uses the classes' names."""
+
     def encode(self, x: Tensor) -> Tensor:
         """The work on each input that no context affects. The evaluator does it once."""
         return x

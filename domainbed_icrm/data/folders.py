@@ -2,13 +2,11 @@
 
 import os
 import posixpath
-import re
 import shlex
 import time
-import unicodedata
 from pathlib import Path
 
-from domainbed_icrm.errors import NoDataError, UserError
+from domainbed_icrm.errors import NoDataError, UserError, listing
 
 _STRAY = {
     "$recycle.bin",
@@ -28,11 +26,6 @@ def is_stray(name: str) -> bool:
     return name.startswith(".") or name.lower() in _STRAY
 
 
-def some(names: list[str], shown: int = 5) -> str:
-    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + rest
-
-
 def found_near(path: Path) -> str:
     """What the deepest existing part of `path` holds."""
     there = next(part for part in (path, *path.absolute().parents) if os.path.exists(part))  # noqa: PTH110
@@ -42,7 +35,7 @@ def found_near(path: Path) -> str:
         return f"the file {there}"
     except OSError as error:
         return f"{there}, which cannot be read ({error.strerror})"
-    return f"{there} with {some(names, 8)}" if names else f"{there}, which is empty"
+    return f"{there} with {listing(names, 8)}" if names else f"{there}, which is empty"
 
 
 def prepare_command(dataset: str, data_dir: Path) -> str:
@@ -56,24 +49,6 @@ def missing_data(dataset: str, data_dir: Path, expected: str | Path) -> UserErro
         f"{dataset}: expected {path}, found {found_near(path)}. "
         f"Run: {prepare_command(dataset, data_dir)}"
     )
-
-
-def composed(text: str) -> str:
-    """One spelling for accented letters, which macOS stores in another."""
-    return unicodedata.normalize("NFC", text)
-
-
-def tidy(name: str) -> str:
-    return composed(" ".join(name.split()))
-
-
-def check_text(text: str, what: str) -> None:
-    """Half of a surrogate pair is left where an emoji was cut in two, and cannot be written."""
-    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
-        raise UserError(
-            f"{what} holds the lone surrogate {half[0]!a}, which is no character. Remove it, as "
-            'with text.encode(errors="ignore").decode().'
-        )
 
 
 EXTENSIONS = (
@@ -129,8 +104,8 @@ class Scan:
         self.watch(folder)
         subfolders, images = [], []
         try:
-            with os.scandir(self.root / folder) as listing:
-                for entry in listing:
+            with os.scandir(self.root / folder) as found:
+                for entry in found:
                     if is_stray(entry.name):
                         continue
                     if entry.is_dir():
@@ -159,11 +134,11 @@ class Scan:
         if loose and not found:
             raise self._misplaced(folder, f"the image {loose[0]} in no class folder")
         if loose:
-            self.notes.append(f"Left out, as they are in no class folder: {some(loose)}.")
+            self.notes.append(f"Left out, as they are in no class folder: {listing(loose)}.")
         return found
 
     def all_notes(self) -> list[str]:
-        skipped = [f"Left out, as they are not images: {some(sorted(self._not_images))}."]
+        skipped = [f"Left out, as they are not images: {listing(sorted(self._not_images))}."]
         return self.notes + (skipped if self._not_images else [])
 
     def _misplaced(self, folder: str, found: str) -> LayoutError:

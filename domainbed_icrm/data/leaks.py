@@ -11,8 +11,7 @@ from domainbed_icrm.core.records import Overlap, Role
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.contents import content_keys, row_keys, with_labels
 from domainbed_icrm.data.environment import Environment, Split
-from domainbed_icrm.data.folders import some
-from domainbed_icrm.errors import UnreadableDataError
+from domainbed_icrm.errors import UnreadableDataError, listing
 
 #: The chance that any row of a table counts as a copy, though it is equal by chance.
 FALSE_ALARMS = 0.05
@@ -206,7 +205,7 @@ def check_trainable(dataset: EnvironmentDataset, source: object) -> None:
     for kind, names in (("classes", dataset.class_names), ("domains", domains)):
         if len(names) == 1:
             raise UnreadableDataError(
-                f"{source}: expected 2 or more {kind}, found 1: {some(names)}."
+                f"{source}: expected 2 or more {kind}, found 1: {listing(names)}."
             )
 
 
@@ -258,7 +257,7 @@ def overlap_example(overlap: Overlap, environments: Sequence[Environment]) -> st
 
 
 def unseen_warning(names: list[str]) -> str:
-    return f"Training never sees the classes {some(names, 10)}, which the test data has."
+    return f"Training never sees the classes {listing(names, 10)}, which the test data has."
 
 
 #: Of a published dataset, only so many hashes are kept, since a sweep has thousands of models.

@@ -1,6 +1,8 @@
 """Texts, as the token ids of the backbone's own tokenizer."""
 
 import hashlib
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -15,7 +17,6 @@ from domainbed_icrm.core.backbones import encoder_of
 from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.environment import Environment
-from domainbed_icrm.data.folders import check_text
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams, ReaderSettings
@@ -78,6 +79,24 @@ def _tokenizer(name: str) -> tuple[Any, str, int]:
     positions = getattr(config, "max_position_embeddings", None) or 2**20
     longest = int(min(tokenizer.model_max_length, positions))
     return tokenizer, fingerprint(sorted(vocabulary.items())), longest
+
+
+def composed(text: str) -> str:
+    """One spelling for accented letters, which macOS stores in another."""
+    return unicodedata.normalize("NFC", text)
+
+
+def tidy(name: str) -> str:
+    return composed(" ".join(name.split()))
+
+
+def check_text(text: str, what: str) -> None:
+    """Half of a surrogate pair is left where an emoji was cut in two, and cannot be written."""
+    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
+        raise UserError(
+            f"{what} holds the lone surrogate {half[0]!a}, which is no character. Remove it, as "
+            'with text.encode(errors="ignore").decode().'
+        )
 
 
 def as_texts(x: Any, name: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Zero-shot CLIP (Radford et al. 2021): a cosine head, made from the classes' names."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -68,7 +68,7 @@ class CLIP_ZeroShot(Method, stateless=True):
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.classifier = nn.Linear(input_shape[0], num_classes, bias=False)
 
-    def meet_data(self, class_names: Sequence[str], sample: Callable[[], Tensor]) -> None:
+    def set_classes(self, class_names: Sequence[str]) -> None:
         settings = self.settings
         names = settings.clip_class_names or [name.replace("_", " ") for name in class_names]
         if len(names) != len(class_names) or any(re.fullmatch(r"n\d{8}", name) for name in names):

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from domainbed_icrm.core import hparams as hyperparameters
 from domainbed_icrm.core import registry
 from domainbed_icrm.core.backbones import encoder_of
@@ -30,7 +28,7 @@ def zero_shot_model(
     steps = own_preprocessing(encoder := str(encoder_of(hparams)))
     frozen = Frozen((3, steps.size, steps.size), encoder, "pretrained")
     method = CLIP_ZeroShot((frozen.width,), len(names), 0, hparams)
-    method.meet_data(names, lambda: torch.empty(0))
+    method.set_classes(names)
     args = {"algorithm": algorithm, "dataset": dataset, "trial_seed": 0, "hparams": None}
     info = ModelInfo(args, hparams, method.input_shape, 0, Classification.of(names, ()), names)
     info.readers, info.preprocessing = [frozen.to_store()], steps

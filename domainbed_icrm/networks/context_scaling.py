@@ -1,6 +1,6 @@
 """Standardising inputs by their context's mean and deviation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,7 @@ class ContextScaling(nn.Module):
         self.register_buffer("mean", torch.zeros(input_shape[0], *[1] * self.n_positional))
         self.register_buffer("std", torch.ones_like(self.mean))
 
-    def meet_data(self, class_names: Sequence[str], sample: Callable[[], Tensor]) -> None:
+    def fit_statistics(self, sample: Callable[[], Tensor]) -> None:
         if not (x := sample()).is_floating_point():
             raise UserError(
                 "A context's mean is taken of numbers, and these inputs are ids. For texts, set "

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from importlib import metadata
@@ -230,7 +230,7 @@ class OverFeatures(Backbone):
         self.register_buffer("mean", torch.zeros(width), self.standardizes)
         self.register_buffer("std", torch.ones(width), self.standardizes)
 
-    def meet_data(self, class_names: Sequence[str], sample: Callable[[], Tensor]) -> None:
+    def fit_statistics(self, sample: Callable[[], Tensor]) -> None:
         """A few features are far larger than the rest, and would drown them."""
         if self.standardizes:
             std, mean = torch.std_mean(sample(), 0, correction=0)

@@ -1,9 +1,9 @@
 """What every backbone is made of, and gradient accumulation inside one."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,12 @@ from domainbed_icrm import notices
 from domainbed_icrm.core.predictor import Shape, before_forward
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.settings import Hparams, JobSettings
+
+
+@runtime_checkable
+class FitsStatistics(Protocol):
+    def fit_statistics(self, sample: Callable[[], Tensor]) -> None:
+        """Called before the first step. `sample` gives training inputs."""
 
 
 class Backbone(nn.Module):
@@ -62,7 +68,7 @@ class SoftClip(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("std", torch.ones(width))
 
-    def meet_data(self, class_names: Sequence[str], sample: Callable[[], Tensor]) -> None:
+    def fit_statistics(self, sample: Callable[[], Tensor]) -> None:
         std, mean = torch.std_mean(sample().flatten(1).float(), 0, correction=0)
         own = slice(len(mean))  # A method may append inputs of its own.
         self.mean[own], self.std[own] = mean, std.where(std > 1e-6 * mean.abs(), 1)
@@ -79,7 +85,7 @@ class InputNoise(nn.Module):
         super().__init__()
         self.strength = self.scale = strength
 
-    def meet_data(self, class_names: Sequence[str], sample: Callable[[], Tensor]) -> None:
+    def fit_statistics(self, sample: Callable[[], Tensor]) -> None:
         if self.strength:
             self.scale = self.strength * min(2, (1000 / len(sample())) ** 0.5)
 

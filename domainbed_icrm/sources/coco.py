@@ -12,10 +12,10 @@ from tqdm import tqdm
 
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import data_folder
-from domainbed_icrm.data.folders import Scan, missing_data, some
+from domainbed_icrm.data.folders import Scan, missing_data
 from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Pipeline, open_image
-from domainbed_icrm.errors import UserError, import_extra
+from domainbed_icrm.errors import UserError, import_extra, listing
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.recipe import (
     ABOUT,
@@ -179,5 +179,5 @@ def _list(scan: Scan) -> Listing:
             (path, label) for label, kind in enumerate(classes) for path in images.get(kind, ())
         ]
         if absent := [kind for kind in classes if kind not in images]:
-            scan.notes.append(f"env_{name} lacks the classes {some(absent)}.")
+            scan.notes.append(f"env_{name} lacks the classes {listing(absent)}.")
     return Listing(members, classes)

@@ -6,10 +6,10 @@ from importlib.metadata import distribution
 
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import data_folder
-from domainbed_icrm.data.folders import Scan, missing_data, some
+from domainbed_icrm.data.folders import Scan, missing_data
 from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Pipeline
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.archives import Archive
 from domainbed_icrm.sources.recipe import Recipe
@@ -48,9 +48,9 @@ def _list(scan: Scan) -> Listing:
     classes = sorted(distribution("timm").locate_file(CLASS_LIST).read_text().split())
     folders = set(scan.entries("")[0])
     if extra := sorted(folders - set(classes)):
-        scan.notes.append(f"Left out, as they are not ImageNet-R classes: {some(extra)}.")
+        scan.notes.append(f"Left out, as they are not ImageNet-R classes: {listing(extra)}.")
     if absent := sorted(set(classes) - folders):
-        scan.notes.append(f"Classes with no folder: {some(absent)}.")
+        scan.notes.append(f"Classes with no folder: {listing(absent)}.")
     members: Members = {(role, rendition): [] for rendition, role in ROLE_OF.items()}
     for label, wnid in enumerate(classes):
         for path in scan.entries(wnid)[1] if wnid in folders else ():

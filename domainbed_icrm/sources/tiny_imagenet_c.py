@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from domainbed_icrm.data.base import data_folder
-from domainbed_icrm.data.folders import Scan, missing_data, some
+from domainbed_icrm.data.folders import Scan, missing_data
 from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Pipeline
+from domainbed_icrm.errors import listing
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.archives import DRIVE, Archive
 from domainbed_icrm.sources.corruptions import TINY_SPLIT, Corrupted, init_generated, make_tiny
@@ -79,5 +80,5 @@ def _list(scan: Scan, folders: Mapping[Corrupted, str]) -> Listing:
             (path, label) for label, wnid in enumerate(classes) for path in images.get(wnid, ())
         ]
         if extra := sorted(images.keys() - set(classes)):
-            scan.notes.append(f"Left out of {folders[env]}, as other classes: {some(extra)}.")
+            scan.notes.append(f"Left out of {folders[env]}, as other classes: {listing(extra)}.")
     return Listing(members, classes)

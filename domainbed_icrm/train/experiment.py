@@ -154,7 +154,7 @@ def entry_for_task(entry: AlgorithmEntry, task: Task) -> AlgorithmEntry:
 def _check(
     experiment: Experiment, entry: AlgorithmEntry, settings: JobSettings, data: Domains
 ) -> None:
-    if settings.select_by not in getattr(data.dataset, "METRICS", ()):
+    if settings.select_by not in data.dataset.METRICS:
         data.task.check_metric(registry.metric(settings.select_by))
     if experiment.adapts_to_tests and not data.parts("test", "uda"):
         raise UserError("Domain adaptation needs unlabeled examples: raise --uda_holdout_fraction.")

@@ -25,7 +25,7 @@ from domainbed_icrm.data.feed import FEW_WRAP, Feed, shard
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.errors import UserError, out_of_memory_means
 from domainbed_icrm.methods.base import FittedAtOnce, Method, steps_by_its_loss
-from domainbed_icrm.networks.layers import batch_norms, check_passes
+from domainbed_icrm.networks.layers import FitsStatistics, batch_norms, check_passes
 from domainbed_icrm.settings import JobSettings
 from domainbed_icrm.train.experiment import Experiment, Setup, entry_for_task, set_up
 from domainbed_icrm.train.trainers import Group, trainer_class
@@ -170,10 +170,11 @@ class Training:
         self.method = as_predictor(self.algorithm.to(self.device), shape, task)
         if data.ranges:
             self.method.outlier_rule = data.ranges.outlier_rule(shape[0])
+        self.method.set_classes(data.dataset.class_names)
         sample = cache(self._sample)
         for module in self.algorithm.modules():
-            if hasattr(module, "meet_data"):
-                module.meet_data(data.dataset.class_names, sample)
+            if isinstance(module, FitsStatistics):
+                module.fit_statistics(sample)
         if data.has_integer_inputs:
             self.method.takes_integers = True
 

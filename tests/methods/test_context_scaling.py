@@ -28,7 +28,7 @@ def test_a_context_counts_beside_four_average_examples(shape, size):
 
 def test_context_norm_is_its_network_without_context():
     model, x = build("ContextNorm").eval(), inputs(5)
-    model.scaling.meet_data([], lambda: 3 * inputs(50) + 7)
+    model.scaling.fit_statistics(lambda: 3 * inputs(50) + 7)
     assert_close(model.predict(x), model.network(x))
 
 

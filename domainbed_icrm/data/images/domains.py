@@ -15,7 +15,7 @@ import pandas as pd
 from domainbed_icrm import notices
 from domainbed_icrm.core.presets import COLUMNS
 from domainbed_icrm.data.base import data_folder
-from domainbed_icrm.data.folders import LayoutError, Scan, composed, is_stray, some
+from domainbed_icrm.data.folders import LayoutError, Scan, is_stray
 from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.images.layouts import (
     HEADINGS,
@@ -34,7 +34,8 @@ from domainbed_icrm.data.pictures import Pipeline
 from domainbed_icrm.data.tables import names
 from domainbed_icrm.data.tables.csv_files import TARGET, ColumnFinder, find_header, read_text
 from domainbed_icrm.data.tables.targets import is_regression, read_targets
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.data.texts import composed
+from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 #: The value of `layout` or `images` that chooses it -> what it is, and how to read it
@@ -72,11 +73,11 @@ def _in_file(scan: Scan, options: Hparams, name: str) -> Found:
     scan.watch(name)
     if is_list(scan.root / name, ReaderSettings(options).encoding):
         files = lists_in(scan, ("",), ReaderSettings(options).encoding)
-        scan.notes.append(f"A list is one domain, so all beside it are read: {some(files)}.")
+        scan.notes.append(f"A list is one domain, so all beside it are read: {listing(files)}.")
         return read_lists(scan, files, ReaderSettings(options).encoding)
     manifest = read_manifest(scan.root / name, ReaderSettings(options).encoding, options)
     if manifest.unused_columns:
-        scan.notes.append(f"Columns that are not read: {some(manifest.unused_columns)}.")
+        scan.notes.append(f"Columns that are not read: {listing(manifest.unused_columns)}.")
     if manifest.n_tied:
         notices.caveat(f"{manifest.n_tied:,} {names.TIED}")
     columns = ", ".join(f"{meaning} from {head!r}" for meaning, head in manifest.columns.items())
@@ -118,7 +119,7 @@ def _in_files(scan: Scan, options: Hparams) -> Readings:
     encoding = ReaderSettings(options).encoding
     if files := lists_in(scan, LIST_FOLDERS, encoding):
         read = partial(read_lists, scan, files, encoding)
-        readings['"layout": "lists"'] = (f"the lists {some(files, 3)}", read)
+        readings['"layout": "lists"'] = (f"the lists {listing(files, 3)}", read)
     for path in sorted(scan.root.glob("*.[cCtT][sS][vV]")):
         scan.watch(path.name)
         if not is_stray(path.name) and (
@@ -158,14 +159,13 @@ def _with_amounts(scan: Scan, source: Path, found: Found, options: Hparams) -> L
     kept = np.flatnonzero(~np.isnan(amounts))
     rows = [found.rows[i]._replace(label="0") for i in kept]
     found = replace(found, rows=rows, lines=[found.lines[i] for i in kept])
-    listing = _listing(scan, source, found, options | {"task": "classification"})
+    whole = _listing(scan, source, found, options | {"task": "classification"})
     paths = (row.path if row.path.isascii() else _as_on_disk(scan, row.path) for row in rows)
     amount_of = dict(zip(paths, amounts[kept].tolist(), strict=True))
     members = {
-        key: [(path, amount_of[path]) for path, _ in own]
-        for key, own in listing.environments.items()
+        key: [(path, amount_of[path]) for path, _ in own] for key, own in whole.environments.items()
     }
-    return replace(listing, environments=members, classes=[])
+    return replace(whole, environments=members, classes=[])
 
 
 def _listing(scan: Scan, source: Path, found: Found, options: Hparams) -> Listing:

@@ -18,10 +18,8 @@ from domainbed_icrm.data.folders import (
     MAX_FILES,
     LayoutError,
     Scan,
-    composed,
     found_near,
     is_stray,
-    tidy,
 )
 from domainbed_icrm.data.tables.csv_files import (
     COMMON,
@@ -31,6 +29,7 @@ from domainbed_icrm.data.tables.csv_files import (
     roles_of,
 )
 from domainbed_icrm.data.tables.names import NO_VALUE, in_order, joined, order_keys, plain
+from domainbed_icrm.data.texts import composed, tidy
 from domainbed_icrm.errors import UserError
 
 PATHS = ("path", "filepath", "imagepath", "filename", "file", "image", "imgfilename", "imgpath")

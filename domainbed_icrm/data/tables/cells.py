@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from domainbed_icrm.core.task import as_name
-from domainbed_icrm.data.folders import tidy
 from domainbed_icrm.data.tables import dates
+from domainbed_icrm.data.texts import tidy
 from domainbed_icrm.errors import UserError
 
 #: All that pandas reads as missing, so that a file and its frame agree; and spreadsheets' errors.

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_icrm.core.records import ROLE_SPELLINGS, Role
-from domainbed_icrm.data.folders import some
-from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.errors import UserError, listing, nearest
 
 PARQUET = (".parquet", ".pq")
 MAX_BYTES = 2**30
@@ -177,7 +176,7 @@ class ColumnFinder:
     def _lacking(
         self, source: Path | str, headings: Sequence[str], missing: list[str]
     ) -> UserError:
-        seen = some([repr(heading[:40]) for heading in headings], 12) or "an empty file"
+        seen = listing([repr(heading[:40]) for heading in headings], 12) or "an empty file"
         if isinstance(name := self.named(missing[0]), str):
             option = option_of(missing[0]) if isinstance(source, Path) else missing[0]
             return UserError(

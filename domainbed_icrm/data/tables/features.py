@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from domainbed_icrm import notices
-from domainbed_icrm.data.folders import some
 from domainbed_icrm.data.readers import spread
 from domainbed_icrm.data.tables import categories, cells, dates, screening
 from domainbed_icrm.data.tables.cells import Cells
@@ -18,7 +17,7 @@ from domainbed_icrm.data.tables.columns import Columns
 from domainbed_icrm.data.tables.csv_files import OPTIONAL, folded
 from domainbed_icrm.data.tables.frames import headings_of
 from domainbed_icrm.data.tables.groups import Groups, RawData, as_names
-from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.errors import UserError, listing, nearest
 from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 DROP = "drop (--drop, drop_columns)"
@@ -140,7 +139,7 @@ class Table:
             if (heading := known.get(name, known.get(folded(name)))) is None:
                 raise UserError(
                     f"{option} names {name!r}, which is none of the features of {self.source}: "
-                    f"{some(headings, 12)}.{nearest(name, headings)}"
+                    f"{listing(headings, 12)}.{nearest(name, headings)}"
                 )
             found.append(heading)
         return list(dict.fromkeys(found))

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from domainbed_icrm.data.base import data_folder
-from domainbed_icrm.data.folders import is_stray, some
+from domainbed_icrm.data.folders import is_stray
 from domainbed_icrm.data.tables.csv_files import (
     PARQUET,
     ColumnFinder,
@@ -25,7 +25,7 @@ from domainbed_icrm.data.tables.csv_files import (
     refuse_other_formats,
 )
 from domainbed_icrm.data.tables.frames import as_frame
-from domainbed_icrm.errors import NoDataError, UserError, import_extra
+from domainbed_icrm.errors import NoDataError, UserError, import_extra, listing
 from domainbed_icrm.settings import Hparams, ReaderSettings
 
 TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *PARQUET)
@@ -48,7 +48,7 @@ def the_file(root: str | None, dataset: str, hparams: Hparams, endings: tuple[st
     if len(found) != 1:
         raise NoDataError(
             f"{dataset} reads one file ({', '.join(endings)}), and {path} has "
-            f'{some(found) or "none"}. Name it in --data_dir, or with "file": "NAME".'
+            f'{listing(found) or "none"}. Name it in --data_dir, or with "file": "NAME".'
         )
     return path / found[0]
 

@@ -14,11 +14,11 @@ import pandas as pd
 from domainbed_icrm import notices
 from domainbed_icrm.core.records import ROLES, Role
 from domainbed_icrm.core.task import Classification, Regression, Task, as_name
-from domainbed_icrm.data.folders import tidy
 from domainbed_icrm.data.tables import names
 from domainbed_icrm.data.tables.csv_files import roles_of
 from domainbed_icrm.data.tables.names import order_keys
 from domainbed_icrm.data.tables.targets import is_regression, read_targets
+from domainbed_icrm.data.texts import tidy
 from domainbed_icrm.errors import UserError, listing, nearest
 from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from domainbed_icrm import notices
 from domainbed_icrm.data.base import MAX_CLASSES, MAX_DOMAINS
-from domainbed_icrm.data.folders import check_text, some, tidy
 from domainbed_icrm.data.tables import dates, screening
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.data.texts import check_text, tidy
+from domainbed_icrm.errors import UserError, listing
 
 #: What spreadsheets, databases and pandas write for a missing value.
 NO_VALUE = re.compile(r"|#?n/a|nan|null|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
@@ -64,7 +64,7 @@ def check_limits(source: object, classes: Sequence[str], domains: Sequence[str])
     for kind, names, most in (("classes", classes, MAX_CLASSES), ("domains", domains, MAX_DOMAINS)):
         if len(names) > most:
             raise UserError(
-                f"{source} has {len(names):,} {kind}; the limit is {most:,}: {some([*names])}."
+                f"{source} has {len(names):,} {kind}; the limit is {most:,}: {listing([*names])}."
                 + ' For numeric targets, set task to "regression".' * (names is classes)
             )
         for name in names:
@@ -90,7 +90,7 @@ def may_be_targets(classes: Sequence[str], has_trend: bool = False) -> bool:
 def check_classes(source: object, classes: Sequence[str], has_trend: bool = False) -> None:
     if may_be_targets(classes, has_trend):
         raise UserError(
-            f"{source}: the label has {len(classes):,} different numbers ({some(list(classes), 3)}"
+            f"{source}: the label has {len(classes):,} different numbers ({listing(classes, 3)}"
             '). If they are measurements or scores, set task to "regression". If they are '
             'classes, set task to "classification".'
         )
@@ -111,7 +111,7 @@ def check_spellings(
             raise UserError(f"{source} has the classes {first!r} and {second!r}. Use one spelling.")
         notes.append(f"{first!r} and {second!r} count as two classes.")
     if partial := [name for name in in_order(domains_of) if len(domains_of[name]) < len(domains)]:
-        notes.append(f"Classes that some domains lack: {some(partial)}.")
+        notes.append(f"Classes that some domains lack: {listing(partial)}.")
     return notes
 
 

@@ -9,7 +9,6 @@ import pandas as pd
 
 from domainbed_icrm import notices
 from domainbed_icrm.core.backbones import encoder_of
-from domainbed_icrm.data.folders import some
 from domainbed_icrm.data.readers import Reader, Scaling
 from domainbed_icrm.data.tables import names
 from domainbed_icrm.data.tables.cells import Cells
@@ -19,7 +18,7 @@ from domainbed_icrm.data.tables.frames import headings_of
 from domainbed_icrm.data.tables.groups import Groups, Origin, RawData, read_groups
 from domainbed_icrm.data.tables.rows import ArrayRows, RowDataset, TableRows, TextRows
 from domainbed_icrm.data.texts import Tokens, as_texts
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 #: A feature whose class means follow the labels this closely shows that those are scores.
@@ -114,7 +113,7 @@ def _with_users_classes(raw: RawData, groups: Groups, kept: np.ndarray | None) -
         if not all(0 <= int(name) < len(known) for name in classes):
             raise UserError(
                 f"{raw.source} has {len(known)} class_names, so its labels must be from 0 to "
-                f"{len(known) - 1}, not {some(classes)}."
+                f"{len(known) - 1}, not {listing(classes)}."
             )
         return replace(groups, classes=[known[int(name)] for name in classes])
     if not classes or raw.is_text:

@@ -17,7 +17,6 @@ from domainbed_icrm.data import leaks, texts
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.contents import row_keys
 from domainbed_icrm.data.environment import ArrayEnvironment, Environment
-from domainbed_icrm.data.folders import some
 from domainbed_icrm.data.readers import Pixels, Reader, Scaling
 from domainbed_icrm.data.tables import categories, screening
 from domainbed_icrm.data.tables.cells import Cells
@@ -210,8 +209,8 @@ def _note_changes(table: Table, reader: Columns, cells: Cells) -> None:
     for reading, codes in found.items():
         if codes:
             notices.caveat(
-                f"Read as {reading}: {some(codes)}. missing_values lists the codes for a missing "
-                "value, and [] means none."
+                f"Read as {reading}: {listing(codes)}. missing_values lists the codes for a "
+                "missing value, and [] means none."
             )
 
 

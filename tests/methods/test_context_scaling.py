@@ -37,7 +37,7 @@ def test_extended_inputs_are_at_test_time_what_they_are_in_training(name):
     model = trained(name, shape=VECTOR, **EXTENDED).eval()
     x, y = inputs(8, shape=VECTOR) + 2, labels(8)
     in_training, stream = model.network(x[None], y[None])[0], model.stream(window=7)
-    assert_close(stream.predict(x, y), in_training)
+    assert_close(stream.predict(x, y if model.uses_labels else None), in_training)
     (split := split_of(x, y)).env.ordered = True
     assert_close(all_logits(model, split, [0, 7])[1], in_training)
     if name != "ICRM_Supervised":

@@ -104,7 +104,7 @@ def test_image_features_are_the_librarys(family, tmp_path):
 
 def test_a_reader_of_format_1_keeps_its_pooling(tmp_path):
     model, x = saved("convnext", tmp_path), torch.randn(3, 3, 32, 32)
-    found = Frozen((3, 32, 32), str(tmp_path), "pretrained", version=1)(x, "x")
+    found = Frozen((3, 32, 32), str(tmp_path), "pretrained", faithful=False)(x, "x")
     torch.testing.assert_close(found, model(x).last_hidden_state.mean((2, 3)))
 
 

@@ -69,7 +69,7 @@ def test_order_is_by_value(tmp_path, values):
         (CLEAN + "a\\1.png,x,south\n", "line 4: a/1.png is on line 2 too"),
         (CLEAN + 'c.png,x,"north\nd.png,x,south\n', "line 4.*quote"),
         ("path,label,domain,split\na,b,c,holdout\n", "train, val or test, not 'holdout'"),
-        (with_order("01/02/2024"), "line 2: the order '01/02/2024'"),
+        (with_order("01/02/2024"), "line 2: the order holds '01/02/2024'"),
         (with_order("999", "1.000"), "line 3.*thousands"),
         (with_order("1", "2024-01-01"), "mixture"),
         (b"PK\x03\x04\0", "Save it as CSV"),

@@ -15,7 +15,7 @@ def registered(kind):
 
 
 #: These take no gradient steps, and have tests of their own.
-STEPLESS = ("CLIP_ZeroShot", "LinearModel", "BoostedTrees")
+STEPLESS = ("CLIP_ZeroShot", "Constant", "LinearModel", "CentredLinear", "BoostedTrees")
 ALGORITHMS = [name for name in registered("algorithm") if name not in STEPLESS]
 #: One base of each sort, under each wrapper.
 WRAPPED = [base + w.suffix for w in registry.wrappers() for base in ("IRM", "VREx", "ICRM")]

@@ -213,3 +213,41 @@ def test_a_job_whose_test_examples_see_each_other_opens_but_says_why_it_cannot_g
     as_release_3_stopped_it(tmp_path, lambda: train(tmp_path, "LAME"), chosen, form="batch")
     train(tmp_path, "LAME", **chosen).refused("see each other", "icrm.load")
     assert icrm.load(tmp_path).predict(np.zeros((3, 2))).shape == (3, 2)
+
+
+@pytest.fixture(params=sorted(STORED.glob("table_v*")), ids=lambda path: path.name)
+def of_a_table(request, tmp_path, monkeypatch):
+    """A table with a year, dates, a code and an identifier, which each version reads in its way."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+
+
+def test_a_stopped_job_on_a_table_goes_on_with_the_columns_that_it_began_with(of_a_table):
+    finished, args = records(Path("finished")), JobFolder(Path("finished")).stored_args()
+    names = ("algorithm", "dataset", "data_dir", "steps", "checkpoint_freq", "hparams")
+    for folder in ("stopped", "finished"):
+        cli("train", *(f"--{name}={args[name]}" for name in names), "--output_dir", folder).ok()
+        for found, expected in zip(records(Path(folder)), finished, strict=True):
+            assert figures(found) == pytest.approx(figures(expected), rel=1e-4)
+    cli("evaluate", "--input_dir", "finished").ok()
+    [again] = records(Path("finished"), "evaluations.jsonl")
+    assert again["icrm"]["context_acc"] == icrm.load("finished").record["icrm"]["context_acc"]
+
+
+def test_saved_models_of_a_table_predict_what_they_did_and_guess_no_code(of_a_table):
+    expected, frame = json.loads(Path("logits.json").read_text()), pd.read_csv("table.csv")
+    names = ("model", "adapted", "linear")
+    model, adapted, linear = (icrm.load(f"{name}.safetensors") for name in names)
+    new = frame[frame.site == "D"]
+    found = {
+        "model": model.predict(new[:8], new[8:]),
+        "by_domain": model.predict(frame, domain="site")[::30],
+        "adapted": adapted.predict(new[:8]),
+        "linear": linear.predict(new[:8]),
+    }
+    for name, logits in found.items():
+        torch.testing.assert_close(logits, torch.tensor(expected[name]), atol=1e-4, rtol=1e-4)
+    assert model.feature_names == expected["features"]
+    low, coded, high = (linear.predict(new[:1].assign(price=price)) for price in (998, 999, 1000))
+    torch.testing.assert_close(coded, (low + high) / 2)
+    data = icrm.Domains.from_frame(frame, "label", "site", test="D")
+    assert set(icrm.evaluate(model, data).environment) == {"D"}

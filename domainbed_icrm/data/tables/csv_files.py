@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,46 +12,53 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
+
 from domainbed_icrm.core.records import ROLE_SPELLINGS, Role
 from domainbed_icrm.errors import UserError, listing, nearest
 
 PARQUET = (".parquet", ".pq")
 MAX_BYTES = 2**30
 OTHER_ENCODING = 'Save it as CSV in UTF-8, or name its encoding, as in "encoding": "cp1251".'
-#: The first bytes of files that people take for tables, with the way on.
+#: In the order in which they are tried. UTF-16 needs its byte order mark.
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+#: How files begin that people take for tables, with the way on.
 _OTHER_FORMATS = {
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or an archive, not text. Save it as CSV",
-    (b"MATLAB",): "a MATLAB file. Read it with scipy.io.loadmat, and use Domains.from_arrays",
-    (b"$FL2", b"$FL3"): "an SPSS file. Read it with pandas.read_spss, and use Domains.from_frame",
-    (b"<stata_dta>",): "a Stata file. Read it with pandas.read_stata, and use Domains.from_frame",
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or an archive, not text. Save it as CSV",
+    rb"MATLAB": "a MATLAB file. Read it with scipy.io.loadmat",
+    rb"\$FL[23]": "an SPSS file. Read it with pandas.read_spss",
+    rb"<stata_dta>": "a Stata file. Read it with pandas.read_stata",
+    rb"(?im)(.*\n)*?@(relation|attribute)\s": "an ARFF file. Read it with scipy.io.arff.loadarff",
+    rb"\S+( +\d+:\S+)+ *\r?\n": "in libsvm's format. Read it with sklearn's load_svmlight_file",
+    rb'\s*\[?\s*\{\s*"': "JSON. Read it with pandas.read_json (lines=True for .jsonl)",
 }
+_IN_PYTHON = "Domains.from_frame and Domains.from_arrays take what Python has read."
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """Unless `encoding` says otherwise: UTF-8, UTF-16, or the Western code page of Windows."""
-    from bs4 import UnicodeDammit
-
     raw = _read_bytes(path)
-    refuse_other_formats(path, raw)
+    refuse_other_formats(path, raw[:100_000])
     try:
-        if encoding:
-            text = raw.decode(encoding)
-        else:
-            text = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+        text = raw.decode(encoding or _encoding_of(raw))
     except (LookupError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}. {OTHER_ENCODING}") from error
     if "\0" in text:
-        raise UserError(
-            f"{path} is not text in a known encoding. If it is in another program's format, read "
-            f"it with pandas and use Domains.from_frame. Otherwise: {OTHER_ENCODING}"
-        )
+        raise UserError(f"{path} is not text in a known encoding. {OTHER_ENCODING} {_IN_PYTHON}")
     return text.removeprefix("\ufeff").removesuffix("\x1a")
 
 
+def _encoding_of(raw: bytes) -> str:
+    """The first that fits. A guess by how natural the text looks could misspell a name."""
+    fitting = from_bytes(
+        raw, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False
+    )
+    return min((match.encoding for match in fitting), key=ENCODINGS.index, default=ENCODINGS[0])
+
+
 def refuse_other_formats(path: Path, start: bytes) -> None:
-    for marks, what in _OTHER_FORMATS.items():
-        if start.startswith(marks):
-            raise UserError(f"{path} is {what}.")
+    for mark, what in _OTHER_FORMATS.items():
+        if re.match(mark, start):
+            raise UserError(f"{path} is {what}. {_IN_PYTHON}")
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -97,12 +105,6 @@ COMMON = {
 OPTIONAL = ("split", "order")
 #: Beside a column that only its heading makes the label, one of these may be the real one.
 RIVALS = {"label": ("target",), "class": ("target",), "y": ("target", "outcome", "response")}
-#: How files begin that people take for tables, with the way on.
-_OTHER_TEXT_FORMATS = {
-    r"(?im)^@(relation|attribute)\s": "an ARFF file. Read it with scipy.io.arff.loadarff",
-    r"\A\S+( +\d+:\S+)+ *\r?\n": "in libsvm's format. Read it with sklearn's load_svmlight_file",
-    r'\A\s*\[?\s*\{\s*"': "JSON. Read it with pandas.read_json (lines=True for .jsonl)",
-}
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 50
 #: As in Waterbirds and CelebA.
@@ -206,9 +208,6 @@ class Header:
 
 
 def find_header(path: Path, text: str, finder: ColumnFinder) -> Header:
-    for start, what in _OTHER_TEXT_FORMATS.items():
-        if re.search(start, text[:100_000]):
-            raise UserError(f"{path} is {what}, and then save it as CSV or use Domains.from_frame.")
     closest: tuple[tuple[int, int], list[str]] = ((0, 0), [])
     for delimiter in sorted(DELIMITERS, key=text[:10_000].count, reverse=True):
         body = rows(path, text, delimiter)

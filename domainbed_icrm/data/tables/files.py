@@ -1,7 +1,6 @@
 """A user's CSV, Parquet or .npz file, as its columns. A frame's index has the rows' numbers."""
 
 import io
-import math
 import re
 import warnings
 import zipfile
@@ -147,28 +146,13 @@ def read_npz(
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_ARRAY_BYTES:
                 raise UserError(f"{path} holds over {MAX_ARRAY_BYTES >> 30} GiB, the limit.")
-            for member in archive.infolist():
-                _check_shape(path, archive, member)
         with np.load(path, allow_pickle=False) as file:
             names = {m: file.files[i] for m, i in finder.locate(path, file.files).items()}
             return {m: (name, file[name]) for m, name in names.items()}, file.get("class_names")
     except UserError:
         raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(
             f"Cannot read {path}: {error}. Write it with numpy.savez, and turn any array of "
             "objects into one of numbers or texts with astype."
         ) from error
-
-
-def _check_shape(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
-    """NumPy reserves the memory for a stated shape before it reads any value."""
-    with archive.open(member) as file:
-        is_first = np.lib.format.read_magic(file) == (1, 0)
-        read = getattr(np.lib.format, f"read_array_header_{1 if is_first else 2}_0")
-        shape, _, dtype = read(file)
-    if not dtype.hasobject and math.prod(shape) * max(1, dtype.itemsize) > member.file_size:
-        raise UserError(
-            f"{path} is damaged: {member.filename} states the shape {shape}, but holds only "
-            f"{member.file_size:,} bytes. Save it again."
-        )

@@ -240,9 +240,9 @@ def overstated():
         ("TableDomains", matlab, "loadmat"),
         ("TableDomains", lambda: b"$FL2@(#) SPSS DATA FILE\0\0\2\0", "read_spss"),
         ("TableDomains", lambda: b"<stata_dta><header>\0", "read_stata"),
-        ("TableDomains", lambda: b"ARROW1\0\0\xff\xff", "another program's format"),
+        ("TableDomains", lambda: b"ARROW1\0\0\xff\xff", "what Python has read"),
         ("ArrayDomains", matlab, "loadmat"),
-        ("ArrayDomains", overstated, "states the shape"),
+        ("ArrayDomains", overstated, "Cannot read"),
     ],
 )
 def test_another_kind_of_file_is_named_with_the_way_on(tmp_path, dataset, make, words):

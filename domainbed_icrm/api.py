@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,13 @@ from domainbed_icrm.core.devices import Resources
 from domainbed_icrm.core.hparams import parse
 from domainbed_icrm.core.hub import Transform
 from domainbed_icrm.core.own_model import Estimator, OwnPredictor
+from domainbed_icrm.core.predictor import Predictor
 from domainbed_icrm.core.state import preserve_process
 from domainbed_icrm.core.task import Metric, Task
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.entries import MetricEntry
-from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.errors import UserError, listing, printable
 from domainbed_icrm.eval_context import Evaluation, is_usual, open_evaluator
 from domainbed_icrm.evaluation.scenario import Scenario, as_scenario
 from domainbed_icrm.evaluation.search import (
@@ -37,7 +39,7 @@ from domainbed_icrm.models.sites import TrainedOn, note_far_domains
 from domainbed_icrm.models.trained import TrainedModel
 from domainbed_icrm.models.zero_shot import zero_shot_model
 from domainbed_icrm.saving import Location
-from domainbed_icrm.settings import JobSettings
+from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.train.scoring import warn_if_idle
 
 if TYPE_CHECKING:
@@ -76,57 +78,98 @@ def evaluate(
     The model may be a torch module or a scikit-learn classifier of one's own. `class_names` then
     name its outputs, and `transform` turns a picture into its input.
     """
-    adaptation = model if isinstance(model, Adaptation) else None
-    base = (adaptation.own or adaptation.model) if adaptation else model
-    ours = base if isinstance(base, TrainedModel) else None
-    hparams = adaptation.hparams if adaptation else ours.hparams if ours else {}
-    sizes = JobSettings(hparams).context_sizes if context_sizes is None else context_sizes
-    sizes = as_plain({"context_sizes": sizes})["context_sizes"]
-    JobSettings.named("context_sizes")["context_sizes"].check("context_sizes", sizes)
-    usual_seed = ours.args["trial_seed"] if ours else 0
-    seed = checked_seeds(trial_seed=usual_seed if trial_seed is None else trial_seed)["trial_seed"]
+    parts = ModelParts.of(model)
+    sizes, seed = parts.checked_sizes(context_sizes), parts.checked_seed(trial_seed)
     resources = Resources(progress=progress, **as_plain({"workers": workers}))
-    source = adaptation.source if adaptation else FromSource()
-    asked, found = _values_to_try(search, adaptation), None
-
+    grid, searched = _values_to_try(search, parts.adaptation), None
     with preserve_process(progress=progress), notices.collecting() as caveats:
-        given = (
-            source.class_names if class_names is None else class_names,
-            transform,
-            source.reader,
-        )
-        predictor, data = predictor_and_data(base, as_domains(data), *given)
-        data, marked = without_seen(data, ours, seen, source.seen)
-        note_far_domains(ours.trained_on.ranges if ours else None, data.parts("test", "in"))
+        predictor, data = parts.meeting(as_domains(data), class_names, transform)
+        data, marked = without_seen(data, parts.trained, seen, parts.source.seen)
         entries = metric_entries(metrics, data.task)
-        chosen = as_scenario(scenario) if scenario else None
-        chosen = None if chosen and is_usual(chosen, data) else chosen
-        if adaptation:
-            predictor = adaptation.episodic(predictor)
-        elif isinstance(predictor, OwnPredictor) and chosen and chosen.queries_meet:
+        unusual = _unless_usual(scenario, data)
+        if isinstance(predictor, OwnPredictor) and unusual and unusual.queries_meet:
             predictor.uses_context = True  # Its batch is a context, even if it takes no other.
-        with open_evaluator(predictor, hparams, data, seed, resources) as evaluator:
-            # Under its own scenario, a model that was trained to adapt has chosen already.
-            if asked is not None or (search is None and (adaptation or chosen) and max(sizes)):
-                trained_with = ours.args["hparams"] if ours else None
-                fixed = adaptation.chosen if adaptation else parse(trained_with)
-                evaluator, found = choose_settings(
-                    evaluator, hparams, data, sizes, chosen, fixed, asked
+        # Under its own scenario, a model that was trained to adapt has chosen already.
+        searches_by_default = search is None and max(sizes) and (parts.adaptation or unusual)
+        with open_evaluator(predictor, parts.hparams, data, seed, resources) as evaluator:
+            if grid is not None or searches_by_default:
+                evaluator, searched = choose_settings(
+                    evaluator, parts.hparams, data, sizes, unusual, parts.fixed, grid
                 )
             functions = {name: data.metric(entry) for name, entry in entries.items()}
-            unshared = is_its_own(data, ours) and data.task.metric in entries and not marked
-            evaluation = eval_context.evaluate(
-                evaluator, data, sizes, chosen, functions, False, unshared
+            unshared = (
+                is_its_own(data, parts.trained) and data.task.metric in entries and not marked
             )
-            table = _table(evaluation, chosen, entries, marked)
-        warn_if_idle(adaptation.name if adaptation else "The method", evaluation.outcomes)
+            evaluation = eval_context.evaluate(
+                evaluator, data, sizes, unusual, functions, False, unshared
+            )
+            table = _table(evaluation, unusual, entries, marked)
+        warn_if_idle(model.name if parts.adaptation else "The method", evaluation.outcomes)
 
-    table = table if seen == "mark" else table.drop(columns="seen")
+    if seen != "mark":
+        table = table.drop(columns="seen")
     if metrics is None:  # Some are undefined, such as AUROC with more than two classes.
         table = table[table.groupby("metric").value.transform("count") > 0].reset_index(drop=True)
     table.attrs["notes"] = list(dict.fromkeys([*data.dataset.notes, *caveats]))
-    table.attrs.update({"search": found or source.search} if found or source.search else {})
+    if searched or parts.source.search:
+        table.attrs["search"] = searched or parts.source.search
     return table
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    """A trained model, an adaptation or a user's own model, as scoring needs to know it."""
+
+    #: The model without any adapter, and the same again if this package trained it.
+    base: Any
+    trained: TrainedModel | None
+    adaptation: Adaptation | None
+    hparams: Hparams
+    source: FromSource
+
+    @staticmethod
+    def of(model: Any) -> ModelParts:
+        if isinstance(model, Adaptation):
+            trained = None if model.own else model.model
+            return ModelParts(model.own or trained, trained, model, model.hparams, model.source)
+        if isinstance(model, TrainedModel):
+            return ModelParts(model, model, None, model.hparams, FromSource())
+        return ModelParts(model, None, None, {}, FromSource())
+
+    @property
+    def fixed(self) -> Hparams:
+        """The settings that the user has given, which no search may change."""
+        if self.adaptation:
+            return self.adaptation.chosen
+        return parse(self.trained.args["hparams"]) if self.trained else {}
+
+    def checked_sizes(self, given: Sequence[int] | None) -> list[int]:
+        name = "context_sizes"
+        sizes = JobSettings(self.hparams).context_sizes if given is None else given
+        JobSettings.named(name)[name].check(name, plain := as_plain({name: sizes})[name])
+        return plain
+
+    def checked_seed(self, given: int | None) -> int:
+        usual = self.trained.args["trial_seed"] if self.trained else 0
+        return checked_seeds(trial_seed=usual if given is None else given)["trial_seed"]
+
+    def meeting(
+        self,
+        data: Domains,
+        class_names: Sequence[Any] | None = None,
+        transform: Transform | None = None,
+    ) -> tuple[Predictor, Domains]:
+        """Its predictor, and the test data as that reads it."""
+        names = self.source.class_names if class_names is None else class_names
+        predictor, data = predictor_and_data(self.base, data, names, transform, self.source.reader)
+        if self.trained:
+            note_far_domains(self.trained.trained_on.ranges, data.parts("test", "in"))
+        return self.adaptation.episodic(predictor) if self.adaptation else predictor, data
+
+
+def _unless_usual(given: str | Scenario | type[Scenario] | None, data: Domains) -> Scenario | None:
+    scenario = as_scenario(given) if given else None
+    return None if scenario and is_usual(scenario, data) else scenario
 
 
 def metric_entries(given: Any, task: Task) -> dict[str, MetricEntry]:
@@ -217,15 +260,11 @@ def adapt(
 
 
 def _read_source(adaptation: Adaptation, data: Domains, class_names: Sequence[Any] | None) -> None:
-    base, learns, reader = (
-        adaptation.own or adaptation.model,
-        adaptation.adapter.learns,
-        None,
-    )
-    if learns and isinstance(getattr(base, "module", None), Estimator):
+    parts, learns, reader = ModelParts.of(adaptation), adaptation.adapter.learns, None
+    if learns and adaptation.own and isinstance(adaptation.own.module, Estimator):
         reader = next((r for r in data.dataset.readers if not isinstance(r, Tokens)), None)
-    predictor, data = predictor_and_data(base, data, class_names, None, reader, "train")
-    episodic, seed = adaptation.episodic(predictor), getattr(base, "args", {}).get("trial_seed", 0)
+    predictor, data = predictor_and_data(parts.base, data, class_names, None, reader, "train")
+    episodic, seed = adaptation.episodic(predictor), parts.checked_seed(None)
     with open_evaluator(episodic, adaptation.hparams, data, seed, Resources()) as evaluator:
         search = learn_from_source(evaluator, data)
         if not learns:
@@ -267,7 +306,7 @@ def results(
         table = pd.DataFrame(formats.tidy_rows(found), columns=formats.CSV_COLUMNS)
         table.attrs["notes"] = formats.csv_remarks(found)
         for warning in found.warnings:
-            notices.warn(formats.printable(warning))
+            notices.warn(printable(warning))
         for note in table.attrs["notes"]:
-            notices.caveat(formats.printable(note))
+            notices.caveat(printable(note))
     return table

@@ -23,10 +23,6 @@ from domainbed_icrm.eval_context import Evaluator, open_evaluator
 from domainbed_icrm.evaluation.scenario import Scenario, Scene, as_scenario
 from domainbed_icrm.evaluation.scenarios import at_random
 from domainbed_icrm.evaluation.search import choose_settings
-from domainbed_icrm.models.adaptation import Adaptation
-from domainbed_icrm.models.matching import predictor_and_data
-from domainbed_icrm.models.sites import note_far_domains
-from domainbed_icrm.models.trained import TrainedModel
 from domainbed_icrm.settings import Hparams
 
 #: Only the metrics of regression and of two classes can be undefined in a domain, and so pooled.
@@ -111,18 +107,13 @@ class Piece:
         return outcome
 
     def _score(self, name: str, model: Any, data: Domains, outcome: Outcome) -> None:
-        base, size = model.model if isinstance(model, Adaptation) else model, self.recipe.context
-        predictor, data = predictor_and_data(base, data)
-        if isinstance(model, Adaptation):
-            predictor = model.episodic(predictor)
-        hparams, reads_context = {}, False
-        if isinstance(base, TrainedModel):
-            hparams, reads_context = base.hparams, predictor.uses_context
-            note_far_domains(base.trained_on.ranges, data.parts("test", "in"))
-        seed, fixed = self.recipe.seed, self.recipe.hparams
-        with open_evaluator(predictor, hparams, data, seed, Resources()) as evaluator:
-            if isinstance(model, Adaptation):
-                evaluator, _ = choose_settings(evaluator, hparams, data, [size], None, fixed)
+        parts, size = api.ModelParts.of(model), self.recipe.context
+        predictor, data = parts.meeting(data)
+        reads_context, hparams = parts.trained and predictor.uses_context, parts.hparams
+        with open_evaluator(predictor, hparams, data, self.recipe.seed, Resources()) as evaluator:
+            evaluator, _ = choose_settings(
+                evaluator, hparams, data, [size], None, self.recipe.hparams
+            )
             record = partial(self._record, outcome, evaluator, data)
             record((name, PLAIN, 0), None)
             if reads_context:

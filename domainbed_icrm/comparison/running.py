@@ -128,13 +128,11 @@ def _pooled(outcomes: Sequence[Outcome], data: Domains, entry: MetricEntry) -> d
 def _notes(outcomes: Sequence[Outcome], hparams: Hparams) -> list[str]:
     """Less what each fold or method says only of itself."""
     said = [notice for outcome in outcomes for notice in outcome.said]
-    notes = [notice.text for notice in said if notice.kind in ("warning", "caveat")]
-    for name in hparams:
-        start = UNUSED.format(name)
-        unused = [note for note in notes if note.startswith(start)]
-        notes = [note for note in notes if note not in unused]
-        if len(unused) >= len(outcomes):
-            notes.append(f"{start} any of the methods.")
+    subjects = {UNUSED.format(name): name for name in hparams}
+    notes = [n.text for n in said if n.kind in ("warning", "caveat") and n.subject not in subjects]
+    for subject, name in subjects.items():
+        if all(any(notice.subject == subject for notice in own.said) for own in outcomes):
+            notes.append(f"The hyperparameter {name} is not used by any of the methods.")
     return notes
 
 

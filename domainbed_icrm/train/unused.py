@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from domainbed_icrm.train.experiment import Experiment
     from domainbed_icrm.train.training import Training
 
-UNUSED = "The hyperparameter {} is not used by"
+#: The subject of the warning about a hyperparameter.
+UNUSED = "unused {}"
 FRAMEWORKS = {*sys.stdlib_module_names, "torch", "torchvision", "wilds", "domainbed_icrm"}
 #: Every job declares these, but only some backbones and datasets read them.
 _IF_READ = {"weights", "feature_dropout", "input_noise", "train_holdout", "freeze_backbone"}
@@ -54,7 +55,10 @@ class Watched(dict[str, Any]):
 
 def warn_of_unused(reasons: Mapping[str, str], where: str) -> None:
     for name, reason in reasons.items():
-        notices.warn(f"{UNUSED.format(name)} {where}, so it has no effect: {reason}.")
+        sentence = (
+            f"The hyperparameter {name} is not used by {where}, so it has no effect: {reason}."
+        )
+        notices.warn(sentence, about=UNUSED.format(name))
 
 
 def unused_hparams(training: Training) -> dict[str, str]:

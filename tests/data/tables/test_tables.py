@@ -236,7 +236,7 @@ def test_new_data_is_read_as_in_training():
     frame = patients()
     model = icrm.fit("ICRM", Domains.from_frame(frame, "outcome", "site", test=3), steps=60, **TINY)
     new = frame[frame.site == 3].assign(dose=lambda f: f.dose + 100).iloc[:, ::-1]
-    right = np.array(model.class_names)[model.predict(new).argmax(1)] == new.outcome
+    right = model.predict_labels(new, domain=False) == new.outcome
     scores = icrm.evaluate(
         model, Domains.from_frame(new, "outcome", "site"), [0], metrics="accuracy"
     )

@@ -107,7 +107,8 @@ def test_a_saved_model_predicts_the_same(name, tmp_path):
     icrm.save(model, tmp_path / "m.safetensors")
     loaded = icrm.load(tmp_path / "m.safetensors")
     assert os.listdir(tmp_path) == ["m.safetensors"]
-    assert torch.equal(*(m.predict(x[:3], x[3:7], y[3:7]) for m in (model, loaded)))
+    labels = y[3:7] if model.method.uses_labels else None
+    assert torch.equal(*(m.predict(x[:3], x[3:7], labels) for m in (model, loaded)))
     assert loaded.history.equals(model.history)
     assert (loaded.class_names, loaded.hparams) == (["0", "1"], model.hparams)
 

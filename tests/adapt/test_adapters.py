@@ -16,7 +16,7 @@ from domainbed_icrm.adapt.views import view
 from domainbed_icrm.core import state
 from tests import builders
 from tests.builders import inputs, same, trained
-from tests.helpers import cli, records
+from tests.helpers import cli, records, sampled
 from tests.pictures import train_on, write_pictures
 from tests.plugins import registered
 from tests.report.sweeps import text
@@ -250,7 +250,7 @@ def test_a_view_keeps_the_range_and_treats_all_rows_alike(channels):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("base", ["ERM", "VREx_MAP", "ICRM"])
+@pytest.mark.parametrize("base", sampled(["ERM", "VREx_MAP", "ICRM"], 3))
 def test_every_adapter_applies_to_any_checkpoint_and_idle_ones_are_reported(base, host, tmp_path):
     write_pictures(tmp_path / "data", domains="abc")
     train_on(tmp_path / "data", tmp_path / "job", base).ok()

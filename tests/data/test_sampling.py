@@ -119,7 +119,7 @@ def test_rotated_digits_never_trains_on_a_held_out_or_test_digit():
     assert len({image.tobytes() for rows in upright for image in rows}) == 5000
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_rare_group_rotated_mnist_has_the_papers_sizes(real_data):
     dataset = icrm.get_dataset_class("RareGroupRotatedMNIST")(real_data, [], {})
     sizes = [len(env) for env in dataset]

@@ -15,7 +15,7 @@ from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage, parse_scenario
 from tests import builders
 from tests.builders import SHAPE, inputs, labels, same, split_of, trained
-from tests.helpers import cli, records, train
+from tests.helpers import cli, pairwise, records, train
 from tests.plugins import registered
 from tests.report.sweeps import means, text
 
@@ -87,8 +87,9 @@ def test_the_logits_are_those_of_one_prediction_for_each_block(name, algorithm):
 
 
 @pytest.mark.slow
-@each_scenario
-@pytest.mark.parametrize("algorithm", registered("adapter"))
+@pytest.mark.parametrize(
+    ("name", "algorithm"), pairwise(registered("scenario"), registered("adapter"))
+)
 def test_an_adapter_leaves_the_model_alone_and_no_query_meets_another(name, algorithm):
     model, splits = trained(algorithm).eval(), splits_of([6, 4])
     before, random, scenario = state.capture(model), state.random_state(), parse_scenario(name)

@@ -16,8 +16,15 @@ TOLERANCES = {
 }
 
 
+def case(name):
+    """The preset `release` has the largest networks, so `make test` runs it for ICRM alone."""
+    kind, *words = name.split()
+    is_large = kind in ("losses", "logits") and words[1] == "release" and words[0] != "ICRM"
+    return pytest.param(name, marks=pytest.mark.release if is_large else ())
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PINNED)
+@pytest.mark.parametrize("name", [case(name) for name in PINNED])
 def test_pinned_values_are_reproduced(name, tmp_path):
     kind, found, expected = name.split()[0], CASES[name](tmp_path), PINNED[name]
     if kind in TOLERANCES:

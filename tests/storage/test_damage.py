@@ -17,7 +17,7 @@ from domainbed_icrm.core.files import subfolders
 from domainbed_icrm.storage import checkpoints
 from tests.data.layouts import snapshot
 from tests.forks import ALGORITHMS, DATASETS
-from tests.helpers import ROOT, cli, python, records, sweep, sweep_flags, train
+from tests.helpers import ROOT, cli, python, records, sampled, sweep, sweep_flags, train
 from tests.jobs.test_job_identity import stopped_at
 from tests.pictures import train_on, write_pictures
 from tests.report.sweeps import collect, means, text
@@ -164,7 +164,7 @@ def test_a_read_only_folder_gives_a_clear_error(tmp_path, in_process):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["local", "parallel"])
+@pytest.mark.parametrize("launcher", sampled(["local", "parallel"], 2))
 def test_a_sweep_that_sigterm_ends_says_so_in_its_status(tmp_path, launcher):
     flags = [*sweep_flags(tmp_path, 10**6), "--algorithms", "ERM", "--command_launcher", launcher]
     command = [sys.executable, "-m", "domainbed_icrm", "sweep", "launch", *map(str, flags)]

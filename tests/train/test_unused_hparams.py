@@ -89,7 +89,8 @@ def run(tmp_path_factory):
             shown.refused()
             return None, shown.err
         model, x = icrm.load(folder, "last"), inputs(6, shape=(3, *[chosen["image_size"]] * 2))
-        logits = model.predict(x[:3], x[3:], torch.arange(3) % 2)
+        labels = torch.arange(3) % 2 if model.method.uses_labels else None
+        logits = model.predict(x[:3], x[3:], labels)
         scores = [[str(r["icrm"].get(key)) for key in SCORED] for r in records(folder)]
         return [
             logits,

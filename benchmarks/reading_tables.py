@@ -88,8 +88,8 @@ def main() -> int:
             continue
         n_tables += 1
         for kind, what in findings(frame, chosen[0], domain, chosen[1]):
-            counts[kind] += 1
             if what != "rownames":  # R's index, which every table has.
+                counts[kind] += 1
                 print(f"{name} ({chosen[0]} by {domain}): {kind}: {what}", flush=True)
     print(f"\n{n_tables} tables")
     for kind, count in counts.most_common():

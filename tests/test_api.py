@@ -120,7 +120,7 @@ def test_a_damaged_or_foreign_file_is_refused(model, tmp_path):
         (whole[:-1] + bytes([whole[-1] ^ 1]), "checksum"),
         (whole.replace(b"quick", b"paper"), "checksum"),
         (whole[:100], "damaged"),
-        (whole.replace(b'"format":"2"', b'"format":"3"'), "newer"),
+        (whole.replace(b'"format":"3"', b'"format":"4"'), "newer"),
     ):
         path.write_bytes(content)
         with pytest.raises(UserError, match=words):
@@ -251,7 +251,7 @@ def changed(values, value):
         ({"test": "3"}, "test names the domain '3'"),
         ({"test": 1, "val": [1.0]}, "test and val both"),
         ({"domain": [0] * 30, "test": 0}, "no training domain"),
-        ({"order": ["May"] * 30}, "the order 'May'"),
+        ({"order": ["May"] * 30}, "the order holds 'May'"),
     ],
 )
 def test_bad_arrays_are_refused_by_the_name_of_their_argument(changes, words):

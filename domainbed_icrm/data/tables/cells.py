@@ -15,7 +15,7 @@ from domainbed_icrm.errors import UserError
 
 #: All that pandas reads as missing, so that a file and its frame agree; and spreadsheets' errors.
 MISSING = re.compile(r"|#?n/?a|-?nan|nat|null|none|<na>|\?|#[a-z/0]+[!?]", re.IGNORECASE)
-_NO_VALUE = re.compile(rf"{MISSING.pattern}|n\.a\.|missing|unknown|\\n|\?+|-+|\.", re.IGNORECASE)
+_NO_VALUE = re.compile(rf"{MISSING.pattern}|n\.a\.|missing|unknown|\\n|[-?.*]+", re.IGNORECASE)
 _TRUTH = {"false": 0.0, "true": 1.0}
 #: A number with a bound, a currency or a unit: <5, $1,200, 12% or 70 kg.
 _WITH_SIGNS = re.compile(r"[^\w\s]{0,2}\s?\d[\d.,'\s]*([^\w\s]|\s[^\s\d]+)?")

@@ -228,7 +228,7 @@ class Table:
                 return None
             if screening.rescales_targets(values, targets):
                 return "repeats the target"
-            if len(np.unique(values)) > screening.MIN_EVIDENCE:
+            if len(np.unique(values)) > screening.MANY_RANKS:
                 raise self._doubt(name, "orders the rows exactly as the target does")
             return None
         if "" in table.levels.get(name, ()):

@@ -9,6 +9,8 @@ import numpy as np
 
 #: Fewer rows, or different values, could show any pattern by chance.
 MIN_EVIDENCE = 10
+#: With no more different values, a good predictor may order the rows as the target does.
+MANY_RANKS = 30
 #: A column all but gives the classes from this balanced accuracy on.
 NEAR_COPY = 0.925
 #: A numbering may stand for groups of rows, such as a patient's visits, of up to this size.

@@ -64,10 +64,10 @@ def run(args: argparse.Namespace) -> int:
 
     from domainbed_icrm.data.leaks import check_trainable
     from domainbed_icrm.data.torch_dataset import adopt
-    from domainbed_icrm.sources.recipe import Request, prepare, recipe_of
+    from domainbed_icrm.sources.recipe import PrepareOptions, prepare, recipe_of
 
     dataset_class = entry.load()
-    request = Request(
+    request = PrepareOptions(
         Path(args.data_dir or ".").expanduser(),
         args.archive,
         args.mirror,

@@ -148,12 +148,12 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
 def repeatable_kernels(allow_tf32: bool) -> Iterator[None]:
     """As in the host, for the length of a job."""
     cudnn: Any = torch.backends.cudnn
-    wanted: list[tuple[Any, str, object]] = [(cudnn, "benchmark", False)]
-    wanted += [(cudnn, "deterministic", True)]
+    wanted: list[Any] = [(cudnn, "benchmark", False), (cudnn, "deterministic", True)]
     try:
-        wanted += [(cudnn, "allow_tf32", cudnn.allow_tf32 and allow_tf32)]
+        wanted.append((cudnn, "allow_tf32", cudnn.allow_tf32 and allow_tf32))
     except RuntimeError:  # The user has set torch's newer switch, and the two must not be mixed.
-        wanted += [] if allow_tf32 else [(cudnn.conv, "fp32_precision", "ieee")]
+        if not allow_tf32:
+            wanted.append((cudnn.conv, "fp32_precision", "ieee"))
     with ExitStack() as stack:
         for owner, name, value in wanted:
             stack.callback(setattr, owner, name, getattr(owner, name))

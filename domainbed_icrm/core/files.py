@@ -19,6 +19,13 @@ def write_error(path: Path, error: OSError) -> UserError:
     )
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise write_error(path, error) from error
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write under a temporary name; `path` is replaced only once everything is on disk."""

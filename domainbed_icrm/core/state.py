@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import UninitializedBuffer, UninitializedParameter
 from torch.utils._pytree import tree_leaves
 
 from domainbed_icrm import notices
@@ -221,9 +220,7 @@ class Snapshot:
         """Remember one value, and give what it holds."""
         if isinstance(value, Tensor):
             # Neither a lazy layer's placeholder nor a broadcast view can be written to.
-            if isinstance(value, UninitializedBuffer | UninitializedParameter) or _is_broadcast(
-                value
-            ):
+            if nn.parameter.is_lazy(value) or _is_broadcast(value):
                 return []
             grad = value.grad if value.is_leaf else None
             self._tensors.append(
@@ -248,9 +245,8 @@ class Snapshot:
     def change_outside(self, device: torch.device) -> str | None:
         """What has happened since that is not work on the device's own tensors and generator."""
         for get, put, saved in self._generators:
-            if getattr(getattr(put, "__self__", None), "device", None) != device and not _same(
-                get(), saved
-            ):
+            generator = getattr(put, "__self__", None)
+            if getattr(generator, "device", None) != device and not _same(get(), saved):
                 return "it draws random numbers on the CPU"
         others = [(now, then) for now, _, then, *_ in self._tensors if now.device != device]
         unchanged = (

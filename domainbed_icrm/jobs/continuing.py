@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_icrm.core import hparams, records
-from domainbed_icrm.core.files import subfolders, write_error, write_text
+from domainbed_icrm.core.files import make_folder, subfolders, write_text
 from domainbed_icrm.core.records import Record
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs.args import JobArgs
@@ -108,10 +108,7 @@ def begin_from(earlier: Path, args: JobArgs) -> None:
         history = "".join(records.to_line(lengthened(json.loads(line))) for line in lines)
     except (ValueError, LookupError) as error:
         raise UserError(f"{source.results} is damaged, so the job cannot be continued.") from error
-    try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise write_error(folder.path, error) from error
+    make_folder(folder.path)
     with folder.claim(timeout=60):
         if folder.resume_point.exists() or folder.is_done():  # Another process was first.
             return

@@ -39,54 +39,40 @@ class JobBusyError(UserError):
     """Another process holds the job."""
 
 
+def read_records(path: Path) -> Iterator[Any]:
+    """Each line that is JSON; none if the file is missing. `collect` warns of the others."""
+    with suppress(OSError):
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError):
+                yield json.loads(line)
+
+
+class _File:
+    """An attribute of a job's folder that gives the path of one of its files."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, folder: "JobFolder", owner: type) -> Path:
+        return folder.path / self.name
+
+
 @dataclass(frozen=True)
 class JobFolder:
     path: Path
 
-    @property
-    def results(self) -> Path:
-        return self.path / "results.jsonl"
-
-    @property
-    def evaluations(self) -> Path:
-        return self.path / "evaluations.jsonl"
-
-    @property
-    def last_model(self) -> Path:
-        return self.path / "model.pkl"
-
-    @property
-    def selected_model(self) -> Path:
-        return self.path / "selected.pkl"
-
-    @property
-    def resume_point(self) -> Path:
-        return self.path / "resume.pt"
-
-    @property
-    def end_point(self) -> Path:
-        """The last resume point, from which a longer job can start."""
-        return self.path / "end.pt"
-
-    @property
-    def out_log(self) -> Path:
-        return self.path / "out.txt"
-
-    @property
-    def err_log(self) -> Path:
-        return self.path / "err.txt"
-
-    @property
-    def done(self) -> Path:
-        return self.path / "done"
-
-    @property
-    def status_file(self) -> Path:
-        return self.path / "job.json"
-
-    @property
-    def lock_file(self) -> Path:
-        return self.path / ".lock"
+    status_file = _File("job.json")
+    results = _File("results.jsonl")
+    evaluations = _File("evaluations.jsonl")
+    last_model = _File("model.pkl")
+    selected_model = _File("selected.pkl")
+    resume_point = _File("resume.pt")
+    #: The last resume point, from which a longer job can start.
+    end_point = _File("end.pt")
+    out_log = _File("out.txt")
+    err_log = _File("err.txt")
+    done = _File("done")
+    lock_file = _File(".lock")
 
     def status(self) -> dict[str, Any]:
         """`args`, and `state` and `cause` after a bad end. Empty for a job that the host made."""

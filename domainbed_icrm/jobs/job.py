@@ -84,7 +84,8 @@ def fit_in_folder(experiment: Experiment, output_dir: Path, resources: Resources
     began = JobFolder(output_dir).last_record()
     if began and migrate.is_of_first_rules(for_plugins(began.get("hparams", {}))):
         source = experiment.source.as_in_a_command()
-        own = {k: v for k, v in experiment.chosen.items() if k not in experiment.source.options}
+        options = experiment.source.options.items()
+        own = {name: v for name, v in experiment.chosen.items() if (name, v) not in options}
         experiment = replace(experiment, source=source, chosen=source.options | own)
     args = JobArgs.from_mapping(experiment.described() | {"output_dir": str(output_dir)})
     train_in_folder(replace(experiment, command=args.to_dict()), resources)
@@ -143,7 +144,8 @@ def _divergence(error: DivergedError) -> str:
 
 def _confirm_done(folder: JobFolder, experiment: Experiment) -> None:
     record = folder.last_record()
-    if records.KEY in record and (training := rebuilt(experiment, folder)):
+    training = rebuilt(experiment, folder) if records.KEY in record else None
+    if training:
         refuse_other_data(folder, record, training.original, "Choose another --output_dir.")
         warn_of_other_code(folder, record, origin_of(training))
     folder.restore_done()

@@ -9,7 +9,7 @@ from domainbed_icrm.core import hparams, records
 from domainbed_icrm.core.hparams import plugin_specs
 from domainbed_icrm.core.process import starting_up
 from domainbed_icrm.core.records import FAIR_RATIO, Budget
-from domainbed_icrm.errors import UnreadableDataError, UserError
+from domainbed_icrm.errors import UnreadableDataError, UserError, listing
 from domainbed_icrm.jobs.sweep import Job, one_of_each
 
 if TYPE_CHECKING:
@@ -149,8 +149,4 @@ def _listed(groups: Mapping[Any, list[str]]) -> str:
             return "yes" if value else "no"
         return value if isinstance(value, str) else f"{value:.10g}"
 
-    def some(labels: list[str]) -> str:
-        more = len(labels) - MAX_LABELS
-        return ", ".join(labels[:MAX_LABELS]) + f" and {more} more" * (more > 0)
-
-    return ", ".join(f"{shown(value)} ({some(labels)})" for value, labels in groups.items())
+    return ", ".join(f"{shown(v)} ({listing(labels, MAX_LABELS)})" for v, labels in groups.items())

@@ -16,7 +16,7 @@ from domainbed_icrm import notices
 from domainbed_icrm.adapt.episodic import Episodic
 from domainbed_icrm.core import records, registry
 from domainbed_icrm.core.devices import Resources, choose_device
-from domainbed_icrm.core.files import atomic_write, write_error, write_text
+from domainbed_icrm.core.files import atomic_write, make_folder, write_text
 from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.hparams import parse, with_defaults
 from domainbed_icrm.core.process import keep_freed_memory
@@ -36,7 +36,7 @@ from domainbed_icrm.evaluation.scores import Score
 from domainbed_icrm.evaluation.search import choose_settings, learn_from_source
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.cost import measure_cost
-from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.jobs.folder import JobFolder, read_records
 from domainbed_icrm.jobs.same_job import refuse_other_data
 from domainbed_icrm.models.restoring import restore_model
 from domainbed_icrm.models.trained import TrainedModel
@@ -71,10 +71,9 @@ def load_model(
 
 def load_with_history(job_dir: Path, checkpoint: str, device: str, **classes: Any) -> TrainedModel:
     model = load_model(job_dir, checkpoint, device, **classes)
-    with suppress(OSError):
-        for line in JobFolder(job_dir).results.read_bytes().splitlines():
-            with suppress(ValueError, LookupError, TypeError, AttributeError):  # `results` warns.
-                model.checkpoints.append(history_line(json.loads(line)))
+    for record in read_records(JobFolder(job_dir).results):
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            model.checkpoints.append(history_line(record))
     return model
 
 
@@ -160,14 +159,18 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
             record[records.KEY]["cost"] = measure_cost(evaluator, data, sizes[-1], scenario)
 
     warn_if_idle(name, record[records.KEY].get("adaptation", {}))
-    host = registry.host()
-    record[records.KEY] |= {"evaluation": how, "host": host.commit if host else None}
-    record[records.KEY] |= facts_of(data, [*caveats, *details.get("caveats", [])])
-    record[records.KEY] |= {key: details[key] for key in OF_TRAINING if key in details}
+    record[records.KEY] |= {"evaluation": how, **_facts(details, data, caveats)}
     record |= {"step": trained["step"], "hparams": for_checkout(hparams)}
     record["args"] = model.args | {"algorithm": name}
     _store(folder, record)
     return record
+
+
+def _facts(of_training: Record, data: Domains, caveats: list[str]) -> Record:
+    host = registry.host()
+    facts = facts_of(data, [*caveats, *of_training.get("caveats", [])])
+    facts["host"] = host.commit if host else None
+    return facts | {key: of_training[key] for key in OF_TRAINING if key in of_training}
 
 
 def _open(folder: JobFolder, request: Request, device: str) -> tuple[TrainedModel, Record, str]:
@@ -246,11 +249,8 @@ def _export(
 def _scored_as_usual(folder: JobFolder, name: str, step: int, hparams: Hparams) -> Record | None:
     """No scenario affects the validation and training accuracies, so these serve for any."""
     wanted = (name, step, for_checkout(hparams), "same", False)
-    for line in reversed(
-        folder.evaluations.read_bytes().splitlines() if folder.evaluations.exists() else []
-    ):
-        with suppress(ValueError, LookupError, TypeError):
-            record = json.loads(line)
+    for record in reversed(list(read_records(folder.evaluations))):
+        with suppress(LookupError, TypeError):
             how = record[records.KEY]["evaluation"]
             found = (record["args"]["algorithm"], record["step"], record["hparams"])
             if (*found, how["context_from"], "scenario" in how) == wanted:
@@ -270,11 +270,9 @@ def _store(folder: JobFolder, record: Record) -> None:
 def _identity(line: str) -> object:
     try:
         record = json.loads(line)
-        details = record[records.KEY]
-        how = details["evaluation"] | {
-            "search": details["evaluation"].get("search", {}).get("grid")
-        }
-        return record["args"]["algorithm"], how, details["context_sizes"]
+        how, sizes = record[records.KEY]["evaluation"], record[records.KEY]["context_sizes"]
+        grid = how.get("search", {}).get("grid")
+        return record["args"]["algorithm"], how | {"search": grid}, sizes
     except (ValueError, KeyError, TypeError, AttributeError):
         return line
 
@@ -319,10 +317,7 @@ def _save_logits(
         )
     words = re.findall(r"[A-Za-z0-9_]+", " ".join(map(str, list(about.values())[:3])))
     path = folder / f"{'-'.join(words)[:150]}-{fingerprint(dict(about), list(sizes))}.npz"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise write_error(folder, error) from error
+    make_folder(folder)
     with atomic_write(path) as file:
         np.savez(file, **arrays)  # type: ignore[arg-type]
     print(f"Wrote {path}")

@@ -75,6 +75,7 @@ def setup_to_resume(experiment: Experiment, folder: JobFolder) -> Setup | None:
             "To train again, choose another --output_dir."
         )
     seeds = (experiment.seed, experiment.trial_seed, experiment.training_seed)
+    # The setting also describes the data, under keys such as "the test environments".
     hparams = {key: value for key, value in point["setting"].items() if not key.startswith("the ")}
     return _stored_setup(
         experiment, hparams, _table_reader(folder, point), migrate.training_seed(point, *seeds)

@@ -79,6 +79,7 @@ def texts_by_algorithm(
 
 MAX_JOBS = 200_000
 TRAIN = ("-m", "domainbed_icrm", "train")
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone")
 
 
 @dataclass(frozen=True)
@@ -100,12 +101,7 @@ class Job:
     def command(self, extra: Sequence[str] = (), processes: int = 1) -> str:
         words = [sys.executable]
         if processes > 1 and registry.algorithm(self.train_args["algorithm"]).distributed:
-            words += [
-                "-m",
-                "torch.distributed.run",
-                "--standalone",
-                f"--nproc-per-node={processes}",
-            ]
+            words += [*TORCHRUN, f"--nproc-per-node={processes}"]
         words += TRAIN
         for name, value in sorted({**self.train_args, "output_dir": self.folder.path}.items()):
             if isinstance(value, list):

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from domainbed_icrm import __version__
 from domainbed_icrm.core.files import subfolders, write_error
 from domainbed_icrm.data.folders import found_near, is_stray
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import UserError, one_line
 from domainbed_icrm.sources.unpack import gunzip, unpack
 
 LOCK, STAGING = ".domainbed-icrm.lock", ".domainbed-icrm.partial"
@@ -94,7 +94,7 @@ def download(address: str, path: Path, limit: int) -> None:
             except UserError:
                 raise
             except (gdown.DownloadError, OSError, ValueError) as error:
-                cause = " ".join(str(error).split())[:300]
+                cause = one_line(error)
             else:
                 whole.replace(path)
                 return
@@ -178,10 +178,9 @@ def install(
 
 
 def _location(archive: Archive, data_dir: Path, mirror: str | None) -> str:
-    folders = [
-        data_dir,
-        *([Path(mirror).expanduser()] if mirror and not is_address(mirror) else []),
-    ]
+    folders = [data_dir]
+    if mirror and not is_address(mirror):
+        folders.append(Path(mirror).expanduser())
     if placed := next(filter(None, map(archive.copy_in, folders)), None):
         return str(placed)
     if mirror:
@@ -235,20 +234,25 @@ def _fetch(location: str, scratch: Path, limit: int) -> Path:
     return file
 
 
+def file_digest(path: Path, algorithm: str) -> bytes:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.digest()
+
+
 def _verify(file: Path, archive: Archive, location: str, data_dir: Path) -> None:
     if not archive.checksum:
         return
     algorithm, _, expected = archive.checksum.partition(":")
-    found = hashlib.new(algorithm, usedforsecurity=False)
-    with file.open("rb") as opened:
-        while chunk := opened.read(2**20):
-            found.update(chunk)
-    if found.hexdigest() == expected:
+    found = file_digest(file, algorithm).hex()
+    if found == expected:
         return
     if is_address(location):  # It may have taken hours.
-        file = file.replace(data_dir / f"{archive.filename}.bad-checksum-{found.hexdigest()[:8]}")
+        file = file.replace(data_dir / f"{archive.filename}.bad-checksum-{found[:8]}")
     raise UserError(
-        f"{location}: expected the {algorithm} {expected}, found {found.hexdigest()}. "
+        f"{location}: expected the {algorithm} {expected}, found {found}. "
         f"It is kept as {file}; to use it all the same, unpack it yourself."
     )
 

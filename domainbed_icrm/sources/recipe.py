@@ -19,6 +19,7 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.sources.archives import (
     Archive,
     check_free,
+    file_digest,
     holds_all,
     install,
     publish,
@@ -110,7 +111,7 @@ def read_generated(folder: Path) -> Generated:
 
 
 def _sha256(path: Path) -> np.ndarray:
-    return np.frombuffer(hashlib.sha256(np.memmap(path, np.uint8, "r").data).digest(), np.uint8)
+    return np.frombuffer(file_digest(path, "sha256"), np.uint8)
 
 
 def load_array(path: Path) -> np.memmap:
@@ -132,7 +133,7 @@ def _damaged(path: Path, cause: object) -> UserError:
 
 
 @dataclass(frozen=True)
-class Request:
+class PrepareOptions:
     """The flags of `prepare`."""
 
     data_dir: Path
@@ -180,62 +181,62 @@ def recipe_of(dataset_class: object) -> Recipe:
     return ask() if ask else getattr(dataset_class, "RECIPE", Recipe())
 
 
-def prepare(name: str, recipe: Recipe, request: Request) -> None:
-    variant, data_dir = recipe.variant, request.data_dir
-    asked = request.generate or request.sources or request.examples
+def prepare(name: str, recipe: Recipe, options: PrepareOptions) -> None:
+    variant, data_dir = recipe.variant, options.data_dir
+    asked = options.generate or options.sources or options.examples
     published = all(archive.is_in(data_dir) for archive in recipe.archives)
     if variant is None:
         if asked:
             raise UserError(f"{name} cannot be generated. Leave out --generate and its options.")
-        install(recipe.archives, data_dir, request.archives, request.mirror)
+        install(recipe.archives, data_dir, options.archives, options.mirror)
     elif not recipe.archives:
         # The folder may come from other code; the check that follows names what it lacks.
         if asked or not any((data_dir / variant.folder).glob("env_*")):
-            _generate(variant, request)
+            _generate(variant, options)
     elif asked and published:
         raise UserError(
             f"{data_dir} holds the published {name}, which jobs would read instead of the variant. "
             "Generate it in another --data_dir."
         )
     elif asked:
-        _generate(variant, request)
-    elif request.archives or request.mirror or not (data_dir / variant.folder).is_dir():
+        _generate(variant, options)
+    elif options.archives or options.mirror or not (data_dir / variant.folder).is_dir():
         other_way = " --generate builds a variant from other data."
-        install(recipe.archives, data_dir, request.archives, request.mirror, other_way)
+        install(recipe.archives, data_dir, options.archives, options.mirror, other_way)
 
 
-def _generate(variant: Variant, request: Request) -> None:
-    target = request.data_dir / variant.folder
-    if _is_made(target, request):
+def _generate(variant: Variant, options: PrepareOptions) -> None:
+    target = options.data_dir / variant.folder
+    if _is_made(target, options):
         return
-    folders = [_find(ingredient, request) for ingredient in variant.ingredients]
-    with staging_area(request.data_dir) as staging:
-        if not _is_made(target, request):
+    folders = [_find(ingredient, options) for ingredient in variant.ingredients]
+    with staging_area(options.data_dir) as staging:
+        if not _is_made(target, options):
             made = staging / "made"
             made.mkdir()
-            variant.make(made, request.examples, *folders)
+            variant.make(made, options.examples, *folders)
             publish(made, target)
 
 
-def _is_made(target: Path, request: Request) -> bool:
+def _is_made(target: Path, options: PrepareOptions) -> bool:
     if not (target / ABOUT).exists():
         check_free(target, ABOUT)
         return False
-    if (examples := read_about(target).get("examples")) != request.examples:
+    if (examples := read_about(target).get("examples")) != options.examples:
         how = f"with --examples {examples}" if examples else "without --examples"
         raise UserError(f"{target} was generated {how}. Move it away, or use another --data_dir.")
     return True
 
 
-def _find(ingredient: Ingredient, request: Request) -> Path:
-    sources = request.sources or [request.data_dir]
+def _find(ingredient: Ingredient, options: PrepareOptions) -> Path:
+    sources = options.sources or [options.data_dir]
     for source in sources:
         for place in (*ingredient.places, ""):
             if holds_all(source / place, ingredient.holds):
                 return source / place
-    if ingredient.archive and not request.sources:
-        install([ingredient.archive], request.data_dir, request.archives, request.mirror)
-        return request.data_dir / ingredient.archive.places[0]
+    if ingredient.archive and not options.sources:
+        install([ingredient.archive], options.data_dir, options.archives, options.mirror)
+        return options.data_dir / ingredient.archive.places[0]
     raise UserError(
         f"Expected {ingredient.title} ({', '.join(ingredient.holds)}), found "
         f"{'; '.join(found_near(source) for source in sources)}. Give its folder with --source."

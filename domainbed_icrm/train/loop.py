@@ -112,7 +112,7 @@ class Loop:
     def _plan(self, show_progress: bool | None) -> None:
         if not (pilot := self.progress.pilot):
             # A process that stopped alone would leave the others waiting.
-            heartbeat = self._abandon_evaluation_if_asked if self.group.size == 1 else bool
+            heartbeat = self._abandon_evaluation_if_asked if self.group.size == 1 else lambda: None
             pilot = self.progress.pilot = run_pilots(self.training, heartbeat, show_progress)
             # Processes on unlike devices may find different values.
             pilot["steps"] = int(self.group.total(pilot["steps"] if self.group.is_main else 0))

@@ -41,17 +41,12 @@ RISE = 1.05
 
 
 def run_pilots(training: Training, heartbeat: Callable[[], object], progress: bool | None) -> Pilot:
-    data, settings = training.original, training.settings
-    n_examples = sum(map(len, data.parts("train", "in")))
-    # A penalty must have the time to act.
-    starts = [v for k, v in dict(training.hparams).items() if k.endswith("penalty_anneal_iters")]
-    least = max([MIN_STEPS, *(2 * int(start) for start in starts)])
-    sized = max(least, USUAL_STEPS, round(STEPS_PER_ROOT * math.sqrt(n_examples)))
-    planned = min(training.n_steps, sized)
+    planned, least = _planned_steps(training)
     length = min(planned, max(least, planned // 2))
-    looks = sorted({-(-length * (number + 1) // LOOKS) for number in range(LOOKS)})
+    looks = sorted({math.ceil(length * (number + 1) / LOOKS) for number in range(LOOKS)})
     found: Pilot = {"planned": planned, "steps": planned, "temperature": 1.0, "losses": []}
-    if not (folds := [fold for fold in _folds(training) if fold.validation()]):
+    folds = [fold for fold in _folds(training) if fold.validation()]
+    if not folds:
         return found
     with notices.progress_bar("Pilot", length * len(folds), show=progress) as bar:
 
@@ -60,7 +55,7 @@ def run_pilots(training: Training, heartbeat: Callable[[], object], progress: bo
             bar.update()
 
         # A test-time method trains exactly as its base does.
-        size = 0 if isinstance(training.method, Adapting) else max(settings.context_sizes)
+        size = 0 if isinstance(training.method, Adapting) else max(training.settings.context_sizes)
         try:
             runs = [_run(training, fold, looks, size, between) for fold in folds]
         except DivergedError:  # The job itself then says at which step.
@@ -78,6 +73,16 @@ def run_pilots(training: Training, heartbeat: Callable[[], object], progress: bo
     return found | {"temperature": temperature, "losses": [round(loss, 4) for loss in losses]}
 
 
+def _planned_steps(training: Training) -> tuple[int, int]:
+    """The steps that the amount of data calls for, and the fewest that stopping early may leave."""
+    n_examples = sum(map(len, training.original.parts("train", "in")))
+    # A penalty must have the time to act.
+    starts = [v for k, v in training.hparams.items() if k.endswith("penalty_anneal_iters")]
+    least = max([MIN_STEPS, *(2 * int(start) for start in starts)])
+    sized = max(least, USUAL_STEPS, round(STEPS_PER_ROOT * math.sqrt(n_examples)))
+    return min(training.n_steps, sized), least
+
+
 def _folds(training: Training) -> Iterator[Domains]:
     """The data with some training domains for validation, unless it has its own or too few."""
     data = training.original
@@ -88,8 +93,9 @@ def _folds(training: Training) -> Iterator[Domains]:
         yield data
         return
     count = max(1, len(train) // HELD_OUT_OF)
-    for start in (0, count)[: 1 + (len(train) < MANY_DOMAINS)]:
-        held = train[start : start + count]
+    n_pilots = 2 if len(train) < MANY_DOMAINS else 1
+    for number in range(n_pilots):
+        held = train[number * count : (number + 1) * count]
         yield replace(data, roles=["val" if i in held else r for i, r in enumerate(data.roles)])
 
 
@@ -98,7 +104,7 @@ def _run(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The held-out outputs [looks, examples, n_outputs], and the targets [examples, 1]."""
     splits = data.validation()
-    splits = splits[:: -(-len(splits) // MAX_DOMAINS)]
+    splits = splits[:: math.ceil(len(splits) / MAX_DOMAINS)]
     # Each domain has the same say, and enough examples for a context.
     splits = [split.sample(max(MAX_EXAMPLES // len(splits), 2 * size)) for split in splits]
     outputs = []
@@ -140,7 +146,8 @@ def divide_outputs(training: Training, temperature: float) -> bool:
     weights = [(weight, weight.clone()) for weight in head.parameters(recurse=False)]
     for weight, _ in weights:
         weight.div_(temperature)
-    if not (fits := (probe()[1] * temperature).allclose(before, 1e-3, 1e-3)):
+    fits = (probe()[1] * temperature).allclose(before, 1e-3, 1e-3)
+    if not fits:
         for weight, saved in weights:
             weight.copy_(saved)
     return fits

@@ -51,8 +51,9 @@ def score_job(
     if with_logits:
         with_logits(tests.scores)
 
-    for i, score in tests.scores.items() if reused else ():
-        record.setdefault(f"env{i}_in_acc", score.values[sizes.index(largest)])
+    if reused:
+        column = sizes.index(largest)
+        record = {f"env{i}_in_acc": s.values[column] for i, s in tests.scores.items()} | record
     record |= {f"env{i}_{split.part}_acc": scores[split].values[0] for split, i in rest.items()}
     record |= _out_keys_of_whole_environments(record, data)
 

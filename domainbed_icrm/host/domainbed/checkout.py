@@ -20,14 +20,14 @@ from domainbed_icrm.entries import Entry, Host, LauncherEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import hookimpl
 from domainbed_icrm.host.domainbed import catalogue
-from domainbed_icrm.host.domainbed.source import PACKAGE, Source, takes
+from domainbed_icrm.host.domainbed.source import PACKAGE, ParsedCode, takes
 from domainbed_icrm.settings import Hparams
 
 #: Why a module lacks the seam, or None if it has it.
-Check = Callable[[Source, str], str | None]
+Check = Callable[[ParsedCode, str], str | None]
 
 
-def _algorithms(source: Source, module: str) -> str | None:
+def _algorithms(source: ParsedCode, module: str) -> str | None:
     for name in ("Algorithm", BASELINE):
         members = source.members(module, name)
         build, update = members.get("__init__"), members.get("update")
@@ -43,7 +43,7 @@ def _takes_minibatches(arguments: ast.arguments) -> bool:
     return takes(arguments, 2) or (takes(arguments, 3) and names[2].startswith(("unl", "uda")))
 
 
-def _datasets(source: Source, module: str) -> str | None:
+def _datasets(source: ParsedCode, module: str) -> str | None:
     if not source.definitions(module).keys() & {"DATASETS", "get_dataset_class"}:
         return "it has neither DATASETS nor get_dataset_class"
     builds = [source.members(module, n).get("__init__") for n in source.listed(module, "DATASETS")]
@@ -52,7 +52,7 @@ def _datasets(source: Source, module: str) -> str | None:
 
 
 def _function(name: str, *parameters: str) -> Check:
-    def check(source: Source, module: str) -> str | None:
+    def check(source: ParsedCode, module: str) -> str | None:
         arguments = source.function(module, name)
         fits = arguments and takes(arguments, len(parameters))
         return None if fits else f"it has no {name}({', '.join(parameters)})"
@@ -60,7 +60,7 @@ def _function(name: str, *parameters: str) -> Check:
     return check
 
 
-def _launchers(source: Source, module: str) -> str | None:
+def _launchers(source: ParsedCode, module: str) -> str | None:
     return None if "REGISTRY" in source.definitions(module) else "it has no REGISTRY"
 
 
@@ -74,7 +74,7 @@ SEAMS: dict[str, Check] = {
 }
 
 
-def why_missing(source: Source, seam: str) -> str | None:
+def why_missing(source: ParsedCode, seam: str) -> str | None:
     module = f"{PACKAGE}.{seam}"
     return SEAMS[seam](source, module) if source.path(module) else "there is no such module"
 
@@ -128,12 +128,16 @@ def _checkout(root: Path) -> "Checkout":
     return Checkout(root)
 
 
+@cache
+def _quoted(text: str) -> frozenset[str]:
+    return frozenset(re.findall(_QUOTED, text))
+
+
 class Checkout:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.source = Source(root)
+        self.source = ParsedCode(root)
         self._entries: dict[str, Mapping[str, Entry]] = {}
-        self._hints: dict[str, set[str]] = {}
         self._missing: dict[str, str | None] = {}
 
     def has(self, seam: str) -> bool:
@@ -174,26 +178,18 @@ class Checkout:
 
     def claims(self, kind: str, name: str) -> bool:
         """True if its own scripts may mean something of theirs by `name`, wherever they keep it."""
-        return name in self.entries(kind) or name in self._hinted(LISTS[kind][0])
-
-    def _hinted(self, seam: str) -> set[str]:
-        if seam not in self._hints:
-            if self.has(seam):
-                # A class in another file, or a name that a registry or the script looks up.
-                files = [self.source.path(f"{PACKAGE}.{m}") for m in (seam, "scripts.train")]
-                texts = "\n".join(self.source.texts.get(file, "") for file in files if file)
-                words = [*self.source.mentions(r"^[ \t]*class (\w+)"), *re.findall(_QUOTED, texts)]
-            else:
-                words = self.source.mentions(r"\w+")
-            self._hints[seam] = set(words)
-        return self._hints[seam]
+        seam = LISTS[kind][0]
+        if name in self.entries(kind):
+            return True
+        if not self.has(seam):
+            return name in self.source.mentions(r"\w+")
+        # A class in another file, or a name that a registry or the script looks up.
+        files = (self.source.path(f"{PACKAGE}.{module}") for module in (seam, "scripts.train"))
+        is_quoted = any(name in _quoted(self.source.texts.get(file, "")) for file in files if file)
+        return is_quoted or name in self.source.mentions(r"^[ \t]*class (\w+)")
 
     def quotes(self, word: str) -> bool:
-        return word in self._quoted
-
-    @cached_property
-    def _quoted(self) -> frozenset[str]:
-        return frozenset(self.source.mentions(_QUOTED))
+        return word in self.source.mentions(_QUOTED)
 
     def reads_context(self, algorithm: str) -> bool:
         predict = self.source.members(f"{PACKAGE}.algorithms", algorithm).get("predict")
@@ -212,15 +208,10 @@ class Checkout:
 
     def script_words(self, script: str) -> set[str]:
         """The quoted words of a script and of what it imports, among them its flags."""
-        text = self.source.text_around(f"{PACKAGE}.scripts.{script}")
-        return set(re.findall(_QUOTED, text))
+        return set(_quoted(self.source.text_around(f"{PACKAGE}.scripts.{script}")))
 
     def hparam_names(self) -> frozenset[str]:
-        return self._hparam_names
-
-    @cached_property
-    def _hparam_names(self) -> frozenset[str]:
-        return self.own_hparams().union(self.source.mentions(_READ))
+        return self.own_hparams() | self.source.mentions(_READ)
 
     def own_hparams(self) -> frozenset[str]:
         return self._own_hparams
@@ -311,11 +302,8 @@ def domainbed_host() -> Host | None:
 @hookimpl
 def domainbed_check_hparams(algorithm: str) -> None:
     found = locate()
-    if (
-        found
-        and (cause := found.why_missing("algorithms"))
-        and found.claims("algorithm", algorithm)
-    ):
+    cause = found and found.why_missing("algorithms")
+    if found and cause and found.claims("algorithm", algorithm):
         notices.note(
             f"This {algorithm} is a plugin's, not that of {found.root}, whose domainbed.algorithms "
             f"is not recognised: {cause}."

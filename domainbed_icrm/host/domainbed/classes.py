@@ -39,7 +39,6 @@ class _Lookup:
 
 
 def _algorithm(name: str) -> Any:
-
     host_class = repaired(_class("algorithms", name))
     return patches.converting(host_class, for_checkout) if patches.has_contest() else host_class
 
@@ -140,10 +139,8 @@ def _arm(host_class: Any) -> Any:
 def _urm(host_class: Any) -> Any:
     class URM(host_class):
         def __init__(self, shape: Shape, n_classes: int, n_domains: int, hparams: Hparams) -> None:
-            if (
-                hparams.get(registry.built_in("backbone"), hparams.get("backbone", "host"))
-                != "host"
-            ):
+            backbone = hparams.get(registry.built_in("backbone"), hparams.get("backbone", "host"))
+            if backbone != "host":
                 raise UserError(
                     'URM accepts only DomainBed\'s own networks: set backbone to "host".'
                 )

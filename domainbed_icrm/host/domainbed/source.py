@@ -17,12 +17,13 @@ class Definition(NamedTuple):
     node: ast.stmt
 
 
-class Source:
+class ParsedCode:
     """Modules go by their full names. A missing one is empty; a broken one raises SyntaxError."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self._trees: dict[str, ast.Module] = {}
+        self._mentions: dict[str, frozenset[str]] = {}
         self._definitions: dict[str, dict[str, Definition]] = {}
 
     def path(self, module: str) -> Path | None:
@@ -56,8 +57,11 @@ class Source:
                 names += [origin, *(f"{origin}.{alias.name}" for alias in node.names)]
         return "\n".join(_text(path) for path in map(self.path, dict.fromkeys(names)) if path)
 
-    def mentions(self, pattern: str) -> list[str]:
-        return [found for text in self.texts.values() for found in re.findall(pattern, text, re.M)]
+    def mentions(self, pattern: str) -> frozenset[str]:
+        if pattern not in self._mentions:
+            found = (re.findall(pattern, text, re.M) for text in self.texts.values())
+            self._mentions[pattern] = frozenset().union(*found)
+        return self._mentions[pattern]
 
     def definitions(self, module: str) -> dict[str, Definition]:
         """What the module defines, or imports from elsewhere in the checkout."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_icrm.core.files import write_error, write_text
+from domainbed_icrm.core.files import make_folder, write_text
 from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import ROLES, Role
 from domainbed_icrm.core.task import Regression
@@ -79,10 +79,7 @@ class FromWilds(EnvironmentDataset):
         self, folder: Path, trial_seed: int, predictions: Mapping[int, np.ndarray]
     ) -> list[Path]:
         folder = folder / self.NAME
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise write_error(folder, error) from error
+        make_folder(folder)
         paths, fold = [], self._options.get("fold")
         replicate = f"fold:{fold}" if fold else f"seed:{trial_seed}"
         places = [*self._rows, *self._more_rows]

@@ -129,12 +129,8 @@ class SplitView:
     """Stands in for a split's loader and dataset: WILDS scores batch by batch, in file order."""
 
     def __init__(self, algorithm: InContext, subset: Any, training: Any, fields: list[str]) -> None:
-        self.algorithm, self.subset, self.training, self.fields = (
-            algorithm,
-            subset,
-            training,
-            fields,
-        )
+        self.algorithm, self.subset = algorithm, subset
+        self.training, self.fields = training, fields
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.subset, name)

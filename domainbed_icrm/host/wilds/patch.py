@@ -52,7 +52,7 @@ def attach() -> bool:
     script = Path(sys.argv[0] if sys.argv else "")
     folder = script.resolve().parent
     if script.is_file() and not unrecognised(folder):
-        sys.meta_path.insert(0, Finder(folder))
+        sys.meta_path.insert(0, ExamplesFinder(folder))
         return True
     return False
 
@@ -66,7 +66,7 @@ def as_a_command() -> Iterator[None]:
         sys.exit(2)
 
 
-class Finder:
+class ExamplesFinder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         notices.print_from_now_on()
@@ -76,12 +76,12 @@ class Finder:
         if not (spec and spec.origin and type(spec.loader) is SourceFileLoader):
             return None
         if name.startswith("wilds.") or Path(spec.origin).resolve().is_relative_to(self.folder):
-            spec.loader = Loader(name, spec.origin)
+            spec.loader = ExamplesLoader(name, spec.origin)
             return spec
         return None
 
 
-class Loader(SourceFileLoader):
+class ExamplesLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         ran = []
 

@@ -50,8 +50,10 @@ _OF_REGRESSION: dict[str, Any] = {
     "loss_function": "mse",
     "algo_log_metric": "mse",
     "val_metric": "mse_avg",
+    "val_metric_decreasing": True,
+    "process_outputs_function": None,
 }
-_OF_REGRESSION |= {"val_metric_decreasing": True, "process_outputs_function": None}
+_OF_OUR_METHODS = {"train_loader": "group", "eval_loader": "standard", "uniform_over_groups": True}
 _OF_WILDS = DatasetEntry("WILDS", "", needs_data_dir=False)
 
 
@@ -66,50 +68,26 @@ def populate(
     vars(config).update(_IF_A_FORK_LACKS_THEM | vars(config))
     entry = registry.dataset(dataset) if dataset else _OF_WILDS
     algorithm = config.algorithm if our_method else BASELINE
+    our_model = registry.is_marked(config.model) if config.model else bool(dataset)
     if our_method:
         _check_method(config)
-    our_model = registry.is_marked(config.model) if config.model else bool(dataset)
+        utils.algorithm_defaults[algorithm] = dict(_OF_OUR_METHODS)
     size = config.model_kwargs.pop("context_size", None) if our_method else None
-    chosen = _chosen(config, algorithm, our_model)
-    if config.model and our_model:
-        chosen["backbone"] = registry.unmarked(config.model)
     options = {k: v for k, v in config.dataset_kwargs.items() if dataset and k != "test_envs"}
+    chosen = _chosen(config, algorithm, our_model)
     if entry.preset != PRESETS[0] and "preset" not in options:
         chosen.setdefault("preset", PRESETS[0])  # `tuned` needs this package's own training.
     usual = hyperparameters.values(algorithm, entry, options | chosen)
     n_groups = config.n_groups_per_batch or usual["envs_per_step"] or USUAL_GROUPS
     if our_method:
         chosen |= _sequences(config, usual["batch_size"], n_groups, size)
-        utils.algorithm_defaults[config.algorithm] = {
-            "train_loader": "group",
-            "eval_loader": "standard",
-        }
-        utils.algorithm_defaults[config.algorithm] |= {"uniform_over_groups": True}
-    if not our_model:  # WILDS trains its models' BatchNorm.
-        chosen.setdefault("freeze_bn", False)
-    hparams = hyperparameters.resolve(algorithm, entry, options | chosen)
-    if hparams["env_augmentation"] or hparams["context_variety"]:
-        raise UserError(
-            f"The preset {hparams['preset']} makes new environments in training, which "
-            "run_expt.py does not. Use preset=quick, or `domainbed-icrm train`."
-        )
+    hparams = config.icrm_hparams = _resolved(algorithm, entry, options | chosen)
     if our_model:
-        config.model = registry.built_in(hparams["backbone"])
-        utils.model_defaults[config.model] = {}
-        if config.pretrained_model_path or config.load_featurizer_only:
-            raise UserError(f"{config.model} takes its weights from --model_kwargs weights=FILE.")
-        if encoder_of(hparams) and (config.transform or not dataset):
-            raise UserError(
-                f"{config.model} has its own preprocessing, which only this package's datasets "
-                "give it, and only without --transform."
-            )
+        _use_our_model(config, utils, hparams, bool(dataset))
     if dataset:
         defaults = _dataset_defaults(hparams, n_groups) | _inputs(config, entry, hparams, our_model)
         utils.dataset_defaults[config.dataset] = defaults
-        of_data = {key: hparams[key] for key in OF_THE_NETWORK & chosen.keys()}
-        of_data |= {"backbone": hparams["backbone"]} if our_model else {}
-        config.dataset_kwargs = config.dataset_kwargs | {"hparams": of_data}
-        config.dataset_kwargs["inputs"] = "rgb" if config.transform or not our_model else "tensors"
+        config.dataset_kwargs = config.dataset_kwargs | _for_the_view(config, chosen, our_model)
     config = original(config)
     if our_method and config.loss_function not in ("cross_entropy", "mse"):
         raise UserError(
@@ -117,8 +95,36 @@ def populate(
         )
     if our_model and config.transform:
         _normalise_for_timm(hparams)
-    config.icrm_hparams = hparams
     return config
+
+
+def _resolved(algorithm: str, entry: DatasetEntry, chosen: Hparams) -> Hparams:
+    hparams = hyperparameters.resolve(algorithm, entry, chosen)
+    if hparams["env_augmentation"] or hparams["context_variety"]:
+        raise UserError(
+            f"The preset {hparams['preset']} makes new environments in training, which "
+            "run_expt.py does not. Use preset=quick, or `domainbed-icrm train`."
+        )
+    return hparams
+
+
+def _use_our_model(config: Any, utils: ModuleType, hparams: Hparams, our_data: bool) -> None:
+    config.model = registry.built_in(hparams["backbone"])
+    utils.model_defaults[config.model] = {}
+    if config.pretrained_model_path or config.load_featurizer_only:
+        raise UserError(f"{config.model} takes its weights from --model_kwargs weights=FILE.")
+    if encoder_of(hparams) and (config.transform or not our_data):
+        raise UserError(
+            f"{config.model} has its own preprocessing, which only this package's datasets "
+            "give it, and only without --transform."
+        )
+
+
+def _for_the_view(config: Any, chosen: Hparams, our_model: bool) -> dict[str, Any]:
+    """Keywords of `WildsView`, whose inputs must suit the model."""
+    names = OF_THE_NETWORK & chosen.keys() | ({"backbone"} if our_model else set())
+    inputs = "tensors" if our_model and not config.transform else "rgb"
+    return {"hparams": {name: config.icrm_hparams[name] for name in names}, "inputs": inputs}
 
 
 def _normalise_for_timm(hparams: Hparams) -> None:
@@ -158,9 +164,13 @@ def _chosen(config: Any, algorithm: str, our_model: bool) -> Hparams:
         if our_model or key in plugin_specs():
             hint = nearest(key, [*allowed, "context_size"])
             raise UserError(f"--model_kwargs has {key!r}, which nothing here reads.{hint}")
-    return {
-        key: config.model_kwargs.pop(key) for key in sorted(allowed & config.model_kwargs.keys())
-    }
+    given = sorted(allowed & config.model_kwargs.keys())
+    chosen = {key: config.model_kwargs.pop(key) for key in given}
+    if not our_model:  # WILDS trains its models' BatchNorm.
+        chosen.setdefault("freeze_bn", False)
+    elif config.model:
+        chosen["backbone"] = registry.unmarked(config.model)
+    return chosen
 
 
 def _sequences(config: Any, usual_length: int, n_groups: int, size: int | None) -> Hparams:

@@ -21,7 +21,7 @@ from domainbed_icrm.data.texts import TextEnvironment
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.wilds.compat import import_wilds, without_torch_scatter
-from domainbed_icrm.sources.recipe import Request, prepare, recipe_of
+from domainbed_icrm.sources.recipe import PrepareOptions, prepare, recipe_of
 
 WILDSDataset: Any = import_wilds("datasets.wilds_dataset").WILDSDataset
 
@@ -56,7 +56,7 @@ class WildsView(WILDSDataset):
         entry, root = registry.dataset(name), Path(root_dir).expanduser()
         dataset_class = entry.load()
         if download:
-            prepare(name, recipe_of(dataset_class), Request(root))
+            prepare(name, recipe_of(dataset_class), PrepareOptions(root))
         values = hyperparameters.resolve(BASELINE, name, {**(hparams or {}), **options})
         self.source = adopt(dataset_class(str(root), list(test_envs), values), from_host=False)
         if inputs == "tensors":

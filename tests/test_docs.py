@@ -42,7 +42,7 @@ def test_self_contained_commands_run(page, tmp_path, monkeypatch):
     assert [cli(*command).ok() for command in commands(page, "sh")]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_ten_lines_gain_15_points_from_50_examples():
     (code,) = blocks(ROOT / "docs" / "researchers.md", "python")
     assert len(code.splitlines()) <= 10

@@ -206,15 +206,18 @@ def test_a_job_chooses_its_adapters_settings_once(tmp_path, searches):
 
 @pytest.mark.parametrize(
     ("preset", "name", "settings", "expected"),
-    [
-        ("quick", "TENT", {}, [4]),
-        ("quick", "TENT", {"adapter_search": False}, []),
-        ("quick", "TENT", {"tent_steps": 1}, []),
-        ("paper", "TENT", {}, []),
-        ("release", "Bayesian_BN_Adapt", {}, []),
-        ("paper", "TENT", {"adapter_search": True}, [4]),
-        ("paper", "LAME", {}, [4]),
-    ],
+    sampled(
+        [
+            ("quick", "TENT", {}, [4]),
+            ("quick", "TENT", {"adapter_search": False}, []),
+            ("quick", "TENT", {"tent_steps": 1}, []),
+            ("paper", "TENT", {}, []),
+            ("release", "Bayesian_BN_Adapt", {}, []),
+            ("paper", "TENT", {"adapter_search": True}, [4]),
+            ("paper", "LAME", {}, [4]),
+        ],
+        2,
+    ),
 )
 def test_evaluate_searches_at_the_jobs_size_unless_told_otherwise(
     tmp_path, searches, preset, name, settings, expected

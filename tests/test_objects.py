@@ -22,7 +22,7 @@ from domainbed_icrm.methods.icrm import ICRM
 from domainbed_icrm.settings import JobSettings, Setting, number
 from tests import encoders
 from tests.builders import same
-from tests.helpers import cli
+from tests.helpers import cli, sampled
 from tests.noise import noise, of_csv, of_frame
 from tests.pictures import write_pictures
 from tests.plugins import Centre
@@ -145,7 +145,7 @@ def pictures():
     return Domains.from_arrays(RNG.random((160, 1, 6, 6)), Y[:160], SITE[::5], test=7)
 
 
-@pytest.mark.parametrize("name", ["ERM", "ICRM", "TENT", "ERM_MAP"])
+@pytest.mark.parametrize("name", sampled(["ERM", "ICRM", "TENT", "ERM_MAP"], 3))
 def test_a_module_is_a_backbone_that_stays_as_it_is_and_is_needed_to_load(name, pictures, tmp_path):
     module, x = Net(), RNG.random((9, 1, 6, 6))
     before = {key: value.clone() for key, value in module.state_dict().items()}

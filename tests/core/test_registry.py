@@ -21,7 +21,7 @@ from domainbed_icrm.jobs.rescoring import reload_data
 from domainbed_icrm.settings import PRESETS
 from domainbed_icrm.storage import checkpoints
 from tests.builders import SHAPE, build, inputs, minibatches, same, split_of, trained
-from tests.helpers import cli, cold_python, records
+from tests.helpers import cli, cold_python, records, sampled
 from tests.pictures import train_on, write_pictures
 from tests.plugins import ALGORITHMS, WRAPPED, registered
 
@@ -102,7 +102,7 @@ def test_every_algorithm_resumes_exactly(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*HOSTS, "TRM_MAP", "GroupDRO_MAP", "CDANN_MAP"])
+@pytest.mark.parametrize("name", sampled([*HOSTS, "TRM_MAP", "GroupDRO_MAP", "CDANN_MAP"], 3))
 def test_the_hosts_algorithms_resume_exactly_and_keep_queries_apart(host, name, tmp_path):
     phases = ("irm", "vrex", "ib", "rdm")
     early = {f"{prefix}_penalty_anneal_iters": 1 for prefix in phases}

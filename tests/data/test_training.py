@@ -10,7 +10,7 @@ import torch
 from domainbed_icrm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from domainbed_icrm.methods.icrm import ICRM
 from tests.data import layouts, wilds_layouts
-from tests.helpers import cli, records, sampled, train
+from tests.helpers import cli, records, train
 
 SMALL = {"image_size": 16, "context_length": 4, "batch_size": 5, "checkpoint_freq": 10}
 
@@ -30,8 +30,8 @@ def prepared(name, real_data, folder):
     return folder
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", sampled(["CIFAR10C", "TinyImageNetC", "ImageDomains"], 2))
+@pytest.mark.release
+@pytest.mark.parametrize("name", ["CIFAR10C", "TinyImageNetC", "ImageDomains"])
 def test_real_samples_train_and_collect(tmp_path, real_data, name):
     flags = ("--data_dir", prepared(name, real_data, tmp_path / "data"), "--workers", 0)
     for algorithm in ("ERM", "ICRM"):

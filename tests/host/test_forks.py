@@ -65,7 +65,7 @@ print(list(getattr(datasets, "DATASETS", [])), load("command_launchers").REGISTR
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", sampled(KINDS, 2))
 def test_a_forks_own_code_sees_the_same_with_the_plugin_on_and_off(fork, kind):
     root = fork(KINDS[kind])
     (root / "survey.py").write_text(SURVEY)
@@ -161,14 +161,17 @@ def test_a_model_loads_as_what_it_was_trained_as(fork, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("dataset", "chosen", "width"),
-    [
-        ("Debug2", {}, 5),
-        ("Debug2", {"backbone": "wide"}, 7),
-        ("Debug2", {"backbone": "mlp"}, 64),
-        ("GaussianShift", {}, 64),
-        ("GaussianShift", {"backbone": "resnet18"}, 5),
-        ("GaussianShift", {"backbone": "wide", "icrm:backbone": "mlp"}, 64),
-    ],
+    sampled(
+        [
+            ("Debug2", {}, 5),
+            ("Debug2", {"backbone": "wide"}, 7),
+            ("Debug2", {"backbone": "mlp"}, 64),
+            ("GaussianShift", {}, 64),
+            ("GaussianShift", {"backbone": "resnet18"}, 5),
+            ("GaussianShift", {"backbone": "wide", "icrm:backbone": "mlp"}, 64),
+        ],
+        2,
+    ),
 )
 def test_a_forks_backbone_stays_its_own_for_every_method(fork, tmp_path, dataset, chosen, width):
     fork(forks.OWN_BACKBONE)

@@ -119,7 +119,7 @@ def test_a_job_that_the_host_finished_is_reused_and_can_be_evaluated(host, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["TRM", "RDM", "GroupDRO", "ARM", "MTL"])
+@pytest.mark.parametrize("name", sampled(["TRM", "RDM", "GroupDRO", "ARM", "MTL"], 2))
 def test_awkward_algorithms_run_in_routed_jobs(host, name, tmp_path):
     train(tmp_path, name, "Debug28", iters=1, backbone="small_convnet").ok()
     assert np.isfinite(icrm.load(tmp_path).predict(torch.zeros(2, 3, 28, 28)).numpy()).all()

@@ -235,6 +235,7 @@ def test_icrm_regresses_on_wilds_own_poverty(run_expt, tmp_path):
     assert np.isfinite(last(tmp_path / "logs/test_eval.csv", "r_all"))
 
 
+@pytest.mark.release
 def test_a_timm_model_gets_its_own_normalisation_on_wilds_data(checkout, tmp_path):
     name, weights = "vit_tiny_patch16_224", tmp_path / "weights.pt"
     torch.save(timm.create_model(name).state_dict(), weights)

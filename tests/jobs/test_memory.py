@@ -170,7 +170,7 @@ def test_the_largest_draw_of_the_batch_size_and_unknown_shapes(tmp_path):
     assert found == pytest.approx([default * max(sizes) / 9000] * 4, rel=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_compiled_code_goes_to_the_shared_cache(tmp_path, monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     flags = ["train", "--algorithm", "ICRM", "--dataset", "GaussianShift", "--steps", "1"]

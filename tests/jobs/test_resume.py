@@ -65,6 +65,13 @@ def wait_for(path, process):
         time.sleep(0.005)
 
 
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    job(folder).ok()
+    return folder
+
+
 def assert_same_job(first, second):
     assert outcome(first) == outcome(second)
     for checkpoint in ("last", "selected"):
@@ -97,7 +104,7 @@ def test_twenty_kills_change_nothing(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", sampled([signal.SIGTERM, signal.SIGINT], 2))
-def test_a_signal_saves_and_stops_and_a_running_job_is_not_run_twice(number, tmp_path):
+def test_a_signal_saves_and_stops_and_a_running_job_is_not_run_twice(number, undisturbed, tmp_path):
     stopped = JobFolder(tmp_path / "stopped")
     process = start(stopped.path)
     wait_for(stopped.results, process)
@@ -109,12 +116,11 @@ def test_a_signal_saves_and_stops_and_a_running_job_is_not_run_twice(number, tmp
     process.join()
     assert process.exitcode == 128 + number
     assert "Resuming" in job(stopped.path).ok().out
-    job(tmp_path / "calm").ok()
-    assert_same_job(tmp_path / "calm", stopped.path)
+    assert_same_job(undisturbed, stopped.path)
 
 
 @pytest.mark.slow
-def test_a_write_that_fails_is_a_clear_error_and_spares_the_last_checkpoint(tmp_path):
+def test_a_write_that_fails_is_a_clear_error_and_spares_the_last_checkpoint(undisturbed, tmp_path):
     full = JobFolder(tmp_path / "full")
     start(full.path, die_in_write=5).join()
     good = full.resume_point.read_bytes()
@@ -124,8 +130,7 @@ def test_a_write_that_fails_is_a_clear_error_and_spares_the_last_checkpoint(tmp_
     assert "Cannot write" in full.status()["cause"]
     assert full.resume_point.read_bytes() == good
     job(full.path).ok()
-    job(tmp_path / "calm").ok()
-    assert_same_job(tmp_path / "calm", full.path)
+    assert_same_job(undisturbed, full.path)
 
 
 @pytest.mark.slow

@@ -162,7 +162,7 @@ def test_evaluate_adds_sizes_that_agree_with_the_logged_ones(tmp_path):
     cli("evaluate", "--input_dir", tmp_path, "--hparams", '{"lr": 1}').refused("cannot change")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_evaluate_adapts_finished_erm_jobs_and_collect_shows_the_rows(tmp_path):
     train(tmp_path / "job", "ERM", "RotatedDigits", steps=1).ok()
     names = ["TENT", "BN_Adapt", "Bayesian_BN_Adapt"]

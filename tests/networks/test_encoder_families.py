@@ -239,7 +239,7 @@ def test_frozen_features_are_standardised_by_the_training_domains(tmp_path):
     torch.testing.assert_close(model.algorithm.featurizer.mean, expected)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_warm_cache_serves_without_a_word_to_the_hub_and_gives_the_revision(tmp_path):
     commit, repository = "a" * 40, tmp_path / "hub/models--made--up"
     encoders.bert(repository / "snapshots" / commit)

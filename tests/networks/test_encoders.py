@@ -123,6 +123,7 @@ def test_tensors_of_images_are_resized_for_the_encoder(vit):
         icrm.fit("ERM", Domains.from_arrays(grey - 200, [0, 1] * 12, [0] * 24), backbone=vit)
 
 
+@pytest.mark.release
 def test_a_sweep_encodes_each_text_once(tmp_path, reviews, in_process, monkeypatch):
     backbone, seen, encode = tiny_models.bert(tmp_path / "own", seed=1), [], Frozen.__call__
     monkeypatch.setattr(Frozen, "__call__", lambda s, x, n: seen.append(len(x)) or encode(s, x, n))

@@ -70,6 +70,7 @@ def test_the_cost_figure_has_a_point_for_each_method(folder, scores):
     assert points[0][0] == points[1][0] == 1 < points[2][0]
 
 
+@pytest.mark.release
 def test_the_report_has_them(folder):
     cli("report", "--input_dir", folder).ok()
     for kind in ("stream", "reliability", "cost"):

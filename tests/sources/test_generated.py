@@ -27,7 +27,7 @@ def clean(tmp_path):
     return layouts.clean_cifar(tmp_path / "clean", train, test)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_every_corruption_is_seeded(clean, tmp_path):
     pytest.importorskip("imagecorruptions")
     for name in "ab":

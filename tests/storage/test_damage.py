@@ -138,7 +138,7 @@ def test_a_method_that_takes_nan_for_missing_is_only_warned(fork, tmp_path):
     assert "holds NaN" in train(tmp_path / "job", "ERM", "Debug2").ok().err
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_read_only_folder_gives_a_clear_error(tmp_path, in_process):
     as_user = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
     if os.geteuid():

@@ -21,7 +21,7 @@ from domainbed_icrm.train.scoring import score_job
 from tests.builders import all_logits, build, inputs, labels, split_of, trained
 from tests.data.layouts import leaf_file
 from tests.devices import META, Operations, needs_gpu, training_on
-from tests.helpers import cli, pairwise, records, train
+from tests.helpers import cli, pairwise, records, sampled, train
 from tests.pictures import write_pictures
 from tests.plugins import ALGORITHMS
 
@@ -90,7 +90,7 @@ class Traffic(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("name", [*BLOCKWISE, "ERM", "ERM_Plus"])
+@pytest.mark.parametrize("name", sampled([*BLOCKWISE, "ERM", "ERM_Plus"], 2))
 @pytest.mark.slow
 def test_a_checkpoint_waits_once_and_sends_only_indices(name, without_values, monkeypatch):
     training = training_on(META, name, gaussian_trust=0.5)

@@ -23,7 +23,7 @@ from domainbed_icrm.train.experiment import set_up
 from domainbed_icrm.train.loop import Loop
 from tests.builders import experiment_of, of_patients, patients, same
 from tests.devices import Recording, needs_gpu, record_on_cpu, training_on
-from tests.helpers import train
+from tests.helpers import sampled, train
 from tests.jobs.test_job_identity import stopped_at
 from tests.jobs.test_resume import assert_same_job
 from tests.plugins import ALGORITHMS, offering
@@ -59,7 +59,7 @@ def run(device, name, **hparams):
     return losses, training, sorted(set(calls))
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", sampled(ALGORITHMS, 2))
 @pytest.mark.slow
 def test_replays_take_the_ordinary_steps(name, device, printed):
     ordinary = run(device, name, feature_dropout=0.2)[0]

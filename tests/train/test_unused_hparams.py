@@ -129,7 +129,7 @@ def check_takes_effect_or_warns(run, algorithm, name, **context):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(SPECS.keys() - ELSEWHERE))
+@pytest.mark.parametrize("name", sampled(sorted(SPECS.keys() - ELSEWHERE), 3))
 @pytest.mark.parametrize("algorithm", sampled(["its owner", "ERM", "ICRM"], 3))
 def test_every_hyperparameter_takes_effect_or_draws_a_warning(run, name, algorithm):
     algorithms = [*registry.names("algorithm"), "ERM_MAP"]

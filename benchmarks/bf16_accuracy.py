@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core.devices import autocast
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.jobs.rescoring import reload_data
+from domainbed_icrm.runtime.devices import autocast
 
 if __name__ == "__main__":
     model = icrm.load(sys.argv[1])

@@ -9,7 +9,7 @@ import torch
 from timing import median_seconds, verdict
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core.process import keep_freed_memory
+from domainbed_icrm.runtime.process import keep_freed_memory
 
 TARGET = 3.5
 

@@ -16,12 +16,12 @@ from side_ours import flops
 from timing import in_new_process, median_seconds, peak_megabytes
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.process import keep_freed_memory
+from domainbed_icrm import registry
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.data.preprocessing import greyscale
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.jobs.args import JobArgs
+from domainbed_icrm.runtime.process import keep_freed_memory
 from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.training import Training
 

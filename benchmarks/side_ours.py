@@ -11,10 +11,10 @@ import torch
 from timing import median_seconds, now, report_first_step
 
 from domainbed_icrm.cli.main import main
-from domainbed_icrm.core.process import keep_freed_memory
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.jobs.args import JobArgs
+from domainbed_icrm.runtime.process import keep_freed_memory
 from domainbed_icrm.train.training import Training
 
 #: Their names for the same layers.

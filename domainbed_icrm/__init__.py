@@ -72,27 +72,27 @@ def __dir__() -> list[str]:
 
 def default_hparams(algorithm: str, dataset: str, **chosen: Any) -> dict[str, Any]:
     """The default hyperparameters; keywords, such as `preset="quick"`, act as `--hparams` does."""
-    from domainbed_icrm.core.hparams import resolve
+    from domainbed_icrm.registry.hparams import resolve
 
     return resolve(algorithm, dataset, chosen)
 
 
 def random_hparams(algorithm: str, dataset: str, seed: int, **chosen: Any) -> dict[str, Any]:
     """One draw of the random search."""
-    from domainbed_icrm.core.hparams import resolve
+    from domainbed_icrm.registry.hparams import resolve
 
     return resolve(algorithm, dataset, chosen, seed)
 
 
 def get_algorithm_class(name: str) -> Any:
     """A class built as `cls(input_shape, num_classes, num_domains, hparams)`."""
-    from domainbed_icrm.core import registry
+    from domainbed_icrm import registry
 
     return registry.algorithm(name).load()
 
 
 def get_dataset_class(name: str) -> Any:
     """A class built as `cls(data_dir, test_envs, hparams)`."""
-    from domainbed_icrm.core import registry
+    from domainbed_icrm import registry
 
     return registry.dataset(name).load()

@@ -9,15 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from domainbed_icrm import eval_context, notices
+from domainbed_icrm import eval_context, notices, registry
 from domainbed_icrm.adapt.base import Adapter
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.devices import Resources
-from domainbed_icrm.core.hparams import parse
-from domainbed_icrm.core.hub import Transform
-from domainbed_icrm.core.own_model import Estimator, OwnPredictor
 from domainbed_icrm.core.predictor import Predictor
-from domainbed_icrm.core.state import preserve_process
 from domainbed_icrm.core.task import Metric, Task
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.domains import Domains
@@ -32,12 +26,17 @@ from domainbed_icrm.evaluation.search import (
     learn_from_source,
 )
 from domainbed_icrm.fitting import as_domains, as_plain, checked_seeds
+from domainbed_icrm.foreign.hub import Transform
+from domainbed_icrm.foreign.own_model import Estimator, OwnPredictor
 from domainbed_icrm.methods.clip_zeroshot import USUAL_TEMPLATE
 from domainbed_icrm.models.adaptation import Adaptation, FromSource
 from domainbed_icrm.models.matching import is_its_own, predictor_and_data, without_seen
 from domainbed_icrm.models.sites import TrainedOn, note_far_domains
 from domainbed_icrm.models.trained import TrainedModel
 from domainbed_icrm.models.zero_shot import zero_shot_model
+from domainbed_icrm.registry.hparams import parse
+from domainbed_icrm.runtime.devices import Resources
+from domainbed_icrm.runtime.state import preserve_process
 from domainbed_icrm.saving import Location
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.train.scoring import warn_if_idle

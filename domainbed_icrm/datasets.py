@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-from domainbed_icrm.core import presets
-from domainbed_icrm.core.presets import OFFICIAL_SELECTION, domainbed_pictures, paper_pictures
 from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.hooks import hookimpl
+from domainbed_icrm.registry import presets
+from domainbed_icrm.registry.presets import OFFICIAL_SELECTION, domainbed_pictures, paper_pictures
 
 
 def _dataset(target: str, summary: str, defaults: presets.Defaults, **more: Any) -> DatasetEntry:
@@ -141,20 +141,20 @@ _CATALOGUE = [
         n_train_envs=2,
     ),
     _users(
-        "data.images.domains:ImageDomains",
+        "reading.images.domains:ImageDomains",
         "your own images: folders, list files or a CSV manifest",
         presets.images,
     ),
     _users_vectors(
-        "data.tables.file_datasets:TableDomains", "your own CSV or Parquet table", presets.tables
+        "reading.file_datasets:TableDomains", "your own CSV or Parquet table", presets.tables
     ),
     _users_vectors(
-        "data.tables.file_datasets:ArrayDomains",
+        "reading.file_datasets:ArrayDomains",
         "your own .npz of signals, features or images",
         presets.array_files,
     ),
     _users(
-        "data.tables.file_datasets:TextDomains",
+        "reading.file_datasets:TextDomains",
         "your own texts, in a CSV or Parquet table",
         presets.text_files,
     ),

@@ -11,14 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from domainbed_icrm import notices
+from domainbed_icrm import notices, registry
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import hparams as hyperparameters
-from domainbed_icrm.core import presets, registry
-from domainbed_icrm.core.backbones import encoder_of
-from domainbed_icrm.core.hashing import fingerprint, seed_hash
 from domainbed_icrm.core.records import GIVEN_IN_PYTHON, Overlap, Role
-from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.core.task import Metric, Task
 from domainbed_icrm.data import leaks
 from domainbed_icrm.data.base import EnvironmentDataset
@@ -27,13 +22,18 @@ from domainbed_icrm.data.environment import Environment, Split, official_parts
 from domainbed_icrm.data.leaks import Seen
 from domainbed_icrm.data.ranges import Ranges
 from domainbed_icrm.data.readers import Reader
-from domainbed_icrm.data.source import InMemory, Registered, Source
 from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.reading.source import InMemory, Registered, Source
+from domainbed_icrm.registry import hparams as hyperparameters
+from domainbed_icrm.registry import presets
+from domainbed_icrm.registry.backbones import encoder_of
+from domainbed_icrm.runtime.hashing import fingerprint, seed_hash
+from domainbed_icrm.runtime.state import preserve_state
 from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 if TYPE_CHECKING:
-    from domainbed_icrm.data.tables.groups import RawData
+    from domainbed_icrm.reading.groups import RawData
 
 #: Python's short names for options of the reader.
 _SHORT = {
@@ -100,7 +100,7 @@ class Domains:
         `split` holds train, val or test for each row. Without it, `test` and `val` name domains,
         and the rest train. With `order`, such as a time, an example's context is what came before.
         """
-        from domainbed_icrm.data.tables import routes  # It takes pandas, which most jobs do not.
+        from domainbed_icrm.reading import routes  # It takes pandas, which most jobs do not.
 
         given = routes.of_arrays(x, {"label": y, "domain": domain, "split": split, "order": order})
         shape = given.x.shape[1:]
@@ -120,7 +120,7 @@ class Domains:
         **options: Any,
     ) -> Domains:
         """As `from_arrays`, for a list of texts. The backbone is a Hugging Face encoder."""
-        from domainbed_icrm.data.tables import routes
+        from domainbed_icrm.reading import routes
 
         keys = {"label": y, "domain": domain, "split": split, "order": order}
         given = routes.of_texts(texts, keys)
@@ -143,7 +143,7 @@ class Domains:
         Several columns may make the `domain` together. The others are the features, but for those
         in `drop`. Those in `keep` are features whatever the reader finds in them.
         """
-        from domainbed_icrm.data.tables import routes
+        from domainbed_icrm.reading import routes
 
         named = {"label": label, "domain": domain, "split": split, "order": order}
         columns: Hparams = {
@@ -179,7 +179,7 @@ class Domains:
 
         Other keywords are hyperparameters that the dataset reads.
         """
-        from domainbed_icrm.data.tables.groups import as_names
+        from domainbed_icrm.reading.groups import as_names
 
         entry = registry.dataset(name)
         folder = None if data_dir is None else str(Path(data_dir).expanduser())
@@ -444,7 +444,7 @@ def _in_memory(
     val: Any,
     columns: Hparams | None = None,
 ) -> Domains:
-    from domainbed_icrm.data.tables.groups import as_names
+    from domainbed_icrm.reading.groups import as_names
 
     chosen = {_SHORT.get(name, name): value for name, value in options.items() if value is not None}
     for name, value in chosen.items():

@@ -17,12 +17,12 @@ from typing_extensions import Self
 from domainbed_icrm import fitting, notices
 from domainbed_icrm.algorithms import BASELINE, LINEAR
 from domainbed_icrm.comparison.running import compare
-from domainbed_icrm.core import presets
 from domainbed_icrm.core.task import as_name
-from domainbed_icrm.data.tables import names, screening
-from domainbed_icrm.data.tables.frames import as_pandas, column_of
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.reading import names, screening
+from domainbed_icrm.reading.frames import as_pandas, column_of
+from domainbed_icrm.registry import presets
 from domainbed_icrm.settings import Hparams
 
 #: With one domain nothing can be held out, and "auto" takes a network from this many rows on.

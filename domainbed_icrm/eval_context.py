@@ -17,9 +17,7 @@ from torch import Tensor
 
 from domainbed_icrm.adapt.base import Labelled, Session
 from domainbed_icrm.core import records
-from domainbed_icrm.core.devices import Resources, autocast
 from domainbed_icrm.core.predictor import Predictor, evaluating, like_weights
-from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.core.task import Classification, Metric
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.loading import Loader
@@ -30,6 +28,8 @@ from domainbed_icrm.evaluation.scenario import Scenario, Stage
 from domainbed_icrm.evaluation.scenarios import IID, Natural, Usual
 from domainbed_icrm.evaluation.scores import Score, Scoresheet, checked_plan
 from domainbed_icrm.notices import progress_bar
+from domainbed_icrm.runtime.devices import Resources, autocast
+from domainbed_icrm.runtime.state import preserve_state
 from domainbed_icrm.settings import Hparams, JobSettings
 
 #: A job has two plans: its test environments, and the rest.

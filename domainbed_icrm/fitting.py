@@ -10,19 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from domainbed_icrm import notices
+from domainbed_icrm import notices, registry
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import hparams as hyperparameters
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import register_module
-from domainbed_icrm.core.devices import Resources
 from domainbed_icrm.core.records import check_checkpoint_name
-from domainbed_icrm.core.state import preserve_process
 from domainbed_icrm.domains import Domains, Holdout
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import FittedAtOnce, Method, steps_by_its_loss
 from domainbed_icrm.models.trained import TrainedModel
+from domainbed_icrm.registry import hparams as hyperparameters
+from domainbed_icrm.registry.backbones import register_module
+from domainbed_icrm.runtime.devices import Resources
+from domainbed_icrm.runtime.state import preserve_process
 from domainbed_icrm.settings import BELOW_ONE, TRACKERS, Hparam
 from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.loop import train_model

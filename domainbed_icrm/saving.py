@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_icrm.adapt.base import Adapter
-from domainbed_icrm.core.hub import Transform
 from domainbed_icrm.core.records import check_checkpoint_name
-from domainbed_icrm.core.state import preserve_process
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.foreign.hub import Transform
 from domainbed_icrm.models import adaptation as adaptations
 from domainbed_icrm.models.adaptation import Adaptation
 from domainbed_icrm.models.restoring import restore_model
 from domainbed_icrm.models.trained import TrainedModel
+from domainbed_icrm.runtime.state import preserve_process
 from domainbed_icrm.storage import model_file
 
 Location = str | PathLike[str]

@@ -7,14 +7,14 @@ import pandas as pd
 import torch
 
 import domainbed_icrm as icrm
+from domainbed_icrm import registry
 from domainbed_icrm.adapt.base import working_copy
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.foreign import as_predictor
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.domains import for_training
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.scenario import Stage
 from domainbed_icrm.evaluation.scenarios import Other, Usual
+from domainbed_icrm.foreign.predictors import as_predictor
 from domainbed_icrm.train.experiment import Experiment
 
 SHAPE = (1, 20, 20)

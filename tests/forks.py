@@ -2,7 +2,7 @@
 
 import importlib
 
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 
 SCRIPT = """
 import argparse

@@ -4,8 +4,8 @@ import contextlib
 import importlib
 import types
 
+from domainbed_icrm import registry
 from domainbed_icrm.adapt.base import Adapter
-from domainbed_icrm.core import registry
 from domainbed_icrm.hooks import hookimpl
 from tests.helpers import ROOT
 

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
-from domainbed_icrm.core import state
 from domainbed_icrm.errors import DivergedError
+from domainbed_icrm.runtime import state
 from domainbed_icrm.train.training import Training
 from tests.builders import same
 from tests.helpers import TINY, cli, records, train

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 from tests.builders import inputs, same, trained
 from tests.helpers import ROOT
 from tests.plugins import ALGORITHMS, registered

@@ -12,8 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import domainbed_icrm as icrm
-from domainbed_icrm import Domains, UserError
-from domainbed_icrm.core import registry
+from domainbed_icrm import Domains, UserError, registry
 from domainbed_icrm.evaluation.scenario import Scenario
 from domainbed_icrm.evaluation.scenarios import Skewed
 from domainbed_icrm.methods.base import Method

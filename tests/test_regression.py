@@ -9,7 +9,7 @@ import torch
 from sklearn.linear_model import LinearRegression
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 from tests.builders import of_patients, patients
 from tests.helpers import cli, records, sweep, train
 from tests.pictures import write_pictures

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 from domainbed_icrm.data.feed import Feed
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import AdapterEntry, AlgorithmEntry, FeedEntry, MetricEntry, TrainerEntry

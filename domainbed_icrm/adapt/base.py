@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from domainbed_icrm.core.foreign import without_optimizers
 from domainbed_icrm.core.predictor import (
     Blockwise,
     Predictor,
@@ -20,7 +19,8 @@ from domainbed_icrm.core.predictor import (
     like_weights,
 )
 from domainbed_icrm.core.records import Search
-from domainbed_icrm.core.state import copy_module
+from domainbed_icrm.foreign.predictors import without_optimizers
+from domainbed_icrm.runtime.state import copy_module
 from domainbed_icrm.settings import BOOLEAN, Hparams, JobSettings, Setting, optional
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from domainbed_icrm import registry
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Adapting, Learnt
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.foreign import ForeignPredictor, WithoutContext
 from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, Traceable
 from domainbed_icrm.core.task import Classification
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.foreign.predictors import ForeignPredictor, WithoutContext
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.settings import PRESETS, Hparam, Hparams
 

@@ -14,10 +14,10 @@ from torch.nn import functional as F
 from domainbed_icrm import notices
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Labelled, Learnt
 from domainbed_icrm.adapt.gaussians import Gaussians
-from domainbed_icrm.core.devices import without_autocast
 from domainbed_icrm.core.predictor import Blockwise, Shape, Traceable, features_and_outputs
 from domainbed_icrm.core.records import Search
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.devices import without_autocast
 from domainbed_icrm.settings import SHARE, Hparams, Setting, integer, optional
 
 MAX_DIMS = 96

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_icrm.adapt import layers
-from domainbed_icrm.core.devices import without_autocast
 from domainbed_icrm.networks.layers import linear_head
+from domainbed_icrm.runtime.devices import without_autocast
 from domainbed_icrm.settings import JobSettings, Setting, integer, number, one_of
 
 MAX_ROUNDS, TOLERANCE = 100, 1e-8

@@ -4,12 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from domainbed_icrm.core.files import write_text
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.report import formats
 from domainbed_icrm.report.results import Results, load_results
 from domainbed_icrm.report.selection import RULES
 from domainbed_icrm.report.tables import Section, excerpt, sections, validation_sections
+from domainbed_icrm.runtime.files import write_text
 
 FORMATS = ("text", "markdown", "latex", "csv", "tabular")
 #: The flags that shape tables, of which a CSV has none.

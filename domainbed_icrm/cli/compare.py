@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from domainbed_icrm import registry
 from domainbed_icrm.cli.arguments import whole_number
-from domainbed_icrm.core import hparams, presets, registry
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.registry import hparams, presets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,15 +8,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import get_args
 
-from domainbed_icrm import __version__
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.files import cache_root
-from domainbed_icrm.core.hparams import plugin_specs
+from domainbed_icrm import __version__, registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.domainbed import checkout
 from domainbed_icrm.host.domainbed.checkout import SEAMS
 from domainbed_icrm.host.domainbed.flags import SCRIPT_OF, fork_flags
 from domainbed_icrm.host.wilds.patch import unrecognised
+from domainbed_icrm.registry.hparams import plugin_specs
+from domainbed_icrm.runtime.files import cache_root
 
 WILDS_SCRIPTS = ("examples/run_expt.py", "run_expt.py")
 EXTRAS = {
@@ -38,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from domainbed_icrm.core.devices import choose_device, has_fast_bf16
+    from domainbed_icrm.runtime.devices import choose_device, has_fast_bf16
 
     fault, device, clashes = _hook_fault(), choose_device(), _clashes()
     model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from domainbed_icrm import notices
+from domainbed_icrm import notices, registry
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.cli.arguments import add_resource_flags
-from domainbed_icrm.core import hparams, registry
-from domainbed_icrm.core.files import subfolders
-from domainbed_icrm.core.hparams import at_test_time
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.registry import hparams
+from domainbed_icrm.registry.hparams import at_test_time
+from domainbed_icrm.runtime.files import subfolders
 from domainbed_icrm.settings import CONTEXT_SIZES, Hparam, Hparams
 
 
@@ -60,9 +60,9 @@ def run(args: argparse.Namespace) -> int:
             f"The hyperparameter {key} is not used by {', '.join(own)}, so it has no effect."
         )
 
-    from domainbed_icrm.core.devices import Resources
     from domainbed_icrm.evaluation.scenario import parse_scenario
     from domainbed_icrm.jobs.rescoring import Request, rescore
+    from domainbed_icrm.runtime.devices import Resources
     from domainbed_icrm.train.scoring import summary
 
     scenario = parse_scenario(args.scenario) if args.scenario else None

@@ -4,8 +4,8 @@ import argparse
 import textwrap
 from typing import get_args
 
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.registry import Kind
+from domainbed_icrm import registry
+from domainbed_icrm.registry import Kind
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tqdm import tqdm
 
-from domainbed_icrm import notices
+from domainbed_icrm import notices, registry
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import hparams, records, registry
+from domainbed_icrm.core import records
 from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.registry import hparams
 
 if TYPE_CHECKING:
     from domainbed_icrm.data.base import EnvironmentDataset

@@ -6,11 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from domainbed_icrm import notices
-from domainbed_icrm.core import hparams, records, registry
-from domainbed_icrm.core.files import subfolders
-from domainbed_icrm.core.hparams import plugin_specs
-from domainbed_icrm.core.registry import SHARED, Kind
+from domainbed_icrm import notices, registry
+from domainbed_icrm.core import records
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.domainbed import checkout, patches
 from domainbed_icrm.host.domainbed.checkout import Checkout
@@ -22,6 +19,9 @@ from domainbed_icrm.host.domainbed.flags import (
     script_words,
 )
 from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.registry import SHARED, Kind, hparams
+from domainbed_icrm.registry.hparams import plugin_specs
+from domainbed_icrm.runtime.files import subfolders
 
 NAMING_FLAGS: dict[str, Kind] = {
     "algorithm": "algorithm",

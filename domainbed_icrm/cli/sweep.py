@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
+from domainbed_icrm import registry
 from domainbed_icrm.algorithms import BASELINE, FLAGSHIP
 from domainbed_icrm.cli.arguments import (
     add_continue_flag,
@@ -18,10 +19,6 @@ from domainbed_icrm.cli.arguments import (
     gpu_count,
     whole_number,
 )
-from domainbed_icrm.core import hparams, registry
-from domainbed_icrm.core.files import share_compiled_code, write_error
-from domainbed_icrm.core.process import starting_up
-from domainbed_icrm.core.registry import Kind
 from domainbed_icrm.entries import LauncherEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs.continuing import earlier_jobs
@@ -36,6 +33,9 @@ from domainbed_icrm.jobs.folder import (
 from domainbed_icrm.jobs.launchers.local import LaunchOptions
 from domainbed_icrm.jobs.preflight import preflight
 from domainbed_icrm.jobs.sweep import Job, Sweep, in_their_earlier_folders, one_of_each, points_of
+from domainbed_icrm.registry import Kind, hparams
+from domainbed_icrm.runtime.files import share_compiled_code, write_error
+from domainbed_icrm.runtime.process import starting_up
 
 TO_RUN = (State.WAITING, State.INTERRUPTED, State.FAILED)
 Plan = Sequence[tuple[Job, State]]

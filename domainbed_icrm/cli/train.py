@@ -9,12 +9,12 @@ from domainbed_icrm.cli.arguments import (
     add_resource_flags,
     whole_number,
 )
-from domainbed_icrm.core import hparams
-from domainbed_icrm.core.files import share_compiled_code
-from domainbed_icrm.core.process import starting_up
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.continuing import begin_from
 from domainbed_icrm.jobs.folder import BUSY, JobBusyError
+from domainbed_icrm.registry import hparams
+from domainbed_icrm.runtime.files import share_compiled_code
+from domainbed_icrm.runtime.process import starting_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +43,8 @@ def run(args: argparse.Namespace) -> int:
     if hparams.parse(job.hparams).get("compile"):
         share_compiled_code()
     with starting_up():
-        from domainbed_icrm.core.devices import Resources
         from domainbed_icrm.jobs.job import run_job
+        from domainbed_icrm.runtime.devices import Resources
 
     resources = Resources(args.device, args.threads, args.workers, args.eval_batch_size)
     try:

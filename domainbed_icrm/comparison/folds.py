@@ -9,14 +9,14 @@ import numpy as np
 
 from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import hparams, presets
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.readers import Reader
-from domainbed_icrm.data.source import InMemory, Registered, Source
-from domainbed_icrm.data.tables.rows import RowDataset, TableRows, TextRows
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.reading.rows import RowDataset, TableRows, TextRows
+from domainbed_icrm.reading.source import InMemory, Registered, Source
+from domainbed_icrm.registry import hparams, presets
 from domainbed_icrm.settings import Hparams
 
 TINY = 20

@@ -6,23 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from domainbed_icrm import api, fitting, notices
+from domainbed_icrm import api, fitting, notices, registry
 from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.comparison.folds import Fold
 from domainbed_icrm.comparison.summary import OTHER, PLAIN, SKEWED, Column
-from domainbed_icrm.core import hparams as hyperparameters
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.devices import Resources
-from domainbed_icrm.core.state import preserve_process
 from domainbed_icrm.core.task import Metric
-from domainbed_icrm.data.tables.rows import ArrayRows, TableRows
 from domainbed_icrm.domains import Domains, Holdout, for_training
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator, open_evaluator
 from domainbed_icrm.evaluation.scenario import Scenario, Scene, as_scenario
 from domainbed_icrm.evaluation.scenarios import at_random
 from domainbed_icrm.evaluation.search import choose_settings
+from domainbed_icrm.reading.rows import ArrayRows, TableRows
+from domainbed_icrm.registry import hparams as hyperparameters
+from domainbed_icrm.runtime.devices import Resources
+from domainbed_icrm.runtime.state import preserve_process
 from domainbed_icrm.settings import Hparams
 
 #: Only the metrics of regression and of two classes can be undefined in a domain, and so pooled.

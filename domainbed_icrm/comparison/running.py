@@ -11,20 +11,19 @@ import joblib
 import numpy as np
 import pandas as pd
 
-from domainbed_icrm import __version__, api, fitting, notices
+from domainbed_icrm import __version__, api, fitting, notices, registry
 from domainbed_icrm.algorithms import BASELINE, CENTRED, CONSTANT, WITH_CONTEXT, WITHOUT_CONTEXT
 from domainbed_icrm.comparison.folds import folds_of, for_final_fit
 from domainbed_icrm.comparison.pieces import Outcome, Piece, Recipe, adapts, is_estimator
 from domainbed_icrm.comparison.summary import Column, summarise
 from domainbed_icrm.comparison.verdict import Comparison
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.files import cache_root
-from domainbed_icrm.core.state import preserve_process
 from domainbed_icrm.core.task import Classification, Metric
-from domainbed_icrm.data.tables.rows import TextRows
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.reading.rows import TextRows
+from domainbed_icrm.runtime.files import cache_root
+from domainbed_icrm.runtime.state import preserve_process
 from domainbed_icrm.settings import MAX_CONTEXT, Hparam, Hparams, integer
 from domainbed_icrm.train.unused import UNUSED
 

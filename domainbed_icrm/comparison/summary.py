@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from domainbed_icrm.data.tables.rows import RowDataset, TableRows
 from domainbed_icrm.domains import Domains
+from domainbed_icrm.reading.rows import RowDataset, TableRows
 
 #: The context is the domain's own; has random class shares; or, as a control, is another's.
 PLAIN, SKEWED, OTHER = "plain", "skewed", "other"

@@ -1,1 +1,1 @@
-"""What everything else is built on: tasks, predictors, records and the registry."""
+"""The contracts: tasks, predictors, metrics and the schema of a record."""

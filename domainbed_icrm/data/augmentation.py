@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from domainbed_icrm.core.devices import per_channel, to_device, without_autocast
 from domainbed_icrm.data.cache import Decoded
+from domainbed_icrm.runtime.devices import per_channel, to_device, without_autocast
 
 AREA, JITTER, CROP_ATTEMPTS = (0.7, 1.0), 0.3, 10
 MARGIN = 1.1

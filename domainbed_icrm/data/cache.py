@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from domainbed_icrm.core.files import atomic_write, cache_root, write_error, write_text
-from domainbed_icrm.core.hashing import checksum, fingerprint
 from domainbed_icrm.data.folders import stamp
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.files import atomic_write, cache_root, write_error, write_text
+from domainbed_icrm.runtime.hashing import checksum, fingerprint
 
 FORMAT = 2
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.hashing import fingerprint
 
 EXAMPLES_AT_ONCE = 1024
 #: A fingerprint reads the start of this many files, evenly spread, at every run.

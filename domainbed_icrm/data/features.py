@@ -12,18 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.backbones import (
-    CLIP,
-    encoder_of,
-    is_frozen_encoder,
-    is_timms,
-    own_modules,
-    timm_of,
-)
-from domainbed_icrm.core.devices import without_autocast
-from domainbed_icrm.core.hashing import fingerprint, weights_digest
-from domainbed_icrm.core.hub import from_hub, transform_of
-from domainbed_icrm.core.state import copy_module, preserve_state
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.cache import Arrays, cached_arrays
 from domainbed_icrm.data.contents import in_chunks
@@ -35,8 +23,20 @@ from domainbed_icrm.data.preprocessing import Preprocessing, imitating
 from domainbed_icrm.data.readers import OfTensors, Pixels, Reader, Resized, Scaling
 from domainbed_icrm.data.texts import TextEnvironment, Tokens
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.foreign.hub import from_hub, transform_of
 from domainbed_icrm.networks.clip import towers
 from domainbed_icrm.networks.encoders import build_encoder, revision_in_use
+from domainbed_icrm.registry.backbones import (
+    CLIP,
+    encoder_of,
+    is_frozen_encoder,
+    is_timms,
+    own_modules,
+    timm_of,
+)
+from domainbed_icrm.runtime.devices import without_autocast
+from domainbed_icrm.runtime.hashing import fingerprint, weights_digest
+from domainbed_icrm.runtime.state import copy_module, preserve_state
 from domainbed_icrm.settings import Hparams, JobSettings, StoredRules
 
 EXAMPLES_AT_ONCE, EXAMPLES_PER_PASS = 256, 32

@@ -8,12 +8,12 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from domainbed_icrm.core.devices import to_device
 from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.loading import Gather, Loader, Pending, in_batches
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.devices import to_device
 
 
 @dataclass(frozen=True)

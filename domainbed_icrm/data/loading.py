@@ -20,8 +20,8 @@ from torch import Tensor
 from typing_extensions import Self
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.devices import to_device
 from domainbed_icrm.data.environment import Environment, Split, Table
+from domainbed_icrm.runtime.devices import to_device
 
 #: The data's share of the device's free memory. The rest is for the step, and for other jobs.
 MAX_SHARE = 1 / 8

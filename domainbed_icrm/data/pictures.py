@@ -19,8 +19,6 @@ from torch import Tensor
 from typing_extensions import Self
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.devices import blank_bytes, to_device
-from domainbed_icrm.core.hub import Transform
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data import augmentation
 from domainbed_icrm.data.augmentation import Augmentation
@@ -37,6 +35,8 @@ from domainbed_icrm.data.loading import (
 )
 from domainbed_icrm.data.preprocessing import Preprocessing, applied, eight_bit
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.foreign.hub import Transform
+from domainbed_icrm.runtime.devices import blank_bytes, to_device
 from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
 
 CUT_SHORT = "cut short"

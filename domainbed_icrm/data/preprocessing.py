@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from domainbed_icrm.core.devices import per_channel
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.devices import per_channel
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_icrm.core.devices import per_channel
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.devices import per_channel
 
 if TYPE_CHECKING:
     from domainbed_icrm.data.preprocessing import Preprocessing

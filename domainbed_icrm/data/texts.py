@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.backbones import encoder_of
-from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.environment import Environment
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.registry.backbones import encoder_of
+from domainbed_icrm.runtime.hashing import fingerprint
 from domainbed_icrm.settings import Hparams, ReaderSettings
 
 #: No token is this long, so the rest of a huge text need not be read.
@@ -70,7 +70,7 @@ class Tokens(Reader):
 @lru_cache(maxsize=2)
 def _tokenizer(name: str) -> tuple[Any, str, int]:
     """With its vocabulary's digest, and the longest text that its model takes."""
-    from domainbed_icrm.core.hub import from_hub
+    from domainbed_icrm.foreign.hub import from_hub
 
     tokenizer, config = from_hub("AutoTokenizer", name), from_hub("AutoConfig", name)
     vocabulary = tokenizer.get_vocab()

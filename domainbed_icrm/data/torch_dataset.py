@@ -9,13 +9,13 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.data.augmentation import AREA, JITTER, Augmentation
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.environment import ArrayEnvironment, Environment, ItemEnvironment
 from domainbed_icrm.data.pictures import PictureEnvironment, Pipeline
 from domainbed_icrm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, greyscale
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.hashing import fingerprint
 
 SIDE = 224
 HOST_PREPROCESSING = {(3, SIDE, SIDE): Preprocessing(SIDE), (1, 28, 28): greyscale()}

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.devices import to_device
+from domainbed_icrm import registry
 from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.readers import Scaling
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.devices import to_device
 
 
 class DomainShifts(NamedTuple):

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_icrm.core.devices import to_device
 from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, like_weights
 from domainbed_icrm.data.loading import Loader, Pending, in_batches, prefetched
 from domainbed_icrm.evaluation.scenario import Block, Stage
+from domainbed_icrm.runtime.devices import to_device
 
 #: The limits on a round's encodings and on its tables.
 MAX_ENCODED_BYTES, MAX_INDICES = 2**28, 2**22

@@ -12,11 +12,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.hashing import seed_hash
+from domainbed_icrm import registry
 from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.runtime.hashing import seed_hash
 from domainbed_icrm.settings import Hparams, Settings, rule_like
 
 MAX_BLOCK = 256

@@ -7,10 +7,10 @@ from itertools import chain
 import numpy as np
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.hashing import seed_hash
 from domainbed_icrm.data.loading import in_batches
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.evaluation.scenario import MAX_BLOCK, Block, Scenario, Scene, Stage, block_of
+from domainbed_icrm.runtime.hashing import seed_hash
 from domainbed_icrm.settings import (
     BOOLEAN,
     MAX_CONTEXT,

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from domainbed_icrm import notices
-from domainbed_icrm.core import registry
+from domainbed_icrm import notices, registry
 from domainbed_icrm.core.metrics import Condensed
 from domainbed_icrm.core.task import STREAM_PARTS, Metric, Task
 from domainbed_icrm.domains import Domains

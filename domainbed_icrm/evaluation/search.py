@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from domainbed_icrm import registry
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Adapting, working_copy
-from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.devices import without_autocast
-from domainbed_icrm.core.foreign import WithoutContext
+from domainbed_icrm.core import records
 from domainbed_icrm.core.predictor import like_weights
 from domainbed_icrm.core.records import Search, Selection
-from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import DivergedError, UserError, nearest
 from domainbed_icrm.evaluation.scenario import Scenario
 from domainbed_icrm.evaluation.scores import Score
+from domainbed_icrm.foreign.predictors import WithoutContext
+from domainbed_icrm.runtime.devices import without_autocast
+from domainbed_icrm.runtime.state import preserve_state
 from domainbed_icrm.settings import Hparams, JobSettings
 
 if TYPE_CHECKING:

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
 
+from domainbed_icrm import registry
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import hparams, registry
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.registry import hparams
 from domainbed_icrm.settings import Hparams
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class JobArgs:
 
     def experiment(self) -> "Experiment":
         """Here names and JSON become objects."""
-        from domainbed_icrm.data.source import Registered
+        from domainbed_icrm.reading.source import Registered
         from domainbed_icrm.train.experiment import Experiment
 
         entry = registry.dataset(self.dataset)

@@ -1,8 +1,8 @@
 """What a job's training really consumes."""
 
-from domainbed_icrm.core.backbones import is_from_scratch
 from domainbed_icrm.core.records import Budget
 from domainbed_icrm.methods.base import FittedAtOnce
+from domainbed_icrm.registry.backbones import is_from_scratch
 from domainbed_icrm.train.training import Training
 
 

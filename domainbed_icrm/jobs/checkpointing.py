@@ -11,10 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from domainbed_icrm import notices
-from domainbed_icrm.core import records, registry, state
-from domainbed_icrm.core.files import write_error, write_text
-from domainbed_icrm.core.process import StopSignal
+from domainbed_icrm import notices, registry
+from domainbed_icrm.core import records
 from domainbed_icrm.core.records import Record
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs import trackers
@@ -23,6 +21,9 @@ from domainbed_icrm.jobs.budget import budget_of
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.jobs.provenance import origin_of
 from domainbed_icrm.jobs.same_job import warn_of_other_code
+from domainbed_icrm.runtime import state
+from domainbed_icrm.runtime.files import write_error, write_text
+from domainbed_icrm.runtime.process import StopSignal
 from domainbed_icrm.storage import checkpoints
 from domainbed_icrm.storage.info import ModelInfo
 from domainbed_icrm.storage.model_file import contents_of, described

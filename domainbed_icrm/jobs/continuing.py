@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from domainbed_icrm.core import hparams, records
-from domainbed_icrm.core.files import make_folder, subfolders, write_text
+from domainbed_icrm.core import records
 from domainbed_icrm.core.records import Record
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.registry import hparams
+from domainbed_icrm.runtime.files import make_folder, subfolders, write_text
 
 
 def earlier_jobs(jobs: Sequence[JobArgs], folder: Path) -> list[JobFolder]:

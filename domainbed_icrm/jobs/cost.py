@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves
 
 from domainbed_icrm.core.predictor import like_weights
 from domainbed_icrm.core.records import Cost
-from domainbed_icrm.core.state import unguarded
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.scenario import Scenario
+from domainbed_icrm.runtime.state import unguarded
 
 #: Test environments are taken until there are so many queries, and none gives more.
 QUERIES = 512

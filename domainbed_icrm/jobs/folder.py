@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 
 from domainbed_icrm import notices
 from domainbed_icrm.core import records
-from domainbed_icrm.core.files import subfolders, write_error, write_text
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.files import subfolders, write_error, write_text
 
 FORMAT = 1
 #: The exit statuses of `train`, besides 0, 2 for bad input and 128 + a signal's number.

@@ -13,13 +13,9 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from domainbed_icrm import __version__, notices
-from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.devices import Resources, choose_device
-from domainbed_icrm.core.files import PARTIAL_SUFFIX, write_error
-from domainbed_icrm.core.process import StopSignal, keep_freed_memory, logging_to, starting_up
+from domainbed_icrm import __version__, notices, registry
+from domainbed_icrm.core import records
 from domainbed_icrm.core.records import Record
-from domainbed_icrm.core.registry import for_checkout, for_plugins
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.jobs import budget
 from domainbed_icrm.jobs.args import JobArgs
@@ -33,6 +29,10 @@ from domainbed_icrm.jobs.same_job import (
     setup_to_resume,
     warn_of_other_code,
 )
+from domainbed_icrm.registry import for_checkout, for_plugins
+from domainbed_icrm.runtime.devices import Resources, choose_device
+from domainbed_icrm.runtime.files import PARTIAL_SUFFIX, write_error
+from domainbed_icrm.runtime.process import StopSignal, keep_freed_memory, logging_to, starting_up
 from domainbed_icrm.storage import migrate
 from domainbed_icrm.train.experiment import Experiment
 from domainbed_icrm.train.loop import Loop, StoppedError

@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from domainbed_icrm import notices
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import encoder_of, is_frozen_encoder
-from domainbed_icrm.core.foreign import as_predictor, predict_of
+from domainbed_icrm import notices, registry
 from domainbed_icrm.core.predictor import Shape
-from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.entries import AlgorithmEntry
+from domainbed_icrm.foreign.predictors import as_predictor, predict_of
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.cost import PeakMemory
 from domainbed_icrm.jobs.rescoring import reload_data
 from domainbed_icrm.jobs.sweep import Job
+from domainbed_icrm.registry.backbones import encoder_of, is_frozen_encoder
+from domainbed_icrm.runtime.state import preserve_state
 from domainbed_icrm.settings import Hparams, JobSettings, ReaderSettings
 from domainbed_icrm.train.experiment import step_size
 from domainbed_icrm.train.trainers import trainer_class

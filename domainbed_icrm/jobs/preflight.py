@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from domainbed_icrm import notices
-from domainbed_icrm.core import hparams, records
-from domainbed_icrm.core.hparams import plugin_specs
-from domainbed_icrm.core.process import starting_up
+from domainbed_icrm.core import records
 from domainbed_icrm.core.records import FAIR_RATIO, Budget
 from domainbed_icrm.errors import UnreadableDataError, UserError, listing
 from domainbed_icrm.jobs.sweep import Job, one_of_each
+from domainbed_icrm.registry import hparams
+from domainbed_icrm.registry.hparams import plugin_specs
+from domainbed_icrm.runtime.process import starting_up
 
 if TYPE_CHECKING:
     from domainbed_icrm.train.training import Training

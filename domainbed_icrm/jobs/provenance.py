@@ -14,10 +14,10 @@ from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import own_modules
-from domainbed_icrm.core.hparams import defaults_and_a_draw, kind_of_defaults
+from domainbed_icrm import registry
 from domainbed_icrm.core.records import Origin
+from domainbed_icrm.registry.backbones import own_modules
+from domainbed_icrm.registry.hparams import defaults_and_a_draw, kind_of_defaults
 from domainbed_icrm.train.training import Training
 from domainbed_icrm.train.unused import classes_of, is_foreign, looked_up
 

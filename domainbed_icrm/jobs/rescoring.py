@@ -12,21 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from domainbed_icrm import notices
+from domainbed_icrm import notices, registry
 from domainbed_icrm.adapt.episodic import Episodic
-from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.devices import Resources, choose_device
-from domainbed_icrm.core.files import atomic_write, make_folder, write_text
-from domainbed_icrm.core.hashing import fingerprint
-from domainbed_icrm.core.hparams import parse, with_defaults
-from domainbed_icrm.core.process import keep_freed_memory
+from domainbed_icrm.core import records
 from domainbed_icrm.core.records import Record, Rescoring, Search, check_checkpoint_name
-from domainbed_icrm.core.registry import for_checkout
-from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.features import for_backbone
 from domainbed_icrm.data.readers import Reader
-from domainbed_icrm.data.source import Registered
 from domainbed_icrm.domains import Domains, Holdout, for_training
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator, is_usual, open_evaluator
@@ -40,6 +32,14 @@ from domainbed_icrm.jobs.folder import JobFolder, read_records
 from domainbed_icrm.jobs.same_job import refuse_other_data
 from domainbed_icrm.models.restoring import restore_model
 from domainbed_icrm.models.trained import TrainedModel
+from domainbed_icrm.reading.source import Registered
+from domainbed_icrm.registry import for_checkout
+from domainbed_icrm.registry.hparams import parse, with_defaults
+from domainbed_icrm.runtime.devices import Resources, choose_device
+from domainbed_icrm.runtime.files import atomic_write, make_folder, write_text
+from domainbed_icrm.runtime.hashing import fingerprint
+from domainbed_icrm.runtime.process import keep_freed_memory
+from domainbed_icrm.runtime.state import preserve_state
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.storage import checkpoints, migrate
 from domainbed_icrm.train.scoring import facts_of, history_line, score_job, warn_if_idle

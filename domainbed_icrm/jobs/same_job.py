@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
-from domainbed_icrm import __version__, notices
-from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.hparams import kind_of_defaults
+from domainbed_icrm import __version__, notices, registry
+from domainbed_icrm.core import records
 from domainbed_icrm.core.records import Origin, Record
-from domainbed_icrm.core.registry import for_plugins
-from domainbed_icrm.core.state import preserve_state
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.domains import Domains, for_training
 from domainbed_icrm.errors import UnreadableDataError, UserError
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.registry import for_plugins
+from domainbed_icrm.registry.hparams import kind_of_defaults
+from domainbed_icrm.runtime.state import preserve_state
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage import checkpoints, migrate, model_file
 from domainbed_icrm.train.experiment import SETTLED, Experiment, Setup

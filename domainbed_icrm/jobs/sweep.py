@@ -13,14 +13,14 @@ from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
-from domainbed_icrm import notices
-from domainbed_icrm.core import hparams, records, registry
-from domainbed_icrm.core.files import subfolders
-from domainbed_icrm.core.hashing import seed_hash
-from domainbed_icrm.core.registry import for_plugins
+from domainbed_icrm import notices, registry
+from domainbed_icrm.core import records
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder, planned_jobs
+from domainbed_icrm.registry import for_plugins, hparams
+from domainbed_icrm.runtime.files import subfolders
+from domainbed_icrm.runtime.hashing import seed_hash
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage import migrate
 

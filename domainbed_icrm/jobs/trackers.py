@@ -8,8 +8,8 @@ from typing import Any
 
 from domainbed_icrm import notices
 from domainbed_icrm.core import records
-from domainbed_icrm.core.registry import for_plugins
 from domainbed_icrm.errors import import_extra
+from domainbed_icrm.registry import for_plugins
 from domainbed_icrm.settings import JobSettings
 
 

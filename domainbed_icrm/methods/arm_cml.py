@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_icrm.core.predictor import Blockwise, Shape
-from domainbed_icrm.core.presets import for_vectors
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.networks.layers import Backbone, sum_of_prefixes
 from domainbed_icrm.networks.small import context_layers
+from domainbed_icrm.registry.presets import for_vectors
 from domainbed_icrm.settings import (
     MAX_CONTEXT,
     PRESETS,

@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.devices import HAS_FUSED_ADAM
+from domainbed_icrm import registry
 from domainbed_icrm.core.predictor import Predictor, Shape
-from domainbed_icrm.core.state import copy_module
 from domainbed_icrm.core.task import ANY_TASK, Classification, Task
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.devices import HAS_FUSED_ADAM
+from domainbed_icrm.runtime.state import copy_module
 from domainbed_icrm.settings import PRESETS, Hparam, Hparams, JobSettings
 
 #: The objective, alone or under "loss" beside other numbers to record.

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from domainbed_icrm.core.backbones import CLIP, encoder_of
 from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.methods.base import Losses, Method
 from domainbed_icrm.networks.clip import towers
+from domainbed_icrm.registry.backbones import CLIP, encoder_of
 from domainbed_icrm.settings import (
     PRESETS,
     TEXT,

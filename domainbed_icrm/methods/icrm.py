@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import is_frozen_encoder, is_pretrained
+from domainbed_icrm import registry
 from domainbed_icrm.core.predictor import Blockwise, Shape, Stream, is_over_blocks, over_blocks
-from domainbed_icrm.core.presets import fixed, for_classes, for_vectors, table6
 from domainbed_icrm.core.task import ANY_TASK
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.entries import AlgorithmEntry
@@ -19,6 +17,8 @@ from domainbed_icrm.methods.base import Loss, Method
 from domainbed_icrm.networks.backbone import build_backbone
 from domainbed_icrm.networks.context_scaling import ContextScaling
 from domainbed_icrm.networks.gpt2 import GPT2Head, GPT2Settings, Memory
+from domainbed_icrm.registry.backbones import is_frozen_encoder, is_pretrained
+from domainbed_icrm.registry.presets import fixed, for_classes, for_vectors, table6
 from domainbed_icrm.settings import (
     BOOLEAN,
     FOR_A_CPU,

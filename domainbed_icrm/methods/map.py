@@ -9,18 +9,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from domainbed_icrm.core import registry, state
-from domainbed_icrm.core.backbones import is_frozen_encoder
-from domainbed_icrm.core.devices import before_step, is_autocasting, plain_attention
-from domainbed_icrm.core.foreign import as_predictor
+from domainbed_icrm import registry
 from domainbed_icrm.core.predictor import Shape, Stream
 from domainbed_icrm.core.task import ANY_TASK
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.foreign.predictors import as_predictor
 from domainbed_icrm.methods import map_layers
 from domainbed_icrm.methods.base import Losses, Method, Wrapper, logged, own_update
 from domainbed_icrm.methods.map_layers import AdaptedLayer
+from domainbed_icrm.registry.backbones import is_frozen_encoder
+from domainbed_icrm.runtime import state
+from domainbed_icrm.runtime.devices import before_step, is_autocasting, plain_attention
 from domainbed_icrm.settings import (
     BOOLEAN,
     POSITIVE,

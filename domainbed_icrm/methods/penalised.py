@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm.core.predictor import Shape
-from domainbed_icrm.core.presets import is_quick_colored_mnist
 from domainbed_icrm.core.task import ANY_TASK, Task
 from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.methods.base import Loss
 from domainbed_icrm.methods.erm import ERM
+from domainbed_icrm.registry.presets import is_quick_colored_mnist
 from domainbed_icrm.settings import PRESETS, Hparam, Hparams, JobSettings, number
 
 

@@ -13,15 +13,11 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from domainbed_icrm import notices
+from domainbed_icrm import notices, registry
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt, Session
 from domainbed_icrm.adapt.episodic import Episodic, check_has_classes
-from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.foreign import WithoutContext
-from domainbed_icrm.core.hashing import weights_digest
-from domainbed_icrm.core.hub import Transform
+from domainbed_icrm.core import records
 from domainbed_icrm.core.outliers import OutlierRule
-from domainbed_icrm.core.own_model import Estimator, OwnModel, OwnPredictor
 from domainbed_icrm.core.predictor import (
     NO_LABELS,
     Precomputed,
@@ -38,7 +34,11 @@ from domainbed_icrm.data.leaks import Seen
 from domainbed_icrm.data.pictures import are_pictures, transformed
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.foreign.hub import Transform
+from domainbed_icrm.foreign.own_model import Estimator, OwnModel, OwnPredictor
+from domainbed_icrm.foreign.predictors import WithoutContext
 from domainbed_icrm.models.sites import Deployed
+from domainbed_icrm.runtime.hashing import weights_digest
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage import migrate, model_file
 
@@ -222,7 +222,7 @@ class Adaptation(Deployed):
             return found
         assert self.own
         if self._estimator:
-            from domainbed_icrm.data.tables.frames import as_pandas  # It takes pandas.
+            from domainbed_icrm.reading.frames import as_pandas  # It takes pandas.
 
             x = as_pandas(x)
             features = [self.source.reader(x, name).flatten(1)] if self.source.reader else []

@@ -17,15 +17,15 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.files import atomic_write
 from domainbed_icrm.core.predictor import Predictor
-from domainbed_icrm.core.state import UNGUARDED, copy_module, preserve_state
 from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.readers import Reader
-from domainbed_icrm.data.tables.columns import Columns
 from domainbed_icrm.errors import UserError, import_extra
 from domainbed_icrm.models.adaptation import Adaptation
 from domainbed_icrm.models.trained import TrainedModel
+from domainbed_icrm.reading.columns import Columns
+from domainbed_icrm.runtime.files import atomic_write
+from domainbed_icrm.runtime.state import UNGUARDED, copy_module, preserve_state
 
 FORMAT = 2
 #: The key of the description, in the file's metadata.

@@ -10,11 +10,7 @@ import numpy as np
 
 from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import hparams as hyperparameters
-from domainbed_icrm.core import presets, records
-from domainbed_icrm.core.foreign import as_predictor
-from domainbed_icrm.core.hub import Transform
-from domainbed_icrm.core.own_model import PROBED_ROWS, Estimator, OwnModel, OwnPredictor
+from domainbed_icrm.core import records
 from domainbed_icrm.core.predictor import Precomputed, Predictor
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.core.task import (
@@ -30,11 +26,16 @@ from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.features import for_backbone
 from domainbed_icrm.data.pictures import PictureEnvironment, Transformed
 from domainbed_icrm.data.readers import Pixels, Reader
-from domainbed_icrm.data.source import with_roles
-from domainbed_icrm.data.tables.rows import RowDataset, TextRows
 from domainbed_icrm.domains import Domains, Holdout, divided
 from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.foreign.hub import Transform
+from domainbed_icrm.foreign.own_model import PROBED_ROWS, Estimator, OwnModel, OwnPredictor
+from domainbed_icrm.foreign.predictors import as_predictor
 from domainbed_icrm.models.trained import TrainedModel
+from domainbed_icrm.reading.rows import RowDataset, TextRows
+from domainbed_icrm.reading.source import with_roles
+from domainbed_icrm.registry import hparams as hyperparameters
+from domainbed_icrm.registry import presets
 from domainbed_icrm.settings import StoredRules
 
 SEEN = ("refuse", "skip", "mark")

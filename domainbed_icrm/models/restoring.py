@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.backbones import MODULE, register_module
-from domainbed_icrm.core.hparams import plugin_specs, with_defaults
-from domainbed_icrm.core.registry import HOSTS, contested, for_plugins
-from domainbed_icrm.core.state import load_weights, preserve_state
+from domainbed_icrm import registry
+from domainbed_icrm.core import records
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.models.trained import TrainedModel
+from domainbed_icrm.registry import HOSTS, contested, for_plugins
+from domainbed_icrm.registry.backbones import MODULE, register_module
+from domainbed_icrm.registry.hparams import plugin_specs, with_defaults
+from domainbed_icrm.runtime.state import load_weights, preserve_state
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage import migrate, model_file
 

@@ -238,7 +238,7 @@ class Deployed(ABC):
         self, x: Any, domain: Any, order: Any
     ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
         """Each domain's rows, and each row's rank in the order. Both may be headings."""
-        from domainbed_icrm.data.tables.groups import rows_by_domain
+        from domainbed_icrm.reading.groups import rows_by_domain
 
         ranked = None if order is None or order is False else _column(x, order, "order")
         return rows_by_domain("x", _column(x, domain, "domain"), ranked, self.trained_on.date_order)
@@ -292,14 +292,14 @@ def _named_column(x: Any, headings: Sequence[str]) -> Series | None:
     """None unless x has all of them. Several make one value together."""
     if isinstance(x, Tensor | np.ndarray):
         return None
-    from domainbed_icrm.data.tables import frames  # It takes pandas, which tensors do not.
+    from domainbed_icrm.reading import frames  # It takes pandas, which tensors do not.
 
     return frames.named_column(x, headings)
 
 
 def _column(x: Any, given: Any, meaning: str) -> Series:
     """`given` is a heading, a list of them, or a value for each row."""
-    from domainbed_icrm.data.tables import frames
+    from domainbed_icrm.reading import frames
 
     headings = [given] if isinstance(given, str) else given
     if isinstance(headings, list | tuple) and all(isinstance(name, str) for name in headings):

@@ -14,7 +14,6 @@ from PIL import Image
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from domainbed_icrm.core.foreign import WithoutContext, as_predictor
 from domainbed_icrm.core.predictor import (
     Predictor,
     Stream,
@@ -24,12 +23,13 @@ from domainbed_icrm.core.predictor import (
     features_and_outputs,
     like_weights,
 )
-from domainbed_icrm.core.state import copy_module
 from domainbed_icrm.core.task import Task
 from domainbed_icrm.data.readers import Pixels, Reader
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.foreign.predictors import WithoutContext, as_predictor
 from domainbed_icrm.methods.base import Wrapper
 from domainbed_icrm.models.sites import Deployed, TrainedOn
+from domainbed_icrm.runtime.state import copy_module
 from domainbed_icrm.settings import JobSettings
 from domainbed_icrm.storage.info import ModelInfo
 
@@ -218,6 +218,6 @@ class TrainedModel(nn.Module, Deployed):
         return self.method.attend(x, context)
 
     def _targets(self, labels: Any) -> Tensor:
-        from domainbed_icrm.data.tables.names import plain
+        from domainbed_icrm.reading.names import plain
 
         return self.task.targets(labels, plain)

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from domainbed_icrm.core import hparams as hyperparameters
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import encoder_of
+from domainbed_icrm import registry
 from domainbed_icrm.core.task import Classification
 from domainbed_icrm.data.features import Frozen, own_preprocessing
 from domainbed_icrm.data.texts import as_texts
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.clip_zeroshot import CLIP_ZeroShot
 from domainbed_icrm.models.trained import TrainedModel
+from domainbed_icrm.registry import hparams as hyperparameters
+from domainbed_icrm.registry.backbones import encoder_of
 from domainbed_icrm.storage.info import ModelInfo
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.core.backbones import backbone_entry, encoder_of, own_modules
-from domainbed_icrm.core.foreign import plain_copy, unwrapped
 from domainbed_icrm.core.predictor import Shape, evaluating
-from domainbed_icrm.core.registry import for_plugins
-from domainbed_icrm.core.state import copy_module
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.foreign.predictors import plain_copy, unwrapped
 from domainbed_icrm.networks.layers import Backbone, InPasses
+from domainbed_icrm.registry import for_plugins
+from domainbed_icrm.registry.backbones import backbone_entry, encoder_of, own_modules
+from domainbed_icrm.runtime.state import copy_module
 from domainbed_icrm.settings import BackboneSettings, Hparams, JobSettings, StoredRules
 
 

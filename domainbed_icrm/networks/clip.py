@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from domainbed_icrm.core.hub import cached, from_hub, hub_file
 from domainbed_icrm.errors import UserError, import_extra
+from domainbed_icrm.foreign.hub import cached, from_hub, hub_file
 
 OPEN_CLIP_WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 

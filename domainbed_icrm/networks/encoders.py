@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.backbones import CLIP, encoder_of, is_frozen_encoder, is_timms
-from domainbed_icrm.core.hub import from_hub, hub_file, quietly, revision_of
 from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.foreign.hub import from_hub, hub_file, quietly, revision_of
 from domainbed_icrm.networks.clip import towers
 from domainbed_icrm.networks.layers import Backbone, InputNoise
+from domainbed_icrm.registry.backbones import CLIP, encoder_of, is_frozen_encoder, is_timms
 from domainbed_icrm.settings import Hparams, JobSettings, StoredRules
 
 #: Tokens times layers times width, of one pass. In training it takes about 4 GB.

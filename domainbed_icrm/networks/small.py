@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from domainbed_icrm.core.devices import is_autocasting
 from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.networks.layers import Backbone, InputNoise, SoftClip, image_channels
+from domainbed_icrm.runtime.devices import is_autocasting
 from domainbed_icrm.settings import Hparams, JobSettings
 
 WIDE, NARROW = 64, 4

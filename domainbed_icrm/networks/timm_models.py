@@ -10,12 +10,12 @@ import timm.data
 import torch
 from torch import nn
 
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import TIMM, timm_of
-from domainbed_icrm.core.hub import cached
+from domainbed_icrm import registry
 from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.errors import UserError, nearest, one_line
+from domainbed_icrm.foreign.hub import cached
 from domainbed_icrm.networks.layers import Backbone, image_channels
+from domainbed_icrm.registry.backbones import TIMM, timm_of
 from domainbed_icrm.settings import Hparams, JobSettings
 
 #: The ICRM paper's weights, which are not timm's default for these names.

@@ -14,8 +14,8 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from domainbed_icrm import registry
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import registry
 from domainbed_icrm.report.formats import printable
 from domainbed_icrm.report.scores import RowScores, Scores
 from domainbed_icrm.report.setups import Setup

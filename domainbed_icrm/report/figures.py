@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs.folder import State
 from domainbed_icrm.report.attention import draw_attention

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from domainbed_icrm import registry
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.hashing import seed_hash
 from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.jobs.folder import State
 from domainbed_icrm.report.runs import Checkpoint, Data, Run
 from domainbed_icrm.report.selection import choose
 from domainbed_icrm.report.setups import Setup, distinct_labels, labels_of, natural, setup_of
+from domainbed_icrm.runtime.hashing import seed_hash
 from domainbed_icrm.storage.migrate import selects_last
 
 Warn = Callable[[str], None]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 from domainbed_icrm.core.records import UNSHARED, idle_sentence, overlap_sentence
 from domainbed_icrm.errors import listing
 from domainbed_icrm.jobs.folder import State

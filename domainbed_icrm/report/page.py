@@ -13,7 +13,6 @@ import jinja2
 from matplotlib.figure import Figure
 
 from domainbed_icrm import __version__
-from domainbed_icrm.core.files import atomic_write, write_error, write_text
 from domainbed_icrm.report.cells import mark_notes
 from domainbed_icrm.report.drawing import Plot, look
 from domainbed_icrm.report.figures import model_figures
@@ -26,6 +25,7 @@ from domainbed_icrm.report.scores import Scores
 from domainbed_icrm.report.selection import RULES
 from domainbed_icrm.report.summary import summary
 from domainbed_icrm.report.tables import sections
+from domainbed_icrm.runtime.files import atomic_write, write_error, write_text
 
 DPI = 150
 MAX_STEM = 80

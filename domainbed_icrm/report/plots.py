@@ -12,10 +12,10 @@ from matplotlib.colors import SymLogNorm
 from matplotlib.image import AxesImage
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import is_frozen_encoder
+from domainbed_icrm import registry
 from domainbed_icrm.core.records import Cost
 from domainbed_icrm.errors import listing
+from domainbed_icrm.registry.backbones import is_frozen_encoder
 from domainbed_icrm.report.drawing import (
     COLUMN_WIDTH,
     Plot,

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from domainbed_icrm.core import records, registry
+from domainbed_icrm import registry
+from domainbed_icrm.core import records
 from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, listing, nearest
 from domainbed_icrm.report.grouping import Dataset, Pool, group

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from domainbed_icrm import registry
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import registry
 from domainbed_icrm.jobs.args import STORED
 from domainbed_icrm.report.runs import Run, chosen_hparams, plain_number
 from domainbed_icrm.storage import migrate

@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 from filelock import FileLock, Timeout
 
 from domainbed_icrm import __version__
-from domainbed_icrm.core.files import subfolders, write_error
 from domainbed_icrm.data.folders import found_near, is_stray
 from domainbed_icrm.errors import UserError, one_line
+from domainbed_icrm.runtime.files import subfolders, write_error
 from domainbed_icrm.sources.unpack import gunzip, unpack
 
 LOCK, STAGING = ".domainbed-icrm.lock", ".domainbed-icrm.partial"

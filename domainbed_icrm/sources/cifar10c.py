@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.data.base import EnvironmentDataset, data_folder
 from domainbed_icrm.data.cache import Arrays, cached_arrays, file_stamps
 from domainbed_icrm.data.folders import missing_data
 from domainbed_icrm.data.pictures import MappedEnvironment, MappedRows, Pipeline
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.hashing import fingerprint
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.archives import DRIVE, Archive
 from domainbed_icrm.sources.corruptions import (

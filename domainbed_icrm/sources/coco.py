@@ -13,9 +13,9 @@ from tqdm import tqdm
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import data_folder
 from domainbed_icrm.data.folders import Scan, missing_data
-from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Pipeline, open_image
 from domainbed_icrm.errors import UserError, import_extra, listing
+from domainbed_icrm.reading.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.recipe import (
     ABOUT,

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import EnvironmentDataset, data_folder
 from domainbed_icrm.data.environment import Environment, Table
+from domainbed_icrm.runtime.hashing import fingerprint
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources import mnist
 from domainbed_icrm.sources.mnist import read_mnist

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from domainbed_icrm.core.hashing import seed_hash
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.folders import Scan
 from domainbed_icrm.data.pictures import MappedEnvironment, Pipeline, open_image
-from domainbed_icrm.data.tables.csv_files import read_text, rows
 from domainbed_icrm.errors import UserError, import_extra
+from domainbed_icrm.reading.csv_files import read_text, rows
+from domainbed_icrm.runtime.hashing import seed_hash
 from domainbed_icrm.sources.recipe import Made, read_generated, write_generated
 
 SEVERITIES = (1, 2, 3, 4, 5)

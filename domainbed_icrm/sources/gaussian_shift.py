@@ -5,10 +5,10 @@ from statistics import NormalDist
 
 import numpy as np
 
-from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.environment import ArrayEnvironment
+from domainbed_icrm.runtime.hashing import fingerprint
 from domainbed_icrm.settings import Hparams
 
 #: The class means lie this far to either side of an environment's centre, along the first axis.

@@ -7,9 +7,9 @@ from importlib.metadata import distribution
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import data_folder
 from domainbed_icrm.data.folders import Scan, missing_data
-from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Pipeline
 from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.reading.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.archives import Archive
 from domainbed_icrm.sources.recipe import Recipe

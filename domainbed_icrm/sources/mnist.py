@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import EnvironmentDataset, data_folder
 from domainbed_icrm.data.cache import Arrays, cached_arrays
@@ -17,6 +16,7 @@ from domainbed_icrm.data.environment import ArrayEnvironment
 from domainbed_icrm.data.folders import missing_data
 from domainbed_icrm.data.preprocessing import greyscale
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.hashing import fingerprint
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.archives import GB, Archive
 from domainbed_icrm.sources.recipe import Recipe

@@ -6,10 +6,10 @@ from pathlib import Path
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.base import data_folder
 from domainbed_icrm.data.folders import Scan, missing_data
-from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Augmentation, Pipeline
-from domainbed_icrm.data.tables.csv_files import read_text, rows
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.reading.csv_files import read_text, rows
+from domainbed_icrm.reading.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.archives import DRIVE, Archive
 from domainbed_icrm.sources.recipe import Recipe

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data.cache import cached_arrays, file_stamps
 from domainbed_icrm.data.folders import found_near
 from domainbed_icrm.data.pictures import MappedRows
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.hashing import fingerprint
 from domainbed_icrm.sources.archives import (
     Archive,
     check_free,

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from domainbed_icrm.data.base import data_folder
 from domainbed_icrm.data.folders import Scan, missing_data
-from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Pipeline
 from domainbed_icrm.errors import listing
+from domainbed_icrm.reading.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.archives import DRIVE, Archive
 from domainbed_icrm.sources.corruptions import TINY_SPLIT, Corrupted, init_generated, make_tiny

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm.core import records
-from domainbed_icrm.core.devices import HAS_SAFE_GLOBALS
-from domainbed_icrm.core.files import atomic_write
-from domainbed_icrm.core.hashing import checksum
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.devices import HAS_SAFE_GLOBALS
+from domainbed_icrm.runtime.files import atomic_write
+from domainbed_icrm.runtime.hashing import checksum
 
 #: DomainBed's random hyperparameters are NumPy scalars, and it saves them with its weights.
 _NUMPY: dict[str, Any] = {

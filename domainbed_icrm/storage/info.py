@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 from domainbed_icrm.core.records import Record
 from domainbed_icrm.core.task import Task
 from domainbed_icrm.data.leaks import Seen

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.hparams import specs_of
+from domainbed_icrm import registry
+from domainbed_icrm.core import records
+from domainbed_icrm.registry.hparams import specs_of
 from domainbed_icrm.settings import Hparams, StoredRules
 
 Stored = dict[str, Any]

@@ -11,9 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.files import atomic_write
-from domainbed_icrm.core.hashing import checksum
+from domainbed_icrm import registry
+from domainbed_icrm.core import records
 from domainbed_icrm.core.task import Classification, Regression, Task
 from domainbed_icrm.data.features import Frozen
 from domainbed_icrm.data.leaks import Seen
@@ -22,6 +21,8 @@ from domainbed_icrm.data.ranges import Ranges
 from domainbed_icrm.data.readers import Reader, Resized, Scaling
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.files import atomic_write
+from domainbed_icrm.runtime.hashing import checksum
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage import checkpoints, migrate
 from domainbed_icrm.storage.info import ModelInfo
@@ -102,7 +103,7 @@ def restored(stored: Mapping[str, Any] | None) -> list[Reader]:
             f"This model's preprocessing is from a newer domainbed-icrm (format "
             f"{stored['format']}). Upgrade it."
         )
-    from domainbed_icrm.data.tables.columns import Columns  # It takes pandas.
+    from domainbed_icrm.reading.columns import Columns  # It takes pandas.
 
     kinds = {kind.__name__: kind for kind in (Columns, Scaling, Tokens, Resized, Frozen)}
     steps = map(migrate.reader, stored["steps"])

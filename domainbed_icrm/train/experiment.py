@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 
+from domainbed_icrm import registry
 from domainbed_icrm.adapt.base import Adapting
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import hparams as hyperparameters
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import MODULE
-from domainbed_icrm.core.devices import choose_precision
-from domainbed_icrm.core.hashing import seed_hash
-from domainbed_icrm.core.hparams import kind_of_defaults, specs_of
 from domainbed_icrm.core.records import FAIR_RATIO, GIVEN_IN_PYTHON
 from domainbed_icrm.core.task import Classification, Task
-from domainbed_icrm.data.source import Source
 from domainbed_icrm.domains import Domains, Holdout, for_training
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import FittedAtOnce
+from domainbed_icrm.reading.source import Source
+from domainbed_icrm.registry import hparams as hyperparameters
+from domainbed_icrm.registry.backbones import MODULE
+from domainbed_icrm.registry.hparams import kind_of_defaults, specs_of
+from domainbed_icrm.runtime.devices import choose_precision
+from domainbed_icrm.runtime.hashing import seed_hash
 from domainbed_icrm.settings import PRESETS, Hparams, JobSettings
 from domainbed_icrm.train.trainers import trainer_class
 from domainbed_icrm.train.unused import Watched

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.devices import scaled_rates
-from domainbed_icrm.core.state import Snapshot
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.base import Losses, Method, logged
+from domainbed_icrm.runtime.devices import scaled_rates
+from domainbed_icrm.runtime.state import Snapshot
 from domainbed_icrm.settings import JobSettings
 
 #: A replay may differ by this share of what the ordinary step changed, and its losses by this.
@@ -86,7 +86,7 @@ def _capture(
 
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
-    from domainbed_icrm.core.process import collector_paused
+    from domainbed_icrm.runtime.process import collector_paused
 
     with (
         collector_paused(),  # Destroying anybody's old graph would spoil the capture.

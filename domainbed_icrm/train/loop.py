@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from domainbed_icrm import notices
+from domainbed_icrm import notices, registry
 from domainbed_icrm.adapt.base import Adapting
-from domainbed_icrm.core import records, registry
+from domainbed_icrm.core import records
 from domainbed_icrm.core.records import Pilot, Record, Search
-from domainbed_icrm.core.state import load_weights
 from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.models.trained import TrainedModel
 from domainbed_icrm.notices import progress_bar
+from domainbed_icrm.runtime.state import load_weights
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage.info import ModelInfo
 from domainbed_icrm.train.pilot import divide_outputs, run_pilots

@@ -14,15 +14,15 @@ import torch
 from domainbed_icrm import notices
 from domainbed_icrm.adapt.base import Adapting
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core.foreign import WithoutContext
 from domainbed_icrm.core.predictor import evaluating
 from domainbed_icrm.core.records import Pilot
-from domainbed_icrm.core.state import preserve_state, seed_everything
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.foreign.predictors import WithoutContext
 from domainbed_icrm.methods.base import Method
 from domainbed_icrm.networks.layers import linear_head
+from domainbed_icrm.runtime.state import preserve_state, seed_everything
 from domainbed_icrm.train.experiment import Setup
 from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.devices import autocast, before_step, scaled_rates
+from domainbed_icrm import registry
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Loss, Method, own_update, steps_by_its_loss
+from domainbed_icrm.runtime.devices import autocast, before_step, scaled_rates
 from domainbed_icrm.settings import Hparams, JobSettings
 from domainbed_icrm.train import graphs
 

@@ -10,22 +10,22 @@ import numpy as np
 import torch
 from torch import nn
 
-from domainbed_icrm import notices
+from domainbed_icrm import notices, registry
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import records, registry
-from domainbed_icrm.core.backbones import encoder_of, timm_of
-from domainbed_icrm.core.devices import autocast, repeatable_kernels
-from domainbed_icrm.core.foreign import as_predictor
-from domainbed_icrm.core.hparams import ANY_ENVS
-from domainbed_icrm.core.state import preserve_state, seed_everything
+from domainbed_icrm.core import records
 from domainbed_icrm.data import leaks
 from domainbed_icrm.data.contents import first_non_finite
 from domainbed_icrm.data.environment import NON_FINITE, non_finite
 from domainbed_icrm.data.feed import FEW_WRAP, Feed, shard
 from domainbed_icrm.data.loading import Loader
 from domainbed_icrm.errors import UserError, out_of_memory_means
+from domainbed_icrm.foreign.predictors import as_predictor
 from domainbed_icrm.methods.base import FittedAtOnce, Method, steps_by_its_loss
 from domainbed_icrm.networks.layers import FitsStatistics, batch_norms, check_passes
+from domainbed_icrm.registry.backbones import encoder_of, timm_of
+from domainbed_icrm.registry.hparams import ANY_ENVS
+from domainbed_icrm.runtime.devices import autocast, repeatable_kernels
+from domainbed_icrm.runtime.state import preserve_state, seed_everything
 from domainbed_icrm.settings import JobSettings
 from domainbed_icrm.train.experiment import Experiment, Setup, entry_for_task, set_up
 from domainbed_icrm.train.trainers import Group, trainer_class

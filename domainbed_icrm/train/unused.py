@@ -8,11 +8,10 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from domainbed_icrm import notices
-from domainbed_icrm.core import hparams as hyperparameters
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.presets import OF_A_FILE
+from domainbed_icrm import notices, registry
 from domainbed_icrm.methods.base import Method
+from domainbed_icrm.registry import hparams as hyperparameters
+from domainbed_icrm.registry.presets import OF_A_FILE
 
 if TYPE_CHECKING:
     from domainbed_icrm.train.experiment import Experiment

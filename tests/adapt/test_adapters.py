@@ -13,7 +13,7 @@ import domainbed_icrm as icrm
 from domainbed_icrm import UserError, notices
 from domainbed_icrm.adapt.sar import SAR
 from domainbed_icrm.adapt.views import view
-from domainbed_icrm.core import state
+from domainbed_icrm.runtime import state
 from tests import builders
 from tests.builders import inputs, same, trained
 from tests.helpers import cli, records, sampled

@@ -16,8 +16,8 @@ from sklearn.preprocessing import StandardScaler
 import domainbed_icrm as icrm
 from domainbed_icrm.comparison import pieces
 from domainbed_icrm.comparison.folds import folds_of
-from domainbed_icrm.core.files import cache_root
 from domainbed_icrm.methods.erm import ERM
+from domainbed_icrm.runtime.files import cache_root
 from tests.builders import of_patients, patients
 from tests.data import layouts
 from tests.helpers import cli

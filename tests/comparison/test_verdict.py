@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from domainbed_icrm import registry
 from domainbed_icrm.comparison.summary import Summary
 from domainbed_icrm.comparison.verdict import Comparison
-from domainbed_icrm.core import registry
 from tests.report.test_page import NAME, Page
 
 

@@ -10,9 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import state
-from domainbed_icrm.core.foreign import as_predictor
+from domainbed_icrm.foreign.predictors import as_predictor
 from domainbed_icrm.methods.erm import ERM
+from domainbed_icrm.runtime import state
 from tests.builders import SHAPE, all_logits, build, inputs, same, split_of
 from tests.forks import ALGORITHMS
 from tests.helpers import train

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from sklearn import calibration, metrics
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 from domainbed_icrm.core.metrics import Condensed, average_precision
 from domainbed_icrm.core.task import Classification
 from domainbed_icrm.eval_context import Evaluator

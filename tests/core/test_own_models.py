@@ -24,9 +24,8 @@ from torch.nn.utils import prune
 from torchvision import transforms
 
 import domainbed_icrm as icrm
-from domainbed_icrm import Domains, UserError
+from domainbed_icrm import Domains, UserError, registry
 from domainbed_icrm.adapt.sar import SAR
-from domainbed_icrm.core import registry
 from tests import encoders
 from tests.helpers import sampled
 from tests.noise import noise, of_frame

@@ -12,12 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import hparams, registry, state
-from domainbed_icrm.core.foreign import as_predictor
+from domainbed_icrm import registry
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.foreign.predictors import as_predictor
 from domainbed_icrm.jobs.rescoring import reload_data
+from domainbed_icrm.registry import hparams
+from domainbed_icrm.runtime import state
 from domainbed_icrm.settings import PRESETS
 from domainbed_icrm.storage import checkpoints
 from tests.builders import SHAPE, build, inputs, minibatches, same, split_of, trained
@@ -255,7 +257,7 @@ def test_the_hosts_plugin_is_loaded_only_once_there_is_a_checkout(tmp_path):
     )
     script = """
 import os, sys
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 assert not registry.algorithm("TENT").from_host and registry.host() is None
 assert "domainbed_icrm.host" not in sys.modules
 os.chdir("fork")

@@ -7,7 +7,7 @@ import pytest
 
 from domainbed_icrm import UserError
 from domainbed_icrm.data.cache import cached_arrays
-from domainbed_icrm.data.images import domains as image_domains
+from domainbed_icrm.reading.images import domains as image_domains
 from tests.data import layouts
 from tests.data.layouts import open_dataset, put, settle
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 from domainbed_icrm.data.contents import content_keys
 from domainbed_icrm.data.feed import Feed
-from domainbed_icrm.data.images.layouts import read_manifest
 from domainbed_icrm.data.leaks import find_overlap
+from domainbed_icrm.reading.images.layouts import read_manifest
 from tests.builders import inputs, split_of
 from tests.helpers import cli, records, train
 from tests.pictures import train_on, write_list, write_pictures

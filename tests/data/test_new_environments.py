@@ -7,8 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_icrm import Domains, UserError
-from domainbed_icrm.core import registry
+from domainbed_icrm import Domains, UserError, registry
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.data.feed import DistinctFeed, Feed, shard
 from domainbed_icrm.data.transforms import DomainShifts, Shift, amplitude

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core.devices import scaled_rates
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.data.feed import DistinctFeed, Feed, PooledFeed, shard
 from domainbed_icrm.jobs.args import JobArgs
+from domainbed_icrm.runtime.devices import scaled_rates
 from domainbed_icrm.train.trainers import rate_factor
 from domainbed_icrm.train.training import Training
 from tests.builders import same

@@ -9,12 +9,12 @@ from torch import nn
 from torch.testing import assert_close
 
 from domainbed_icrm import get_algorithm_class as kind
-from domainbed_icrm.core import state
-from domainbed_icrm.core.foreign import as_predictor
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.scenarios import InBatches
+from domainbed_icrm.foreign.predictors import as_predictor
 from domainbed_icrm.methods.base import Method
+from domainbed_icrm.runtime import state
 from tests.builders import (
     SHAPE,
     all_logits,

@@ -9,10 +9,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import state
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.evaluation.scenario import Block, Scenario, Stage, parse_scenario
+from domainbed_icrm.runtime import state
 from tests import builders
 from tests.builders import SHAPE, inputs, labels, same, split_of, trained
 from tests.helpers import cli, pairwise, records, train

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
+from domainbed_icrm import registry
 from domainbed_icrm.cli.routing import needs_plugin
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.registry import for_checkout, for_plugins
 from domainbed_icrm.host.domainbed.classes import host_module
+from domainbed_icrm.registry import for_checkout, for_plugins
 from tests import forks
 from tests.forks import ALGORITHMS, DATASETS, HPARAMS, SCRIPT
 from tests.helpers import cli, forget_host, python, records, sampled, tiny, train

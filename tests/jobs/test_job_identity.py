@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.files import subfolders
+from domainbed_icrm import registry
 from domainbed_icrm.host.domainbed import checkout
 from domainbed_icrm.jobs import provenance
+from domainbed_icrm.runtime.files import subfolders
 from domainbed_icrm.storage import checkpoints
 from domainbed_icrm.train.training import Training
 from tests.forks import ALGORITHMS, HPARAMS

@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 from domainbed_icrm.entries import BackboneEntry, DatasetEntry
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.cost import PeakMemory

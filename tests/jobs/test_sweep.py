@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_icrm.cli.main import parser_of
-from domainbed_icrm.core.files import subfolders
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder, State
 from domainbed_icrm.jobs.launchers import local
 from domainbed_icrm.jobs.sweep import Job
+from domainbed_icrm.runtime.files import subfolders
 from tests.helpers import cli, records, sweep
 
 

@@ -11,11 +11,11 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import state
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.domainbed.catalogue import NOT_WRAPPABLE
 from domainbed_icrm.methods import map_layers as adapters
 from domainbed_icrm.methods.map import BaseStep
+from domainbed_icrm.runtime import state
 from tests.builders import build, inputs, minibatches, same, trained
 from tests.helpers import sampled
 

@@ -11,12 +11,12 @@ from torch import nn
 from torch.nn import functional as F
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core.devices import scaled_rates
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.penalised import IRM, VREx
 from domainbed_icrm.networks.layers import batch_norms
+from domainbed_icrm.runtime.devices import scaled_rates
 from tests.builders import CLASSES, SHAPE, build, inputs, labels, minibatches, same, trained
 from tests.plugins import registered
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
-from domainbed_icrm.data.tables.columns import Columns
 from domainbed_icrm.models.exporting import Graph, _description, _lgamma
+from domainbed_icrm.reading.columns import Columns
 from tests.builders import inputs, of_patients, patients
 from tests.helpers import cold_python
 

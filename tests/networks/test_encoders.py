@@ -8,9 +8,9 @@ from PIL import Image
 
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
-from domainbed_icrm.core.hub import from_hub
 from domainbed_icrm.data import texts as text_module
 from domainbed_icrm.data.features import Frozen, own_preprocessing
+from domainbed_icrm.foreign.hub import from_hub
 from domainbed_icrm.networks import encoders
 from tests import encoders as tiny_models
 from tests.data import layouts

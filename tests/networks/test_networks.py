@@ -9,12 +9,12 @@ from PIL import Image
 from torch.nn import functional as F
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import backbones
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.networks import small
 from domainbed_icrm.networks.backbone import build_backbone
 from domainbed_icrm.networks.layers import batch_norms
 from domainbed_icrm.networks.small import WithSmallMovements
+from domainbed_icrm.registry import backbones
 from tests.builders import build, inputs, minibatches
 from tests.helpers import records, train
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 from tests.builders import all_logits, inputs, plan_blocks, split_of
 from tests.data.layouts import leaf_file
 from tests.helpers import cli, records, train

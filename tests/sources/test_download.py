@@ -14,8 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from domainbed_icrm import UserError
-from domainbed_icrm.core import registry
+from domainbed_icrm import UserError, registry
 from domainbed_icrm.sources import archives, unpack
 from domainbed_icrm.sources.archives import Archive, install
 from domainbed_icrm.sources.colored_mnist_shift import ColoredMNISTShift

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core.files import subfolders
+from domainbed_icrm.runtime.files import subfolders
 from domainbed_icrm.storage import checkpoints
 from tests.data.layouts import snapshot
 from tests.forks import ALGORITHMS, DATASETS

@@ -12,11 +12,11 @@ from torch.testing import assert_close
 
 import domainbed_icrm as icrm
 from domainbed_icrm import notices
-from domainbed_icrm.core.devices import choose_precision
 from domainbed_icrm.entries import AlgorithmEntry, BackboneEntry
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.penalised import VREx
 from domainbed_icrm.networks.small import mlp
+from domainbed_icrm.runtime.devices import choose_precision
 from domainbed_icrm.storage import checkpoints
 from domainbed_icrm.train import graphs
 from domainbed_icrm.train.experiment import set_up
@@ -232,7 +232,7 @@ def precision_of_a_card(monkeypatch):
     def on_a_card(asked, device):
         return choose_precision(asked, torch.device("cuda"))
 
-    monkeypatch.setattr("domainbed_icrm.core.devices.has_fast_bf16", lambda device: True)
+    monkeypatch.setattr("domainbed_icrm.runtime.devices.has_fast_bf16", lambda device: True)
     monkeypatch.setattr("domainbed_icrm.train.experiment.choose_precision", on_a_card)
 
 

@@ -11,10 +11,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.data import TensorDataset
 
 import domainbed_icrm as icrm
-from domainbed_icrm.core import hparams, registry
+from domainbed_icrm import registry
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.entries import BackboneEntry
 from domainbed_icrm.hooks import hookimpl
+from domainbed_icrm.registry import hparams
 from domainbed_icrm.settings import Hparam
 from tests.builders import inputs, same
 from tests.forks import ALGORITHMS, DATASETS

@@ -1,7 +1,7 @@
 """The catalogue of what is known about DomainBed's own algorithms and datasets."""
 
-from domainbed_icrm.core.presets import colored_mnist, mirror
 from domainbed_icrm.entries import AlgorithmEntry, DatasetEntry
+from domainbed_icrm.registry.presets import colored_mnist, mirror
 
 CLASSES = "domainbed_icrm.host.domainbed.classes"
 #: Read, and found to give no meaning to a minibatch's position. The others, and any that a fork

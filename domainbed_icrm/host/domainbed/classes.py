@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 from domainbed_icrm.core.predictor import Shape
-from domainbed_icrm.core.registry import NO_HOST, for_checkout
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.domainbed import checkout, patches
 from domainbed_icrm.methods.arm_cml import answer_from_mean_map
 from domainbed_icrm.networks.layers import image_channels
+from domainbed_icrm.registry import NO_HOST, for_checkout
 from domainbed_icrm.settings import Hparams
 
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from domainbed_icrm.core import hparams, registry
-from domainbed_icrm.core.hparams import plugin_specs
-from domainbed_icrm.core.registry import Kind, contested, for_checkout, for_plugins
+from domainbed_icrm import registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.domainbed import checkout
 from domainbed_icrm.host.domainbed.checkout import LISTS, asking_host
+from domainbed_icrm.registry import Kind, contested, for_checkout, for_plugins, hparams
+from domainbed_icrm.registry.hparams import plugin_specs
 from domainbed_icrm.settings import Hparams
 
 

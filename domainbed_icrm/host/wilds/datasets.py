@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_icrm.core.files import make_folder, write_text
-from domainbed_icrm.core.hashing import fingerprint
 from domainbed_icrm.core.records import ROLES, Role
 from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.base import EnvironmentDataset, data_folder
 from domainbed_icrm.data.contents import sample_of_files
 from domainbed_icrm.data.environment import ItemEnvironment
 from domainbed_icrm.data.folders import Scan, missing_data
-from domainbed_icrm.data.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.data.pictures import Pipeline
-from domainbed_icrm.data.tables.groups import Groups
-from domainbed_icrm.data.tables.rows import TextRows
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.wilds.compat import import_wilds, open_dataset, without_torch_scatter
+from domainbed_icrm.reading.groups import Groups
+from domainbed_icrm.reading.images.dataset import FileDataset, Listing, Members
+from domainbed_icrm.reading.rows import TextRows
+from domainbed_icrm.runtime.files import make_folder, write_text
+from domainbed_icrm.runtime.hashing import fingerprint
 from domainbed_icrm.settings import Hparams, ReaderSettings
 from domainbed_icrm.sources.archives import GB, Archive
 from domainbed_icrm.sources.recipe import Recipe

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_icrm.core import registry
+from domainbed_icrm import registry
 from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape
 from domainbed_icrm.core.task import Classification, Regression, Task
 from domainbed_icrm.data.batch import Batch

@@ -145,7 +145,7 @@ def added_dataset(name: str) -> str | None:
 
 def _plugin_names(own_names: list[str]) -> dict[str, str]:
     """Lower case, as is wilds' habit -> the catalogue's name."""
-    from domainbed_icrm.core import registry
+    from domainbed_icrm import registry
 
     taken = {name.lower() for name in own_names}
     names = (entry.name for _, entry in registry.owned_entries("dataset"))

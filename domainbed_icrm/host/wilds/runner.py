@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from domainbed_icrm import registry
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import hparams as hyperparameters
-from domainbed_icrm.core import registry
-from domainbed_icrm.core.backbones import encoder_of, timm_of
-from domainbed_icrm.core.devices import HAS_SAFE_GLOBALS
-from domainbed_icrm.core.hparams import declared, plugin_specs
-from domainbed_icrm.core.presets import regresses
 from domainbed_icrm.data.features import own_preprocessing
 from domainbed_icrm.entries import DatasetEntry
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.host.wilds.patch import added_dataset, as_a_command
 from domainbed_icrm.methods.base import Method, steps_by_its_loss
+from domainbed_icrm.registry import hparams as hyperparameters
+from domainbed_icrm.registry.backbones import encoder_of, timm_of
+from domainbed_icrm.registry.hparams import declared, plugin_specs
+from domainbed_icrm.registry.presets import regresses
+from domainbed_icrm.runtime.devices import HAS_SAFE_GLOBALS
 from domainbed_icrm.settings import MAX_CONTEXT, PRESETS, Hparam, Hparams, integer
 from domainbed_icrm.storage.checkpoints import numpy_scalars
 

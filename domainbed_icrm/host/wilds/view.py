@@ -9,9 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from domainbed_icrm import registry
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.core import hparams as hyperparameters
-from domainbed_icrm.core import registry
 from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.environment import official_parts
@@ -21,6 +20,7 @@ from domainbed_icrm.data.texts import TextEnvironment
 from domainbed_icrm.data.torch_dataset import adopt
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.wilds.compat import import_wilds, without_torch_scatter
+from domainbed_icrm.registry import hparams as hyperparameters
 from domainbed_icrm.sources.recipe import PrepareOptions, prepare, recipe_of
 
 WILDSDataset: Any = import_wilds("datasets.wilds_dataset").WILDSDataset

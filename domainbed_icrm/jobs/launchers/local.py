@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from domainbed_icrm.core.process import StopSignal
 from domainbed_icrm.errors import SignalledError
+from domainbed_icrm.runtime.process import StopSignal
 
 
 @dataclass(frozen=True)

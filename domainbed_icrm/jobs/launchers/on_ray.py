@@ -13,10 +13,10 @@ from unittest import mock
 
 from tqdm import tqdm
 
-from domainbed_icrm.core.process import usable_cores
 from domainbed_icrm.errors import UserError, import_extra
 from domainbed_icrm.jobs.folder import BUSY
 from domainbed_icrm.jobs.launchers.local import DEFAULTS, LaunchOptions, RemoteCommand
+from domainbed_icrm.runtime.process import usable_cores
 
 #: How often a job is started again, from its resume point, after losing its node.
 RETRIES = 10

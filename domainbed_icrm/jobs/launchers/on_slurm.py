@@ -13,9 +13,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from domainbed_icrm.core.files import write_text
 from domainbed_icrm.errors import UserError, import_extra
 from domainbed_icrm.jobs.launchers.local import DEFAULTS, LaunchOptions, RemoteCommand
+from domainbed_icrm.runtime.files import write_text
 
 FORMAT = 1
 

@@ -14,10 +14,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from domainbed_icrm.core.process import StopSignal, usable_cores
 from domainbed_icrm.errors import SignalledError, UserError
 from domainbed_icrm.jobs.launchers.local import DEFAULTS, POLL_SECONDS, LaunchOptions, argv_of
 from domainbed_icrm.jobs.sweep import TRAIN
+from domainbed_icrm.runtime.process import StopSignal, usable_cores
 
 CAN_FORK = sys.platform == "linux"
 

@@ -4,8 +4,8 @@ import importlib
 import os
 from contextlib import suppress
 
-from domainbed_icrm.core.process import starting_up
 from domainbed_icrm.jobs.provenance import remember_sources
+from domainbed_icrm.runtime.process import starting_up
 
 # Asking the CUDA driver here would spoil CUDA for every forked job; NVML is safe to ask.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

@@ -1,0 +1,1 @@
+"""Other people's models: torch modules, scikit-learn's and the hub's."""

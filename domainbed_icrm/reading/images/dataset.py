@@ -1,0 +1,142 @@
+"""Datasets of image files, which are indexed once."""
+
+import json
+import os
+import posixpath
+import stat
+import unicodedata
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from domainbed_icrm import __version__, notices
+from domainbed_icrm.core.records import ROLES, Role
+from domainbed_icrm.core.task import Regression
+from domainbed_icrm.data.base import EnvironmentDataset
+from domainbed_icrm.data.cache import Arrays, cached_arrays
+from domainbed_icrm.data.contents import sample_of_files
+from domainbed_icrm.data.folders import Scan, found_near, stamp
+from domainbed_icrm.data.pictures import FileEnvironment, Pipeline
+from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.hashing import fingerprint
+
+#: (role, name) -> (path, label) of each example
+Members = dict[tuple[Role | None, str], list[tuple[str, float]]]
+
+
+@dataclass(frozen=True)
+class Listing:
+    environments: Members
+    #: Empty for regression.
+    classes: Sequence[str]
+    ordered: bool = False
+    #: path -> the official splits of its environment that hold it
+    splits: Mapping[str, Collection[Role]] = field(default_factory=dict)
+    layout: str = ""
+
+
+class FileDataset(EnvironmentDataset):
+    """`build` lists the files under `root`. It runs again only when something it saw has changed.
+
+    `key` holds whatever else its answer depends on.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        build: Callable[[Scan], Listing],
+        pipeline: Pipeline,
+        key: object = None,
+        variant: str | None = None,
+    ) -> None:
+        root = root.resolve()
+        index = cached_arrays(
+            "index",
+            (type(self).__name__, str(root), key, __version__),
+            lambda: _index(Scan(root), build),
+            lambda arrays: _is_current(root, arrays),
+        )
+        about = json.loads(index["about"].tobytes())
+        environments, start = [], 0
+        for role, name, count in about["environments"]:
+            labels, paths = (index[part][start : start + count] for part in ("labels", "paths"))
+            environments.append(FileEnvironment(name, role, labels, pipeline, root, paths))
+            environments[-1].ordered = about["ordered"]
+            if "splits" in index:
+                held = zip(ROLES, index["splits"][start : start + count].T, strict=True)
+                environments[-1].official = {r: np.flatnonzero(own) for r, own in held if own.any()}
+            start += count
+        self.layout = about.get("layout", "")
+        for note in about["notes"]:
+            notices.caveat(f"{type(self).__name__}: {note}")
+        self.notes = about["caveats"]
+        for caveat in self.notes:
+            notices.caveat(caveat)
+        digest = fingerprint(about["digest"], variant, *sample_of_files(index["paths"], root))
+        shape, preprocessing = pipeline.input_shape, pipeline.preprocessing
+        task = about["classes"] or Regression()
+        super().__init__(environments, shape, task, digest, preprocessing, variant)
+
+
+def _index(scan: Scan, build: Callable[[Scan], Listing]) -> Arrays:
+    with notices.collecting() as caveats:
+        listing = build(scan)
+    paths = [path for members in listing.environments.values() for path, _ in members]
+    kind = "<i8" if listing.classes else "<f4"
+    labels = np.array([y for members in listing.environments.values() for _, y in members], kind)
+    about = {
+        "environments": [[*key, len(members)] for key, members in listing.environments.items()],
+        "classes": list(listing.classes),
+        "ordered": listing.ordered,
+    }
+    # Folder names stay out, so that the data may move.
+    names = unicodedata.normalize("NFC", "/".join(map(posixpath.basename, paths)))
+    splits = {}
+    if listing.splits:
+        splits["splits"] = np.array(
+            [[r in listing.splits.get(p, ()) for r in ROLES] for p in paths]
+        )
+    sizes = _sizes(scan, paths)
+    digest = fingerprint(about, labels, sizes, names, *splits.values())
+    told = {"notes": scan.all_notes(), "caveats": caveats, "layout": listing.layout}
+    text = json.dumps(about | {"digest": digest} | told)
+    return splits | {
+        "about": np.frombuffer(text.encode(), np.uint8),
+        "paths": np.array([os.fsencode(path) for path in paths], "S"),
+        "labels": labels,
+        "sizes": sizes,
+        "watched": np.array([os.fsencode(path) for path in scan.stamps], "S"),
+        "stamps": np.array(list(scan.stamps.values()), np.int64),
+    }
+
+
+def _sizes(scan: Scan, paths: list[str]) -> np.ndarray:
+    sizes, root = np.full(len(paths), -1, "<i8"), str(scan.root)
+    for position, path in enumerate(paths):
+        scan.watch(path.rpartition("/")[0])
+        try:
+            status = os.stat(posixpath.join(root, path))  # noqa: PTH116
+        except (OSError, ValueError):
+            continue
+        if stat.S_ISREG(status.st_mode):
+            sizes[position] = status.st_size
+    if len(missing := np.flatnonzero(sizes < 0)):
+        first = scan.root / paths[missing[0]]
+        raise UserError(
+            f"{len(missing):,} of {len(paths):,} listed images are missing. The first: "
+            f"expected {first}, found {found_near(first)}. Restore them, or correct the list."
+        )
+    if len(empty := np.flatnonzero(sizes == 0)):
+        raise UserError(f"The image {scan.root / paths[empty[0]]} is empty. Replace or remove it.")
+    return sizes
+
+
+def _is_current(root: Path, index: Arrays) -> bool:
+    watched = zip(index["watched"].tolist(), index["stamps"].tolist(), strict=True)
+    if any(stamp(root / os.fsdecode(path)) != tuple(then) for path, then in watched):
+        return False
+    # An image that is overwritten in place leaves its folder as it was.
+    start, files = os.fsencode(root), zip(index["paths"].tolist(), index["sizes"], strict=True)
+    return all(stamp(posixpath.join(start, path))[1] == size for path, size in files)

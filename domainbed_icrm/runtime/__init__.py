@@ -1,0 +1,1 @@
+"""Devices, processes, random state, atomic files and hashes."""

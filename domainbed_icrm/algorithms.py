@@ -9,6 +9,8 @@ from domainbed_icrm.hooks import hookimpl
 BASELINE = "ERM"
 #: What the demo and a sweep with no names set against it.
 FLAGSHIP = "ICRM"
+#: The method that reads its context's labels.
+WITH_LABELS = "ICRM_Supervised"
 #: What `compare` tries: the simplest first, and those that read context last.
 CONSTANT, LINEAR, CENTRED = "Constant", "LinearModel", "CentredLinear"
 WITHOUT_CONTEXT = (CONSTANT, LINEAR, "BoostedTrees", BASELINE)
@@ -36,7 +38,7 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
             sampling="pooled",
             attends=True,
         ),
-        _method("ICRM_Supervised", "ICRM with labelled context", sampling="distinct"),
+        _method(WITH_LABELS, "ICRM with labelled context", sampling="distinct"),
         _method("ERM_Plus", "ICRM's architecture without context", aliases=("ERM+",)),
         _method("ARM_Plus", "a GPT-2 over the context's mean and the query", aliases=("ARM+",)),
         _method("ARM_CML", "adaptive risk minimisation with a context network", distributed=False),

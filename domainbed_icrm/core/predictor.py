@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from domainbed_icrm.algorithms import WITH_LABELS
 from domainbed_icrm.core.outliers import OutlierRule
 from domainbed_icrm.core.task import Classification, Task
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.runtime.state import Snapshot
 from domainbed_icrm.settings import Hparams, JobSettings
 
-NO_LABELS = "This model cannot use a context's labels. Leave them out, or fit ICRM_Supervised."
+NO_LABELS = f"This model cannot use a context's labels. Leave them out, or fit {WITH_LABELS}."
 
 Shape = tuple[int, ...]
 #: (inputs, context, count) -> the outputs after the first `count` rows of the context.

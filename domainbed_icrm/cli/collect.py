@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from domainbed_icrm.errors import UserError
@@ -47,8 +48,10 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_results(args: argparse.Namespace) -> Results:
-    results = load_results(args.input_dir, args.selection, args.metrics, pool_code=args.pool_code)
+def read_results(args: argparse.Namespace, curves: Iterable[str] = ()) -> Results:
+    results = load_results(
+        args.input_dir, args.selection, args.metrics, curves, pool_code=args.pool_code
+    )
     tell("warning", *results.warnings)
     results.arrange(args.rows, dict(args.rename))
     return results

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from domainbed_icrm.cli.collect import add_input_arguments, read_results, tell
+from domainbed_icrm.report.runs import CURVES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    results = read_results(args)
+    results = read_results(args, CURVES)
     from domainbed_icrm.report.page import write_report  # Loads matplotlib.
 
     folder = args.output_dir or args.input_dir / "report"

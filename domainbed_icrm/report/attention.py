@@ -12,7 +12,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.report.drawing import COLOURS, COLUMN_WIDTH, in_a_column, look, name
+from domainbed_icrm.report.drawing import COLOURS, COLUMN_WIDTH, folded, in_a_column, look
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,7 +59,7 @@ def _draw(pictures: np.ndarray, weights: np.ndarray, predicted: str, source: str
     grid = figure.add_gridspec(down, across + 1, width_ratios=[2.2] + [1] * across)
     axes = figure.add_subplot(grid[:, 0])
     _show(axes, pictures[-1], f"{weights[-1]:.1%} on itself", COLOURS[0])
-    axes.set_title(name(f"Query, predicted: {predicted}", 14 if narrow else 22))
+    axes.set_title(folded(f"Query, predicted: {predicted}", 14 if narrow else 22))
     for place, index in enumerate(order):
         axes = figure.add_subplot(grid[place // across, 1 + place % across])
         frame = to_hex(mpl.colormaps["YlOrRd"](float(shades[index])))
@@ -69,7 +69,7 @@ def _draw(pictures: np.ndarray, weights: np.ndarray, predicted: str, source: str
         f"Attention on {shown}{n_context} context examples ({source}); "
         f"even weights would be {1 / len(weights):.1%}"
     )
-    figure.suptitle(name(title, 50 if narrow else 200), fontsize="medium" if narrow else None)
+    figure.suptitle(folded(title, 50 if narrow else 200), fontsize="medium" if narrow else None)
     return figure
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 from matplotlib.figure import Figure
 
-from domainbed_icrm.report.drawing import COLOURS, look, name
+from domainbed_icrm.report.drawing import COLOURS, folded, look
 from domainbed_icrm.report.page import picture, write_html
 
 if TYPE_CHECKING:
@@ -45,10 +45,10 @@ def draw_gains(found: Comparison) -> Figure | None:
         axes.axvline(0, color="black", linewidth=0.8)
         colours = [COLOURS[int(gain < 0)] for gain in own]
         axes.barh(places, own, 0.7 if are_named else 1, color=colours)
-        axes.set(title=name(method, 28), ylim=(-1, len(gains)))
-    labels = [name(domain[:24], 24) for domain in gains.index] if are_named else []
+        axes.set(title=folded(method, 28), ylim=(-1, len(gains)))
+    labels = [folded(domain[:24], 24) for domain in gains.index] if are_named else []
     every[0].set_yticks(places if are_named else [], labels, fontsize=8)
     every[0].set_ylabel("Held-out domain")
-    unit = "points of " * found.metric.percent + found.metric.name
-    figure.supxlabel(name(f"Gain over {found.baseline} ({unit})", 80), fontsize="medium")
+    unit = f"points of {found.metric.name}" if found.metric.percent else found.metric.name
+    figure.supxlabel(folded(f"Gain over {found.baseline} ({unit})", 80), fontsize="medium")
     return figure

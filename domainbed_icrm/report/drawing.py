@@ -94,13 +94,13 @@ def tiles(count: int, **shared: Any) -> tuple[Figure, np.ndarray]:
     return figure, grid
 
 
-def name(text: str, width: int = 40) -> str:
+def folded(text: str, width: int = 40) -> str:
     """A user's name, folded so that it cannot squeeze the axes away."""
     return textwrap.fill(printable(text), width, max_lines=3, placeholder="…")
 
 
 def legend_name(row: RowScores, label: str | None = None) -> str:
-    return name(row.pool.title(label) + row.marks())
+    return folded(row.pool.title(label) + row.marks())
 
 
 def style(scores: Scores, row: RowScores) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from domainbed_icrm import registry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs.folder import State
 from domainbed_icrm.report.attention import draw_attention
-from domainbed_icrm.report.drawing import Plot, add_legend, name, panels, style
+from domainbed_icrm.report.drawing import Plot, add_legend, folded, panels, style
 from domainbed_icrm.report.runs import Run
 from domainbed_icrm.report.scores import RowScores, Scores
 from domainbed_icrm.report.setups import ScoredMethod
@@ -96,7 +96,7 @@ def _probe_plot(scores: Scores, probes: Mapping[RowScores, Probe]) -> Plot:
     axes.set(xlabel="Context size", ylabel="Environments named correctly (%)", ylim=(0, 103))
     axes.set_xticks(sorted({size for each in probes.values() for size in each.accuracy}))
     axes.grid()
-    entries = [(name(row.pool.shown()), style(scores, row)) for row in probes]
+    entries = [(folded(row.pool.shown()), style(scores, row)) for row in probes]
     add_legend(figure, [*entries, (f"chance: 1 in {found.n_envs}", chance)])
     has_tests = scores.dataset.fixed and len(scores.covered) > 1
     kind = "test environments" if has_tests else "environments, of every role,"

@@ -20,9 +20,9 @@ from domainbed_icrm.report.drawing import (
     COLUMN_WIDTH,
     Plot,
     add_legend,
+    folded,
     in_a_column,
     legend_name,
-    name,
     panels,
     style,
     tiles,
@@ -82,7 +82,7 @@ def context_curves(scores: Scores) -> Plot | None:
         return None
     titles = {"avg": "Average", "worst": "Worst environment"}
     if len(scores.covered) == 1:
-        titles = {"avg": name(f"Test environment {scores.name(scores.covered[0])}")}
+        titles = {"avg": folded(f"Test environment {scores.name(scores.covered[0])}")}
     figure, both = panels(len(titles), 3.7 * len(titles), 3.4 + 0.08 * min(len(rows), 20))
     for axes, (kind, title) in zip(both, titles.items(), strict=True):
         for row in rows:
@@ -124,7 +124,7 @@ def heat_map(scores: Scores) -> Plot | None:
         every = math.ceil(len(sizes) / max_ticks)
         axes.set_xticks(range(0, len(sizes), every), map(str, sizes[::every]), fontsize="small")
         axes.set_yticks(range(len(names)), names, fontsize=7)
-        axes.set(title=name(legend_name(row), title_width), xlabel="Context size")
+        axes.set(title=folded(legend_name(row), title_width), xlabel="Context size")
         if every == 1:
             _write_numbers(scores, axes, mean, scale(change))
     for axes in grid[:, 0]:
@@ -146,7 +146,7 @@ def _hardest_environments(
     means = [np.array([_curve(row, "env", env)[0] for env in scores.covered]) for row in rows]
     ease = scores.dataset.sign * np.mean([own[:, 0] for own in means], axis=0)
     hardest = np.argsort(ease, kind="stable")[:count]
-    names = [name(scores.name(scores.covered[i]), 24) for i in hardest]
+    names = [folded(scores.name(scores.covered[i]), 24) for i in hardest]
     means = [own[hardest] for own in means]
     if scores.dataset.regresses:
         return names, means, [100 * (1 - own / own[:, :1].clip(1e-30)) for own in means]
@@ -252,7 +252,7 @@ def along_the_stream(scores: Scores) -> Plot | None:
         axes.plot(100 * (parts + 0.5) / len(counts), 100 * right[parts] / counts[parts], **line)
         legend[legend_name(row, labels[without_scenario(row.pool.setup)])] = line
     for axes, scenario in zip(every, scenarios, strict=True):
-        axes.set(title=name(scenario), xlabel="Share of the stream (%)", ylabel="Accuracy (%)")
+        axes.set(title=folded(scenario), xlabel="Share of the stream (%)", ylabel="Accuracy (%)")
         axes.grid()
     add_legend(figure, list(legend.items()))
     caption = (
@@ -279,7 +279,7 @@ def reliability(scores: Scores) -> Plot | None:
         x, y = 100 * np.array([confidence, right])[:, shown] / counts[shown]
         axes.plot(x, y, **style(scores, row))
         axes.text(4, 88, f"ECE {100 * np.abs(confidence - right).sum() / counts.sum():.1f}")
-        axes.set(title=name(legend_name(row), 24), xlim=(0, 100), ylim=(0, 102))
+        axes.set(title=folded(legend_name(row), 24), xlim=(0, 100), ylim=(0, 102))
     figure.supxlabel("Confidence (%)", fontsize="medium")
     figure.supylabel("Accuracy (%)", fontsize="medium")
     caption = (
@@ -366,7 +366,7 @@ def iid_against_ood(scores: Scores, env: int | None) -> Plot | None:
         if len(rows) == 1:
             entries.append((legend_name(rows[0]), line))
             continue
-        entries.append((name(f"{rows[0].pool.shown(labels[setup])}, by adapter rate"), line))
+        entries.append((folded(f"{rows[0].pool.shown(labels[setup])}, by adapter rate"), line))
         for row, x, y in zip(rows, iid, ood, strict=True):
             text = f"{rates[row]:g}{row.marks(env)}"
             note = axes.annotate(text, (x, y), (5, 5), textcoords="offset points")

@@ -32,8 +32,8 @@ _OF_ANY_RECORD = ("repeated_context", "short_context", "cost", "adaptation", "se
 
 @dataclass
 class Reading:
-    #: To keep beside accuracy.
-    metrics: Sequence[str]
+    #: The metrics and curves to keep beside accuracy.
+    kept: Sequence[str]
     runs: list[Run] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -67,7 +67,7 @@ class Reading:
         def add(record: Record) -> None:
             known = next((run for run in runs if _belongs(record, run)), None)
             run = known or run_of(record, job.path, state, cause)
-            run.checkpoints.append(checkpoint_of(record, run, self.metrics))
+            run.checkpoints.append(checkpoint_of(record, run, self.kept))
             details = record.get(records.KEY, {})
             run.details |= {key: details[key] for key in _OF_ANY_RECORD if details.get(key)}
             if "origin" in details and details["origin"] not in run.origins:
@@ -95,7 +95,7 @@ class Reading:
             run = run_of(record, job.path, trained.state, trained.cause)
             if not run.evaluation:
                 raise TypeError("not an evaluation")
-            run.trained, run.checkpoints = trained, [checkpoint_of(record, run, self.metrics)]
+            run.trained, run.checkpoints = trained, [checkpoint_of(record, run, self.kept)]
             self.runs.append(run)
 
         self._for_each_record(job.evaluations, add)
@@ -176,14 +176,14 @@ def _correct_state(run: Run) -> None:
             run.cause = run.cause or f"the loss is {checkpoint.loss} at step {checkpoint.step}"
 
 
-def read_folder(folder: Path, metrics: Sequence[str]) -> Reading:
+def read_folder(folder: Path, kept: Sequence[str]) -> Reading:
     """The jobs one level below `folder`, and `folder` itself if it is a job."""
     remedy = "Give --input_dir the --output_dir of a sweep or of a job."
     try:
         paths = [folder, *sorted(folder.iterdir())]
     except OSError as error:
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}. {remedy}") from error
-    reading, planned = Reading(metrics), set(planned_jobs(folder))
+    reading, planned = Reading(kept), set(planned_jobs(folder))
     waiting = set(planned)
     for path in paths:
         try:

@@ -98,5 +98,6 @@ def _evaluate(run: Run) -> str:
         "checkpoint": "last" if how["selection"] == "last" else None,
         "hparams": json.dumps(how["overrides"]) if how.get("overrides") else None,
         "search": json.dumps(run.search["grid"]) if has_grid else None,
+        "cost": "cost" in run.details,
     }
     return _command(["evaluate"], flags)

@@ -1,6 +1,6 @@
 """A folder's results under the selection rules asked for: what `collect` and `report` show."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,13 +70,18 @@ def named_by(name: str, pools: Sequence[Pool]) -> list[Pool]:
 
 
 def load_results(
-    folder: Path, rules: Sequence[str] = (), metrics: Sequence[str] = (), *, pool_code: bool = False
+    folder: Path,
+    rules: Sequence[str] = (),
+    metrics: Sequence[str] = (),
+    curves: Iterable[str] = (),
+    *,
+    pool_code: bool = False,
 ) -> Results:
     """Without `rules`: the rule to report for a fixed split, and the host's three otherwise."""
     if unknown := [rule for rule in rules if rule not in RULES]:
         raise UserError(f"The selection must be one of {', '.join(RULES)}, not {unknown[0]!r}.")
     more = [e for e in dict.fromkeys(map(registry.metric, metrics)) if e.name != ACCURACY]
-    reading = read_folder(folder, [entry.name for entry in [*more, UNSHARED]])
+    reading = read_folder(folder, [*curves, *(entry.name for entry in [*more, UNSHARED])])
     warnings, refusals, scores = reading.warnings, [], []
     account_for_fork_args(reading.runs, warnings.append)
     assign_versions(reading.runs, pool_code=pool_code)

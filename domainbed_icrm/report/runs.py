@@ -18,8 +18,8 @@ from domainbed_icrm.jobs.folder import State
 #: The metric that every record has. For regression it holds minus the RMSE.
 ACCURACY = "accuracy"
 #: The sums that figures draw, each with its number of rows.
-_CURVES = {"calibration": 3, "along_stream": 2}
-_OF_A_CHECKPOINT = {"context_acc", "official", "metrics", "pooled", *_CURVES}
+CURVES = {"calibration": 3, "along_stream": 2}
+_OF_A_CHECKPOINT = {"context_acc", "official", "metrics", "pooled", *CURVES}
 
 
 class Data(NamedTuple):
@@ -179,8 +179,8 @@ def _accuracy_keys(roles: tuple[str, ...], role: str, part: str) -> list[str]:
     return [f"env{i}_{part}_acc" for i, own in enumerate(roles) if own == role]
 
 
-def checkpoint_of(record: Record, run: Run, metrics: Sequence[str]) -> Checkpoint:
-    """With `metrics` beside accuracy. All metrics would not fit in memory for a large sweep."""
+def checkpoint_of(record: Record, run: Run, kept: Sequence[str]) -> Checkpoint:
+    """With the metrics and curves named in `kept`. All would take too much memory."""
 
     def mean(role: str, part: str) -> float | None:
         return records.mean_accuracy(record, _accuracy_keys(run.roles, role, part))
@@ -207,14 +207,14 @@ def checkpoint_of(record: Record, run: Run, metrics: Sequence[str]) -> Checkpoin
             raise ValueError("an accuracy is not a fraction")
 
     arrays = {}
-    for name in details.get("metrics", {}).keys() & metrics:
+    for name in details.get("metrics", {}).keys() & kept:
         arrays["metrics", name] = by_env(details["metrics"][name])
-    for name in details.get("pooled", {}).keys() & metrics:
+    for name in details.get("pooled", {}).keys() & kept:
         arrays["pooled", name] = np.array(details["pooled"][name], float).reshape(len(run.sizes))
     for name, values in details.get("official", {}).items():
         arrays["official", name] = np.array(values, float).reshape(len(run.sizes))
-    for name in details.keys() & _CURVES:
-        arrays["curves", name] = np.array(details[name], np.float32).reshape(_CURVES[name], -1)
+    for name in details.keys() & CURVES & set(kept):
+        arrays["curves", name] = np.array(details[name], np.float32).reshape(CURVES[name], -1)
 
     loss = record["loss"] if isinstance(record.get("loss"), float) else None
     criterion = records.signed_value(details["selection"]) if "selection" in details else validation

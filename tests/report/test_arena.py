@@ -5,6 +5,7 @@ import pytest
 
 from domainbed_icrm.report import plots
 from domainbed_icrm.report.results import load_results
+from domainbed_icrm.report.runs import CURVES
 from domainbed_icrm.report.tables import by_scenario
 from tests.helpers import cli, records, train
 from tests.report.sweeps import means, text
@@ -26,7 +27,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def scores(folder):
-    return load_results(folder).scores[0]
+    return load_results(folder, curves=CURVES).scores[0]
 
 
 def test_the_table_marks_exactly_where_adapting_is_worse(folder, scores):

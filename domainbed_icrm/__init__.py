@@ -24,7 +24,7 @@ else:
     importlib.import_module("domainbed_icrm.adapt")
     del globals()["adapt"]
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Caveat",
     "ContextClassifier",

@@ -145,16 +145,14 @@ _CATALOGUE = [
         "your own images: folders, list files or a CSV manifest",
         presets.images,
     ),
+    _users_vectors("reading.files:TableDomains", "your own CSV or Parquet table", presets.tables),
     _users_vectors(
-        "reading.file_datasets:TableDomains", "your own CSV or Parquet table", presets.tables
-    ),
-    _users_vectors(
-        "reading.file_datasets:ArrayDomains",
+        "reading.files:ArrayDomains",
         "your own .npz of signals, features or images",
         presets.array_files,
     ),
     _users(
-        "reading.file_datasets:TextDomains",
+        "reading.files:TextDomains",
         "your own texts, in a CSV or Parquet table",
         presets.text_files,
     ),

@@ -50,7 +50,8 @@ def summarise(data: Domains, used: Domains) -> Summary:
         return found
     features = list(dataset.reader.columns)
     left_out = {k: why for k, why in dataset.reader.left_out.items() if k not in features}
-    unlisted = [name for name in dataset.table.unlisted if name not in left_out]
+    others = dataset.table.frame.columns.difference([*features, *left_out, *dataset.table.meanings])
+    unlisted = others if dataset.table.listed else []
     left_out |= dict.fromkeys(unlisted, "is not among the listed features")
     return replace(found, features=features, left_out=left_out, strong=_strong(used.dataset))
 

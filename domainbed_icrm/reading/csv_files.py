@@ -17,7 +17,6 @@ from charset_normalizer import from_bytes
 from domainbed_icrm.core.records import ROLE_SPELLINGS, Role
 from domainbed_icrm.errors import UserError, listing, nearest
 
-PARQUET = (".parquet", ".pq")
 MAX_BYTES = 2**30
 OTHER_ENCODING = 'Save it as CSV in UTF-8, or name its encoding, as in "encoding": "cp1251".'
 #: In the order in which they are tried. UTF-16 needs its byte order mark.
@@ -114,6 +113,10 @@ NUMBERED_SPLITS: dict[str, Role] = {"0": "train", "1": "val", "2": "test"}
 def option_of(meaning: str) -> str:
     kind = meaning.partition(" ")[0]
     return f"{kind if kind in COMMON else 'input'}_column"
+
+
+def switched_off(meaning: str, source: Path | str) -> str:
+    return f'"{option_of(meaning)}": false' if isinstance(source, Path) else f"{meaning}=False"
 
 
 def folded(heading: str) -> str:
@@ -228,8 +231,7 @@ def roles_of(
     numbers = {value: value.removesuffix(".0") for value in values}
     if set(numbers.values()) == NUMBERED_SPLITS.keys():
         return {value: NUMBERED_SPLITS[number] for value, number in numbers.items()}
-    ignore = '"split_column": false' if isinstance(source, Path) else "split=False"
-    remedy = f"Or ignore the column, with {ignore}."
+    remedy = f"Or ignore the column, with {switched_off('split', source)}."
     if set(numbers.values()) == {"0", "1"}:
         raise UserError(
             f"{source}: the splits 0 and 1 may be train and val, or train and test. "

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
 
 DROP = "drop (--drop, drop_columns)"
 KEEP = "keep (--keep, keep_columns)"
+IS_ORDER = "is the order"
 
 
 @dataclass
@@ -44,10 +44,19 @@ class Table:
             raise UserError(f"The column {min(both)!r} is both dropped and a feature.")
         #: heading -> why it is no feature
         self.left_out = dict.fromkeys(self.dropped, "is dropped")
+        keys = {} if self.raw.is_array else self.raw.keys
+        #: heading -> "domain", "order" or "split"
+        self.meanings = {
+            name: meaning for meaning, key in keys.items() for name in headings_of(key)
+        }
         #: The columns that a model of the user's own gets.
         self.offered = list(dict.fromkeys([*self.listed, *self.kept]))
         if not self.listed:
             self.offered = [name for name in self.frame if self._is_offered(name)]
+        #: The user's own word is not checked.
+        self.chosen = (
+            {*self.listed, *self.kept, *self.categorical} if self.screens else {*self.offered}
+        )
         if twice := set(self.offered) & set(self.frame.columns[self.frame.columns.duplicated()]):
             raise UserError(f"{self.source} has two columns {min(twice)!r}. Remove or rename one.")
 
@@ -60,11 +69,17 @@ class Table:
     def fit(self, rows: np.ndarray) -> tuple[Columns, Cells]:
         """A reader with the statistics of `rows` alone, and the cells of its columns."""
         self.frame = self.with_numbers(self.offered, self.categorical)
+        # Of an order of dates, only the place in the year, week and day is a feature.
+        order = [name for name, why in self.left_out.items() if why == IS_ORDER]
         names = [name for name in self.offered if not self._is_identifier(name)]
-        names += self._timed_order
+        dated = {
+            name: self.settings.date_order or cells.date_order(self.frame[name], self.source)
+            for name in [*names, *order]
+            if self.screens and name not in self.categorical and cells.holds_dates(self.frame[name])
+        }
+        names += [name for name in order if name in dated]
         if not names:
             raise UserError(f"{self.source} has no column of features.")
-        dated = {name: self._date_order(name) for name in names if self._holds_dates(name)}
         others = (name for name in names if name not in dated and name not in self.categorical)
         texts = [name for name in others if not cells.holds_numbers(self.frame[name])]
         table = Cells.of(self.frame[names], {*self.categorical, *texts}, dated, self.source)
@@ -76,9 +91,13 @@ class Table:
                 about = self._of_dates(name, values[rows], dated[name])
             else:
                 about = self._of_numbers(name, values, rows)
-            if name in self._timed_order and not about["cycles"]:
-                self.left_out[name] = "is the order"
-            elif name not in self._chosen and (reason := self._leak(name, table, values, dated)):
+            if name in order and about["cycles"]:
+                del self.left_out[name]
+            elif (
+                name not in self.chosen
+                and name not in order
+                and (reason := self._leak(name, table, values, dated))
+            ):
                 self.left_out[name] = reason
             columns[name] = about
         # With no feature at all, a model of the user's own can still be scored on them.
@@ -95,41 +114,11 @@ class Table:
         )
         return reader, table
 
-    @property
-    def unlisted(self) -> list[str]:
-        """The columns that have no part in a model, since the features are listed."""
-        return [
-            name
-            for name in self.frame
-            if self.listed and name not in (*self.offered, *self._meanings)
-        ]
-
     def declared_codes(self, name: str) -> list[float] | None:
         codes = self.settings.missing_values if self.screens else []
         if isinstance(codes, dict):
             codes = codes.get(name, [])
         return None if codes is None else np.ravel(codes).tolist()
-
-    @cached_property
-    def _chosen(self) -> set[str]:
-        """The user's own word is not checked."""
-        if not self.screens:
-            return set(self.offered)
-        return {*self.listed, *self.kept, *self.categorical, *self._timed_order}
-
-    @cached_property
-    def _meanings(self) -> dict[str, str]:
-        keys = {} if self.raw.is_array else self.raw.keys
-        return {heading: meaning for meaning, key in keys.items() for heading in headings_of(key)}
-
-    @cached_property
-    def _timed_order(self) -> list[str]:
-        """An order of dates, of which only the place in the year, week and day is a feature."""
-        if self.listed or not self.screens:
-            return []
-        order = [name for name, meaning in self._meanings.items() if meaning == "order"]
-        free = [name for name in order if name not in (*self.kept, *self.dropped)]
-        return [name for name in free if cells.holds_dates(self.frame[name])]
 
     def _named(self, option: str) -> list[str]:
         """The columns that an option lists. Case and punctuation make no difference."""
@@ -147,11 +136,11 @@ class Table:
     def _is_offered(self, name: str) -> bool:
         if name in self.kept or name in self.dropped:
             return name in self.kept
-        if name in self._meanings:
-            if self._meanings[name] == "order" and name not in self._timed_order:
-                self.left_out[name] = "is the order"
+        if self.meanings.get(name) == "order":
+            reason = IS_ORDER
+        elif name in self.meanings:
             return False
-        if name in self.raw.index or re.fullmatch(r"|Unnamed: [\d.]+", name):
+        elif name in self.raw.index or re.fullmatch(r"|Unnamed: [\d.]+", name):
             reason = "is an index"
         elif self.raw.named and folded(name) in OPTIONAL:
             reason = f"is headed as the {folded(name)}"
@@ -162,19 +151,11 @@ class Table:
         return False
 
     def _is_identifier(self, name: str) -> bool:
-        if name in self._chosen or not screening.IDENTIFIER.fullmatch(name):
+        if name in self.chosen or not screening.IDENTIFIER.fullmatch(name):
             return False
         if screening.is_whole(cells.numbers_and_misfits(self.frame[name])[0]):
             self.left_out[name] = "is headed as an identifier"
         return name in self.left_out
-
-    def _holds_dates(self, name: str) -> bool:
-        if name in self.categorical or not self.screens:
-            return False
-        return cells.holds_dates(self.frame[name])
-
-    def _date_order(self, name: str) -> str | None:
-        return self.settings.date_order or cells.date_order(self.frame[name], self.source)
 
     def _of_categories(
         self, name: str, places: np.ndarray, texts: list[str], rows: np.ndarray
@@ -193,7 +174,7 @@ class Table:
     def _of_dates(self, name: str, seconds: np.ndarray, order: str | None) -> dict[str, Any]:
         known = seconds[~np.isnan(seconds)]
         about = {"date_order": order, "cycles": dates.cycles_of(known) if len(known) else []}
-        if name in self._timed_order or not len(known):
+        if name in self.left_out or not len(known):
             return about
         limits = [float(known.min()), float(known.max())]
         return about | _moments(known, len(seconds)) | {"range": limits}

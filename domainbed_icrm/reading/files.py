@@ -1,22 +1,26 @@
-"""A user's CSV, Parquet or .npz file, as its columns. A frame's index has the rows' numbers."""
+"""A user's CSV, Parquet or .npz file, as a dataset. A frame's index has the rows' numbers."""
 
 import io
 import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from domainbed_icrm.data.base import data_folder
+from domainbed_icrm.core.task import as_name
+from domainbed_icrm.data.base import UsersFile, data_folder
 from domainbed_icrm.data.folders import is_stray
+from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import NoDataError, UserError, import_extra, listing
+from domainbed_icrm.reading.columns import Columns
 from domainbed_icrm.reading.csv_files import (
-    PARQUET,
+    COMMON,
     ColumnFinder,
     check_size,
     find_header,
@@ -24,16 +28,77 @@ from domainbed_icrm.reading.csv_files import (
     read_text,
     refuse_other_formats,
 )
-from domainbed_icrm.reading.frames import as_frame
+from domainbed_icrm.reading.frames import as_frame, column_of, inputs_of, with_one_domain
+from domainbed_icrm.reading.groups import RawData, as_names
+from domainbed_icrm.reading.reader import read
+from domainbed_icrm.reading.routes import of_columns
+from domainbed_icrm.reading.rows import RowDataset
 from domainbed_icrm.settings import Hparams, ReaderSettings
 
+PARQUET = (".parquet", ".pq")
 TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *PARQUET)
 MAX_ROWS, MAX_ARRAY_BYTES = 20_000_000, 2**33
+TEXT_HEADINGS = ("text", "sentence", "review", "comment", "content", "x")
+ARRAY_NAMES = ("x", "inputs", "features", "signals", "images", "data")
 #: The header is looked for in this many characters.
 HEAD = 2**21
 
 #: The frame; meaning -> position of its column; and the columns that were a saved frame's index.
 Located = tuple[pd.DataFrame, dict[str, int], list[str]]
+
+
+class TableDomains(UsersFile):
+    @staticmethod
+    def open(
+        root: str | None, test_envs: Sequence[int], hparams: Hparams, stored: Sequence[Reader]
+    ) -> RowDataset:
+        path = the_file(root, "TableDomains", hparams, TABLES)
+        as_text = as_names(ReaderSettings(hparams).categorical_columns)
+        if stored and isinstance(stored[0], Columns):
+            as_text += stored[0].categorical
+        raw = read_table(path, ColumnFinder(COMMON, hparams), hparams, as_text)
+        return _read_file(raw, hparams, test_envs, stored)
+
+
+class TextDomains(UsersFile):
+    @staticmethod
+    def open(
+        root: str | None, test_envs: Sequence[int], hparams: Hparams, stored: Sequence[Reader]
+    ) -> RowDataset:
+        path = the_file(root, "TextDomains", hparams, TABLES)
+        finder = ColumnFinder({"text": TEXT_HEADINGS, **COMMON}, hparams)
+        raw = read_table(path, finder, hparams)
+        return _read_file(replace(raw, x=raw.keys["text"]), hparams, test_envs, stored)
+
+
+class ArrayDomains(UsersFile):
+    @staticmethod
+    def open(
+        root: str | None, test_envs: Sequence[int], hparams: Hparams, stored: Sequence[Reader]
+    ) -> RowDataset:
+        path = the_file(root, "ArrayDomains", hparams, (".npz",))
+        arrays, class_names = read_npz(path, ColumnFinder({"x": ARRAY_NAMES, **COMMON}, hparams))
+        try:
+            x = inputs_of(arrays.pop("x")[1], "x")
+            keys = {
+                meaning: column_of(values, name, x) for meaning, (name, values) in arrays.items()
+            }
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+        raw = RawData(path, with_one_domain(keys), x, named=False, is_array=True)
+        if class_names is not None:
+            raw = replace(raw, class_names=list(map(as_name, class_names.ravel())))
+            hparams = hparams | {"task": "classification"}
+        return _read_file(raw, hparams, test_envs, stored)
+
+
+def _read_file(
+    raw: RawData, hparams: Hparams, test_envs: Sequence[int], stored: Sequence[Reader]
+) -> RowDataset:
+    dataset = read(raw, hparams, test_envs, stored)
+    columns = ", ".join(f"{meaning} from {key.name!r}" for meaning, key in raw.keys.items())
+    dataset.layout = f"{Path(raw.source).name}, with {columns}"
+    return dataset
 
 
 def the_file(root: str | None, dataset: str, hparams: Hparams, endings: tuple[str, ...]) -> Path:
@@ -52,15 +117,15 @@ def the_file(root: str | None, dataset: str, hparams: Hparams, endings: tuple[st
     return path / found[0]
 
 
-def read_frame(
+def read_table(
     path: Path, finder: ColumnFinder, hparams: Hparams, as_text: Collection[str] = ()
-) -> Located:
+) -> RawData:
     """In the columns `as_text`, 007 does not become 7."""
     is_parquet = path.suffix.lower() in PARQUET
     found = _parquet(path, finder) if is_parquet else _csv(path, finder, hparams, as_text)
     if found[0].empty:
         raise UserError(f"{path} has a header but no rows.")
-    return found
+    return replace(of_columns(path, *found), is_text=not is_parquet)
 
 
 def _parquet(path: Path, finder: ColumnFinder) -> Located:

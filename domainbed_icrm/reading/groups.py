@@ -17,7 +17,7 @@ from domainbed_icrm.core.task import Classification, Regression, Task, as_name
 from domainbed_icrm.data.texts import tidy
 from domainbed_icrm.errors import UserError, listing, nearest
 from domainbed_icrm.reading import names
-from domainbed_icrm.reading.csv_files import roles_of
+from domainbed_icrm.reading.csv_files import roles_of, switched_off
 from domainbed_icrm.reading.names import order_keys
 from domainbed_icrm.reading.targets import is_regression, read_targets
 from domainbed_icrm.settings import Hparams, ReaderSettings, StoredRules
@@ -107,11 +107,8 @@ class Groups:
         return np.sort(np.concatenate(own)) if own else np.arange(len(self.labels))
 
     def contents(self) -> Iterator[object]:
-        yield from (
-            self.labels.astype("<i8" if self.classes else "<f4"),
-            self.classes,
-            self.ordered,
-        )
+        yield self.labels.astype("<i8" if self.classes else "<f4")
+        yield from (self.classes, self.ordered)
         for name, role, rows in self.members:
             yield from (name, role, rows.astype("<i8"))
 
@@ -235,7 +232,7 @@ def _coded(source: Origin, column: pd.Series, meaning: str, spelling: Any) -> Co
         raise UserError(f"{source}: the {meaning} must hold numbers or texts: {error}.") from error
     except UnicodeError as error:
         raise UserError(f"{source}: the {meaning} is no valid text: {error}.") from error
-    found = [*map(as_name, distinct), *[""] * bool((codes < 0).any())]
+    found = list(map(as_name, distinct)) + ([""] if (codes < 0).any() else [])
     found = list(map(spelling, found)) if spelling else found
     as_texts = not spelling and any(isinstance(value, str) for value in distinct)
     known = sorted(set(found)) if as_texts else names.in_order(set(found))
@@ -247,17 +244,14 @@ def _roles(
     source: Origin, coded: Mapping[str, Coded], options: Hparams, find: names.Find
 ) -> np.ndarray | None:
     """None leaves a file's to `--test_envs`. Data from Python always has its own."""
-    test, val, in_file = (
-        ReaderSettings(options).test_domains,
-        ReaderSettings(options).val_domains,
-        isinstance(source, Path),
-    )
-    suffix = "_domains" * in_file
+    settings, in_file = ReaderSettings(options), isinstance(source, Path)
+    test, val = settings.test_domains, settings.val_domains
+    suffix = "_domains" if in_file else ""
     if "split" in coded:
         if test is not None or val is not None:
             raise UserError(
-                f"{source} gives each row its split, so leave out test{suffix} and val{suffix}."
-                + ' Or ignore that column, with "split_column": false.' * in_file
+                f"{source} gives each row its split, so leave out test{suffix} and val{suffix}. "
+                f"Or ignore that column, with {switched_off('split', source)}."
             )
         codes, values = coded["split"]
         roles = list(roles_of(source, values, lambda value: find("split", value)[0]).values())
@@ -275,7 +269,7 @@ def _order(source: Origin, column: pd.Series, places: np.ndarray, options: Hpara
     def place(rows: np.ndarray) -> str:
         return f"{source}, row {column.index[rows.argmax()]}"
 
-    ignore = '"order_column": false' if isinstance(source, Path) else "order=False"
+    ignore = switched_off("order", source)
     if (missing := column.isna().to_numpy()).any():
         raise UserError(f"{place(missing)}: the order is missing. Fill it in, or remove the row.")
     if pd.api.types.infer_dtype(column) not in ("string", "mixed", "mixed-integer"):

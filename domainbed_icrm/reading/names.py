@@ -65,7 +65,7 @@ def check_limits(source: object, classes: Sequence[str], domains: Sequence[str])
         if len(names) > most:
             raise UserError(
                 f"{source} has {len(names):,} {kind}; the limit is {most:,}: {listing([*names])}."
-                + ' For numeric targets, set task to "regression".' * (names is classes)
+                + (' For numeric targets, set task to "regression".' if names is classes else "")
             )
         for name in names:
             check_text(name, f"{source}: one of the {kind}")

@@ -96,14 +96,12 @@ def _table(table: Table, rows: np.ndarray) -> TableRows:
 
 
 def _has_trend(cells: Cells, groups: Groups) -> bool:
+    """True if a feature's mean in each class follows the class's number in a line."""
     scores, counts = np.array(groups.classes, float), np.bincount(groups.labels)
-    for name, values in cells.columns():
-        if name not in cells.levels:
-            means = np.bincount(groups.labels, np.nan_to_num(values)) / counts
-            (of_means, both), (_, of_scores) = np.cov(means, scores, aweights=counts)
-            if both**2 > TREND**2 * of_means * of_scores > 0:
-                return True
-    return False
+    numbers = (np.nan_to_num(own) for name, own in cells.columns() if name not in cells.levels)
+    means = (np.bincount(groups.labels, own) / counts for own in numbers)
+    spreads = (np.cov(own, scores, aweights=counts) for own in means)
+    return any(cov[0, 1] ** 2 > TREND**2 * cov[0, 0] * cov[1, 1] > 0 for cov in spreads)
 
 
 def _with_users_classes(raw: RawData, groups: Groups, kept: np.ndarray | None) -> Groups:

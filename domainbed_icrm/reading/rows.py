@@ -72,9 +72,8 @@ class RowDataset(EnvironmentDataset, ABC):
         elif missing := [name for name in columns if name not in raw]:
             raise UserError(f"The data lacks the columns {listing(missing)}.")
         environments, dataset.input_shape = self._of_inputs(function(raw))
-        for new, old in zip(
-            environments, (self.read_as([beside]) if beside else self).datasets, strict=True
-        ):
+        before = self.read_as([beside]) if beside else self
+        for new, old in zip(environments, before.datasets, strict=True):
             new.role, new.ordered, new.labels = old.role, old.ordered, old.labels
             if beside and isinstance(new, ArrayEnvironment):
                 new.rows = np.hstack([new.rows, old.load(np.arange(len(old))).flatten(1)])

@@ -13,12 +13,13 @@ import domainbed_icrm as icrm
 from domainbed_icrm.models.exporting import Graph, _description, _lgamma
 from domainbed_icrm.reading.columns import Columns
 from tests.builders import inputs, of_patients, patients
-from tests.helpers import cold_python
+from tests.helpers import cold_python, sampled
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="export needs torch 2.8")
 SIZES = (0, 1, 100)
-NETWORKS = ["ERM", "IRM", "VREx", "ContextNorm", "ICRM", "ICRM_Gaussian", "ICRM_Mix", "ICRM_MAP"]
-NETWORKS += ["ARM_CML", "ARM_Plus", "ERM_Plus"]
+EXPORTED = ["BoostedTrees", "LinearModel", "Constant", "ERM", "IRM", "VREx", "ContextNorm", "ICRM"]
+EXPORTED += ["CentredLinear", "ICRM_Gaussian", "ICRM_Mix", "ICRM_MAP", "ARM_CML", "ARM_Plus"]
+EXPORTED += ["ERM_Plus"]
 WITHOUT_TORCH = """
 import json, sys
 sys.modules["torch"] = sys.modules["domainbed_icrm"] = None
@@ -73,13 +74,7 @@ def awkward(seed, n=120):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("LinearModel", "BoostedTrees", "CentredLinear", "Constant"),
-        *(pytest.param(name, marks=pytest.mark.release) for name in NETWORKS),
-    ],
-)
+@pytest.mark.parametrize("name", sampled(EXPORTED, 8))
 def test_an_onnx_file_agrees_with_the_model_on_awkward_rows(tmp_path, name):
     onnxruntime = pytest.importorskip("onnxruntime")
     frame = awkward(0, 600).assign(site=np.arange(600) % 4)
@@ -101,7 +96,7 @@ def test_an_onnx_file_agrees_with_the_model_on_awkward_rows(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ICRM", "ERM", "ICRM_Gaussian"])
+@pytest.mark.parametrize("name", sampled(["ICRM", "ERM", "ICRM_Gaussian"], 3))
 def test_onnxruntime_without_torch_gives_the_models_outputs(tmp_path, name):
     pytest.importorskip("onnxruntime")
     model, frame = trained(name, gaussian_trust=1), messy(1).drop(columns="hospital")

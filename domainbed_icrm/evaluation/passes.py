@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from domainbed_icrm import notices
 from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, like_weights
 from domainbed_icrm.data.loading import Loader, Pending, in_batches, prefetched
 from domainbed_icrm.evaluation.scenario import Block, Stage
@@ -220,6 +221,7 @@ class Passes:
                 context = block.context[:prefix]
                 kept = context[~rule.outliers(distances[context]).numpy()]
                 if len(kept) < prefix:
+                    notices.caveat("Rows that lie far beyond all others are left out of contexts.")
                     yield replace(block, context=kept, columns=[(column, len(kept))])
                 else:
                     whole.append((column, prefix))

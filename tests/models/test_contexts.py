@@ -85,7 +85,8 @@ def test_evaluate_scores_a_site_as_it_would_be_predicted():
         data = icrm.Domains.from_frame(site, "label", "site")
         return icrm.evaluate(trained("ContextNorm"), data, [10, 100], metrics="accuracy").value
 
-    np.testing.assert_allclose(accuracy(with_typo(NEW)), accuracy(NEW), atol=2)
+    with pytest.warns(icrm.Caveat, match="left out of contexts"):
+        np.testing.assert_allclose(accuracy(with_typo(NEW)), accuracy(NEW), atol=2)
 
 
 def test_no_row_within_the_training_ranges_is_left_out_and_no_whole_site():

@@ -182,9 +182,9 @@ def test_lame_does_not_collapse_on_real_digits():
 @pytest.fixture
 def searches(monkeypatch):
     """The size of each search that runs."""
-    sizes, search = [], validation._searched
+    sizes, search = [], validation._grid_search
     monkeypatch.setattr(
-        validation, "_searched", lambda *args: sizes.append(args[5]) or search(*args)
+        validation, "_grid_search", lambda *args: sizes.append(args[4]) or search(*args)
     )
     return sizes
 

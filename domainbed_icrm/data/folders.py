@@ -4,6 +4,7 @@ import os
 import posixpath
 import shlex
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from domainbed_icrm.errors import NoDataError, UserError, listing
@@ -55,7 +56,6 @@ EXTENSIONS = (
     *(".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg"),
     *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
-MAX_FILES = 10_000_000
 #: A time stamp this recent may stay the same through another change: some clocks tick slowly.
 SETTLING_NS = 2 * 10**9
 UNSETTLED = (-1, -1, -1)
@@ -77,20 +77,15 @@ class LayoutError(NoDataError):
     """The images are not where this layout has them."""
 
 
+@dataclass
 class Scan:
     """Paths are text, relative to `root`, with forward slashes."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.stamps: dict[str, tuple[int, int, int]] = {}
-        self.start_again()
-
-    def start_again(self) -> None:
-        """For another reading of the same folder."""
-        #: What the user should know about the data, though it can be used.
-        self.notes: list[str] = []
-        self._not_images: list[str] = []
-        self._images_seen = 0
+    root: Path
+    stamps: dict[str, tuple[int, int, int]] = field(default_factory=dict)
+    #: What the user should know about the data, though it can be used.
+    notes: list[str] = field(default_factory=list)
+    not_images: set[str] = field(default_factory=set)
 
     def watch(self, path: str) -> None:
         """Call before reading `path`, so that a change during the reading is noticed too."""
@@ -113,12 +108,9 @@ class Scan:
                     elif entry.name.lower().endswith(EXTENSIONS):
                         images.append(posixpath.join(folder, entry.name))
                     elif folder:
-                        self._not_images.append(posixpath.join(folder, entry.name))
+                        self.not_images.add(posixpath.join(folder, entry.name))
         except OSError as error:
             raise UserError(f"Cannot list {self.root / folder}: {error.strerror}.") from error
-        self._images_seen += len(images)
-        if self._images_seen > MAX_FILES:
-            raise UserError(f"{self.root} holds over {MAX_FILES:,} images, which is the limit.")
         return sorted(subfolders), sorted(images)
 
     def classes(self, folder: str) -> dict[str, list[str]]:
@@ -136,10 +128,6 @@ class Scan:
         if loose:
             self.notes.append(f"Left out, as they are in no class folder: {listing(loose)}.")
         return found
-
-    def all_notes(self) -> list[str]:
-        skipped = [f"Left out, as they are not images: {listing(sorted(self._not_images))}."]
-        return self.notes + (skipped if self._not_images else [])
 
     def _misplaced(self, folder: str, found: str) -> LayoutError:
         return LayoutError(

@@ -114,18 +114,22 @@ class Groups:
 
 
 def read_groups(
-    source: Origin, keys: Mapping[str, pd.Series], options: Hparams
+    source: Origin, keys: Mapping[str, pd.Series], options: Hparams, spelling: Any = None
 ) -> tuple[Groups, np.ndarray | None]:
-    """`keys` maps each meaning to its column. Also gives the rows that stay, unless all do."""
+    """`keys` maps each meaning to its column. Also gives the rows that stay, unless all do.
+
+    A `spelling` replaces the usual one of the names.
+    """
     if ReaderSettings(options).task == "regression":
-        return _with_targets(source, keys, options)
+        return _with_targets(source, keys, options, spelling)
     checked = StoredRules(options).screens_data
-    spelling = names.plain if checked else names.tidied if isinstance(source, Path) else None
+    if not spelling:
+        spelling = names.plain if checked else names.tidied if isinstance(source, Path) else None
     present = [meaning for meaning in ("label", "domain", "split") if meaning in keys]
     coded = {meaning: _coded(source, keys[meaning], meaning, spelling) for meaning in present}
     (labels, classes), (places, domains) = coded["label"], coded["domain"]
     if is_regression(keys["label"].name, classes, options):
-        return _with_targets(source, keys, options)
+        return _with_targets(source, keys, options, spelling)
     names.check_limits(source, classes, domains)
 
     def rows_with(meaning: str, name: str) -> np.ndarray:
@@ -148,7 +152,9 @@ def read_groups(
             if not len(kept):
                 raise UserError(f"{source}: every row lacks its label or its domain.")
             rest = {meaning: column.iloc[kept] for meaning, column in keys.items()}
-            return read_groups(source, rest, options | {"missing_labels": "keep"})[0], kept
+            return read_groups(source, rest, options | {"missing_labels": "keep"}, spelling)[
+                0
+            ], kept
         for note in names.check_spellings(source, domains, domains_of):
             notices.note(note)
         if not declared:
@@ -158,7 +164,7 @@ def read_groups(
 
 
 def _with_targets(
-    source: Origin, keys: Mapping[str, pd.Series], options: Hparams
+    source: Origin, keys: Mapping[str, pd.Series], options: Hparams, spelling: Any
 ) -> tuple[Groups, np.ndarray | None]:
     """The other columns are read as they would be beside a single class."""
     targets = read_targets(source, keys["label"], options)
@@ -171,7 +177,7 @@ def _with_targets(
         )
     rest = {meaning: column.iloc[rows] for meaning, column in keys.items()}
     rest["label"] = pd.Series(0, rest["domain"].index)
-    groups, kept = read_groups(source, rest, options | {"task": "classification"})
+    groups, kept = read_groups(source, rest, options | {"task": "classification"}, spelling)
     rows = rows if kept is None else rows[kept]
     groups = replace(groups, labels=targets[rows], classes=[])
     return groups, rows if len(rows) < len(targets) else None

@@ -11,12 +11,19 @@ import numpy as np
 from PIL import Image
 
 import domainbed_icrm as icrm
+from domainbed_icrm.reading.images.layouts import read_manifest
 from domainbed_icrm.sources.corruptions import CIFAR_SPLIT, TINY_SPLIT
 
 
 def open_dataset(name, root, **hparams):
     values = icrm.default_hparams("ERM", name, preset="quick", **hparams)
     return icrm.get_dataset_class(name)(str(root), [], values)
+
+
+def manifest_rows(path):
+    """The path, label and domain of each image, in the dataset's order."""
+    table = read_manifest(path, {}).table
+    return list(zip(table.path, table.label, table.domain, strict=True))
 
 
 def role_counts(dataset, count=lambda env: 1):

@@ -7,7 +7,7 @@ import pytest
 
 from domainbed_icrm import UserError
 from domainbed_icrm.data.cache import cached_arrays
-from domainbed_icrm.reading.images import domains as image_domains
+from domainbed_icrm.reading.images import layouts as image_layouts
 from tests.data import layouts
 from tests.data.layouts import open_dataset, put, settle
 
@@ -52,8 +52,8 @@ def test_a_cache_that_cannot_be_written_names_the_remedy(cache):
 
 
 def test_files_are_listed_once_until_a_folder_changes(tmp_path, monkeypatch):
-    listed, real = [], image_domains.plain_folders
-    monkeypatch.setattr(image_domains, "plain_folders", lambda s: listed.append(1) or real(s))
+    listed, real = [], image_layouts.plain_folders
+    monkeypatch.setattr(image_layouts, "plain_folders", lambda s: listed.append(1) or real(s))
     settle(layouts.domains(tmp_path))
     first, second = (open_dataset("ImageDomains", tmp_path) for _ in range(2))
     assert (len(listed), first.fingerprint) == (1, second.fingerprint)

@@ -12,8 +12,8 @@ from PIL import Image
 from domainbed_icrm.data.contents import content_keys
 from domainbed_icrm.data.feed import Feed
 from domainbed_icrm.data.leaks import find_overlap
-from domainbed_icrm.reading.images.layouts import read_manifest
 from tests.builders import inputs, split_of
+from tests.data.layouts import manifest_rows
 from tests.helpers import cli, records, train
 from tests.pictures import train_on, write_list, write_pictures
 from tests.report.sweeps import text
@@ -91,7 +91,7 @@ def test_one_file_under_two_names_is_refused_with_both_lines(tmp_path, spelling)
     (tmp_path / "view").symlink_to("a")
     names = {"absolute": tmp_path / rows[0][0], "link": "link.png"}
     again = (names.get(spelling, "view/dark/0.png"), "dark", "b")
-    prepare(write_list(tmp_path / "list.csv", [*rows, again])).refused("line 22", "line 2 ")
+    prepare(write_list(tmp_path / "list.csv", [*rows, again])).refused("row 22", "row 2.")
 
 
 @pytest.mark.slow
@@ -106,9 +106,7 @@ def test_a_tied_order_gives_no_label_away(tmp_path):
     assert "first queries have shorter contexts" in text(tmp_path / "job")
     assert "repeats" not in text(tmp_path / "job")
     backwards = write_list(tmp_path / "backwards.csv", rows[::-1], "order")
-    assert [r.path for r in read_manifest(backwards).rows] == [
-        r.path for r in read_manifest(tied).rows
-    ]
+    assert manifest_rows(backwards) == manifest_rows(tied)
 
 
 def test_ordered_data_is_drawn_evenly_and_in_order():
@@ -136,7 +134,7 @@ def test_labels_that_look_missing_are_named_with_their_lines(tmp_path):
     for number, label in enumerate(["NA", "None", "?", "?"]):
         rows[number] = (rows[number][0], label, "a")
     listed = write_list(tmp_path / "list.csv", rows)
-    prepare(listed).refused("line 4", "really called '?'", "missing_labels")
+    prepare(listed).refused("row 4", "really called '?'", "missing_labels")
     assert "5 classes" in prepare(listed, "--hparams", '{"missing_labels": "keep"}').ok().out
     dropped = prepare(listed, "--hparams", '{"missing_labels": "drop"}').ok()
     assert all(words in dropped.out for words in ("2 classes", "1 environments, 6 examples"))

@@ -3,7 +3,6 @@
 import json
 import os
 import posixpath
-import stat
 import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from domainbed_icrm import __version__, notices
+from domainbed_icrm import __version__, errors, notices
 from domainbed_icrm.core.records import ROLES, Role
 from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.base import EnvironmentDataset
@@ -21,6 +20,8 @@ from domainbed_icrm.data.folders import Scan, found_near, stamp
 from domainbed_icrm.data.pictures import FileEnvironment, Pipeline
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.runtime.hashing import fingerprint
+
+MAX_FILES = 10_000_000
 
 #: (role, name) -> (path, label) of each example
 Members = dict[tuple[Role | None, str], list[tuple[str, float]]]
@@ -53,7 +54,7 @@ class FileDataset(EnvironmentDataset):
     ) -> None:
         root = root.resolve()
         index = cached_arrays(
-            "index",
+            "listing",
             (type(self).__name__, str(root), key, __version__),
             lambda: _index(Scan(root), build),
             lambda arrays: _is_current(root, arrays),
@@ -68,12 +69,12 @@ class FileDataset(EnvironmentDataset):
                 held = zip(ROLES, index["splits"][start : start + count].T, strict=True)
                 environments[-1].official = {r: np.flatnonzero(own) for r, own in held if own.any()}
             start += count
-        self.layout = about.get("layout", "")
+        self.layout = about["layout"]
         for note in about["notes"]:
             notices.caveat(f"{type(self).__name__}: {note}")
-        self.notes = about["caveats"]
-        for caveat in self.notes:
-            notices.caveat(caveat)
+        self.notes = [text for kind, text, _ in about["notices"] if kind == "caveat"]
+        for notice in about["notices"]:
+            notices.tell(notices.Notice(*notice))
         digest = fingerprint(about["digest"], variant, *sample_of_files(index["paths"], root))
         shape, preprocessing = pipeline.input_shape, pipeline.preprocessing
         task = about["classes"] or Regression()
@@ -81,9 +82,14 @@ class FileDataset(EnvironmentDataset):
 
 
 def _index(scan: Scan, build: Callable[[Scan], Listing]) -> Arrays:
-    with notices.collecting() as caveats:
+    with notices.held() as untold:  # Every job tells them.
         listing = build(scan)
     paths = [path for members in listing.environments.values() for path, _ in members]
+    if len(paths) > MAX_FILES:
+        raise UserError(f"{scan.root} has over {MAX_FILES:,} images, which is the limit.")
+    if scan.not_images:
+        skipped = errors.listing(sorted(scan.not_images))
+        scan.notes.append(f"Left out, as they are not images: {skipped}.")
     kind = "<i8" if listing.classes else "<f4"
     labels = np.array([y for members in listing.environments.values() for _, y in members], kind)
     about = {
@@ -100,7 +106,7 @@ def _index(scan: Scan, build: Callable[[Scan], Listing]) -> Arrays:
         )
     sizes = _sizes(scan, paths)
     digest = fingerprint(about, labels, sizes, names, *splits.values())
-    told = {"notes": scan.all_notes(), "caveats": caveats, "layout": listing.layout}
+    told = {"notes": scan.notes, "notices": untold, "layout": listing.layout}
     text = json.dumps(about | {"digest": digest} | told)
     return splits | {
         "about": np.frombuffer(text.encode(), np.uint8),
@@ -113,24 +119,19 @@ def _index(scan: Scan, build: Callable[[Scan], Listing]) -> Arrays:
 
 
 def _sizes(scan: Scan, paths: list[str]) -> np.ndarray:
-    sizes, root = np.full(len(paths), -1, "<i8"), str(scan.root)
-    for position, path in enumerate(paths):
-        scan.watch(path.rpartition("/")[0])
-        try:
-            status = os.stat(posixpath.join(root, path))  # noqa: PTH116
-        except (OSError, ValueError):
-            continue
-        if stat.S_ISREG(status.st_mode):
-            sizes[position] = status.st_size
-    if len(missing := np.flatnonzero(sizes < 0)):
+    for folder in {path.rpartition("/")[0] for path in paths}:
+        scan.watch(folder)
+    stamps = np.array([stamp(posixpath.join(scan.root, path)) for path in paths], "<i8")
+    stamps = stamps.reshape(-1, 3)
+    if len(missing := np.flatnonzero(~stamps.any(1))):
         first = scan.root / paths[missing[0]]
         raise UserError(
             f"{len(missing):,} of {len(paths):,} listed images are missing. The first: "
             f"expected {first}, found {found_near(first)}. Restore them, or correct the list."
         )
-    if len(empty := np.flatnonzero(sizes == 0)):
+    if len(empty := np.flatnonzero(stamps[:, 1] == 0)):
         raise UserError(f"The image {scan.root / paths[empty[0]]} is empty. Replace or remove it.")
-    return sizes
+    return stamps[:, 1]
 
 
 def _is_current(root: Path, index: Arrays) -> bool:

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 import domainbed_icrm as icrm
 from domainbed_icrm import UserError
-from domainbed_icrm.reading.images.layouts import NO_VALUE, Row, read_manifest
-from tests.data.layouts import open_dataset, put
+from domainbed_icrm.reading.names import NO_VALUE
+from tests.data.layouts import manifest_rows, open_dataset, put
 from tests.helpers import cli
 
 CLEAN = "path,label,domain\na/1.png,café,north\nb/2.png,thé,south\n"
-ROWS = [Row("a/1.png", "café", "north"), Row("b/2.png", "thé", "south")]
+ROWS = [("a/1.png", "café", "north"), ("b/2.png", "thé", "south")]
 SAVED = {
     "clean": CLEAN,
     "semicolons": CLEAN.replace(",", ";"),
@@ -32,7 +32,7 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_saved_forms_read_as_the_clean_one(tmp_path, form):
-    assert read_manifest(put(tmp_path / "m.csv", SAVED[form])).rows == ROWS
+    assert manifest_rows(put(tmp_path / "m.csv", SAVED[form])) == ROWS
 
 
 def with_order(*values):
@@ -50,27 +50,31 @@ def with_order(*values):
     ],
 )
 def test_order_is_by_value(tmp_path, values):
-    manifest = read_manifest(put(tmp_path / "m.csv", with_order(*values)))
-    assert manifest.ordered
-    assert [row.path for row in manifest.rows] == ["1.png", "2.png", "0.png"]
+    for number in range(3):
+        put(tmp_path / f"{number}.png")
+    (env,) = open_dataset("ImageDomains", put(tmp_path / "m.csv", with_order(*values)))
+    assert env.ordered
+    assert env.paths.tolist() == [b"1.png", b"2.png", b"0.png"]
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
         ("", "empty file"),
-        ("path,label,domain\n", "no images"),
+        ("path,label,domain\n", "no rows"),
         ("path,label,site\na,b,c\n", "'site'. Add or rename: domain"),
         ("path,label,label,domain\na,b,c,d\n", "two label columns"),
-        (CLEAN + "c.png,,north\n", "line 4: the label is missing"),
-        (CLEAN + "c.png,#N/A,north\n", "line 4: the label is missing"),
-        (CLEAN + "c.png,x,#DIV/0!\n", "line 4: the domain is missing"),
-        (CLEAN + "c,d.png,x,north\n", "line 4 has 4 cells"),
-        (CLEAN + "a\\1.png,x,south\n", "line 4: a/1.png is on line 2 too"),
-        (CLEAN + 'c.png,x,"north\nd.png,x,south\n', "line 4.*quote"),
+        (CLEAN + "c.png,,north\n", "row 4: the label is missing"),
+        (CLEAN + "c.png,#N/A,north\n", "row 4: the label is missing"),
+        (CLEAN + "c.png,x,#DIV/0!\n", "row 4: the domain is missing"),
+        (CLEAN + "c,d.png,x,north\n", "row 4 has more cells"),
+        (CLEAN + "a\\1.png,x,south\n", "row 4: a/1.png is also in .*row 2"),
+        (CLEAN + 'c.png,x,"north\nd.png,x,south\n', "quote left open"),
+        (CLEAN + 'c.png,x,"north\nd.png,x,south"\n', "row 4.*several lines"),
+        (CLEAN + ",x,north\n", "row 4: the path is empty"),
         ("path,label,domain,split\na,b,c,holdout\n", "train, val or test, not 'holdout'"),
-        (with_order("01/02/2024"), "line 2: the order holds '01/02/2024'"),
-        (with_order("999", "1.000"), "line 3.*thousands"),
+        (with_order("01/02/2024"), "row 2: the order holds '01/02/2024'"),
+        (with_order("999", "1.000"), "row 3.*thousands"),
         (with_order("1", "2024-01-01"), "mixture"),
         (b"PK\x03\x04\0", "Save it as CSV"),
         (CLEAN.encode("utf-16-le"), "UTF-8"),
@@ -78,7 +82,7 @@ def test_order_is_by_value(tmp_path, values):
 )
 def test_a_bad_manifest_names_the_cause(tmp_path, content, words):
     with pytest.raises(UserError, match=words):
-        read_manifest(put(tmp_path / "m.csv", content))
+        open_dataset("ImageDomains", put(tmp_path / "m.csv", content))
 
 
 names = st.text('abÉß猫 ,;|"0', min_size=1, max_size=6).map(lambda text: " ".join(text.split()))
@@ -91,18 +95,18 @@ names = names.filter(lambda text: not NO_VALUE.fullmatch(text))
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_what_csv_writes_is_read_back(tmp_path_factory, table, delimiter, encoding):
-    rows = [Row(path, *values) for path, values in table.items()]
+    rows = [(path, *values) for path, values in table.items()]
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter).writerows([Row._fields[:3], *(row[:3] for row in rows)])
+    csv.writer(text, delimiter=delimiter).writerows([("path", "label", "domain"), *rows])
     path = put(tmp_path_factory.getbasetemp() / "written.csv", text.getvalue().encode(encoding))
-    assert read_manifest(path).rows == sorted(rows)
+    assert manifest_rows(path) == sorted(rows)
 
 
 @given(st.binary(max_size=30) | st.text('a1,;"\n\r.', max_size=30).map(str.encode))
 def test_any_bytes_give_whole_rows_or_a_message(tmp_path_factory, tail):
     path = put(tmp_path_factory.getbasetemp() / "any.csv", b"path,label,domain,order\n" + tail)
     try:
-        outcome = all(all(row[:3]) for row in read_manifest(path).rows)
+        outcome = all(row[0] for row in manifest_rows(path))
     except UserError as error:
         outcome = str(path) in str(error)
     assert outcome

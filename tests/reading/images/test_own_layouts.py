@@ -10,9 +10,8 @@ import domainbed_icrm as icrm
 from domainbed_icrm import UserError
 from domainbed_icrm.data.pictures import open_image
 from domainbed_icrm.jobs.args import JobArgs
-from domainbed_icrm.reading.images.layouts import read_manifest
 from tests.builders import data_of
-from tests.data.layouts import open_dataset, put, write_csv
+from tests.data.layouts import domains, manifest_rows, open_dataset, put, write_csv
 from tests.helpers import cli
 
 DOMAINS, CLASSES = ("north", "south"), ("egret", "heron")
@@ -134,7 +133,7 @@ def test_dates_as_spreadsheets_write_them(tmp_path):
             *([f"{i}", "a", "b", t] for i, t in enumerate(times)),
         ],
     )
-    assert [row.path for row in read_manifest(tmp_path / "m.csv").rows] == list("3210")
+    assert [row[0] for row in manifest_rows(tmp_path / "m.csv")] == list("3210")
 
 
 @pytest.mark.parametrize("most", [65535, 4095])
@@ -142,3 +141,23 @@ def test_a_deep_pgm_keeps_its_grey(tmp_path, most):
     pixels = np.full(4, (most + 1) // 2, ">u2").tobytes()
     path = put(tmp_path / "deep.pgm", b"P5 2 2 %d\n" % most + pixels)
     assert open_image(path).tobytes() == Image.new("RGB", (2, 2), (128,) * 3).tobytes()
+
+
+def test_a_folder_keeps_its_name_though_a_table_would_respell_it(tmp_path):
+    dataset = open_dataset("ImageDomains", domains(tmp_path, ("0.9", "1.0"), ("8.00", "9")))
+    assert (dataset.ENVIRONMENTS, dataset.class_names) == (["0.9", "1.0"], ["8.00", "9"])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "label"),
+    [("a_train", "a_val", 0), ("a_train", "a_test", 1), ("a_train", "b_test", 0), ("a", "b", 0)],
+)
+def test_lists_share_an_image_only_with_their_own_domains_test(tmp_path, first, second, label):
+    put(tmp_path / "c/0.png")
+    put(tmp_path / f"{first}.txt", "c/0.png 0")
+    put(tmp_path / f"{second}.txt", f"c/0.png {label}")
+    with pytest.raises(UserError, match=r"line 1\. List it once"):
+        open_dataset("ImageDomains", tmp_path)
+    (tmp_path / f"{second}.txt").unlink()
+    put(tmp_path / "a_test.txt", "c/0.png 0")
+    assert len(open_dataset("ImageDomains", tmp_path)[0]) == 1

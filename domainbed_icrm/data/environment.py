@@ -64,6 +64,8 @@ class Environment(ABC):
     ordered = False
     #: The indices of each split, where the data comes with splits inside a domain.
     official: Mapping[Role, np.ndarray] = {}
+    #: For pictures: what loads a batch of them from the cache, and finishes it on a device.
+    pipeline: Pipeline | None = None
 
     def __init__(self, name: str, role: Role | None, labels: np.ndarray) -> None:
         self.name = name
@@ -88,10 +90,6 @@ class Environment(ABC):
         """With a table, the examples can live on a GPU. It must give what `load` gives."""
         return None
 
-    def batch_pipeline(self) -> Pipeline | None:
-        """For pictures: what loads a batch of them from the cache, and finishes it on a device."""
-        return None
-
     def files(self) -> list[str] | None:
         """Each example's file, if it has one."""
         return None
@@ -108,7 +106,7 @@ class Environment(ABC):
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        label = self.labels[index].item()
+        label = self.labels[index].item()  # Its IndexError ends a loop over the examples.
         return self.load(np.array([index]))[0], label
 
 

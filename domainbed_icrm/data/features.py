@@ -1,7 +1,6 @@
 """A dataset as a pretrained or frozen backbone reads it: preprocessed, or as its features."""
 
 import copy
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -18,7 +17,6 @@ from domainbed_icrm.data.contents import in_chunks
 from domainbed_icrm.data.environment import Converting, Derived, Environment, Split, Table
 from domainbed_icrm.data.folders import stamp
 from domainbed_icrm.data.loading import Loader, room_on
-from domainbed_icrm.data.pictures import PictureEnvironment
 from domainbed_icrm.data.preprocessing import Preprocessing, imitating
 from domainbed_icrm.data.readers import OfTensors, Pixels, Reader, Resized, Scaling
 from domainbed_icrm.data.texts import TextEnvironment, Tokens
@@ -40,8 +38,6 @@ from domainbed_icrm.runtime.state import copy_module, preserve_state
 from domainbed_icrm.settings import Hparams, JobSettings, StoredRules
 
 EXAMPLES_AT_ONCE, EXAMPLES_PER_PASS = 256, 32
-#: Where no bar shows, the log gets a line this often.
-SECONDS_PER_LINE = 20
 
 
 def for_backbone(
@@ -49,8 +45,8 @@ def for_backbone(
 ) -> EnvironmentDataset:
     """`stored` are a trained model's readers, which then serve in place of new ones."""
     dataset = dataset if stored is None else _as_in_training(dataset.read_as(stored), stored)
-    kept = {type(reader): reader for reader in stored or ()}
-    are_pictures = _has_plain_pictures(dataset)
+    kept: dict[type, Any] = {type(reader): reader for reader in stored or ()}
+    are_pictures = all(env.pipeline for env in dataset.datasets)
     settings = JobSettings(hparams)
     faithful = StoredRules(hparams).faithful_backbones
     module = own_modules.get(settings.backbone)
@@ -67,36 +63,29 @@ def for_backbone(
         dataset = _with_preprocessing(dataset, own_preprocessing(name, faithful))
     elif not isinstance(dataset[0], TextEnvironment) and Pixels not in map(type, dataset.readers):
         resized = kept.get(Resized) or _resized(dataset, name, faithful)
-        assert isinstance(resized, Resized)
-        environments = [ReadEnvironment(env, resized) for env in dataset.datasets]
-        dataset = _over(dataset, environments, resized, (3, resized.size, resized.size))
+        dataset = _read_with(dataset, resized)
     if not is_frozen_encoder(hparams):
         return dataset
-    if any(
-        getattr(getattr(env, "pipeline", None), "augmentation", None) for env in dataset.datasets
-    ):
+    if any(env.pipeline and env.pipeline.augmentation for env in dataset.datasets):
         raise UserError("freeze_backbone caches features: set data_augmentation to false.")
     frozen = kept.get(Frozen) or Frozen(
         dataset.input_shape, name, settings.weights, faithful=faithful
     )
-    assert isinstance(frozen, Frozen)
     steps = (dataset.preprocessing, [reader.to_store() for reader in dataset.readers])
     encode = frozen.to_store()
     features = Features(dataset, lambda x: encode(x, "The data"), lambda: (frozen.contents, steps))
-    return _over(dataset, features.environments(), frozen, (frozen.width,))
-
-
-def _has_plain_pictures(dataset: EnvironmentDataset) -> bool:
-    return all(isinstance(env, PictureEnvironment) and env.plain for env in dataset.datasets)
+    dataset = copy.copy(dataset)
+    dataset.datasets, dataset.input_shape = features.environments, (frozen.width,)
+    dataset.readers = [*dataset.readers, frozen]
+    return dataset
 
 
 def _as_in_training(dataset: EnvironmentDataset, stored: Sequence[Reader]) -> EnvironmentDataset:
     """Data without a reader of its own, such as pictures, for a model of other data."""
     if dataset.readers or not stored:
         return dataset
-    first, own = stored[0], dataset.preprocessing
-    are_pictures = _has_plain_pictures(dataset)
-    if isinstance(first, Pixels) and are_pictures and own != first.preprocessing:
+    first, are_pictures = stored[0], all(env.pipeline for env in dataset.datasets)
+    if isinstance(first, Pixels) and are_pictures:
         return _with_preprocessing(dataset, first.preprocessing)
     if isinstance(first, Pixels | Resized | Frozen | Tokens):
         return dataset
@@ -105,8 +94,7 @@ def _as_in_training(dataset: EnvironmentDataset, stored: Sequence[Reader]) -> En
             return dataset
         channels, side = first.shape[:2]
         dataset = _with_preprocessing(dataset, Preprocessing(side, channels, (0.0,), (1.0,)))
-    environments = [ReadEnvironment(env, first) for env in dataset.datasets]
-    return _over(dataset, environments, first, tuple(environments[0].load(np.arange(1)).shape[1:]))
+    return _read_with(dataset, first)
 
 
 @lru_cache(maxsize=4)
@@ -146,7 +134,9 @@ def _lengths(size: object) -> dict[str, int]:
 
 def _with_preprocessing(source: EnvironmentDataset, own: Preprocessing) -> EnvironmentDataset:
     dataset = copy.copy(source)
-    dataset.datasets = [env.with_preprocessing(own) for env in source.datasets]  # type: ignore[attr-defined]
+    dataset.datasets = list(map(copy.copy, source.datasets))
+    for env in dataset.datasets:
+        env.pipeline = env.pipeline and replace(env.pipeline, preprocessing=own)
     dataset.preprocessing, dataset.input_shape = own, (own.channels, own.size, own.size)
     return dataset
 
@@ -176,14 +166,10 @@ def _resized(dataset: EnvironmentDataset, name: str, faithful: bool) -> Resized:
     return Resized(shape, gain, offset, own.size, own.mean, own.std, own.bgr)
 
 
-def _over(
-    source: EnvironmentDataset,
-    environments: Sequence[Environment],
-    reader: Reader,
-    shape: tuple[int, ...],
-) -> EnvironmentDataset:
+def _read_with(source: EnvironmentDataset, reader: Reader) -> EnvironmentDataset:
     dataset = copy.copy(source)
-    dataset.datasets, dataset.input_shape = list(environments), shape
+    dataset.datasets = [ReadEnvironment(env, reader) for env in source.datasets]
+    dataset.input_shape = tuple(dataset[0][0][0].shape)
     dataset.readers = [*source.readers, reader]
     return dataset
 
@@ -216,9 +202,9 @@ class Features:
         self.starts = np.cumsum([0, *map(len, self.sources)])
         self.device: torch.device | None = None
         self.workers = 0
-
-    def environments(self) -> list[Environment]:
-        return [FrozenEnvironment(self, index) for index in range(len(self.sources))]
+        self.environments: list[Environment] = [
+            FrozenEnvironment(self, index) for index in range(len(self.sources))
+        ]
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -229,7 +215,7 @@ class Features:
 
     def _compute(self) -> Arrays:
         rows = np.empty((self.starts[-1], 0), np.float32)
-        bar, told = notices.progress_bar("Encoding", len(rows), unit=" examples"), time.monotonic()
+        bar = notices.progress_bar("Encoding", len(rows), unit=" examples")
         is_slow = len(self.sources[0].load(np.arange(1)).shape) > 2 and not room_on(self.device)
         width = EXAMPLES_PER_PASS if is_slow else EXAMPLES_AT_ONCE
         # Features that are kept need their pictures only once.
@@ -240,9 +226,6 @@ class Features:
                     rows = rows if rows.size else np.empty((len(rows), found.shape[1]), np.float32)
                     rows[start + places] = found
                     bar.update(len(x))
-                    if bar.disable and time.monotonic() > told + SECONDS_PER_LINE:
-                        told = time.monotonic()
-                        notices.status(f"Encoded {start + places[-1] + 1:,} of {len(rows):,}.")
         return {"features": rows}
 
 
@@ -254,7 +237,7 @@ def through_frozen(dataset: EnvironmentDataset, backbone: nn.Module) -> Environm
             return torch.cat([backbone(part) for part in x.split(2 * EXAMPLES_PER_PASS)])
 
     found = copy.copy(dataset)
-    found.datasets = Features(dataset, encode).environments()
+    found.datasets = Features(dataset, encode).environments
     return found
 
 
@@ -304,9 +287,9 @@ class Frozen(OfTensors):
     def contents(self) -> tuple[str, bool]:
         """All that its features depend on."""
         network, _, digest = self._built
-        return (
-            digest if self.faithful else weights_digest(network.state_dict().values())
-        ), self.faithful
+        if not self.faithful:  # Its digest leaves the buffers out.
+            digest = weights_digest(network.state_dict().values())
+        return digest, self.faithful
 
     def to_store(self) -> "Frozen":
         self.digest = self._built[2]

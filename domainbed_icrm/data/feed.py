@@ -186,7 +186,7 @@ class Feed:
     def _load(self, step: int) -> Batch:
         """The workers start on the next step's."""
         pending = self._ahead.get(step) or self._request(step)
-        if self.loader.workers.environments:
+        if self.loader.slots:
             self._ahead = {step + 1: self._request(step + 1)}
         return pending()
 

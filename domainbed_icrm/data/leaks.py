@@ -1,5 +1,6 @@
 """Test examples that training has seen: finding them, and keeping them apart."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,7 +27,7 @@ def by_chance(
 
     A copy has its original's label too, and occurs far more often than chance would explain.
     """
-    _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    group, sizes = _groups(keys)
     is_repeated = sizes[group] > 1
     if not is_repeated.any():
         return is_repeated
@@ -74,6 +75,11 @@ def _expected_twins(values: np.ndarray, rows: np.ndarray, distinct: np.ndarray) 
     return np.maximum(independent, from_neighbours)
 
 
+def _groups(keys: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each key's group of equal ones, and each group's size."""
+    return np.unique(keys, return_inverse=True, return_counts=True)[1:]
+
+
 def _count(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
     ordered = np.sort(among)
     return ordered.searchsorted(wanted, "right") - ordered.searchsorted(wanted)
@@ -81,15 +87,10 @@ def _count(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 def with_mixed_labels(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Which examples occur again and again with various labels, as a blank does: no copies."""
-
-    def counts(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)
-        return group, sizes
-
-    group, sizes = counts(keys)
+    group, sizes = _groups(keys)
     if sizes.max() < 4:
         return np.zeros(len(keys), bool)
-    pair, pair_sizes = counts(group * len(keys) + np.unique(labels, return_inverse=True)[1])
+    pair, pair_sizes = _groups(group * len(keys) + np.unique(labels, return_inverse=True)[1])
     commonest = np.zeros_like(sizes)
     np.maximum.at(commonest, group, pair_sizes[pair])
     return ((sizes >= 4) & (commonest <= 0.7 * sizes))[group]
@@ -114,25 +115,19 @@ def apart(
     def keys_at(where: list[tuple[int, str]]) -> np.ndarray:
         return np.concatenate([keys[0][:0], *(keys[i][splits[i][n].indices] for i, n in where)])
 
-    def among(where: list[tuple[int, str]], others: np.ndarray) -> list[np.ndarray]:
-        ends = np.cumsum([len(splits[i][name]) for i, name in where])
-        return np.split(np.isin(keys_at(where), others), ends)[:-1]
-
     def remove(where: list[tuple[int, str]], others: np.ndarray) -> None:
-        for (i, name), is_copy in zip(where, among(where, others), strict=True):
+        ends = np.cumsum([len(splits[i][name]) for i, name in where], dtype=int)
+        copies = np.split(np.isin(keys_at(where), others), ends)
+        for (i, name), is_copy in zip(where, copies, strict=False):
             splits[i][name] = replace(splits[i][name], indices=splits[i][name].indices[~is_copy])
 
     training = places("train", "in", "out")
     remove([*places("val", "in"), *training], keys_at(places("test", "in", "out")))
     remove(training, keys_at(places("val", "in")))
     # A later stretch, and a part that came with the data, must stay what they are.
-    movable = [
-        i
-        for i, _ in places("train", "out")
-        if not (splits[i]["out"].env.ordered or splits[i]["out"].env.official)
-    ]
-    if movable and len(movable) == len(places("train", "out")):
-        _to_the_first_copys_side([splits[i] for i in movable], [keys[i] for i in movable])
+    holding = {i: splits[i]["out"].env for i, _ in places("train", "out")}
+    if holding and not any(env.ordered or env.official for env in holding.values()):
+        _to_the_first_copys_side([splits[i] for i in holding], [keys[i] for i in holding])
     remove(places("train", "in"), keys_at(places("train", "out")))
     splits = [{name: split for name, split in parts.items() if len(split)} for parts in splits]
     return splits, n_before - sum(len(split) for parts in splits for split in parts.values())
@@ -141,12 +136,8 @@ def apart(
 def _to_the_first_copys_side(splits: list[Parts], keys: list[np.ndarray]) -> None:
     """Removing them instead would leave training almost none of an oversampled class."""
     indices = [np.concatenate([parts["in"].indices, parts["out"].indices]) for parts in splits]
-    held = np.concatenate(
-        [
-            np.arange(len(own)) >= len(parts["in"])
-            for own, parts in zip(indices, splits, strict=True)
-        ]
-    )
+    sizes = [len(parts[name]) for parts in splits for name in ("in", "out")]
+    held = np.repeat([False, True] * len(splits), sizes)
     flat = np.concatenate([env[own] for env, own in zip(keys, indices, strict=True)])
     # First in the data, not in its split: that would always be the training side.
     order = np.argsort(np.concatenate(indices), kind="stable")
@@ -201,8 +192,7 @@ def check_trainable(dataset: EnvironmentDataset, source: object) -> None:
             f"{source}: no row has the split {absent[0]}. Add some to its split column, or else "
             "name test_domains and leave other domains for training."
         )
-    domains = list(dataset.ENVIRONMENTS)
-    for kind, names in (("classes", dataset.class_names), ("domains", domains)):
+    for kind, names in (("classes", dataset.class_names), ("domains", dataset.ENVIRONMENTS)):
         if len(names) == 1:
             raise UnreadableDataError(
                 f"{source}: expected 2 or more {kind}, found 1: {listing(names)}."
@@ -211,32 +201,24 @@ def check_trainable(dataset: EnvironmentDataset, source: object) -> None:
 
 def find_overlap(keys: Sequence[np.ndarray], roles: Sequence[Role | None]) -> Overlap:
     """Test examples that also train or validate. With no roles, those in an earlier environment."""
-    owners = np.repeat(np.arange(len(keys)), [len(part) for part in keys])
-    _, group, counts = np.unique(np.concatenate(keys), return_inverse=True, return_counts=True)
+    flat, owners = np.concatenate(keys), np.repeat(np.arange(len(keys)), list(map(len, keys)))
+    group, counts = _groups(flat)
     tested = np.array([role in ("test", None) for role in roles])[owners]
     seen = np.array([role != "test" for role in roles])[owners]
     # Only examples that occur twice, and on both sides, reach the loop.
     suspect = (counts > 1) & (np.bincount(group, tested) > 0) & (np.bincount(group, seen) > 0)
-    places: dict[int, dict[int, list[int]]] = {}
-    starts = np.cumsum([0, *map(len, keys)])
-    for position in np.flatnonzero(suspect[group]).tolist():
-        env = int(owners[position])
-        places.setdefault(group[position], {}).setdefault(env, []).append(position - starts[env])
-    pairs: dict[tuple[int, int], int] = {}
-    leaked = 0
-    example: list[list[int]] = []
-    for copies in places.values():
+    holders: dict[int, Counter[int]] = defaultdict(Counter)
+    for key, env in np.stack([flat, owners], 1)[suspect[group]].tolist():
+        holders[key][env] += 1
+    pairs, leaked, example = Counter[tuple[int, int]](), 0, list[list[int]]()
+    for key, copies in holders.items():
         sources = [env for env in copies if roles[env] != "test"][:MAX_SOURCES]
-        found = [
-            (source, test)
-            for source in sources
-            for test in copies
-            if roles[test] == "test" or (roles[test] is None and source < test)
-        ]
-        for source, test in found:
-            pairs[source, test] = pairs.get((source, test), 0) + len(copies[test])
-        leaked += sum(len(copies[test]) for test in {test for _, test in found})
-        example = example or [[env, int(copies[env][0])] for pair in found[:1] for env in pair]
+        for test, count in copies.items():
+            own = [s for s in sources if roles[test] == "test" or (not roles[test] and s < test)]
+            pairs.update({(source, test): count for source in own})
+            leaked += count if own else 0
+            if own and not example:
+                example = [[env, int(np.argmax(keys[env] == key))] for env in (own[0], test)]
     largest = sorted(pairs.items(), key=lambda item: (-item[1], item[0]))[:MAX_PAIRS]
     return {
         "examples": leaked,

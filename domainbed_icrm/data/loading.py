@@ -7,9 +7,9 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import cache, partial
-from itertools import pairwise
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import cache, cached_property, partial
+from itertools import accumulate, pairwise
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
@@ -27,8 +27,15 @@ from domainbed_icrm.runtime.devices import to_device
 MAX_SHARE = 1 / 8
 #: On a CPU the rows would be a copy, so only a small one is made.
 ROOM_ON_A_CPU = 2**28
-ROWS_PER_UPLOAD = 4096
+EXAMPLES_PER_TASK = 16
+BATCHES_AHEAD = 2
+TERM_GRACE_SECONDS = 30
 
+#: Waits for a load and gives its result.
+Pending = Callable[[], Tensor]
+#: A result, and what the worker would have said.
+Answer = tuple[Any, list[notices.Notice]]
+Item = TypeVar("Item")
 #: From each example's environment, index and seed to the inputs.
 Gather = Callable[[np.ndarray, np.ndarray, np.ndarray | None], Tensor]
 
@@ -72,75 +79,22 @@ class Resident:
 
     def _upload(self, like: Table) -> Tensor | None:
         alike = [e for e in self.environments if self.table(e) and self.table(e).kind == like.kind]
-        count = sum(map(len, alike))
-        if count * like.first_row.nbytes > (room_on(self.device) or ROOM_ON_A_CPU):
+        sizes = list(map(len, alike))
+        if sum(sizes) * like.first_row.nbytes > (room_on(self.device) or ROOM_ON_A_CPU):
             return None
         row = torch.tensor(like.first_row)
-        held = row.new_empty(count, *row.shape, device=self.device)
-        start = 0
-        for env in alike:
-            self._starts[env] = start
-            for indices in in_batches(np.arange(len(env)), ROWS_PER_UPLOAD):
-                held[start : start + len(indices)] = torch.from_numpy(self.table(env).read(indices))
-                start += len(indices)
+        held = row.new_empty(sum(sizes), *row.shape, device=self.device)
+        for env, rows in zip(alike, held.split(sizes), strict=True):
+            rows.copy_(torch.from_numpy(self.table(env).read(np.arange(len(env)))))
+        self._starts.update(zip(alike, accumulate(sizes, initial=0), strict=False))
         return held
 
 
-TERM_GRACE_SECONDS = 30
-
-#: A result, and what the worker would have said.
-Answer = tuple[Any, list[notices.Notice]]
-
-_worker_environments: Sequence[Environment] = ()
-
-
-class Workers:
-    """No process starts before the first call, so in-memory and cached data start none."""
-
-    def __init__(self, environments: Sequence[Environment], count: int) -> None:
-        self.environments = environments if count else []
-        self.count = count
-        self._slots = {env: slot for slot, env in enumerate(self.environments)}
-        self._pool: ProcessPoolExecutor | None = None
-
-    def serve(self, env: Environment) -> bool:
-        if env in self._slots and self._pool is None:
-            self._prepare()
-        return env in self._slots
-
-    def call(self, env: Environment, name: str, *args: object) -> Future[Answer]:
-        """A method of an environment that they `serve`. A tensor comes back as an array."""
-        assert self._pool
-        return self._pool.submit(_call, self._slots[env], name, *args)
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-
-    def _prepare(self) -> None:
-        try:
-            packed = pickle.dumps(self.environments)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            # DomainBed forks its workers, so its datasets may hold a lambda or an open file.
-            notices.note(f"The data cannot be sent to workers ({error}), so none is started.")
-            self.environments, self._slots = [], {}
-            return
-        # Spawned, since a forked worker would inherit the job's lock and torch's threads.
-        spawn = multiprocessing.get_context("spawn")
-        settings = (packed, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)
-        self._pool = ProcessPoolExecutor(self.count, spawn, _start_worker, settings)
-
-
-def received(answer: Answer) -> Any:
-    result, untold = answer
-    for notice in untold:
-        notices.tell(notice)
-    return result
+_worker_environments: dict[int, Environment] = {}
 
 
 def _start_worker(packed: bytes, truncated_images: bool, max_pixels: int | None) -> None:
-    global _worker_environments
-    _worker_environments = pickle.loads(packed)
+    _worker_environments.update(pickle.loads(packed))
     # The host sets these for its datasets when it is imported, which may not happen here.
     ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = truncated_images, max_pixels
     torch.set_num_threads(1)
@@ -166,14 +120,9 @@ def _call(slot: int, name: str, *args: object) -> Answer:
     return result.numpy() if isinstance(result, Tensor) else result, untold
 
 
-#: Waits for a load and gives its result.
-Pending = Callable[[], Tensor]
-Item = TypeVar("Item")
-EXAMPLES_PER_TASK = 16
-BATCHES_AHEAD = 2
-
-
 class Loader:
+    """No process starts before one is needed, so in-memory and cached data start none."""
+
     def __init__(
         self,
         environments: Sequence[Environment] = (),
@@ -182,19 +131,19 @@ class Loader:
         keeps_pictures: bool = True,
     ) -> None:
         """Without `keeps_pictures`, it reads the picture cache but adds nothing to it."""
-        self.keeps_pictures = keeps_pictures
-        self.device = device
+        self.workers, self.device, self.keeps_pictures = workers, device, keeps_pictures
         self.resident = Resident(environments, device)
-        self.workers = Workers([env for env in environments if not env.in_memory], workers)
-        #: They read the picture cache, and pass on to the workers what it lacks.
-        self.threads = ThreadPoolExecutor(max(1, workers))
+        #: The environments that workers load, with their numbers there.
+        self.slots = {env: i for i, env in enumerate(environments) if workers and not env.in_memory}
+        self._threads = ThreadPoolExecutor(max(1, workers))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.threads.shutdown(cancel_futures=True)
-        self.workers.close()
+        self._threads.shutdown(cancel_futures=True)
+        if pool := vars(self).get("_pool"):
+            pool.shutdown(cancel_futures=True)
 
     def request(
         self, env: Environment, indices: np.ndarray, seeds: np.ndarray | None = None
@@ -220,37 +169,56 @@ class Loader:
         if table := self.resident.shared_table(owners):
             rows = np.concatenate([self.resident.table(env).read(own) for env, own in runs])
             return lambda: table.finish(to_device(torch.from_numpy(rows), self.device), seeds)
-        pipeline = owners[0].batch_pipeline()
-        if pipeline and all(env.batch_pipeline() == pipeline for env in owners):
+        pipeline = owners[0].pipeline
+        if pipeline and all(env.pipeline == pipeline for env in owners):
             return pipeline.request(self, runs, seeds)
-        if len(owners) == 1:
-            return self._one_by_one(owners[0], indices, seeds)
-        parts = [
-            self.request(*run, None if seeds is None else seeds[span])
-            for run, span in zip(runs, spans, strict=True)
-        ]
-        return lambda: torch.cat([part() for part in parts])
+        parts = []
+        for (env, _), span in zip(runs, spans, strict=True):
+            places = np.arange(span.start, span.stop)
+            for own in in_batches(places, EXAMPLES_PER_TASK if env in self.slots else len(places)):
+                own_seeds = None if seeds is None else seeds[own]
+                parts.append(self.start(self.call, env, "load", indices[own], own_seeds))
+        return lambda: to_device(torch.cat([torch.as_tensor(p()) for p in parts]), self.device)
 
     def passes(self, split: Split, width: int) -> Iterator[tuple[np.ndarray, Tensor]]:
         """The whole split in order, `width` examples at a time: their rows, and their inputs."""
         batches = in_batches(np.arange(len(split)), width)
         return prefetched(batches, lambda rows: self.request(split.env, split.indices[rows]))
 
-    def _one_by_one(
-        self, env: Environment, indices: np.ndarray, seeds: np.ndarray | None
-    ) -> Pending:
-        if not self.workers.serve(env):
-            return lambda: to_device(env.load(indices, seeds), self.device)
-        tasks = [
-            self.workers.call(env, "load", indices[rows], None if seeds is None else seeds[rows])
-            for rows in in_batches(np.arange(len(indices)), EXAMPLES_PER_TASK)
-        ]
+    def start(self, task: Callable[..., Answer], env: Environment, *args: object) -> Any:
+        """Gives a function that waits for `task(env, *args)`. With workers, it runs ahead."""
+        answer = partial(task, env, *args)
+        wait_for = self._threads.submit(answer).result if self._is_served(env) else answer
 
-        def result() -> Tensor:
-            inputs = np.concatenate([received(task.result()) for task in tasks])
-            return to_device(torch.from_numpy(inputs), self.device)
+        def result() -> Any:
+            found, untold = wait_for()
+            for notice in untold:
+                notices.tell(notice)
+            return found
 
         return result
+
+    def call(self, env: Environment, method: str, *args: object) -> Answer:
+        """A task, or part of one. From a worker, a tensor comes back as an array."""
+        if self._is_served(env):
+            return self._pool.submit(_call, self.slots[env], method, *args).result()
+        return getattr(env, method)(*args), []
+
+    def _is_served(self, env: Environment) -> bool:
+        return env in self.slots and self._pool is not None
+
+    @cached_property
+    def _pool(self) -> Any:
+        try:
+            packed = pickle.dumps({slot: env for env, slot in self.slots.items()})
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            # DomainBed forks its workers, so its datasets may hold a lambda or an open file.
+            notices.note(f"The data cannot be sent to workers ({error}), so none is started.")
+            return None
+        # Spawned, since a forked worker would inherit the job's lock and torch's threads.
+        spawn = multiprocessing.get_context("spawn")
+        settings = (packed, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)
+        return ProcessPoolExecutor(self.workers, spawn, _start_worker, settings)
 
 
 def in_batches(rows: np.ndarray, size: int) -> list[np.ndarray]:

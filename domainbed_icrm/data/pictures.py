@@ -1,38 +1,28 @@
 """Environments of colour pictures, held in image files or in a memory-mapped array."""
 
-import copy
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 import numpy as np
 import PIL
 import torch
 from PIL import Image, ImageFile
 from torch import Tensor
-from typing_extensions import Self
 
 from domainbed_icrm import notices
 from domainbed_icrm.core.records import Role
 from domainbed_icrm.data import augmentation
 from domainbed_icrm.data.augmentation import Augmentation
 from domainbed_icrm.data.cache import Decoded, PictureCache
-from domainbed_icrm.data.environment import Derived, ItemEnvironment, Table
+from domainbed_icrm.data.environment import Derived, Environment, ItemEnvironment, Table
 from domainbed_icrm.data.folders import stamp
-from domainbed_icrm.data.loading import (
-    EXAMPLES_PER_TASK,
-    Answer,
-    Loader,
-    Pending,
-    in_batches,
-    received,
-)
+from domainbed_icrm.data.loading import EXAMPLES_PER_TASK, Answer, Loader, Pending, in_batches
 from domainbed_icrm.data.preprocessing import Preprocessing, applied, eight_bit
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.foreign.hub import Transform
@@ -99,10 +89,9 @@ class Pipeline:
         return indices if given is None and self.always else given
 
     def reduce(self, picture: Image.Image, augment: bool) -> Decoded:
-        if not (augment and self.augmentation):
-            return Decoded(self.preprocessing.pixels(picture), (picture.height, picture.width))
-        picture = eight_bit(picture, "RGB")
-        return augmentation.reduce(picture, self.augmentation, self.preprocessing.size)
+        if augment and self.augmentation:
+            return augmentation.reduce(picture, self.augmentation, self.preprocessing.size)
+        return Decoded(self.preprocessing.pixels(picture), (picture.height, picture.width))
 
     def finish(self, batch: "Pictures", seeds: np.ndarray | None) -> Tensor:
         preprocessing = self.preprocessing
@@ -119,31 +108,24 @@ class Pipeline:
         """Start loading runs of pictures, each a `PictureEnvironment` and indices into it."""
         seeds = self.seeds(np.concatenate([indices for _, indices in runs]), seeds)
         augment = seeds is not None
-        has_workers = all(loader.workers.serve(env) for env, _ in runs)
-        work = [(env, part) for env, own in runs for part in in_batches(own, EXAMPLES_PER_TASK)]
 
         def read(env: PictureEnvironment, indices: np.ndarray) -> Answer:
-            found = env.cached(indices.tolist(), augment)
-            missing = indices[[picture is None for picture in found]].tolist()
-            asked = missing, augment, loader.keeps_pictures
-            if missing and has_workers:
-                new, untold = loader.workers.call(env, "decode", *asked).result()
-            else:
-                new, untold = env.decode(*asked), []
+            found = env.cached(indices, augment)
+            missing = indices[[picture is None for picture in found]]
+            if not len(missing):
+                return found, []
+            new, untold = loader.call(env, "decode", missing, augment, loader.keeps_pictures)
             return [picture or new.pop(0) for picture in found], untold
 
-        def stack(answers: Iterable[Answer]) -> Answer:
-            found, untold = zip(*answers, strict=True)
-            return Pictures.of(list(chain(*found)), loader.device), list(chain(*untold))
-
-        ahead = None
-        if has_workers:
-            tasks = [loader.threads.submit(read, *task) for task in work]
-            ahead = loader.threads.submit(stack, (task.result() for task in tasks))
+        tasks = [
+            loader.start(read, env, part)
+            for env, indices in runs
+            for part in in_batches(indices, EXAMPLES_PER_TASK)
+        ]
 
         def result() -> Tensor:
-            batch = received(ahead.result() if ahead else stack(read(*task) for task in work))
-            return self.finish(batch._replace(pixels=to_device(batch.pixels, loader.device)), seeds)
+            batch = Pictures.of([picture for task in tasks for picture in task()], loader.device)
+            return self.finish(batch, seeds)
 
         return result
 
@@ -161,85 +143,40 @@ class Pictures(NamedTuple):
     sizes: np.ndarray
 
     @staticmethod
-    def of(decoded: Sequence[Decoded], bound_for: torch.device | None = None) -> "Pictures":
+    def of(decoded: Sequence[Decoded], device: torch.device | None = None) -> "Pictures":
         shapes = np.array([picture.pixels.shape for picture in decoded])
-        batch = blank_bytes([len(decoded), *shapes.max(0).tolist()], bound_for)
+        batch = blank_bytes([len(decoded), *shapes.max(0).tolist()], device)
         for place, (pixels, _) in zip(batch.numpy(), decoded, strict=True):
             place[: len(pixels), : pixels.shape[1]] = pixels
-        return Pictures(batch, shapes[:, :2], np.array([picture.size for picture in decoded]))
+        sizes = np.array([picture.size for picture in decoded])
+        return Pictures(to_device(batch, device), shapes[:, :2], sizes)
 
 
-class PictureEnvironment(ItemEnvironment):
-    """A class that is declared with `plain=True` promises that a picture is always the same, and
-    that `pipeline` is all that happens to it. Its subclasses must promise for themselves."""
+class PictureEnvironment(Environment):
+    """A picture is always the same, and `pipeline` is all that happens to it."""
 
-    plain = False
-
-    def __init_subclass__(cls, plain: bool = False, **more: Any) -> None:
-        super().__init_subclass__(**more)
-        cls.plain = plain
-
-    def __init__(
-        self, name: str, role: Role | None, labels: np.ndarray, pipeline: Pipeline
-    ) -> None:
-        super().__init__(name, role, labels)
-        self.pipeline = pipeline
-        self._caches: dict[bool, PictureCache] = {}
+    in_memory = False
+    pipeline: Pipeline
 
     @abstractmethod
     def picture(self, index: int) -> Image.Image:
         """The RGB picture at its own size."""
 
-    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
-        env = copy.copy(self)
-        env.pipeline, env._caches = replace(self.pipeline, preprocessing=preprocessing), {}
-        return env
-
-    def batch_pipeline(self) -> Pipeline | None:
-        return self.pipeline if self.plain else None
-
-    def file(self, index: int) -> str | None:
-        """Where `picture` reads it from, if that is a file of its own."""
-        return None
-
-    def item(self, index: int, augment: bool) -> Tensor:
-        seeds = torch.randint(2**31, (1,)).numpy() if augment else None
-        return self._batch(np.array([index]), seeds)[0]
-
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
-        return self._batch(indices, seeds) if self.plain else super().load(indices, seeds)
-
-    def _batch(self, indices: np.ndarray, seeds: np.ndarray | None) -> Tensor:
         seeds = self.pipeline.seeds(indices, seeds)
-        decoded = [self.pipeline.reduce(self.picture(int(i)), seeds is not None) for i in indices]
+        decoded = self.decode(indices, augment=seeds is not None, keep=False)
         return self.pipeline.finish(Pictures.of(decoded), seeds)
 
-    def cached(self, indices: Sequence[int], augment: bool) -> list[Decoded | None]:
-        if not (cache := self.cache(augment)):
-            return [None] * len(indices)
-        return cache.read(indices, [stamp(self.file(i) or "") for i in indices])
+    def decode(self, indices: np.ndarray, augment: bool, keep: bool) -> list[Decoded]:
+        """With `keep`, files go to the cache."""
+        return [self.pipeline.reduce(self.picture(index), augment) for index in indices.tolist()]
 
-    def decode(self, indices: Sequence[int], augment: bool, keep: bool = True) -> list[Decoded]:
-        """And `keep` them for `cached`."""
-        decoded = []
-        cache = self.cache(augment) if keep else None
-        for index in indices:
-            before = stamp(self.file(index) or "")
-            picture = self.picture(index)
-            decoded.append(self.pipeline.reduce(picture, augment))
-            if cache and CUT_SHORT not in picture.info:  # Or later jobs would not tell of it.
-                cache.write(index, before, decoded[-1])
-        return decoded
-
-    def cache(self, augment: bool) -> PictureCache | None:
-        if augment not in self._caches and self.file(0):
-            files = "\0".join(map(os.path.abspath, self.files() or ()))
-            key = (type(self).__name__, files, self.pipeline, augment, PIL.__version__)
-            self._caches[augment] = PictureCache(key)
-        return self._caches.get(augment)
+    def cached(self, indices: np.ndarray, augment: bool) -> list[Decoded | None]:
+        return [None] * len(indices)
 
 
-class FileEnvironment(PictureEnvironment, plain=True):
+@final
+class FileEnvironment(PictureEnvironment):
     """`paths` is an array of bytes, relative to `root`: far smaller than a list of strings."""
 
     def __init__(
@@ -248,21 +185,40 @@ class FileEnvironment(PictureEnvironment, plain=True):
         role: Role | None,
         labels: np.ndarray,
         pipeline: Pipeline,
-        root: Path,
+        root: Path | str,
         paths: np.ndarray,
     ) -> None:
-        super().__init__(name, role, labels, pipeline)
-        self.root = root
-        self.paths = np.asarray(paths)
+        super().__init__(name, role, labels)
+        self.pipeline, self.root, self.paths = pipeline, root, np.asarray(paths)
+        self._caches: dict[tuple[Pipeline, bool], PictureCache] = {}
 
     def file(self, index: int) -> str:
         return os.path.join(self.root, os.fsdecode(self.paths[index]))  # noqa: PTH118
 
     def files(self) -> list[str]:
-        return [os.path.join(self.root, os.fsdecode(path)) for path in self.paths.tolist()]  # noqa: PTH118
+        return list(map(self.file, range(len(self))))
 
     def picture(self, index: int) -> Image.Image:
         return open_image(Path(self.file(index)))
+
+    def decode(self, indices: np.ndarray, augment: bool, keep: bool) -> list[Decoded]:
+        decoded = []
+        for index in indices.tolist():
+            before, picture = stamp(self.file(index)), self.picture(index)
+            decoded.append(self.pipeline.reduce(picture, augment))
+            if keep and CUT_SHORT not in picture.info:  # Or later jobs would not tell of it.
+                self._cache(augment).write(index, before, decoded[-1])
+        return decoded
+
+    def cached(self, indices: np.ndarray, augment: bool) -> list[Decoded | None]:
+        return self._cache(augment).read(indices.tolist(), [stamp(self.file(i)) for i in indices])
+
+    def _cache(self, augment: bool) -> PictureCache:
+        use = self.pipeline, augment
+        if use not in self._caches:
+            files = "\0".join(map(os.path.abspath, self.files()))
+            self._caches[use] = PictureCache((type(self).__name__, files, *use, PIL.__version__))
+        return self._caches[use]
 
 
 @dataclass(frozen=True)
@@ -280,7 +236,8 @@ class MappedRows:
             raise UserError(f"{self.path} was moved or cut short while in use: {error}.") from error
 
 
-class MappedEnvironment(PictureEnvironment, plain=True):
+@final
+class MappedEnvironment(PictureEnvironment):
     """Pictures [n, height, width, 3] in a memory-mapped file."""
 
     is_mapped = True
@@ -288,8 +245,8 @@ class MappedEnvironment(PictureEnvironment, plain=True):
     def __init__(
         self, name: str, role: Role, labels: np.ndarray, pipeline: Pipeline, rows: MappedRows
     ) -> None:
-        super().__init__(name, role, labels, pipeline)
-        self.rows = rows
+        super().__init__(name, role, labels)
+        self.pipeline, self.rows = pipeline, rows
 
     @property
     def has_input_size(self) -> bool:
@@ -308,12 +265,12 @@ class MappedEnvironment(PictureEnvironment, plain=True):
         return self.rows.read(indices)
 
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
-        if not (self.in_memory or self.table()):
+        if not self.has_input_size:
             return super().load(indices, seeds)
         return self.pipeline(torch.from_numpy(self.rows.read(indices)), seeds)
 
     def table(self) -> Table | None:
-        return Table(self.rows.read, self.pipeline) if self.plain and self.has_input_size else None
+        return Table(self.rows.read, self.pipeline) if self.has_input_size else None
 
 
 def are_pictures(x: Any) -> bool:

@@ -58,10 +58,7 @@ class OfTensors(Reader):
         return tuple(np.shape(x)) == tuple(self.shape)
 
     def checked(self, x: Any, name: str) -> Tensor:
-        try:
-            found = x if isinstance(x, Tensor) else torch.from_numpy(np.array(x, np.float32))
-        except (TypeError, ValueError) as error:
-            raise UserError(f"{name} must be an array of numbers: {error}.") from error
+        found = _as_tensor(x, name)
         found = found[:, None] if found.ndim == 1 and tuple(self.shape) == (1,) else found
         if tuple(found.shape[1:]) != tuple(self.shape):
             raise UserError(
@@ -144,10 +141,7 @@ class Pixels(Reader):
         return np.ndim(x) == 3
 
     def __call__(self, x: Any, name: str) -> Tensor:
-        try:
-            found = x if isinstance(x, Tensor) else torch.from_numpy(np.array(x, np.float32))
-        except (TypeError, ValueError) as error:
-            raise UserError(f"{name} must be an array of numbers: {error}.") from error
+        found = _as_tensor(x, name)
         if found.ndim != 4 or not found.numel() or not (white := self._white(found)):
             return found
         pixels = (found * (255 / white)).round().clamp(0, 255).byte().cpu()
@@ -201,6 +195,13 @@ class Resized(OfTensors):
         if x.shape[1] == 2:  # ColoredMNIST's red and green.
             x = F.pad(x, (0, 0, 0, 0, 0, 1))
         return ((x.flip(1) if self.bgr else x).expand(-1, 3, -1, -1) - mean) / std
+
+
+def _as_tensor(x: Any, name: str) -> Tensor:
+    try:
+        return x if isinstance(x, Tensor) else torch.from_numpy(np.array(x, np.float32))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{name} must be an array of numbers: {error}.") from error
 
 
 def spread(mean: Any, std: Any) -> np.ndarray:

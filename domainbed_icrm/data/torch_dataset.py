@@ -1,18 +1,18 @@
 """Environments from plain torch datasets, as the host and other plugins give them."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from domainbed_icrm.data.augmentation import AREA, JITTER, Augmentation
 from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.environment import ArrayEnvironment, Environment, ItemEnvironment
-from domainbed_icrm.data.pictures import PictureEnvironment, Pipeline
+from domainbed_icrm.data.pictures import FileEnvironment, Pipeline
 from domainbed_icrm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, greyscale
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.runtime.hashing import fingerprint
@@ -21,22 +21,7 @@ SIDE = 224
 HOST_PREPROCESSING = {(3, SIDE, SIDE): Preprocessing(SIDE), (1, 28, 28): greyscale()}
 
 
-class FolderEnvironment(PictureEnvironment, plain=True):
-    def __init__(self, name: str, dataset: Any, pipeline: Pipeline) -> None:
-        super().__init__(name, None, np.asarray(dataset.targets), pipeline)
-        self.dataset = dataset
-
-    def file(self, index: int) -> str:
-        return str(self.dataset.samples[index][0])
-
-    def files(self) -> list[str]:
-        return [self.file(index) for index in range(len(self))]
-
-    def picture(self, index: int) -> Image.Image:
-        return self.dataset.loader(self.file(index))
-
-
-def as_pictures(name: str, dataset: Any) -> FolderEnvironment | None:
+def as_pictures(name: str, dataset: Any) -> FileEnvironment | None:
     if type(dataset).__module__ != "torchvision.datasets.folder":  # Spares the import.
         return None
     from torchvision import transforms as T
@@ -52,7 +37,8 @@ def as_pictures(name: str, dataset: Any) -> FolderEnvironment | None:
     for augmentation, steps in ((None, [T.Resize((SIDE, SIDE))]), (Augmentation(), random)):
         if _described(dataset.transform.transforms) == _described([*steps, *ending]):
             pipeline = Pipeline(Preprocessing(SIDE), augmentation, always=bool(augmentation))
-            return FolderEnvironment(name, dataset, pipeline)
+            paths = np.array([os.fsencode(path) for path, _ in dataset.samples])
+            return FileEnvironment(name, None, dataset.targets, pipeline, "", paths)
     return None
 
 

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -21,45 +21,34 @@ from domainbed_icrm.foreign.hub import Transform, transform_of
 from domainbed_icrm.foreign.predictors import ForeignPredictor, plain_copy, unwrapped
 from domainbed_icrm.runtime.state import Snapshot
 
-
-def uncompiled() -> AbstractContextManager[Any]:
-    """Compiled code skips the hooks that are added later."""
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-        return torch.compiler.set_stance("force_eager")
-    return nullcontext()
-
-
 _SQUASHINGS = (partial(F.softmax, dim=1), partial(F.log_softmax, dim=1), torch.sigmoid)
 _ADVICE = "Wrap it in a module whose forward gives the logits alone, as [examples, classes]."
 
 
-@dataclass(frozen=True)
-class Output:
-    """Where a module's logits are."""
+@dataclass
+class Call:
+    """How to get a module's logits. It is found on the first inputs, and all copies share it."""
 
-    #: Their place in a tuple or a mapping.
+    #: "forward" or "predict"
+    name: str
+    takes_integers: bool = False
+    #: True if the outputs are regression targets, which stay as they are.
+    regression: bool = False
+    #: The logits' place in a tuple or a mapping.
     key: int | str | None = None
     #: The layer that gives them, if the module goes on to a softmax or a sigmoid.
     layer: str | None = None
     #: True if there are only probabilities.
     probabilities: bool = False
-    #: True if the outputs are regression targets, which stay as they are.
-    regression: bool = False
+    #: 0 until it is found.
+    n_classes: int = 0
 
-    def logits(self, module: nn.Module, run: Callable[[], Any]) -> Tensor:
-        """[examples, classes], in float32 or better."""
-        layers = {self.layer: module.get_submodule(self.layer)} if self.layer is not None else {}
-        with _recording(layers) as seen:
-            given = run()
-        found = _rows(_parts(given)[self.key] if self.layer is None else seen[self.layer][1])
-        if self.probabilities:
-            found = found if found.shape[1] > 1 else torch.cat([1 - found, found], 1)
-            return found.clamp_min(torch.finfo(found.dtype).tiny).log()
-        return found if found.shape[1] > 1 or self.regression else F.pad(found, (1, 0))
+    def __deepcopy__(self, memo: object) -> "Call":
+        return self
 
 
-def find_output(module: nn.Module, run: Callable[[], Any], n_rows: int) -> Output:
-    """By one run on `n_rows` examples."""
+def _with_output(call: Call, module: nn.Module, run: Callable[[], Any], n_rows: int) -> Call:
+    """Finds where the logits are, by one run on `n_rows` examples."""
     heads = {n: m for n, m in module.named_modules() if isinstance(m, nn.Linear | _ConvNd)}
     with _recording(heads) as seen:
         given = run()
@@ -92,14 +81,14 @@ def find_output(module: nn.Module, run: Callable[[], Any], n_rows: int) -> Outpu
         if len({scores[key].shape for key in keys}) != 1:
             shapes = ", ".join(str(tuple(part.shape)) for part in scores.values())
             raise UserError(f"Any of the model's outputs {shapes} may be its logits. {_ADVICE}")
-    key, part = keys[0], scores[keys[0]]
-    if made_by(part, Tensor.clone) is not None:
-        return Output(key)
+    call, part = replace(call, key=keys[0]), scores[keys[0]]
+    if call.regression or made_by(part, Tensor.clone) is not None:
+        return call
     if (layer := made_by(part, *_SQUASHINGS)) is not None:
-        return Output(key, layer)
+        return replace(call, layer=layer)
     rows = _rows(part)
     sum_to_one = rows.shape[1] == 1 or _same(rows.sum(1), part.new_ones(n_rows))
-    return Output(key, probabilities=sum_to_one and bool(((rows >= 0) & (rows <= 1)).all()))
+    return replace(call, probabilities=sum_to_one and bool(((rows >= 0) & (rows <= 1)).all()))
 
 
 def _parts(given: Any) -> Mapping[Any, Any]:
@@ -141,6 +130,9 @@ def _recording(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, tuple[Tens
         seen[name] = x, output.clone()  # The next layer may overwrite it.
 
     with ExitStack() as hooks:
+        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            # Compiled code skips the hooks that are added later.
+            hooks.enter_context(torch.compiler.set_stance("force_eager"))
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(partial(note, name)))
         yield seen
@@ -149,19 +141,6 @@ def _recording(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, tuple[Tens
 PROBED_ROWS = 4
 #: What a module raises for inputs that it cannot take. A `UserError` is a `ValueError`.
 _FAILURES = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, AssertionError)
-
-
-@dataclass
-class Call:
-    """How to get a module's logits. It is found on the first inputs, and all copies share it."""
-
-    name: str
-    takes_integers: bool = False
-    output: Output | None = None
-    n_classes: int = 0
-
-    def __deepcopy__(self, memo: object) -> "Call":
-        return self
 
 
 class OwnModel(nn.Module):
@@ -194,59 +173,58 @@ class OwnModel(nn.Module):
         self.call = Call(self.offered[0])
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        assert self.call.n_classes
         return self._logits(self.call, x, context)
 
     def settle(self, x: Tensor, regression: bool = False) -> None:
         """Find the call that gives logits. A `predict` serves only where `forward` does not."""
-        if self.call.output or not len(x):
+        if self.call.n_classes or not len(x):
             return
         x = x[torch.arange(PROBED_ROWS) % len(x)]
-        working: list[tuple[Call, Tensor]] = []
-        errors: list[Exception] = []
-        with torch.no_grad(), evaluating(self):
-            for name in self.offered:
+        kinds = (False, True) if (x == x.long()).all() else (False,)  # They may be token ids.
+        working = []
+        for name in self.offered:
+            errors = []
+            for takes_integers in kinds:
                 try:
-                    working.append(self._probe_either_type(name, x, regression))
+                    working.append(self._probe(Call(name, takes_integers, regression), x))
+                    break
                 except _FAILURES as error:
                     errors.append(error)
-        if not working and isinstance(errors[-1], UserError):
-            raise errors[-1]
+        if not working and isinstance(errors[0], UserError):
+            raise errors[0]
         if not working:
             raise UserError(
                 f"The model cannot take inputs of shape (n, {', '.join(map(str, x.shape[1:]))}): "
-                f"{errors[-1]}"
-            ) from errors[-1]
+                f"{errors[0]}"
+            ) from errors[0]
         (first, logits), (last, others) = working[0], working[-1]
         agree = logits.shape == others.shape and logits.argmax(1).equal(others.argmax(1))
         vars(self.call).update(vars(last if agree else first))
 
-    def _probe_either_type(self, name: str, x: Tensor, regression: bool) -> tuple[Call, Tensor]:
-        try:
-            return self._probe(Call(name), x, regression)
-        except _FAILURES:
-            if (x == x.long()).all():  # They may be token ids.
-                with suppress(*_FAILURES):
-                    return self._probe(Call(name, takes_integers=True), x, regression)
-            raise
-
-    def _probe(self, call: Call, x: Tensor, regression: bool) -> tuple[Call, Tensor]:
+    def _probe(self, call: Call, x: Tensor) -> tuple[Call, Tensor]:
         takes_floats = x.is_floating_point() and not call.takes_integers
         if takes_floats and not isinstance(self.module, Estimator):
             # Logits of one kind of input, such as indicators, might pass for probabilities.
             x = torch.cat([x, x / 2])
-        with uncompiled(), ExitStack() as undo:
+        with torch.no_grad(), evaluating(self), ExitStack() as undo:
             undo.callback(Snapshot(self.module).restore)
-            found = find_output(self.module, self._run(call, x), len(x))
-            call = replace(call, output=Output(found.key, regression=True) if regression else found)
+            call = _with_output(call, self.module, partial(self._run, call, x), len(x))
             logits = self._logits(call, x)
         return replace(call, n_classes=logits.shape[1]), logits
 
     def _logits(self, call: Call, x: Tensor, context: Tensor | None = None) -> Tensor:
-        assert call.output
-        with uncompiled():
-            return call.output.logits(self.module, self._run(call, x, context))
+        """[examples, classes], in float32 or better."""
+        layers = {} if call.layer is None else {call.layer: self.module.get_submodule(call.layer)}
+        with _recording(layers) as seen:
+            given = self._run(call, x, context)
+        found = _rows(_parts(given)[call.key] if call.layer is None else seen[call.layer][1])
+        if call.probabilities:
+            found = found if found.shape[1] > 1 else torch.cat([1 - found, found], 1)
+            return found.clamp_min(torch.finfo(found.dtype).tiny).log()
+        return found if found.shape[1] > 1 or call.regression else F.pad(found, (1, 0))
 
-    def _run(self, call: Call, x: Tensor, context: Tensor | None = None) -> Callable[[], Any]:
+    def _run(self, call: Call, x: Tensor, context: Tensor | None = None) -> Any:
         like = like_weights(self.module)
         dtype = torch.int64 if call.takes_integers else like.dtype
         x = x.to(like.device, dtype)
@@ -259,7 +237,7 @@ class OwnModel(nn.Module):
             given["attention_mask"] = (x >= 0).long()
             x = x.where(x >= 0, padding)
         function = self.module if call.name == "forward" else self.module.predict
-        return lambda: function(x, **given)  # type: ignore[operator]
+        return function(x, **given)  # type: ignore[operator]
 
 
 class Estimator(nn.Module):
@@ -334,9 +312,5 @@ def _takes_one(module: nn.Module, name: str) -> bool:
     function = getattr(module, name, None)
     if function is None or getattr(function, "__func__", None) is nn.Module.forward:
         return False
-    needed = [
-        p
-        for key, p in _parameters(module, name).items()
-        if p.default is p.empty and p.kind < p.VAR_POSITIONAL and key != "context"
-    ]
-    return len(needed) <= 1
+    others = (p for p in _parameters(module, name).values() if p.name != "context")
+    return sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in others) <= 1

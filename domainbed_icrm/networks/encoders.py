@@ -27,6 +27,8 @@ POOLINGS = ("mean_tokens", "cls_token", "lasttoken")
 
 
 class Encoder(nn.Module):
+    features: Callable[..., Tensor]
+
     def __init__(self, model: Any, faithful: bool) -> None:
         super().__init__()
         self.model, self.faithful = model, faithful
@@ -39,9 +41,6 @@ class Encoder(nn.Module):
             return features
         # Several algorithms differentiate by every weight, so each must be in the graph.
         return features + 0 * sum(self.get_parameter(n).flatten()[0] for n in self.seldom_used)
-
-    def features(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         """transformers renames layers between its versions, and knows the old names itself."""
@@ -202,17 +201,6 @@ def _pooling(name: str, model: Any) -> str:
     return next((kind for kind in POOLINGS if stated.get(f"pooling_mode_{kind}")), POOLINGS[0])
 
 
-class EncoderBackbone(Backbone):
-    """Integers stay token ids."""
-
-    def __init__(self, layers: nn.Module, n_outputs: int, hparams: Hparams, of_text: bool) -> None:
-        super().__init__(layers, n_outputs, hparams)
-        self.takes_tokens = of_text
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x) if self.takes_tokens else super().forward(x)
-
-
 class OverFeatures(Backbone):
     """What trains on a frozen encoder's features, so that every algorithm has layers to shape."""
 
@@ -258,7 +246,7 @@ def encoder_backbone(input_shape: Shape, hparams: Hparams) -> Backbone:
         with torch.no_grad():
             mixer.weight.mul_(0.1).add_(torch.eye(3, input_shape[0])[..., None, None])
         layers.insert(0, mixer)
-    return EncoderBackbone(nn.Sequential(*layers), width, hparams, of_text)
+    return Backbone(nn.Sequential(*layers), width, hparams, takes_tokens=of_text)
 
 
 def build_encoder(

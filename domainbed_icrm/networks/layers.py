@@ -27,18 +27,23 @@ class Backbone(nn.Module):
     """[n, *input_shape] -> [n, n_outputs], like the result of DomainBed's `Featurizer`."""
 
     def __init__(
-        self, layers: nn.Module, n_outputs: int, hparams: Hparams, channels_last: bool = True
+        self,
+        layers: nn.Module,
+        n_outputs: int,
+        hparams: Hparams,
+        channels_last: bool = True,
+        takes_tokens: bool = False,
     ) -> None:
         super().__init__()
         # Channels-last is the layout that both oneDNN and cuDNN convolve fastest.
         self.layers = layers.to(memory_format=torch.channels_last) if channels_last else layers
         self.convolves = channels_last and any(isinstance(m, nn.Conv2d) for m in layers.modules())
-        self.n_outputs = n_outputs
+        self.n_outputs, self.takes_tokens = n_outputs, takes_tokens
         self.freeze_bn = JobSettings(hparams).freeze_bn
         self.train()
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_floating_point():
+        if not (x.is_floating_point() or self.takes_tokens):
             notices.caveat(
                 f"The inputs are {x.dtype}, and the backbone reads them as unscaled numbers."
             )

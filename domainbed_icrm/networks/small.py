@@ -247,15 +247,11 @@ def context_layers(input_shape: Shape, width: int, extra: int) -> list[nn.Module
     return [*layers, _over_time(width, extra)[0], nn.Flatten(2)]
 
 
-class EveryOtherPixel(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x[..., ::2, ::2]
-
-
 def half_size_mlp(input_shape: Shape, hparams: Hparams) -> Backbone:
     channels = image_channels(input_shape, "half_size_mlp")
     n_inputs = channels * math.prod((side + 1) // 2 for side in input_shape[1:])
-    return _from_scratch([EveryOtherPixel(), *_two_layers(n_inputs, 128)], 128, hparams)
+    every_other_pixel = nn.AvgPool2d(1, stride=2)
+    return _from_scratch([every_other_pixel, *_two_layers(n_inputs, 128)], 128, hparams)
 
 
 def resnet8(input_shape: Shape, hparams: Hparams) -> Backbone:

@@ -11,7 +11,6 @@ from PIL import Image
 from domainbed_icrm import UserError
 from domainbed_icrm.data import cache as picture_cache
 from domainbed_icrm.data.loading import Loader
-from domainbed_icrm.data.pictures import FileEnvironment
 from tests.data.layouts import open_dataset, put
 from tests.pictures import write_pictures
 
@@ -101,14 +100,3 @@ def test_it_can_be_turned_off_or_be_unwritable(load, cache, monkeypatch):
     monkeypatch.delenv(picture_cache.LIMIT_VARIABLE)
     cache.write_text("")
     assert [load(), load()] == [10, 10]
-
-
-def test_a_subclass_loads_in_its_own_way(cache, tmp_path):
-    class Noisy(FileEnvironment):
-        def item(self, index, augment):
-            return super().item(index, augment) + torch.rand(())
-
-    env = open_dataset("ImageDomains", tmp_path / "data")[0]
-    plain, env.__class__ = env.load(ROWS), Noisy
-    assert (Loader([env]).request(env, ROWS)() > plain).all()
-    assert not cache.exists()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from domainbed_icrm import UserError
+from domainbed_icrm.data.pictures import PictureEnvironment
 from tests.data import layouts
 from tests.data.layouts import open_dataset, put, reds, role_counts
 from tests.helpers import cli
@@ -37,7 +38,8 @@ def test_cifar_environments_are_the_severity_blocks(tmp_path):
 def test_mapped_arrays_load_alike_in_bulk_and_pickle_without_their_pixels(tmp_path):
     env = open_dataset("CIFAR10C", layouts.cifar_c(tmp_path))[7]
     assert env.in_memory
-    assert torch.equal(env.load(np.array([1, 0]))[0], env.item(1, augment=False))
+    rows = np.array([1, 0])
+    assert torch.equal(env.load(rows), PictureEnvironment.load(env, rows))
     resized = open_dataset("CIFAR10C", tmp_path, image_size=16)[7]
     assert len(pickle.dumps(resized)) < 32 * 32 * 3
     assert pickle.loads(pickle.dumps(resized))[0][0].shape == (3, 16, 16)

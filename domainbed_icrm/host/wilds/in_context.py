@@ -21,7 +21,7 @@ from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.hooks import hookimpl
 from domainbed_icrm.host.wilds.compat import import_wilds
 from domainbed_icrm.methods.base import Method
-from domainbed_icrm.networks.encoders import EncoderBackbone
+from domainbed_icrm.networks.layers import Backbone
 from domainbed_icrm.settings import Hparams
 
 SingleModelAlgorithm: Any = import_module("algorithms.single_model_algorithm").SingleModelAlgorithm
@@ -203,9 +203,10 @@ def _method(config: Any, kind: type[Method], n_classes: int, n_groups: int) -> M
     if registry.is_marked(config.model):
         return kind(tuple(example.shape), n_classes, n_groups, hparams)
 
-    def featurizer(input_shape: Shape, hparams: Hparams) -> EncoderBackbone:
+    def featurizer(input_shape: Shape, hparams: Hparams) -> Backbone:
         network, _ = import_module("models.initializer").initialize_model(config, n_classes, True)
-        return EncoderBackbone(network, network.d_out, hparams, not example.is_floating_point())
+        takes_tokens = not example.is_floating_point()
+        return Backbone(network, network.d_out, hparams, takes_tokens=takes_tokens)
 
     class Plugin:
         @hookimpl

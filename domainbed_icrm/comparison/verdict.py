@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from domainbed_icrm.algorithms import CENTRED, CONSTANT
+from domainbed_icrm.algorithms import CENTRED, CONSTANT, LINEAR
 from domainbed_icrm.comparison.summary import OTHER, PLAIN, Column, Summary
 from domainbed_icrm.comparison.wording import Wording
 from domainbed_icrm.entries import MetricEntry
@@ -23,6 +23,8 @@ RISK = 0.05
 SIMULATIONS, SIMULATED_DOMAINS = 10_000, 60
 #: A domain of this many examples counts half as much as a very large one.
 HALF_WEIGHT = 50
+#: With fewer domains one of them can decide a mean, so a lead over a linear model must be in each.
+ENOUGH_FOR_A_MEAN = 4
 #: Methods may tie if they are closer than this: in points, or else as a share of the score.
 TIE_POINTS, TIE_SHARE = 1.0, 0.02
 
@@ -70,10 +72,15 @@ class Comparison:
     @property
     def highest(self) -> Any:
         """The method with the best mean, even if its lead may be chance; of ties, the safest."""
-        learners = [name for name in self.names if name != CONSTANT] or self.names
-        found = self._safest_leader(learners)
+        names = self.names
+        if len(self.by_domain) < ENOUGH_FOR_A_MEAN and LINEAR in names:
+            linear = self.ranked([name for name in names if name in (LINEAR, CENTRED)])[0]
+            leads = {name: (self.signed(name) > self.signed(linear)).all() for name in names}
+            names = [name for name in names if name in (LINEAR, CENTRED) or leads[name]]
+        found = self._safest_leader([name for name in names if name != CONSTANT] or names)
         # A learner that ties with the constant can still rank the examples.
-        return self.methods[CONSTANT if self._loses(found, CONSTANT) else found]
+        is_beaten = CONSTANT in names and self._loses(found, CONSTANT)
+        return self.methods[CONSTANT if is_beaten else found]
 
     @cached_property
     def recommended(self) -> str:

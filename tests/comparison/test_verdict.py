@@ -79,6 +79,14 @@ def test_with_few_domains_it_names_each_ones_leader_and_nothing_that_loses_to_ce
     assert found.best == "CentredLinear"
 
 
+def test_with_three_domains_the_highest_leaves_a_linear_model_only_for_a_lead_in_each():
+    linear = np.array([70.0, 70, 70])
+    assert (
+        comparison(linear + np.array([30, -3, 1]), {}, LinearModel=linear).highest == "LinearModel"
+    )
+    assert comparison(linear + np.array([5, 3, 1]), {}, LinearModel=linear).highest == "ERM"
+
+
 def test_it_says_when_nothing_beats_a_constant():
     found = comparison(BASE, {"ICRM": [BASE - 1, BASE]}, Constant=BETTER)
     assert "Nothing beats a constant" in found.verdict

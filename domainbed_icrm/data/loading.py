@@ -6,7 +6,7 @@ import pickle
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cache, cached_property, partial
 from itertools import accumulate, pairwise
@@ -45,15 +45,14 @@ def room_on(device: torch.device | None) -> float:
 
 
 class Resident:
-    """The rows of environments that have a `Table`, which stay on the device if they fit."""
+    """The rows of environments with one kind of `Table`, which stay on the device if they fit."""
 
     def __init__(self, environments: Sequence[Environment], device: torch.device | None) -> None:
         self.environments, self.device = environments, device
         self.has_room = bool(room_on(device))
         self.table = cache(lambda env: env.table())
-        self._held: dict[Hashable, Tensor | None] = {}
-        #: Where each environment begins among the held rows of its kind.
-        self._starts: dict[Environment, int] = {}
+        starts = accumulate(map(len, environments), initial=0)
+        self._starts = dict(zip(environments, starts, strict=False))
 
     def shared_table(self, environments: Sequence[Environment]) -> Table | None:
         """The first one's, if all have tables of its kind."""
@@ -62,13 +61,9 @@ class Resident:
 
     def gather(self, environments: Sequence[Environment]) -> Gather | None:
         """None unless all their rows are in one tensor, which is made at the first call."""
-        if not (table := self.shared_table(environments)):
+        if any(env not in self._starts for env in environments) or (held := self.held) is None:
             return None
-        if table.kind not in self._held:
-            self._held[table.kind] = self._upload(table)
-        held = self._held[table.kind]
-        if held is None or any(env not in self._starts for env in environments):
-            return None
+        table = self.table(environments[0])
         starts = np.array([self._starts[env] for env in environments])
 
         def gather(numbers: np.ndarray, indices: np.ndarray, seeds: np.ndarray | None) -> Tensor:
@@ -77,16 +72,15 @@ class Resident:
 
         return gather
 
-    def _upload(self, like: Table) -> Tensor | None:
-        alike = [e for e in self.environments if self.table(e) and self.table(e).kind == like.kind]
-        sizes = list(map(len, alike))
-        if sum(sizes) * like.first_row.nbytes > (room_on(self.device) or ROOM_ON_A_CPU):
+    @cached_property
+    def held(self) -> Tensor | None:
+        sizes, like = list(map(len, self.environments)), self.shared_table(self.environments)
+        if not like or sum(sizes) * like.first_row.nbytes > (room_on(self.device) or ROOM_ON_A_CPU):
             return None
         row = torch.tensor(like.first_row)
         held = row.new_empty(sum(sizes), *row.shape, device=self.device)
-        for env, rows in zip(alike, held.split(sizes), strict=True):
+        for env, rows in zip(self.environments, held.split(sizes), strict=True):
             rows.copy_(torch.from_numpy(self.table(env).read(np.arange(len(env)))))
-        self._starts.update(zip(alike, accumulate(sizes, initial=0), strict=False))
         return held
 
 

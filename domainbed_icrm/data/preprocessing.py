@@ -87,8 +87,8 @@ def eight_bit(image: Image.Image, mode: str) -> Image.Image:
     return image.convert(mode)
 
 
-def greyscale(size: int = 28, invert: bool = False) -> Preprocessing:
-    return Preprocessing(size, channels=1, mean=(0.0,), std=(1.0,), invert=invert)
+def greyscale(invert: bool = False) -> Preprocessing:
+    return Preprocessing(28, channels=1, mean=(0.0,), std=(1.0,), invert=invert)
 
 
 #: In grey levels of 255, on average. PIL and torchvision round a little differently.

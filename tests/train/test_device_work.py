@@ -117,7 +117,7 @@ def test_data_on_the_device_gives_the_same_batches(name, dataset, monkeypatch):
         monkeypatch.setattr(loading, "ROOM_ON_A_CPU", 0)
         training = training_on("cpu", name, dataset)
         batches.append(training.feeds[0].batch(2).x)
-        assert bool(training.loader.resident._starts) == (room > 100)
+        assert (vars(training.loader.resident).get("held") is not None) == (room > 100)
     assert torch.equal(batches[0], batches[1])
     assert torch.equal(batches[0], batches[2])
 

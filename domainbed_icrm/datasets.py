@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from domainbed_icrm.entries import DatasetEntry
-from domainbed_icrm.hooks import hookimpl
 from domainbed_icrm.registry import presets
 from domainbed_icrm.registry.presets import OFFICIAL_SELECTION, domainbed_pictures, paper_pictures
 
@@ -19,7 +18,7 @@ _small = partial(_published, small_images=True, input_shape=(1, 28, 28))
 _users = partial(_dataset, fixed_split=None, preset=None)
 _users_vectors = partial(_users, preset="tuned", small_images=True)
 
-_CATALOGUE = [
+CATALOGUE = [
     _small(
         "sources.femnist:FEMNIST",
         "handwritten characters; an environment is a writer",
@@ -157,8 +156,3 @@ _CATALOGUE = [
         presets.text_files,
     ),
 ]
-
-
-@hookimpl
-def domainbed_datasets() -> list[DatasetEntry]:
-    return _CATALOGUE

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from operator import attrgetter
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from domainbed_icrm.settings import Hparam, Hparams
+from domainbed_icrm.settings import Hparam
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,6 @@ class AlgorithmEntry(Entry):
         return [name for name in _ABILITIES if getattr(self, name) is _INHERITED]
 
 
-@dataclass(frozen=True, kw_only=True)
 class AdapterEntry(Entry):
     """An `Adapter`. Its name is also an algorithm, which trains as the baseline and then adapts."""
 
@@ -136,22 +133,18 @@ class BackboneEntry(Entry):
     pretrained: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
 class FeedEntry(Entry):
     """A `Feed`, which an algorithm's entry chooses with `sampling`."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class TransformEntry(Entry):
     """A function of a minibatch's inputs and a `Shift`, for `env_augmentation`."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrainerEntry(Entry):
     """A `Trainer`, which an algorithm's entry chooses with `trainer`."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class ScenarioEntry(Entry):
     """A `Scenario`."""
 
@@ -178,41 +171,3 @@ class LauncherEntry(Entry):
     waits: bool = False
     #: True if it can take a `gpus_per_job` below 1.
     shares_gpus: bool = False
-
-
-class Host(Protocol):
-    """A DomainBed checkout, as the rest of the package sees it."""
-
-    root: Path
-
-    @property
-    def commit(self) -> str:
-        """The checkout's commit, or "unknown"."""
-
-    @property
-    def edited(self) -> bool:
-        """True if its Python files have uncommitted changes."""
-
-    def entries(self, kind: str) -> Mapping[str, Entry]:
-        """Its "algorithm", "dataset" or "launcher" entries, found without importing torch."""
-
-    def default_sweep(self, kind: str) -> list[str]:
-        """The algorithms or datasets that its sweep runs when none are named."""
-
-    def environment_names(self) -> Mapping[str, Sequence[str]]:
-        """The environments' names, for each dataset whose source spells them out."""
-
-    def hparam_names(self) -> frozenset[str]:
-        """Every hyperparameter that its code reads."""
-
-    def own_hparams(self) -> frozenset[str]:
-        """The hyperparameters to which it gives a meaning of its own."""
-
-    def quotes(self, word: str) -> bool:
-        """True if its code holds `word` as a text."""
-
-    def opening_data(self) -> AbstractContextManager[None]:
-        """What its datasets need while they are built."""
-
-    def hparams(self, algorithm: str, dataset: str, seed: int | None) -> Hparams:
-        """Its defaults (`seed` None) or its random draw."""

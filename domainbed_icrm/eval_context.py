@@ -15,9 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_icrm.adapt.base import Labelled, Session
 from domainbed_icrm.core import records
-from domainbed_icrm.core.predictor import Predictor, evaluating, like_weights
+from domainbed_icrm.core.predictor import Labelled, Predictor, Session, evaluating, like_weights
 from domainbed_icrm.core.task import Classification, Metric
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.loading import Loader

@@ -13,6 +13,7 @@ import torch
 from domainbed_icrm import notices, registry
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core.records import check_checkpoint_name
+from domainbed_icrm.core.task import Classification
 from domainbed_icrm.domains import Domains, Holdout
 from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
@@ -113,7 +114,8 @@ def _method(algorithm: Any) -> AlgorithmEntry:
 def _trainable(given: object) -> Domains:
     if "train" not in (data := as_domains(given)).roles:
         raise UserError("data has no training domain: its split, or test and val, take them all.")
-    data.task.check_trainable()
+    if isinstance(data.task, Classification) and data.task.n_outputs < 2:
+        raise UserError(f"y has only the class {data.task.class_names[0]!r}; it takes two.")
     if not data.dataset.fixed_split and not data.source.test_envs:
         first = data.dataset.ENVIRONMENTS[0]
         notices.warn(f"The test domain is the first, {first!r}; test= names another.")

@@ -4,6 +4,7 @@ A plugin is a module named in the entry-point group `domainbed`. It is imported 
 so it should import nothing heavy: entries name their class as "package.module:Class".
 """
 
+# ruff: noqa: F403, F405
 # mypy: disable-error-code="empty-body"
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,42 +12,10 @@ from typing import Any
 
 import pluggy
 
-from domainbed_icrm.entries import (
-    AdapterEntry,
-    AlgorithmEntry,
-    BackboneEntry,
-    DatasetEntry,
-    Entry,
-    FeedEntry,
-    Host,
-    LauncherEntry,
-    MetricEntry,
-    ScenarioEntry,
-    TrainerEntry,
-    TransformEntry,
-    WrapperEntry,
-)
-from domainbed_icrm.settings import Hparam, Hparams, Rule
-
-__all__ = [
-    "AdapterEntry",
-    "AlgorithmEntry",
-    "BackboneEntry",
-    "DatasetEntry",
-    "Entry",
-    "FeedEntry",
-    "Host",
-    "Hparam",
-    "Hparams",
-    "LauncherEntry",
-    "MetricEntry",
-    "Rule",
-    "ScenarioEntry",
-    "TrainerEntry",
-    "TransformEntry",
-    "WrapperEntry",
-    "hookimpl",
-]
+from domainbed_icrm.entries import *  # A plugin imports its entries from here.
+from domainbed_icrm.settings import Hparam as Hparam
+from domainbed_icrm.settings import Hparams as Hparams
+from domainbed_icrm.settings import Rule as Rule
 
 GROUP = "domainbed"
 hookspec = pluggy.HookspecMarker(GROUP)
@@ -133,8 +102,3 @@ def domainbed_unused_hparams(
 @hookspec
 def domainbed_checkpoint(job_dir: Path, record: Mapping[str, Any], algorithm: Any) -> None:
     """Called after each checkpoint's record is written. Must not change the algorithm."""
-
-
-@hookspec(firstresult=True)
-def domainbed_host() -> Host | None:
-    """Find the DomainBed checkout."""

@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -50,8 +49,10 @@ def _print(notice: Notice) -> None:
     print(notice, file=sys.stderr)
 
 
-_show: Callable[[Notice], None] = _through_python
 _told: dict[str, str] = {}
+#: Stacks, whose last item is in force.
+_shows: list[Callable[[Notice], None]] = [_through_python]
+_progress: list[bool | None] = [None]
 _caveats: list[list[str]] = []
 _held: list[list[Notice]] = []
 
@@ -63,10 +64,10 @@ def tell(notice: Notice) -> None:
     if _held:
         _held[-1].append(notice)
     elif notice.kind == "status":
-        _show(notice)
+        _shows[-1](notice)
     elif subject not in _told:
         _told[subject] = notice.text
-        _show(notice)
+        _shows[-1](notice)
 
 
 def warn(text: str, about: str = "") -> None:
@@ -97,52 +98,41 @@ def forget() -> None:
 
 
 @contextmanager
-def _pushed(stack: list[list[Any]]) -> Iterator[list[Any]]:
-    stack.append([])
+def _pushed(stack: list[Any], item: Any) -> Iterator[Any]:
+    stack.append(item)
     try:
-        yield stack[-1]
+        yield item
     finally:
         stack.pop()
 
 
 def collecting() -> AbstractContextManager[list[str]]:
     """Gives the caveats that are met inside, whether or not they have been shown before."""
-    return _pushed(_caveats)
+    return _pushed(_caveats, [])
 
 
 def held() -> AbstractContextManager[list[Notice]]:
     """Gives the notices that are met inside, and shows none, as a worker does for its job."""
-    return _pushed(_held)
-
-
-@contextmanager
-def _showing(show: Callable[[Notice], None]) -> Iterator[None]:
-    global _show
-    outer, _show = _show, show
-    try:
-        yield
-    finally:
-        _show = outer
+    return _pushed(_held, [])
 
 
 def printed() -> AbstractContextManager[None]:
     """Prints the notices that are met inside, as a command does."""
-    return _showing(_print)
+    return _pushed(_shows, _print)
 
 
 def are_printed() -> bool:
-    return _show is _print
+    return _shows[-1] is _print
 
 
 def print_from_now_on() -> None:
     """For a benchmark's own script, which has the process to itself."""
-    global _show
-    _show = _print
+    _shows[-1] = _print
 
 
 def copied_to(out: Path, err: Path) -> AbstractContextManager[None]:
     """Gives a job that runs in Python the logs that a command's would have."""
-    outer = _show
+    outer = _shows[-1]
 
     def show(notice: Notice) -> None:
         path = out if notice.kind == "status" else err
@@ -150,20 +140,12 @@ def copied_to(out: Path, err: Path) -> AbstractContextManager[None]:
             log.write(f"{notice}\n")
         outer(notice)
 
-    return _showing(show)
+    return _pushed(_shows, show)
 
 
-_progress = ContextVar[bool | None]("progress", default=None)
-
-
-@contextmanager
-def with_progress(show: bool | None) -> Iterator[None]:
+def with_progress(show: bool | None) -> AbstractContextManager[object]:
     """For the bars inside that are told nothing themselves."""
-    token = _progress.set(show)
-    try:
-        yield
-    finally:
-        _progress.reset(token)
+    return _pushed(_progress, show)
 
 
 def progress_bar(
@@ -174,7 +156,7 @@ def progress_bar(
 
     # Jupyter's streams are no terminal, but redraw a line; tqdm's widget would need ipywidgets.
     in_notebook = "ipykernel.iostream" in sys.modules
-    if (show := _progress.get() if show is None else show) is None:
+    if (show := _progress[-1] if show is None else show) is None:
         show = in_notebook or sys.stderr.isatty()
     stream = sys.stdout if in_notebook else sys.stderr
     return tqdm(

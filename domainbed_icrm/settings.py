@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import UserError, nearest
 
 if TYPE_CHECKING:
     from numpy.random import RandomState
@@ -91,9 +91,8 @@ COLUMNS = Rule("a column's name, or a list of them", lambda v: bool(v) and NAMES
 COLUMN_OR_NONE = Rule("a column's name, or false for none", lambda v: v is False or TEXT.accepts(v))
 
 
-def rule_like(default: object) -> Rule | None:
-    """The rule of a hyperparameter that states none."""
-    return {bool: BOOLEAN, int: number(), float: number(), str: TEXT}.get(type(default))
+#: The rule of a hyperparameter that states none, by the type of its default.
+_BY_TYPE = {bool: BOOLEAN, int: number(), float: number(), str: TEXT}
 
 
 @dataclass(frozen=True)
@@ -115,8 +114,15 @@ class Hparam:
     firm: bool = False
 
     def check(self, name: str, value: object) -> None:
-        if (rule := self.rule or rule_like(self.default)) and not rule.accepts(value):
+        if (rule := self.rule or _BY_TYPE.get(type(self.default))) and not rule.accepts(value):
             raise UserError(f"The hyperparameter {name} must be {rule.expected}, not {value!r}.")
+
+
+def check_values(values: Hparams, specs: Mapping[str, Hparam], owner: str) -> None:
+    for name, value in values.items():
+        if name not in specs:
+            raise UserError(f"{owner} has no setting {name!r}.{nearest(name, specs)}")
+        specs[name].check(name, value)
 
 
 def override(specs: dict[str, Hparam], newer: Mapping[str, Hparam]) -> dict[str, Hparam]:
@@ -138,7 +144,7 @@ class Setting(Generic[T]):
         draw: Callable[[RandomState], T] | None = None,
         *,
         test_time: bool = False,
-        **by_preset: T,
+        **by_preset: T | Callable[[Hparams], T],
     ) -> None:
         if unknown := by_preset.keys() - set(PRESETS):
             raise TypeError(f"There is no preset {min(unknown)!r}.")

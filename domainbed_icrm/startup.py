@@ -10,10 +10,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from domainbed_icrm import notices
-from domainbed_icrm.host.domainbed.flags import (
-    SCRIPTS,
-    fork_flags_among,
-)
+from domainbed_icrm.host.domainbed.flags import SCRIPTS, fork_flags_among, refusal
 
 #: module -> the function that is called with it once it has loaded
 PATCHES = {
@@ -41,7 +38,6 @@ def enter(namespace: dict[str, Any]) -> None:
     """Runs in place of a script's code. Spawned workers run it too, but not as `__main__`."""
     from domainbed_icrm.cli.routing import why_routed
     from domainbed_icrm.host.domainbed import checkout
-    from domainbed_icrm.host.domainbed.flags import refusal
 
     notices.print_from_now_on()
     spec = namespace["__spec__"]
@@ -71,20 +67,14 @@ class PatchingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         try:
-            _patch(self.name, module)
+            if self.name == "wilds":
+                return pkgutil.resolve_name(PATCHES[self.name])(module)
+            from domainbed_icrm.host.domainbed import checkout
+
+            if (found := checkout.find()) and found.has(self.name.partition(".")[2]):
+                pkgutil.resolve_name(PATCHES[self.name])(module, _is_imported_from(found.root))
         except Exception as error:
             notices.warn(f"domainbed-icrm left {self.name} as it is: {error!r}")
-
-
-def _patch(name: str, module: ModuleType) -> None:
-    if name == "wilds":
-        pkgutil.resolve_name(PATCHES[name])(module)
-        return
-    from domainbed_icrm.host.domainbed import checkout
-
-    found = checkout.find()
-    if found and found.has(name.partition(".")[2]):
-        pkgutil.resolve_name(PATCHES[name])(module, _is_imported_from(found.root))
 
 
 def _is_imported_from(root: Path) -> bool:

@@ -41,7 +41,7 @@ def build(name, shape=SHAPE, seed=0, domains=3, **chosen):
 
 def taught(algorithm, shape):
     """As a job leaves one whose adapter learns from the training domains."""
-    if hasattr(algorithm, "adapter_class") and algorithm.adapter_class.learns:
+    if getattr(algorithm, "adapter_class", None) and algorithm.adapter_class.learns:
         source = [
             (x, y, torch.full_like(y, e)) for e, (x, y) in enumerate(minibatches(shape=shape))
         ]

@@ -27,7 +27,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _warnings_stay_pythons(monkeypatch):
     """A benchmark's script prints them for the rest of its process, and some tests run one here."""
-    monkeypatch.setattr(notices, "_show", notices._show)
+    monkeypatch.setattr(notices, "_shows", notices._shows.copy())
 
 
 @pytest.fixture(scope="session")

@@ -1,60 +1,20 @@
 """What the test-time methods share."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from domainbed_icrm.core.predictor import (
-    Blockwise,
-    Predictor,
-    Shape,
-    Traceable,
-    like_weights,
-)
+from domainbed_icrm.core.predictor import Blockwise, Labelled, Shape, Traceable, like_weights
 from domainbed_icrm.core.records import Search
 from domainbed_icrm.foreign.predictors import without_optimizers
 from domainbed_icrm.runtime.state import copy_module
 from domainbed_icrm.settings import BOOLEAN, Hparams, JobSettings, Setting, optional
 
-if TYPE_CHECKING:
-    from domainbed_icrm.adapt.episodic import Episodic
-
-#: A batch of inputs on the model's device, with their targets and their domains' numbers.
-Labelled = tuple[Tensor, Tensor, Tensor]
 #: What an adapter has learnt from the training domains.
 Learnt = dict[str, Tensor]
-
-
-@dataclass
-class Session:
-    #: From a count and a batch size to random training inputs, if they are at hand.
-    source: Callable[[int, int], Iterator[Tensor]] | None = None
-    #: "batches" observed; of those, "idle" ones changed nothing, and "reset" ones undid all.
-    outcomes: Counter[str] = field(default_factory=Counter)
-    #: For what depends only on the weights and on `source`.
-    memo: dict[Hashable, Any] = field(default_factory=dict)
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
-
-
-_current: ContextVar[Session] = ContextVar("session")
-
-
-def session() -> Session:
-    return _current.get(None) or Session()
 
 
 class AdapterSettings(JobSettings):
@@ -148,17 +108,6 @@ class Adapter:
     def predict(self, x: Tensor) -> Tensor:
         """Logits. It changes nothing, and no row may affect another's."""
         return self.network(x)
-
-
-class Adapting(Predictor):
-    """A trained model together with an adapter."""
-
-    adapter_class: type[Adapter]
-    learnt: Learnt
-
-    def episodic(self, settings: Hparams) -> "Episodic":
-        """The same model and adapter, with `settings` changed."""
-        raise NotImplementedError
 
 
 @torch.inference_mode(False)  # A tensor that is made in that mode can have no gradient.

@@ -13,9 +13,8 @@ class BN_Adapt(Adapter, isolates=True):
 
     @classmethod
     def check(cls, model: nn.Module, hparams: Hparams) -> None:
-        if not batch_norms(model):
-            raise layers.missing_layers_error(cls.__name__, "BatchNorm", hparams)
-        layers.check_statistics(cls.__name__, model)
+        missing = None if batch_norms(model) else "BatchNorm"
+        layers.check_norms(cls.__name__, model, hparams, missing)
 
     def weight(self, n_observed: int) -> float:
         """The weight of the observed statistics, against the trained ones."""

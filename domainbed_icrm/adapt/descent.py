@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_icrm.adapt import layers
-from domainbed_icrm.adapt.base import Adapter, session
+from domainbed_icrm.adapt.base import Adapter
+from domainbed_icrm.core.predictor import session
 from domainbed_icrm.networks.layers import batch_norms
 from domainbed_icrm.settings import Hparams, Setting, integer, number, one_of
 
@@ -47,11 +48,8 @@ class Descent(Adapter):
 
     @classmethod
     def check(cls, model: nn.Module, hparams: Hparams) -> None:
-        if not cls.moving(model):
-            raise layers.missing_layers_error(
-                cls.__name__, "BatchNorm, LayerNorm or GroupNorm", hparams
-            )
-        layers.check_statistics(cls.__name__, model)
+        missing = None if cls.moving(model) else "BatchNorm, LayerNorm or GroupNorm"
+        layers.check_norms(cls.__name__, model, hparams, missing)
 
     def reset(self) -> None:
         super().reset()

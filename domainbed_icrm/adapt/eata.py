@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from domainbed_icrm import notices
 from domainbed_icrm.adapt import descent, layers
-from domainbed_icrm.adapt.base import session, working_copy
+from domainbed_icrm.adapt.base import working_copy
+from domainbed_icrm.core.predictor import session
 from domainbed_icrm.settings import JobSettings, Setting, number
 
 FISHER_EXAMPLES = 2000

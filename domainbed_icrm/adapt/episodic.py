@@ -1,7 +1,6 @@
 """A model with an adapter that starts afresh for each context; and each adapter as an algorithm."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -10,8 +9,8 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm import registry
-from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Adapting, Learnt
-from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, Traceable
+from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt
+from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, Traceable, session
 from domainbed_icrm.core.task import Classification
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.foreign.predictors import ForeignPredictor, WithoutContext
@@ -24,41 +23,22 @@ def check_has_classes(base: Predictor, adapter: str) -> None:
         raise UserError(f"{adapter} needs classes, and this is {base.task.name}.")
 
 
-class Episodic(Adapting):
+class Adapting(Predictor):
     """For each context, the adapter starts afresh and observes it. At context 0 it is the base."""
 
-    def __init__(
-        self,
-        base: Predictor,
-        adapter_class: type[Adapter],
-        hparams: Hparams,
-        learnt: Learnt | None = None,
-    ) -> None:
-        super().__init__(base.input_shape, hparams)
-        check_has_classes(base, adapter_class.__name__)
-        self.base, self.adapter_class = base, adapter_class
-        self.learnt = learnt or {}
-        self.takes_integers, self.task = base.takes_integers, base.task
-        self.outlier_rule = base.outlier_rule
-        self._adapter: Adapter | None = None
+    adapter_class: type[Adapter]
+    base: Predictor
+    learnt: Learnt
 
     def episodic(self, settings: Hparams) -> "Episodic":
+        """The same model and adapter, with `settings` changed."""
         return Episodic(self.base, self.adapter_class, self.hparams | settings, self.learnt)
 
     def check_context_size(self, size: int) -> None:
         if size:
             self.adapter_class.check(self.base, self.hparams)
 
-    @contextmanager
-    def guarded(self) -> Iterator[Callable[[], None]]:
-        self._adapter = None  # Its copy may be of earlier weights.
-        vars(self).pop("_checked", None)
-        with self.base.guarded() as undo:  # The adapter works on a copy.
-            yield undo
-
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
         return torch.stack([self._answer_after(queries, context[:size]) for size in sizes])
 
     def blockwise(self) -> Blockwise | None:
@@ -77,8 +57,7 @@ class Episodic(Adapting):
         return self._new_adapter().step
 
     def _new_adapter(self) -> Adapter:
-        adapter = self.adapter_class(WithoutContext(self.base), self.hparams)
-        return adapter.load_learnt(self.learnt)
+        return self.adapter_class(WithoutContext(self.base), self.hparams).load_learnt(self.learnt)
 
     def _answer_after(self, queries: Tensor, context: Tensor) -> Tensor:
         if not len(context):
@@ -86,17 +65,35 @@ class Episodic(Adapting):
         adapter = self._adapted_to(context)
         if self.base.stateless and adapter.isolates:
             return adapter.predict(queries)
-        # It remembers what it has checked. In `vars`, so that it is no submodule.
-        checked = vars(self).setdefault("_checked", ForeignPredictor(adapter, self.input_shape))
-        return checked.without_context(queries)
+        # It remembers what it has checked.
+        checked = ForeignPredictor(adapter, self.input_shape)
+        return session().memo.setdefault((self, "checked"), checked).without_context(queries)
 
     def _adapted_to(self, x: Tensor) -> Adapter:
-        if self._adapter is None:
-            self._adapter = self._new_adapter()
+        """One adapter serves a whole evaluation, since a new one would copy the model."""
+        memo = session().memo
+        if self in memo:
+            memo[self].reset()
         else:
-            self._adapter.reset()
-        self._adapter.observe(x)
-        return self._adapter
+            memo[self] = self._new_adapter()
+        memo[self].observe(x)
+        return memo[self]
+
+
+class Episodic(Adapting):
+    """Any trained model with an adapter."""
+
+    def __init__(
+        self, base: Predictor, adapter_class: type[Adapter], hparams: Hparams, learnt: Learnt
+    ) -> None:
+        super().__init__(base.input_shape, hparams)
+        check_has_classes(base, adapter_class.__name__)
+        self.base, self.adapter_class, self.learnt = base, adapter_class, learnt
+        self.takes_integers, self.task = base.takes_integers, base.task
+        self.outlier_rule = base.outlier_rule
+
+    def guarded(self) -> Any:
+        return self.base.guarded()  # The adapter works on a copy.
 
 
 class _AtTestTime(AdapterSettings):
@@ -108,48 +105,22 @@ class _AtTestTime(AdapterSettings):
 LEARNT = "learnt."
 
 
-class TrainedToAdapt(ERM, Adapting):
+class TrainedToAdapt(Adapting, ERM):
     """What its adapter has learnt is saved with its weights, though no shape is known before."""
 
     tasks = Predictor.tasks
     uses_context = True
+    base: Any = property(lambda self: self)
 
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
-        self.learnt: Learnt = {}
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
+        super()._build_for(input_shape, num_classes)
+        self.learnt = {}
         # The host's code builds every algorithm on its own network, and predicts without context.
         if self.settings.backbone != "host":
             self.check_context_size(1)
 
-    def check_context_size(self, size: int) -> None:
-        if size:
-            self.adapter_class.check(self.network, self.hparams)
-
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
-        if not max(sizes):
-            return super().answer(queries, context, sizes)
-        return self.episodic({}).answer(queries, context, sizes)
-
-    def blockwise(self) -> Blockwise | None:
-        if self.overrides("answer", TrainedToAdapt):
-            return None
-        return self.episodic({}).blockwise()
-
-    def online(self) -> Callable[[Tensor], Tensor]:
-        return self.episodic({}).online()
-
-    def traceable(self) -> Traceable | None:
-        return self.episodic({}).traceable()
-
-    def answer_together(self, x: Tensor) -> Tensor:
-        return self.episodic({}).answer_together(x)
-
-    def episodic(self, settings: Hparams) -> Episodic:
-        return Episodic(self, self.adapter_class, self.hparams | settings, self.learnt)
+    def without_context(self, x: Tensor) -> Tensor:
+        return self.network(x)
 
     def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         state.update({prefix + LEARNT + name: value for name, value in self.learnt.items()})

@@ -112,13 +112,11 @@ class ICRM_Gaussian(Adapter, isolates=True):
 
     def traceable(self) -> Traceable | None:
         def answer(x: Tensor, context: Tensor, count: Tensor) -> Tensor:
-            _, z, logits = self._parts(self._encode(x)[None])
-            keys, others, their_logits = self._parts(self._encode(context)[None])
-            places = torch.arange(keys.shape[1])
+            queries, rows = self._encode(x)[None, :, 1:], self._encode(context)[None]
+            keys, places = rows[..., :1], torch.arange(rows.shape[1])
             repeats = ((keys == keys.mT) & (places < places[:, None])).any(-1)
-            counted = ~repeats & (places < count)
-            found = _adapted(gaussians, z, logits, others, their_logits, counted, trust)
-            return found.where((count > 0) & (trust > 0), logits)[0]
+            found = _adapted(gaussians, queries, rows[..., 1:], ~repeats & (places < count), trust)
+            return found.where(count > 0, queries[..., -found.shape[-1] :])[0]
 
         gaussians, trust = self._gaussians, self._trust
         return answer
@@ -148,17 +146,9 @@ class ICRM_Gaussian(Adapter, isolates=True):
             return torch.cat([key, z, logits], 1)
 
     def _logits(self, queries: Tensor, context: Tensor) -> Tensor:
-        _, z, logits = self._parts(queries)
-        keys, others, their_logits = self._parts(context)
-        if not (context.shape[1] and self._trust):
-            return logits
-        with without_autocast(z):
-            given = (z, logits, others, their_logits, _is_new(keys[..., 0]))
-            return _adapted(self._gaussians, *given, self._trust)
-
-    def _parts(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        end = 1 + self._gaussians.means.shape[1]
-        return rows[..., :1], rows[..., 1:end], rows[..., end:]
+        trust, counted = self._trust if context.shape[1] else 0, _is_new(context[..., 0])
+        with without_autocast(queries):
+            return _adapted(self._gaussians, queries[..., 1:], context[..., 1:], counted, trust)
 
 
 def _is_new(keys: Tensor) -> Tensor:
@@ -169,20 +159,20 @@ def _is_new(keys: Tensor) -> Tensor:
 
 
 def _adapted(
-    gaussians: Gaussians,
-    queries: Tensor,
-    logits: Tensor,
-    context: Tensor,
-    context_logits: Tensor,
-    counted: Tensor,
-    trust: float,
+    gaussians: Gaussians, queries: Tensor, context: Tensor, counted: Tensor, trust: float
 ) -> Tensor:
-    """A class that the training domains lack keeps the probability that the base gives it."""
-    base, known = logits.log_softmax(-1), gaussians.classes
-    of_queries, of_context = logits[..., known].float(), context_logits[..., known].float()
-    found = gaussians.adapted(
-        queries.float(), of_queries, context.float(), of_context, counted, trust
+    """Each row has its coordinates, and then the base's logits, which a trust of 0 leaves alone.
+
+    A class that the training domains lack keeps the probability that the base gives it.
+    """
+    dims, known = gaussians.means.shape[1], gaussians.classes
+    if not trust:
+        return queries[..., dims:]
+    base = queries[..., dims:].log_softmax(-1)
+    own, others = (
+        (x[..., :dims].float(), x[..., dims + known].float()) for x in (queries, context)
     )
+    found = gaussians.adapted(*own, *others, counted, trust)
     found = base.index_copy(-1, known, found + base[..., known].logsumexp(-1, keepdim=True))
     return torch.logaddexp(found + math.log(1 - DOUBT), base + math.log(DOUBT))
 
@@ -238,9 +228,9 @@ def _search(folds: Sequence[tuple[Gaussians, Rows]]) -> Search | None:
         if not trials:
             continue
         queries, context = (torch.from_numpy(np.stack(part)) for part in zip(*trials, strict=True))
-        z, logits = rows.features @ gaussians.basis, rows.logits
-        given = (z[queries], logits[queries], z[context], logits[context], _is_new(context.float()))
-        answers = [_adapted(gaussians, *given, t) if t else logits[queries] for t in TRUSTS]
+        encoded = torch.cat([rows.features @ gaussians.basis, rows.logits], 1)
+        given = (encoded[queries], encoded[context], _is_new(context.float()))
+        answers = [_adapted(gaussians, *given, trust) for trust in TRUSTS]
         by_fold.append((torch.stack(answers).argmax(-1) == rows.labels[queries]).float().mean(-1))
     if not by_fold:
         return None

@@ -20,15 +20,14 @@ def norms(model: nn.Module) -> dict[str, nn.Module]:
     return {n: m for n, m in model.named_modules() if isinstance(m, kinds) and list(m.parameters())}
 
 
-def missing_layers_error(adapter: str, layers: str, hparams: Hparams) -> UserError:
-    name = f"backbone {hparams['backbone']!r}" if "backbone" in hparams else "model"
-    return UserError(
-        f"{adapter} adapts {layers} layers, and the {name} has none here. "
-        "Choose one that has, such as convnet, small_convnet or resnet18."
-    )
-
-
-def check_statistics(adapter: str, model: nn.Module) -> None:
+def check_norms(adapter: str, model: nn.Module, hparams: Hparams, missing: str | None) -> None:
+    """`missing` names the kinds of layer that the adapter needs, if the model has none of them."""
+    if missing:
+        name = f"backbone {hparams['backbone']!r}" if "backbone" in hparams else "model"
+        raise UserError(
+            f"{adapter} adapts {missing} layers, and the {name} has none here. "
+            "Choose one that has, such as convnet, small_convnet or resnet18."
+        )
     if any(layer.running_mean is None for layer in batch_norms(model)):
         raise UserError(f"{adapter} needs BatchNorm layers that track their statistics.")
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_icrm.adapt import descent
-from domainbed_icrm.adapt.base import session
 from domainbed_icrm.adapt.layers import norms
+from domainbed_icrm.core.predictor import session
 from domainbed_icrm.settings import JobSettings, Setting, number
 
 #: The top of a ResNet and of a ViT stays as it is. timm, torchvision and Hugging Face name it so.

@@ -153,7 +153,7 @@ def _launcher(args: argparse.Namespace) -> LauncherEntry:
     own = {entry.name: entry for _, entry in registry.owned_entries("launcher") if entry.stand_in}
     launcher = own.get(args.command_launcher)
     if not isinstance(launcher, LauncherEntry):
-        launcher = registry.launcher(args.command_launcher)
+        launcher = registry.find("launcher", args.command_launcher)
     if 0 < (args.gpus_per_job or 0) < 1 and not launcher.shares_gpus:
         raise UserError(
             f"The launcher {launcher.name} cannot give a job part of a GPU; parallel and ray can. "

@@ -1,12 +1,14 @@
 """A `Predictor` gives outputs from queries and a context. It is all that evaluation uses."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from itertools import chain
 from types import UnionType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +26,8 @@ NO_LABELS = f"This model cannot use a context's labels. Leave them out, or fit {
 Shape = tuple[int, ...]
 #: (inputs, context, count) -> the outputs after the first `count` rows of the context.
 Traceable = Callable[[Tensor, Tensor, Tensor], Tensor]
-Function = TypeVar("Function", bound=Callable[..., Tensor])
+#: A batch of inputs on the model's device, with their targets and their domains' numbers.
+Labelled = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,31 @@ class Blockwise:
     answer_each: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
 
-def over_blocks(answer: Function) -> Function:
-    """Marks an `answer` that also takes an axis of blocks. An override lacks the mark."""
-    vars(answer)["over_blocks"] = True
-    return answer
+@dataclass
+class Session:
+    """What an adapter may read and note during one evaluation, or in one adaptation."""
+
+    #: From a count and a batch size to random training inputs, if they are at hand.
+    source: Callable[[int, int], Iterator[Tensor]] | None = None
+    #: "batches" observed; of those, "idle" ones changed nothing, and "reset" ones undid all.
+    outcomes: Counter[str] = field(default_factory=Counter)
+    #: For what depends only on the weights and on `source`.
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
 
 
-def is_over_blocks(answer: Callable[..., Tensor]) -> bool:
-    return getattr(answer, "over_blocks", False)
+_current: ContextVar[Session] = ContextVar("session")
+
+
+def session() -> Session:
+    return _current.get(None) or Session()
 
 
 def like_weights(model: nn.Module) -> Tensor:
@@ -149,10 +169,16 @@ class Predictor(nn.Module):
     trains = True
     #: Training replaces it with one that knows the training data's ranges.
     outlier_rule = OutlierRule()
+    #: The `Adapter` that reads its context, if one does.
+    adapter_class: Any = None
 
     def __init_subclass__(cls, stateless: bool = False, **more: Any) -> None:
         super().__init_subclass__(**more)
         cls.stateless = stateless
+        # A shortcut that was written for an ancestor's `answer` would pass over a newer one.
+        for name in ("blockwise", "precompute", "stream"):
+            if name not in next(vars(c) for c in cls.__mro__ if vars(c).keys() & {name, "answer"}):
+                setattr(cls, name, getattr(Predictor, name))
 
     def __init__(self, input_shape: Shape, hparams: Hparams) -> None:
         super().__init__()
@@ -166,9 +192,7 @@ class Predictor(nn.Module):
         """The work on each input that no context affects. The evaluator does it once."""
         return x
 
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
         """Logits [sizes, queries, classes], given the first k of `context` for each k in `sizes`.
 
         Both come from `encode`. No query may affect another's logits.
@@ -178,10 +202,8 @@ class Predictor(nn.Module):
     def ask(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
     ) -> Tensor:
-        """Calls `answer`, which needs its last parameter only if it `uses_labels`."""
-        if self.uses_labels:
-            return self.answer(queries, context, sizes, labels)
-        return self.answer(queries, context, sizes)
+        """Calls `answer`, which has the labels as a fourth parameter if it `uses_labels`."""
+        return self.answer(queries, context, sizes, *([labels] if self.uses_labels else []))
 
     def without_context(self, x: Tensor) -> Tensor:
         """Logits [n, classes] of inputs that are not yet encoded."""
@@ -378,12 +400,12 @@ class Stream:
     def _in_turn(self, x: Tensor, labels: Tensor | None) -> Tensor:
         self.method.check_inputs(x, "x")
         self.method.check_labels(labels, len(x))
-        logits = []
+        logits, rule = [], self.method.outlier_rule
         with evaluating(self.method):
             for row, encoded in enumerate(self.method.encode(x).split(1)):
-                logits.append(self._without_outliers(encoded))
+                logits.append(self._score(encoded, rule.outliers(self._distances)))
                 if self.method.has_outliers:
-                    distance = self.method.outlier_rule.distances(x[row : row + 1]).cpu()
+                    distance = rule.distances(x[row : row + 1]).cpu()
                     self._distances = torch.cat([self._distances, distance])
                 self._encoded.append(encoded.clone())
                 if labels is not None:
@@ -394,16 +416,11 @@ class Stream:
                     self._forget()
         return self.method.task.in_units(torch.cat(logits))
 
-    def _without_outliers(self, query: Tensor) -> Tensor:
-        outliers = self.method.outlier_rule.outliers(self._distances)
-        if not outliers.any():
-            return self._score(query)
-        labels = torch.stack(self._labels)[~outliers] if self._labels else None
-        return self.method.precompute(torch.cat(self._encoded)[~outliers], labels)(query)
-
-    def _score(self, query: Tensor) -> Tensor:
+    def _score(self, query: Tensor, outliers: Tensor) -> Tensor:
         context = torch.cat([query[:0], *self._encoded])
         labels = torch.stack(self._labels) if self._labels else None
+        if outliers.any():
+            context, labels = context[~outliers], None if labels is None else labels[~outliers]
         return self.method.ask(query, context, [len(context)], labels)[0]
 
     def _forget(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,91 +37,20 @@ def classes_of(targets: np.ndarray) -> np.ndarray:
     return np.quantile(targets, np.arange(1, N_BINS) / N_BINS).searchsorted(targets)
 
 
-class Task(ABC):
+class _Task:
     """Outputs are a network's, with `n_outputs` in their last axis. Targets are the data's.
 
-    What takes NumPy outputs takes them `in_units`.
+    What takes NumPy outputs takes them `in_units`. `Classification` says what each method is for.
     """
 
     #: The `task` of the metrics that apply to it.
     name: ClassVar[str]
-    #: The name of `score`.
-    metric: ClassVar[str]
-    #: The metrics that are also taken over all test examples at once.
-    pooled_metrics: ClassVar[Sequence[Metric]] = ()
-
-    @property
-    @abstractmethod
-    def n_outputs(self) -> int: ...
-
-    @abstractmethod
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The mean over the examples."""
-
-    @abstractmethod
-    def predictions(self, outputs: np.ndarray) -> np.ndarray:
-        """The target that each example is given."""
-
-    @abstractmethod
-    def score(self, predictions: np.ndarray, targets: np.ndarray) -> float:
-        """The default metric. Higher is better."""
-
-    def fitted(self, targets: np.ndarray) -> Task:
-        """The task of a model that is trained on these."""
-        return self
-
-    def scaled(self, targets: Tensor) -> Tensor:
-        """Targets, as a network sees them."""
-        return targets
-
-    def in_units(self, outputs: Outputs) -> Outputs:
-        """Outputs, as a user sees them."""
-        return outputs
-
-    def labels(self, predictions: np.ndarray) -> np.ndarray:
-        """Targets, as the user has them."""
-        return predictions
-
-    def targets(self, labels: Any, respelt: Callable[[str], str] = str) -> Tensor:
-        """The reverse of `labels`."""
-        return torch.as_tensor(np.array(labels, np.float32)).flatten()
-
-    def outputs(self, raw: Tensor) -> Tensor:
-        """What a foreign algorithm's `predict` gave, in the task's form."""
-        return raw
-
-    @abstractmethod
-    def checked(self, targets: np.ndarray, where: str) -> np.ndarray:
-        """In the task's type. Raises `UserError` if they cannot be its targets."""
-
-    def check_trainable(self) -> None:
-        return
 
     def check_metric(self, entry: MetricEntry) -> None:
         if entry.task != self.name:
             raise UserError(
                 f"The metric {entry.name} is for {entry.task}, and this is {self.name}."
             )
-
-    def measuring(self, metric: Metric, targets: np.ndarray) -> Metric:
-        """The metric, as it applies to data with all of these targets."""
-        return metric
-
-    def unseen(self, trained: np.ndarray, tested: np.ndarray) -> list[str]:
-        """The names of the tested targets that no model can learn from the trained ones."""
-        return []
-
-    def learnable(self, trained: np.ndarray, tested: np.ndarray) -> np.ndarray:
-        """Which of the tested targets are not `unseen`."""
-        return np.ones(len(tested), bool)
-
-    @abstractmethod
-    def calibrated(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
-        """The least loss of the outputs divided by a temperature, and that temperature."""
-
-    def converting(self, other: Task, tested: np.ndarray) -> np.ndarray | None:
-        """A table from the targets of other data to this task's, or None if they are the same."""
-        return None
 
     def check_same(self, other: Task) -> None:
         """This is a model's task, and `other` that of some data."""
@@ -132,31 +60,12 @@ class Task(ABC):
                 f'data task="{self.name}".'
             )
 
-    def to_pool(self, outputs: np.ndarray) -> np.ndarray:
-        """As little of outputs [sizes, examples, n_outputs] as `pooled` needs."""
-        return outputs
-
-    def pooled(
-        self, kept: np.ndarray, targets: np.ndarray, all_targets: np.ndarray
-    ) -> dict[str, float]:
-        """At one size, metrics over all test examples that a small domain says little about."""
-        return {
-            m.__name__: self.measuring(m, all_targets)(kept, targets) for m in self.pooled_metrics
-        }
-
-    def curves(
-        self, outputs: np.ndarray, targets: np.ndarray, parts: np.ndarray | None
-    ) -> dict[str, np.ndarray]:
-        """Tables for the report, which add up over domains. `parts` are places in a stream."""
-        return {}
-
 
 @dataclass(frozen=True)
-class Classification(Task):
+class Classification(_Task):
     """Outputs are logits, and a target is the position of its class among them."""
 
     name, metric = "classification", "accuracy"
-    pooled_metrics = (metrics.auroc, metrics.average_precision)
     #: A method in a loop of one's own needs none.
     class_names: tuple[str, ...] = ()
     #: Each class as the user has it, where it came with a type.
@@ -177,19 +86,35 @@ class Classification(Task):
         return len(self.class_names)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The mean over the examples."""
         return F.cross_entropy(outputs, targets)
 
     def predictions(self, outputs: np.ndarray) -> np.ndarray:
         return outputs.argmax(-1)
 
     def score(self, predictions: np.ndarray, targets: np.ndarray) -> float:
+        """The value of `metric`. Higher is better."""
         return float((predictions == targets).mean())
 
     def calibrated(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
+        """The least loss of the outputs divided by a temperature, and that temperature."""
         given, wanted = torch.from_numpy(outputs), torch.from_numpy(targets)
         return min((float(self.loss(given / t, wanted)), t) for t in TEMPERATURES)
 
+    def fitted(self, targets: np.ndarray) -> Task:
+        """The task of a model that is trained on these."""
+        return self
+
+    def scaled(self, targets: Tensor) -> Tensor:
+        """Targets, as a network sees them."""
+        return targets
+
+    def in_units(self, outputs: Outputs) -> Outputs:
+        """Outputs, as a user sees them."""
+        return outputs
+
     def labels(self, predictions: np.ndarray) -> np.ndarray:
+        """Targets, as the user has them. `targets` is the reverse."""
         values = self.class_values or _as_pandas_reads(self.class_names)
         has_texts = any(isinstance(value, str) for value in values)
         return np.array(values, object if has_texts else None)[predictions]
@@ -213,16 +138,17 @@ class Classification(Task):
         return torch.tensor(found, dtype=torch.int64)
 
     def outputs(self, raw: Tensor) -> Tensor:
-        """DomainBed reads a single output as the logit of class 1."""
+        """Of a foreign `predict`. DomainBed reads a single output as the logit of class 1."""
         return raw if raw.shape[1] > 1 else F.pad(raw, (1, 0))
 
     def checked(self, targets: np.ndarray, where: str) -> np.ndarray:
+        """In the task's type. Raises `UserError` if they cannot be its targets."""
         if targets.dtype.kind == "f":
             raise UserError(f"{where} has labels that are not whole numbers.")
         return targets
 
     def measuring(self, metric: Metric, targets: np.ndarray) -> Metric:
-        """Labels such as "fraud" and "ok" put the rare class first."""
+        """The metric for data with these targets. "fraud" and "ok" put the rare class first."""
         if metric is not metrics.average_precision or self.n_outputs != 2:
             return metric
         if (targets == 0).mean() >= RARE:
@@ -230,19 +156,13 @@ class Classification(Task):
         notices.caveat(f"average_precision is that of the rare class, {self.class_names[0]!r}.")
         return partial(metrics.average_precision, rare=0)
 
-    def check_trainable(self) -> None:
-        if self.n_outputs < 2:
-            raise UserError(f"y has only the class {self.class_names[0]!r}; it takes two.")
-
     def unseen(self, trained: np.ndarray, tested: np.ndarray) -> list[str]:
+        """The names of the tested targets that no model can learn from the trained ones."""
         names = dict(enumerate(self.class_names))
         return [names.get(target, str(target)) for target in np.setdiff1d(tested, trained).tolist()]
 
-    def learnable(self, trained: np.ndarray, tested: np.ndarray) -> np.ndarray:
-        return np.isin(tested, trained)
-
     def converting(self, other: Task, tested: np.ndarray) -> np.ndarray | None:
-        """New data numbers its classes in its own way, as when it lacks one."""
+        """A table from other data's targets to ours, unless it numbers its classes as we do."""
         assert isinstance(other, Classification)
         if other == self:
             return None
@@ -256,21 +176,23 @@ class Classification(Task):
         return columns.clip(0)
 
     def to_pool(self, outputs: np.ndarray) -> np.ndarray:
-        """Two logits are kept, since AUROC needs them. Of more, the predicted class is."""
+        """What `pooled` needs: two logits, for AUROC, and of more only the predicted class."""
         return outputs if outputs.shape[-1] == 2 else outputs.argmax(-1)[..., None]
 
     def pooled(
         self, kept: np.ndarray, targets: np.ndarray, all_targets: np.ndarray
     ) -> dict[str, float]:
+        """At one size, metrics over all test examples that a small domain says little about."""
         if kept.shape[1] == 1:
             return metrics.by_class(kept[:, 0], targets)
-        return metrics.by_class(kept.argmax(1), targets) | super().pooled(
-            kept, targets, all_targets
-        )
+        precision = self.measuring(metrics.average_precision, all_targets)(kept, targets)
+        ranking = {"auroc": metrics.auroc(kept, targets), "average_precision": precision}
+        return metrics.by_class(kept.argmax(1), targets) | ranking
 
     def curves(
         self, outputs: np.ndarray, targets: np.ndarray, parts: np.ndarray | None
     ) -> dict[str, np.ndarray]:
+        """Tables for the report, which add up over domains. `parts` are places in a stream."""
         found = {"calibration": metrics.calibration(outputs, targets)}
         if parts is not None:
             sums = (None, outputs.argmax(1) == targets)
@@ -279,20 +201,16 @@ class Classification(Task):
 
 
 @dataclass(frozen=True)
-class Regression(Task):
+class Regression(_Task):
     """A network has one output, in deviations of the training targets from their mean."""
 
     name, metric = "regression", "rmse"
-    pooled_metrics = (metrics.rmse, metrics.mae, metrics.r2, metrics.pearson)
+    n_outputs = 1
     mean: float = 0.0
     std: float = 1.0
 
     def __str__(self) -> str:
         return "a numeric target"
-
-    @property
-    def n_outputs(self) -> int:
-        return 1
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.mse_loss(outputs[:, 0].float(), self.scaled(targets))
@@ -303,7 +221,7 @@ class Regression(Task):
     def score(self, predictions: np.ndarray, targets: np.ndarray) -> float:
         return -metrics.rmse(predictions[:, None], targets)
 
-    def fitted(self, targets: np.ndarray) -> Task:
+    def fitted(self, targets: np.ndarray) -> Regression:
         mean, std = float(targets.mean(dtype=float)), float(targets.std(dtype=float))
         if 0 < std < 1e-5 * abs(mean):
             raise UserError(
@@ -331,6 +249,31 @@ class Regression(Task):
     def calibrated(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
         return (metrics.rmse(outputs, targets) / self.std) ** 2, 1.0
 
+    def labels(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions
+
+    def targets(self, labels: Any, *_: object) -> Tensor:
+        return torch.as_tensor(np.array(labels, np.float32)).flatten()
+
+    def measuring(self, metric: Metric, *_: object) -> Metric:
+        return metric
+
+    def unseen(self, *_: object) -> list[str]:
+        return []
+
+    def converting(self, *_: object) -> np.ndarray | None:
+        return None
+
+    def to_pool(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs
+
+    def pooled(self, kept: np.ndarray, targets: np.ndarray, *_: object) -> dict[str, float]:
+        measures = (metrics.rmse, metrics.mae, metrics.r2, metrics.pearson)
+        return {measure.__name__: measure(kept, targets) for measure in measures}
+
+    def curves(self, *_: object) -> dict[str, np.ndarray]:
+        return {}
+
 
 def _as_pandas_reads(names: Sequence[str]) -> Sequence[Any]:
     if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names):
@@ -342,6 +285,7 @@ def _as_pandas_reads(names: Sequence[str]) -> Sequence[Any]:
     return names
 
 
+Task = Classification | Regression
 ANY_TASK = (Classification.name, Regression.name)
 _NAME_THEM = "Pass class_names, with a name for each output in order."
 

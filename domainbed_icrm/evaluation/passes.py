@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,12 +27,11 @@ ROWS_TO_MEASURE = 4096
 MAX_PADDING, MAX_PADDING_ON_A_GPU = 0.1, 0.4
 
 
-@dataclass(frozen=True)
-class Pass:
+class Pass(NamedTuple):
     """Blocks with the same columns. The tables are places in the round's `rows`."""
 
     blocks: list[Block]
-    #: [blocks, queries]. A shorter block repeats its first query.
+    #: [blocks, queries]. A shorter block repeats its queries.
     queries: Tensor
     #: [blocks, context]
     context: Tensor
@@ -40,34 +39,56 @@ class Pass:
     lengths: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class Round:
+class Round(NamedTuple):
     """Passes that share one encoding of their rows."""
 
     rows: np.ndarray
     passes: list[Pass]
-    n_indices: int
+
+    @property
+    def n_indices(self) -> int:
+        return sum(step.queries.numel() + step.context.numel() for step in self.passes)
 
 
 def rounds(
     blocks: Iterable[Block], stage: Stage, method: Blockwise, room: int, device: torch.device
 ) -> Iterator[Round]:
     """A pass costs at most `room`, in the method's terms, unless it is a single block."""
-    most_rows = MAX_ENCODED_BYTES // (4 * method.width)
-    needed = np.zeros(stage.n_rows, bool)
-    taken, n_rows, n_indices = [], 0, 0
-    for block in blocks:
-        for rows in (block.queries, block.context[: _context_length(block)]):
-            n_rows += len(rows) - int(needed[rows].sum())
-            n_indices += len(rows)
-            needed[rows] = True
-        taken.append(block)
-        if n_rows >= most_rows or n_indices >= MAX_INDICES:
-            yield _round(np.flatnonzero(needed), taken, method, room, device)
-            needed[:] = False
-            taken, n_rows, n_indices = [], 0, 0
-    if taken:
-        yield _round(np.flatnonzero(needed), taken, method, room, device)
+    most_rows, remaining = MAX_ENCODED_BYTES // (4 * method.width), iter(blocks)
+    for first in remaining:
+        needed = np.zeros(stage.n_rows, bool)
+        taken, n_rows, n_indices = [], 0, 0
+        for block in chain([first], remaining):
+            taken.append(block)
+            for rows in (block.queries, block.context[: _context_length(block)]):
+                n_rows += len(rows) - int(needed[rows].sum())
+                n_indices += len(rows)
+                needed[rows] = True
+            if n_rows >= most_rows or n_indices >= MAX_INDICES:
+                break
+        rows = np.flatnonzero(needed)
+        yield Round(rows, list(_passes(rows, taken, method, room, device)))
+
+
+def _passes(
+    rows: np.ndarray, blocks: list[Block], method: Blockwise, room: int, device: torch.device
+) -> Iterator[Pass]:
+    def places(table: list[Any]) -> Tensor:
+        return to_device(torch.from_numpy(rows.searchsorted(table)), device)
+
+    nests, blocks = _nested(blocks) if method.answer_each else ({}, blocks)
+    for members in _packed(blocks, method, room, device):
+        width, length = len(members[0].queries), _context_length(members[0])
+        queries = places([np.resize(block.queries, width) for block in members])
+        yield Pass(members, queries, places([block.context[:length] for block in members]))
+    for (width, length), groups in nests.items():
+        count = max(1, int(room / (width * method.query_cost + length * method.context_cost)))
+        for start in range(0, len(groups), count):
+            some = groups[start : start + count]
+            queries = places([[block.queries[0] for block in group] for group in some])
+            context = places([group[0].context[:length] for group in some])
+            lengths = torch.tensor([list(map(_context_length, group)) for group in some])
+            yield Pass(list(chain(*some)), queries, context, to_device(lengths, device))
 
 
 def _context_length(block: Block) -> int:
@@ -76,12 +97,11 @@ def _context_length(block: Block) -> int:
 
 def _packed(
     blocks: list[Block], method: Blockwise, room: int, device: torch.device
-) -> list[list[Block]]:
+) -> Iterator[list[Block]]:
     allowed = MAX_PADDING if device.type == "cpu" else MAX_PADDING_ON_A_GPU
     alike = defaultdict(list)
     for block in blocks:
         alike[tuple(map(tuple, block.columns))].append(block)
-    passes = []
     for columns, members in alike.items():
         members.sort(key=lambda block: -len(block.queries))
         context = _context_length(members[0]) * method.context_cost
@@ -94,68 +114,32 @@ def _packed(
             per_query = len(columns) * method.query_cost  # In time; sizes take turns in memory.
             wasteful = padding * per_query > allowed * count * (width * per_query + context)
             if current and (wasteful or count * (width * method.query_cost + context) > room):
-                passes.append(current)
+                yield current
                 current, padding = [], 0
             current.append(block)
-        passes.append(current)
-    return passes
+        yield current
 
 
-def _nested(blocks: list[Block]) -> tuple[list[list[Block]], list[Block]]:
-    """Groups of lone queries whose contexts all begin the first one's; and the other blocks."""
-    by_start, groups, rest = defaultdict(list), [], []
+def _nested(blocks: list[Block]) -> tuple[dict[Shape, list[list[Block]]], list[Block]]:
+    """Groups of lone queries whose contexts all begin the first one's; and the other blocks.
+
+    The groups are listed by their numbers of queries and of context rows.
+    """
+    by_start: dict[int, list[Block]] = defaultdict(list)
+    nests: dict[Shape, list[list[Block]]] = defaultdict(list)
+    rest: list[Block] = []
     for block in blocks:
-        if len(block.queries) == len(block.columns) == 1 and _context_length(block):
-            by_start[block.context[0]].append(block)
-        else:
-            rest.append(block)
+        is_lone = len(block.queries) == len(block.columns) == 1 and _context_length(block)
+        (by_start[block.context[0]] if is_lone else rest).append(block)
     for members in by_start.values():
         longest, *others = sorted(members, key=_context_length, reverse=True)
-        groups.append([longest])
+        group = [longest]
         for block in others:
             length = _context_length(block)
             is_prefix = block.context[:length].tolist() == longest.context[:length].tolist()
-            (groups[-1] if is_prefix else rest).append(block)
-    return groups, rest
-
-
-def _nested_passes(
-    groups: list[list[Block]], method: Blockwise, room: int
-) -> Iterator[list[list[Block]]]:
-    alike = defaultdict(list)
-    for group in groups:
-        alike[len(group), _context_length(group[0])].append(group)
-    for (n_queries, length), members in alike.items():
-        count = max(1, int(room / (n_queries * method.query_cost + length * method.context_cost)))
-        yield from (members[start : start + count] for start in range(0, len(members), count))
-
-
-def _round(
-    rows: np.ndarray, blocks: list[Block], method: Blockwise, room: int, device: torch.device
-) -> Round:
-    groups, blocks = _nested(blocks) if method.answer_each else ([], blocks)
-    planned: list[tuple[list[Block], list[np.ndarray]]] = []
-
-    def contexts(of: Iterable[Block]) -> np.ndarray:
-        return rows.searchsorted([block.context[: _context_length(block)] for block in of])
-
-    for members in _packed(blocks, method, room, device):
-        queries = np.empty((len(members), len(members[0].queries)), np.int64)
-        for padded, block in zip(queries, members, strict=True):
-            padded[:] = block.queries[0]
-            padded[: len(block.queries)] = block.queries
-        planned.append((members, [rows.searchsorted(queries), contexts(members)]))
-    for some in _nested_passes(groups, method, room):
-        queries = np.array([[block.queries[0] for block in group] for group in some])
-        lengths = np.array([list(map(_context_length, group)) for group in some])
-        context = contexts(group[0] for group in some)
-        planned.append((list(chain(*some)), [rows.searchsorted(queries), context, lengths]))
-
-    tables = [table for _, own in planned for table in own]
-    flat = to_device(torch.from_numpy(np.concatenate([table.ravel() for table in tables])), device)
-    parts = iter(flat.split([table.size for table in tables]))
-    passes = [Pass(members, *(next(parts).view(t.shape) for t in own)) for members, own in planned]
-    return Round(rows, passes, len(flat))
+            (group if is_prefix else rest).append(block)
+        nests[len(group), _context_length(longest)].append(group)
+    return nests, rest
 
 
 class Answered(NamedTuple):
@@ -256,9 +240,8 @@ class Passes:
 
     def one_by_one(self, blocks: Iterator[Block]) -> Iterator[Answered]:
         def request(block: Block) -> Pending:
-            if block.together:
-                return self._request(block.queries)
-            return self._request(np.concatenate([block.queries, block.context]))
+            context = [] if block.together else [block.context]
+            return self._request(np.concatenate([block.queries, *context]))
 
         stream: Callable[[Tensor], Tensor] | None = None
         for block, inputs in prefetched(blocks, request):

@@ -15,9 +15,9 @@ import numpy as np
 from domainbed_icrm import registry
 from domainbed_icrm.core.task import classes_of
 from domainbed_icrm.data.environment import Split
-from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.errors import UserError
 from domainbed_icrm.runtime.hashing import seed_hash
-from domainbed_icrm.settings import Hparams, Settings, rule_like
+from domainbed_icrm.settings import Hparams, Settings, check_values
 
 MAX_BLOCK = 256
 
@@ -153,24 +153,15 @@ def parse_scenario(text: str) -> Scenario:
     """`NAME[:key=value,...]`. Its label spells out the defaults, so equal ones have one label."""
     name, _, listed = (part.strip() for part in registry.unmarked(text).partition(":"))
     entry = registry.find("scenario", registry.built_in(name) if registry.is_marked(text) else name)
-    scenario_class = entry.load()
-    specs = scenario_class.settings.specs()
     given: Hparams = {}
     for item in filter(str.strip, listed.split(",")):
         key, _, written = (part.strip() for part in item.partition("="))
-        if key not in specs or key in given:
-            fault = "twice" if key in given else f"but it has {', '.join(specs) or 'no options'}"
-            raise UserError(f"The scenario {entry.name} got {key!r}, {fault}.{nearest(key, specs)}")
-        value = written
+        if key in given:
+            raise UserError(f"The scenario {entry.name} got {key!r} twice.")
+        given[key] = written
         with suppress(ValueError, RecursionError):
-            value = json.loads(written)
-        rule = specs[key].rule or rule_like(specs[key].default)
-        if rule and not rule.accepts(value):
-            raise UserError(f"The scenario's {key} must be {rule.expected}, not {written!r}.")
-        given[key] = value
-    settings = type(scenario_class.settings)(given)
-    options = {key: getattr(settings, key) for key in specs}
-    return scenario_class(options, _label(entry.name, settings))
+            given[key] = json.loads(written)
+    return entry.load()(*_completed(entry.name, type(entry.load().settings)(given)))
 
 
 def as_scenario(given: str | Scenario | type[Scenario]) -> Scenario:
@@ -180,25 +171,23 @@ def as_scenario(given: str | Scenario | type[Scenario]) -> Scenario:
     scenario = given() if isinstance(given, type) and issubclass(given, Scenario) else given
     if not isinstance(scenario, Scenario):
         raise UserError(f"scenario must be a name or a Scenario, not {given!r}.")
-    kind, specs = type(scenario), scenario.settings.specs()
-    for key, value in scenario.hparams.items():
-        if key not in specs:
-            raise UserError(f"The scenario {kind.__name__} has no {key!r}.{nearest(key, specs)}")
-        specs[key].check(key, value)
+    _, label = _completed(type(scenario).__name__, scenario.settings)
     scenario = copy.copy(scenario)
-    scenario.label = scenario.label or _label(kind.__name__, scenario.settings)
+    scenario.label = scenario.label or label
     return scenario
 
 
-def _label(name: str, settings: Settings) -> str:
+def _completed(name: str, settings: Settings) -> tuple[Hparams, str]:
+    """All options, once those that were given are checked; and the label."""
     specs = settings.specs()
+    check_values(settings.hparams, specs, f"The scenario {name}")
     options = {key: getattr(settings, key) for key in specs}
     shown = [
         f"{key}={_spelt(value)}"
         for key, value in options.items()
         if value != specs[key].default or (value is not None and value is not False)
     ]
-    return ":".join(filter(None, [name, ",".join(shown)]))
+    return options, ":".join(filter(None, [name, ",".join(shown)]))
 
 
 def _spelt(value: object) -> str:

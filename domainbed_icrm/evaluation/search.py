@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from domainbed_icrm import registry
-from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Adapting, working_copy
+from domainbed_icrm.adapt.base import Adapter, AdapterSettings, working_copy
+from domainbed_icrm.adapt.episodic import Adapting
 from domainbed_icrm.core import records
 from domainbed_icrm.core.predictor import like_weights
 from domainbed_icrm.core.records import Search, Selection
@@ -83,7 +84,7 @@ def learn_from_source(evaluator: Evaluator, data: Domains) -> Search | None:
     method.adapter_class.check_source(len(train))
     # What is learnt must serve in any precision, and bf16 is too coarse for a covariance.
     with torch.no_grad(), preserve_state(), without_autocast(like_weights(method)):
-        model = working_copy(WithoutContext(method.episodic({}).base))
+        model = working_copy(WithoutContext(method.base))
         method.learnt, search = method.adapter_class.learn(
             model, method.hparams, evaluator.sample(train), evaluator.sample(val)
         )

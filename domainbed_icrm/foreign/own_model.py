@@ -281,9 +281,7 @@ class OwnPredictor(ForeignPredictor):
         super().__init__(model, input_shape)
         self.uses_context = self.takes_context = model.takes_context
 
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
         logits = super().answer(queries, context, sizes)
         if self._sizes_scored_by_row:
             notices.caveat(

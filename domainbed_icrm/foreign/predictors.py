@@ -91,9 +91,7 @@ class ForeignPredictor(Predictor):
         finally:
             self._snapshot = outer
 
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
         with self.guarded():
             if not self.takes_context:
                 return self._isolated(queries, context[:0]).expand(len(sizes), -1, -1)

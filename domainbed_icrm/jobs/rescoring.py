@@ -226,7 +226,7 @@ def adapted(model: TrainedModel, name: str, chosen: Hparams | None = None) -> Ep
     if adapter is None:
         raise UserError(f"{name} is no test-time method, so it cannot adapt another's weights.")
     hparams = with_defaults(name, model.args["dataset"], model.hparams | (chosen or {}))
-    return Episodic(model.method, adapter.load(), hparams)
+    return Episodic(model.method, adapter.load(), hparams, {})
 
 
 def _export(

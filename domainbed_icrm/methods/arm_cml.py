@@ -1,7 +1,7 @@
 """Adaptive risk minimisation with a context network (Zhang et al. 2021): the paper's ARM."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,31 +12,14 @@ from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.networks.layers import Backbone, sum_of_prefixes
 from domainbed_icrm.networks.small import context_layers
 from domainbed_icrm.registry.presets import for_vectors
-from domainbed_icrm.settings import (
-    MAX_CONTEXT,
-    PRESETS,
-    Hparam,
-    Hparams,
-    JobSettings,
-    Setting,
-    integer,
-    optional,
-    override,
-)
-
-Network = Callable[[Tensor], Tensor]
+from domainbed_icrm.settings import MAX_CONTEXT, JobSettings, Setting, integer, optional
 
 
 class ARMSettings(JobSettings):
-    support_size = Setting(100, integer(1, MAX_CONTEXT), quick=32)
+    support_size = Setting(100, integer(1, MAX_CONTEXT), quick=32, tuned=for_vectors(48, 101, 32))
     batch_size = Setting[int](lambda hparams: hparams["support_size"])
     context_width = Setting(128, integer(1, 4096), quick=8)
     context_channels = Setting[int | None](None, optional(integer(1, 64)))
-
-    @classmethod
-    def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
-        own = {"support_size": for_vectors(48, 101, 32)} if preset == "tuned" else {}
-        return override(super().specs(dataset, preset), own)
 
 
 class ARM_CML(ERM, stateless=True):
@@ -45,17 +28,14 @@ class ARM_CML(ERM, stateless=True):
     settings = ARMSettings()
     uses_context = True
 
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
         channels = input_shape[0]
         usual = min(channels, 16)
         if len(input_shape) == 3:
             usual = 3 if channels == 3 else 1
-        extra = ARMSettings(hparams).context_channels or usual
-        super().__init__((channels + extra, *input_shape[1:]), num_classes, num_domains, hparams)
-        self.input_shape = tuple(input_shape)
-        layers = context_layers(self.input_shape, self.settings.context_width, extra)
+        extra = self.settings.context_channels or usual
+        super()._build_for((channels + extra, *input_shape[1:]), num_classes)
+        layers = context_layers(input_shape, self.settings.context_width, extra)
         self.context_net = Backbone(nn.Sequential(*layers), extra, {})
 
     def logits(self, batch: Batch) -> Tensor:
@@ -63,13 +43,15 @@ class ARM_CML(ERM, stateless=True):
         means = torch.cat([maps.mean(0).expand_as(maps) for maps in supports])
         return self.network(torch.cat([batch.x, means], 1))
 
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
-        return answer_from_mean_map(self.network, self.context_net, queries, context, sizes)
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
+        """A query's support is the context and itself, as in training."""
+        maps = self.context_net(torch.cat([queries, context]))
+        own, others = maps.split([len(queries), len(context)])
+        means = ((others[:size].sum(0) + own) / (size + 1) for size in sizes)
+        return torch.stack([self.network(torch.cat([queries, mean], 1)) for mean in means])
 
     def blockwise(self) -> Blockwise | None:
-        if self.overrides("answer", ARM_CML) or self.overrides("encode"):
+        if self.overrides("encode"):
             return None
         channels, *size = self.input_shape
         width = (channels + self.context_net.n_outputs) * math.prod(size)
@@ -95,12 +77,3 @@ class ARM_CML(ERM, stateless=True):
         """The published form: the batch is its own support."""
         maps = self.context_net(x)
         return self.network(torch.cat([x, maps.mean(0).expand_as(maps)], 1))
-
-
-def answer_from_mean_map(
-    network: Network, context_net: Network, queries: Tensor, context: Tensor, sizes: Sequence[int]
-) -> Tensor:
-    """A query's support is the context and itself, as in training."""
-    own, others = context_net(torch.cat([queries, context])).split([len(queries), len(context)])
-    means = ((others[:size].sum(0) + own) / (size + 1) for size in sizes)
-    return torch.stack([network(torch.cat([queries, mean], 1)) for mean in means])

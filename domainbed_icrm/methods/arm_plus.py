@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed_icrm.core.predictor import Traceable, over_blocks
+from domainbed_icrm.core.predictor import Traceable
 from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork, UnextendedSettings
 from domainbed_icrm.networks.layers import sum_of_prefixes
 
@@ -22,19 +22,16 @@ class ARMPlusNetwork(ICRMNetwork):
         pairs = torch.stack([means, tokens], 2).flatten(0, 1)
         return self.head(pairs)[:, 1].unflatten(0, y.shape)
 
-    @over_blocks
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
-    ) -> Tensor:
-        means = [context[..., :size, :].sum(-2, keepdim=True) / max(size, 1) for size in sizes]
-        read_after = super().answer
-        return torch.cat([read_after(queries, mean, [1], None) for mean in means])
-
 
 class ARM_Plus(ICRM, stateless=True):
     settings = UnextendedSettings()
     network_class = ARMPlusNetwork
     uses_positions = False
+    blockwise = ICRM.blockwise
+
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
+        means = [context[..., :size, :].sum(-2, keepdim=True) / max(size, 1) for size in sizes]
+        return torch.cat([self.network.answer(mean, queries, mean, [1]) for mean in means])
 
     def traceable(self) -> Traceable | None:
         def answer(x: Tensor, context: Tensor, count: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from domainbed_icrm.data.environment import Split
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.runtime.devices import HAS_FUSED_ADAM
 from domainbed_icrm.runtime.state import copy_module
-from domainbed_icrm.settings import PRESETS, Hparam, Hparams, JobSettings
+from domainbed_icrm.settings import Hparams, JobSettings, Setting
 
 #: The objective, alone or under "loss" beside other numbers to record.
 Loss = Tensor | Mapping[str, Tensor]
@@ -39,6 +39,10 @@ class Method(Predictor):
         self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
     ) -> None:
         super().__init__(input_shape, hparams)
+        self._build_for(self.input_shape, num_classes)
+
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
+        """Makes a built-in method's layers, which spares it DomainBed's constructor."""
 
     def loss(self, batch: Batch) -> Loss:
         """The mean over the batch. Read no value off the device here: that stalls each step."""
@@ -149,10 +153,10 @@ class Wrapper(nn.Module):
 
 
 class AtOnceSettings(JobSettings):
-    @classmethod
-    def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
-        own = {"steps": 1, "early_stopping": False, "env_augmentation": 0.0, "precision": "fp32"}
-        return super().specs(dataset, preset) | {k: Hparam(v, firm=True) for k, v in own.items()}
+    steps = Setting[int | None](1)
+    early_stopping = Setting(False)
+    env_augmentation = Setting(0.0)
+    precision = Setting("fp32")
 
 
 class FittedAtOnce(Method):
@@ -169,7 +173,5 @@ class FittedAtOnce(Method):
         """There is a split for each training domain."""
         raise NotImplementedError
 
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
         return self(queries.flatten(1)).expand(len(sizes), -1, -1)

@@ -14,12 +14,7 @@ from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import AtOnceSettings, FittedAtOnce
-from domainbed_icrm.settings import (
-    POSITIVE,
-    Hparams,
-    Setting,
-    integer,
-)
+from domainbed_icrm.settings import POSITIVE, Setting, integer
 
 #: The most numbers in an input. More are pixels, which need a network.
 MAX_WIDTH = 20_000
@@ -30,10 +25,7 @@ NEVER = -30.0
 class Constant(FittedAtOnce, stateless=True):
     """The training mean, or the classes' shares in training, whatever the input."""
 
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
         self.bias = nn.Parameter(torch.zeros(num_classes))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -48,10 +40,7 @@ class Constant(FittedAtOnce, stateless=True):
 
 
 class FittedByScikitLearn(FittedAtOnce):
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
         self.width, self.n_outputs = math.prod(input_shape), num_classes
         if self.width > MAX_WIDTH:
             raise UserError(
@@ -109,10 +98,8 @@ class BoostedTrees(FittedByScikitLearn, stateless=True):
     children_of: Tensor
     value: Tensor
 
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
+        super()._build_for(input_shape, num_classes)
         self.bias = nn.Parameter(torch.zeros(num_classes))
         n_nodes = self.settings.tree_rounds * num_classes * N_NODES
         self.register_buffer("feature", torch.zeros(n_nodes, dtype=torch.int64))

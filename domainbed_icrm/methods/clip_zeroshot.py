@@ -13,17 +13,7 @@ from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.methods.base import Losses, Method
 from domainbed_icrm.networks.clip import towers
 from domainbed_icrm.registry.backbones import CLIP, encoder_of
-from domainbed_icrm.settings import (
-    PRESETS,
-    TEXT,
-    BackboneSettings,
-    Hparam,
-    Hparams,
-    JobSettings,
-    Rule,
-    Setting,
-    optional,
-)
+from domainbed_icrm.settings import TEXT, JobSettings, Rule, Setting, optional
 
 USUAL_CLIP = "timm/vit_base_patch32_clip_224.openai"
 USUAL_TEMPLATE = "a photo of a {}."
@@ -45,14 +35,12 @@ _NAMES = optional(Rule("a list of texts", _are_texts))
 class ZeroShotSettings(JobSettings):
     clip_template = Setting[str | list[str]](USUAL_TEMPLATE, _TEMPLATES)
     clip_class_names = Setting[list[str] | None](None, _NAMES)
-
-    @classmethod
-    def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
-        own = {"backbone": CLIP + USUAL_CLIP, "freeze_backbone": True, "steps": 1}
-        return super().specs(dataset, preset) | {k: Hparam(v, firm=True) for k, v in own.items()}
+    backbone = Setting(CLIP + USUAL_CLIP)
+    freeze_backbone = Setting(True)
+    steps = Setting[int | None](1)
 
     def check(self, algorithm: AlgorithmEntry) -> None:
-        if not BackboneSettings(self.hparams).freeze_backbone:
+        if not self.freeze_backbone:
             raise UserError(f"{algorithm.name}: zero-shot CLIP is frozen, and trains nothing.")
 
 
@@ -62,10 +50,7 @@ class CLIP_ZeroShot(Method, stateless=True):
     settings = ZeroShotSettings()
     uses_context = trains = False
 
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
         self.classifier = nn.Linear(input_shape[0], num_classes, bias=False)
 
     def set_classes(self, class_names: Sequence[str]) -> None:
@@ -84,7 +69,5 @@ class CLIP_ZeroShot(Method, stateless=True):
     def update(self, minibatches: Minibatches | Batch, unlabeled: object = None) -> Losses:
         return {}
 
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
         return self.classifier(F.normalize(queries, dim=1)).expand(len(sizes), -1, -1)

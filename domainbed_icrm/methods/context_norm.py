@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, over_blocks
+from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.networks.context_scaling import ContextScaling
-from domainbed_icrm.settings import Hparams
 
 
 class ScaledByContext(Predictor):
@@ -21,20 +20,17 @@ class ScaledByContext(Predictor):
     scaling: ContextScaling
     network: Any
 
-    @over_blocks
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
         axis = self.scaling.axis
         scaled = (self._scaled(queries, context.narrow(axis, 0, size)) for size in sizes)
         logits = torch.stack([self.network(x.flatten(0, axis)) for x in scaled])
         return logits.unflatten(1, queries.shape[: axis + 1])
 
     def blockwise(self) -> Blockwise | None:
-        if self.overrides("answer", ScaledByContext) or self.overrides("encode"):
+        if self.overrides("encode"):
             return None
         width = math.prod(self.input_shape)
-        return Blockwise(self.encode, self.answer, width, 1, 1 / 8, self._answer_each)
+        return Blockwise(self.encode, self.ask, width, 1, 1 / 8, self._answer_each)
 
     def _answer_each(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
         x = self._in_training_units(self.scaling.by_prefixes(queries, context, lengths))
@@ -51,10 +47,8 @@ class ScaledByContext(Predictor):
 class ContextNorm(ScaledByContext, ERM, stateless=True):
     """In training, a minibatch is its own context."""
 
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
+        super()._build_for(input_shape, num_classes)
         self.scaling = ContextScaling(input_shape)
 
     def logits(self, batch: Batch) -> Tensor:

@@ -9,7 +9,6 @@ from domainbed_icrm.core.task import ANY_TASK
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.base import Loss, Method
 from domainbed_icrm.networks.backbone import build_backbone
-from domainbed_icrm.settings import Hparams
 
 
 class ERM(Method, stateless=True):
@@ -18,11 +17,8 @@ class ERM(Method, stateless=True):
     tasks: Sequence[str] = ANY_TASK
     uses_context = False
 
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
-        self.featurizer = build_backbone(input_shape, hparams)
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
+        self.featurizer = build_backbone(input_shape, self.hparams)
         nonlinear = self.settings.nonlinear_classifier
         self.classifier = classifier(self.featurizer.n_outputs, num_classes, nonlinear)
         self.network = nn.Sequential(self.featurizer, self.classifier)
@@ -33,9 +29,7 @@ class ERM(Method, stateless=True):
     def logits(self, batch: Batch) -> Tensor:
         return self.network(batch.x)
 
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
         return self.network(queries).expand(len(sizes), -1, -1)
 
 

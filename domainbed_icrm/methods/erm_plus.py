@@ -13,12 +13,7 @@ class ERMPlusNetwork(ICRMNetwork):
     can_extend = False
 
     def read(self, tokens: Tensor, y: Tensor) -> Tensor:
-        return self.answer(tokens.flatten(0, 1), tokens, [0], None)[0].unflatten(0, y.shape)
-
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
-    ) -> Tensor:
-        return self.head(queries[:, None])[:, 0].expand(len(sizes), -1, -1)
+        return self.head(tokens.flatten(0, 1)[:, None])[:, 0].unflatten(0, y.shape)
 
 
 class ERM_Plus(ICRM, stateless=True):
@@ -26,3 +21,6 @@ class ERM_Plus(ICRM, stateless=True):
     network_class = ERMPlusNetwork
     uses_context = False
     uses_positions = False
+
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
+        return self.network.head(queries[:, None])[:, 0].expand(len(sizes), -1, -1)

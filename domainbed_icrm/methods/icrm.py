@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from domainbed_icrm import registry
-from domainbed_icrm.core.predictor import Blockwise, Shape, Stream, is_over_blocks, over_blocks
+from domainbed_icrm.core.predictor import Blockwise, Shape, Stream
 from domainbed_icrm.core.task import ANY_TASK
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.entries import AlgorithmEntry
@@ -29,7 +29,6 @@ from domainbed_icrm.settings import (
     Hparams,
     Setting,
     integer,
-    override,
 )
 
 #: The memory of a token in the GPT-2, where an input in the backbone takes 1.
@@ -43,7 +42,7 @@ def _extends_by_default(hparams: Hparams) -> bool:
 
 
 class ICRMSettings(GPT2Settings, BackboneSettings):
-    context_length = Setting(100, integer(1, MAX_CONTEXT), quick=31)
+    context_length = Setting(100, integer(1, MAX_CONTEXT), quick=31, tuned=for_vectors(47, 100, 31))
     batch_size = Setting[int](lambda hparams: hparams["context_length"] + 1)
     sequences_per_pass = Setting(0, integer(0))
     freeze_bn = Setting[bool](is_pretrained)
@@ -55,11 +54,6 @@ class ICRMSettings(GPT2Settings, BackboneSettings):
         specs = super().specs(dataset, preset)
         if preset == "tuned":  # Without it, label shift makes context worse than none.
             specs["context_variety"] = for_classes(lambda hparams: 0.15)
-            sizes = {
-                "context_length": for_vectors(47, 100, 31),
-                "n_layer": Hparam(lambda hp: 1 if hp["vector_inputs"] else 2),
-            }
-            specs = override(specs, sizes)
         if preset == "release" and dataset in ("FEMNIST", "RareGroupRotatedMNIST", "RotatedDigits"):
             return specs | fixed(backbone="release_convnet")
         if dataset in registry.host_entries("dataset"):
@@ -97,7 +91,7 @@ class UnextendedSettings(ICRMSettings):
 
 
 class ICRMNetwork(nn.Module):
-    """h(x_j; x_1 .. x_{j-1}) at every position j. Variants replace `read` and `answer`.
+    """h(x_j; x_1 .. x_{j-1}) at every position j. Variants replace `read`.
 
     With `extended_inputs` (section 5), the backbone also gets x_j as the examples before it
     standardise it. A token then depends on its context, so `encode` cannot make it.
@@ -138,11 +132,11 @@ class ICRMNetwork(nn.Module):
             return sequences
         return self.extended(sequences, self.scaling.by_earlier(sequences))
 
-    def query_tokens(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
-        """Of encoded queries [..., n, width], each after the first `lengths` [..., n] examples."""
-        if not self.scaling:
-            return queries
-        return self.extended(queries, self.scaling.by_prefixes(queries, context, lengths))
+    def prompt(self, queries: Tensor, context: Tensor, lengths: Tensor) -> tuple[Memory, Tensor]:
+        """The context's memory, and each query's token after its first `lengths` [..., n] rows."""
+        if self.scaling:
+            queries = self.extended(queries, self.scaling.by_prefixes(queries, context, lengths))
+        return self.head.remember(self.tokens(context)), queries
 
     def extended(self, x: Tensor, standardised: Tensor) -> Tensor:
         features = self.featurizer(torch.cat([x, standardised], -1).flatten(0, -2))
@@ -156,16 +150,11 @@ class ICRMNetwork(nn.Module):
     def read(self, tokens: Tensor, y: Tensor) -> Tensor:
         return self.head(tokens)
 
-    @over_blocks
     def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
+        self, read: Tensor, queries: Tensor, context: Tensor, sizes: Sequence[int]
     ) -> Tensor:
-        return self.answer_after(self.head.remember(self.tokens(context)), queries, context, sizes)
-
-    def answer_after(
-        self, memory: Memory, queries: Tensor, context: Tensor, sizes: Sequence[int]
-    ) -> Tensor:
-        head, scaling = self.head, self.scaling
+        """`read` has the context's tokens. All may have an axis of blocks in front."""
+        head, scaling, memory = self.head, self.scaling, self.head.remember(read)
         if not scaling:
             return head.read_out(head.query_prefixes(memory, queries, sizes))
         scaled = (scaling.by_context(queries, context[..., :size, :]) for size in sizes)
@@ -184,11 +173,8 @@ class ICRM(Method, stateless=True):
     #: True if each context example takes up a position.
     uses_positions = True
 
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
-        self.network = self.network_class(input_shape, num_classes, hparams)
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
+        self.network = self.network_class(input_shape, num_classes, self.hparams)
         if self.settings.compile:
             self.network.compile()
         self.sequence_length = self.settings.context_length + 1
@@ -225,23 +211,14 @@ class ICRM(Method, stateless=True):
     def encode(self, x: Tensor) -> Tensor:
         return self.network.encode(x)
 
-    @over_blocks
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
-        return self.network.answer(queries, context, sizes, labels)
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
+        return self.network.answer(self.network.tokens(context), queries, context, sizes)
 
     def blockwise(self) -> Blockwise | None:
-        own_head = type(self.network.head) is GPT2Head
-        if not (own_head and is_over_blocks(self.answer) and is_over_blocks(self.network.answer)):
-            return None
         each = self._answer_each if self._reads_examples else None
-        width = self.settings.n_embd
-        return Blockwise(self.encode, self.answer, width, TOKEN_COST, TOKEN_COST, each)
+        return Blockwise(self.encode, self.ask, self.settings.n_embd, TOKEN_COST, TOKEN_COST, each)
 
     def precompute(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
-        if not (self._reads_examples and self.blockwise()) or self.overrides("answer", ICRM):
-            return super().precompute(context, labels)
         network, head, scaling = self.network, self.network.head, self.network.scaling
         memory = head.remember(network.tokens(context))
         moments = scaling and scaling.moments(context).sum(-2, keepdim=True)
@@ -255,28 +232,23 @@ class ICRM(Method, stateless=True):
         return answer
 
     def _answer_each(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
-        network, head = self.network, self.network.head
-        memory = head.remember(network.tokens(context))
-        tokens = network.query_tokens(queries, context, lengths)
-        return head.read_out(head.query_each(memory, tokens, lengths))
+        head, prompt = self.network.head, self.network.prompt(queries, context, lengths)
+        return head.read_out(head.query_each(*prompt, lengths))
 
     def attend(self, x: Tensor, context: Tensor) -> tuple[Tensor, list[Tensor]]:
         if not self._reads_examples:
             return super().attend(x, context)
-        network, head = self.network, self.network.head
         x, context = self.encode(torch.cat([x, context])).split([len(x), len(context)])
-        tokens = network.query_tokens(x, context, torch.tensor([len(context)], device=x.device))
-        return head.query(head.remember(network.tokens(context)), tokens)
+        lengths = torch.tensor([len(context)], device=x.device)
+        return self.network.head.query(*self.network.prompt(x, context, lengths))
 
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
-        if self.network.scaling or not self._reads_examples or self.overrides("answer", ICRM):
-            return super().stream(window, stride)
-        return CachedStream(self, window, stride)
+        return (Stream if self.network.scaling else CachedStream)(self, window, stride)
 
     @property
     def _reads_examples(self) -> bool:
         """True if the GPT-2's tokens are the context's examples as they are."""
-        return type(self.network).answer is ICRMNetwork.answer
+        return type(self.network) is ICRMNetwork
 
 
 class CachedStream(Stream):
@@ -285,7 +257,9 @@ class CachedStream(Stream):
     method: ICRM
     _memory: Memory
 
-    def _score(self, query: Tensor) -> Tensor:
+    def _score(self, query: Tensor, outliers: Tensor) -> Tensor:
+        if outliers.any():
+            return super()._score(query, outliers)
         head = self.method.network.head
         unread = torch.cat([*self._encoded[self._memory.length :], query])
         hidden, self._memory = head.extend(self._memory, unread)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from domainbed_icrm.core.predictor import Shape, over_blocks
+from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.data.batch import Batch
 from domainbed_icrm.methods.icrm import ICRM, ICRMNetwork
 from domainbed_icrm.settings import Hparams
@@ -19,7 +19,7 @@ class SupervisedNetwork(ICRMNetwork):
         super().__init__(input_shape, num_classes, hparams)
         self.label_embedding = nn.Embedding(num_classes, self.head.read_in.out_features)
 
-    def _embedded(self, y: Tensor) -> Tensor:
+    def embedded(self, y: Tensor) -> Tensor:
         if y.is_floating_point():
             return y[..., None] * self.label_embedding.weight[0]
         return self.label_embedding(y)
@@ -30,29 +30,23 @@ class SupervisedNetwork(ICRMNetwork):
         slots = torch.arange(2 * length, device=y.device)
         # Every token sees itself and the labelled tokens of earlier examples.
         visible = (slots == slots[:, None]) | ((slots < length) & (positions < positions[:, None]))
-        twice = torch.cat([tokens + self._embedded(y), tokens], 1)
+        twice = torch.cat([tokens + self.embedded(y), tokens], 1)
         return self.head.masked(twice, positions, visible)[:, length:]
-
-    @over_blocks
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
-    ) -> Tensor:
-        tokens = self.tokens(context)
-        if context.shape[-2] and labels is not None:
-            tokens = tokens + self._embedded(labels)
-        return self.answer_after(self.head.remember(tokens), queries, context, sizes)
 
 
 class ICRM_Supervised(ICRM, stateless=True):
+    network: SupervisedNetwork
     network_class = SupervisedNetwork
     uses_labels = True
+    blockwise = ICRM.blockwise
 
     def logits(self, batch: Batch) -> Tensor:
         return super().logits(replace(batch, y=self.task.scaled(batch.y)))
 
-    @over_blocks
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
     ) -> Tensor:
-        scaled = None if labels is None else self.task.scaled(labels)
-        return super().answer(queries, context, sizes, scaled)
+        tokens = self.network.tokens(context)
+        if context.shape[-2] and labels is not None:
+            tokens = tokens + self.network.embedded(self.task.scaled(labels))
+        return self.network.answer(tokens, queries, context, sizes)

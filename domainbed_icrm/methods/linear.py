@@ -12,7 +12,7 @@ from domainbed_icrm.methods.base import AtOnceSettings
 from domainbed_icrm.methods.classical import FittedByScikitLearn
 from domainbed_icrm.methods.context_norm import ScaledByContext
 from domainbed_icrm.networks.context_scaling import ContextScaling
-from domainbed_icrm.settings import POSITIVE, Hparams, Setting, optional
+from domainbed_icrm.settings import POSITIVE, Setting, optional
 
 #: The penalties to try, from the strongest. One decomposition gives ridge regression them all.
 RIDGE_PENALTIES, LOGISTIC_PENALTIES = np.logspace(6, -4, 21), np.logspace(3.5, -1.5, 6)
@@ -34,10 +34,8 @@ class LinearModel(FittedByScikitLearn, stateless=True):
 
     settings = LinearSettings()
 
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
+        super()._build_for(input_shape, num_classes)
         self.classifier = nn.Linear(self.width, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -130,10 +128,8 @@ class CentredLinear(ScaledByContext, LinearModel, stateless=True):
     In training, a row's context is its whole domain, or in ordered data the rows just before it.
     """
 
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
+        super()._build_for(input_shape, num_classes)
         self.scaling: OptionalScaling = OptionalScaling(input_shape)
 
     def network(self, x: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """MAP's adapters. Each is linear, so it is folded into its layer's weight rather than run."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -61,22 +60,15 @@ class LayerAdapter(nn.Module):
         return tensor + (mix @ tensor.reshape(*mix.shape[:2], -1)).view(tensor.shape)
 
 
-@dataclass
-class _Link:
-    """Hides an adapter from its layer's `parameters()`, so the base never trains it."""
-
-    adapter: LayerAdapter
-
-
 class AdaptedLayer:
     """Mixed into the class of a layer that has an adapter."""
 
-    link: _Link
+    adapter: LayerAdapter
     weight: Tensor
     bias: Any
 
     def folded(self) -> tuple[Tensor, Tensor | None]:
-        return self.link.adapter.fold(self.weight, self.bias)
+        return self.adapter.fold(self.weight, self.bias)
 
 
 class AdaptedConv2d(AdaptedLayer, nn.Conv2d):
@@ -102,7 +94,8 @@ def attach(backbone: nn.Module, hparams: Hparams, rng: torch.Generator) -> dict[
                     "Choose another backbone."
                 )
             layer.__class__ = adapted if kind is plain else type(kind.__name__, (adapted, kind), {})
-            layer.link, layer.plain_class = _Link(adapter), kind
+            # No submodule, so that the base never trains it.
+            vars(layer).update(adapter=adapter, plain_class=kind)
         if adapters:
             return adapters
     raise UserError("MAP found no convolution or linear layer in the backbone.")
@@ -117,4 +110,4 @@ def fold_in(network: nn.Module) -> None:
             if parameter is not None:
                 parameter.copy_(value)
         layer.__class__ = layer.plain_class
-        del layer.link, layer.plain_class
+        del layer.adapter, layer.plain_class

@@ -11,7 +11,7 @@ from domainbed_icrm.data.batch import Batch, Minibatches
 from domainbed_icrm.methods.base import Loss
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.registry.presets import is_quick_colored_mnist
-from domainbed_icrm.settings import PRESETS, Hparam, Hparams, JobSettings, number
+from domainbed_icrm.settings import PRESETS, Hparam, JobSettings, number
 
 
 class PenaltySettings(JobSettings):
@@ -45,10 +45,8 @@ class PenalisedERM(ERM):
     tasks = ANY_TASK
     update_count: Tensor
 
-    def __init__(
-        self, input_shape: Shape, num_classes: int, num_domains: int, hparams: Hparams
-    ) -> None:
-        super().__init__(input_shape, num_classes, num_domains, hparams)
+    def _build_for(self, input_shape: Shape, num_classes: int) -> None:
+        super()._build_for(input_shape, num_classes)
         # DomainBed's counter. Reading it would wait for the device, so `steps_begun` mirrors it.
         self.register_buffer("update_count", torch.tensor([0]))
         self.steps_begun = 0

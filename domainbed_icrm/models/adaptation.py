@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from domainbed_icrm import notices, registry
-from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt, Session
+from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt
 from domainbed_icrm.adapt.episodic import Episodic, check_has_classes
 from domainbed_icrm.core import records
 from domainbed_icrm.core.outliers import OutlierRule
@@ -22,6 +22,7 @@ from domainbed_icrm.core.predictor import (
     NO_LABELS,
     Precomputed,
     Predictor,
+    Session,
     Shape,
     Stream,
     as_inputs,
@@ -33,13 +34,13 @@ from domainbed_icrm.core.task import Classification, Task, names_of
 from domainbed_icrm.data.leaks import Seen
 from domainbed_icrm.data.pictures import are_pictures, transformed
 from domainbed_icrm.data.readers import Reader
-from domainbed_icrm.errors import UserError, nearest
+from domainbed_icrm.errors import UserError
 from domainbed_icrm.foreign.hub import Transform
 from domainbed_icrm.foreign.own_model import Estimator, OwnModel, OwnPredictor
 from domainbed_icrm.foreign.predictors import WithoutContext
 from domainbed_icrm.models.sites import Deployed
 from domainbed_icrm.runtime.hashing import weights_digest
-from domainbed_icrm.settings import Hparams
+from domainbed_icrm.settings import Hparams, check_values
 from domainbed_icrm.storage import migrate, model_file
 
 #: The key of its part of a model file, and the start of its tensors' names there.
@@ -84,11 +85,7 @@ class Adaptation(Deployed):
         if method:
             check_has_classes(method, self.name)
             self.trained_on = model.trained_on
-        specs = self._class.settings.specs() | AdapterSettings.specs()
-        for key, value in chosen.items():
-            if key not in specs:
-                raise UserError(f"{self.name} has no setting {key!r}.{nearest(key, specs)}")
-            specs[key].check(key, value)
+        check_values(chosen, self._class.settings.specs() | AdapterSettings.specs(), self.name)
         self.hparams = dict(getattr(model, "hparams", {}) if method else {}) | chosen
         self.take(FromSource())
 

@@ -17,7 +17,9 @@ INIT_STD = 0.02
 
 
 class GPT2Settings(Settings):
-    n_layer = Setting(12, integer(1, 256), quick=2)
+    n_layer = Setting(
+        12, integer(1, 256), quick=2, tuned=lambda hp: 1 if hp.get("vector_inputs") else 2
+    )
     n_head = Setting(4, integer(1, 256))
     n_embd = Setting(128, integer(1, 16384), quick=64)
     positions = Setting("learned", one_of("learned", "none"), quick="none")

@@ -2,28 +2,23 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import pluggy
 
 from domainbed_icrm import hooks, notices
-from domainbed_icrm.entries import (
-    AlgorithmEntry,
-    DatasetEntry,
-    Entry,
-    Host,
-    LauncherEntry,
-    MetricEntry,
-    WrapperEntry,
-)
+from domainbed_icrm.entries import AlgorithmEntry, DatasetEntry, Entry, MetricEntry, WrapperEntry
 from domainbed_icrm.errors import UserError, nearest, one_line
 from domainbed_icrm.settings import Hparams
+
+if TYPE_CHECKING:
+    from domainbed_icrm.host.domainbed.checkout import Checkout
 
 Kind = Literal[
     "algorithm",
@@ -50,7 +45,7 @@ NO_HOST = (
 )
 
 #: This package's own plugins. The one that reads a checkout is loaded only where there is one.
-BUILT_IN = ("algorithms", "registry.backbones", "registry.catalogue", "datasets")
+BUILT_IN = ("algorithms", "registry.backbones", "registry.catalogue")
 HOST_PLUGIN = "host.domainbed.checkout"
 #: This module has an algorithm's class for each adapter.
 ADAPTED = "domainbed_icrm.adapt.episodic"
@@ -98,10 +93,10 @@ def plugins() -> pluggy.PluginManager:
     return manager
 
 
-def _register_built_in(manager: pluggy.PluginManager, module: str) -> None:
-    name = f"{DISTRIBUTION}:{module}"
-    if not manager.has_plugin(name):
-        manager.register(import_module(f"domainbed_icrm.{module}"), name)
+def _register_built_in(manager: pluggy.PluginManager, module: str) -> Any:
+    if not manager.is_registered(plugin := import_module(f"domainbed_icrm.{module}")):
+        manager.register(plugin, f"{DISTRIBUTION}:{module}")
+    return plugin
 
 
 def _owner_of(plugin: str) -> str:
@@ -122,17 +117,16 @@ def _leave_out(manager: pluggy.PluginManager, plugin: str, error: BaseException)
     )
 
 
-def host() -> Host | None:
+def host() -> "Checkout | None":
     return _host(Path.cwd(), tuple(sys.path), sys.modules.get("domainbed"))
 
 
 @lru_cache(maxsize=1)
-def _host(folder: Path, search_path: tuple[str, ...], imported: object) -> Host | None:
+def _host(folder: Path, search_path: tuple[str, ...], imported: object) -> "Checkout | None":
     """It looks again only when the places in which Python would look have changed."""
     if not (imported or PathFinder.find_spec("domainbed", [*search_path, str(folder)])):
         return None
-    _register_built_in(plugins(), HOST_PLUGIN)
-    return cast(Host | None, plugins().hook.domainbed_host())
+    return _register_built_in(plugins(), HOST_PLUGIN).find()
 
 
 def owned_entries(kind: Kind) -> Sequence[Claim]:
@@ -228,7 +222,6 @@ def wrapper_of(name: str) -> WrapperEntry | None:
     return next((w for w in reversed(wrappers()) if name.endswith(w.suffix)), None)
 
 
-@dataclass(frozen=True, kw_only=True)
 class _WrappedEntry(AlgorithmEntry):
     def load(self) -> Any:
         return super().load().around(self.name, self.base)
@@ -243,7 +236,10 @@ def _wrapped(name: str) -> AlgorithmEntry | None:
     if unmarked(name) in taken or not plugin_entry("algorithm", base_name):
         base_name = unmarked(base_name)
     base = algorithm(base_name)
-    if reason := _why_not_wrappable(base):
+    reason = "it has adapters already" if base.base else base.not_wrappable
+    if not base.base and base.trainer not in (None, "update", "gradient"):
+        reason = f"its step is that of the trainer {base.trainer!r}, not its own update"
+    if reason:
         raise UserError(f"{wrapper.name} cannot wrap {base.name} faithfully: {reason}.")
     twin = base.name + wrapper.suffix
     return _WrappedEntry(
@@ -256,14 +252,6 @@ def _wrapped(name: str) -> AlgorithmEntry | None:
         trainer=wrapper.trainer,
         base=base.name,
     )
-
-
-def _why_not_wrappable(base: AlgorithmEntry) -> str | None:
-    if base.base:
-        return "it has adapters already"
-    if base.trainer not in (None, "update", "gradient"):
-        return f"its step is that of the trainer {base.trainer!r}, not its own update"
-    return base.not_wrappable
 
 
 def adapter_behind(algorithm: str) -> Entry | None:
@@ -279,13 +267,14 @@ def is_built_in(kind: Kind, name: str) -> bool:
 
 def ask(hook: str, algorithm: str, dataset: str, **arguments: Any) -> list[Any]:
     """Each plugin's answer, built-ins first. None takes another's entry for its own namesake."""
+    job: list[tuple[Kind, str]] = [("algorithm", algorithm), ("dataset", dataset)]
     answers = []
     for function in getattr(plugins().hook, hook).get_hookimpls():
         owner = _owner_of(function.plugin_name)
-        arguments["algorithm"] = _name_for(owner, "algorithm", algorithm)
-        arguments["dataset"] = _name_for(owner, "dataset", dataset)
-        wanted = {*function.argnames, *function.kwargnames} & arguments.keys()
-        answers.append(function.function(**{name: arguments[name] for name in wanted}))
+        wanted = {*function.argnames, *function.kwargnames}
+        given = {key: value for key, value in arguments.items() if key in wanted}
+        given |= {kind: _name_for(owner, kind, name) for kind, name in job if kind in wanted}
+        answers.append(function.function(**given))
     return [answer for answer in answers if answer is not None]
 
 
@@ -309,7 +298,8 @@ def every_name(kind: Kind) -> list[str]:
     return [*names(kind), *map(built_in, shadowed)]
 
 
-def find(kind: Kind, name: str) -> Entry:
+def find(kind: Kind, name: str) -> Any:
+    """An entry of that kind's own class."""
     if entry := plugin_entry(kind, name) or host_entries(kind).get(name):
         return entry
     if is_marked(name):
@@ -330,7 +320,6 @@ def algorithm(name: Algorithm) -> AlgorithmEntry:
     return lineage(name)[-1]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Unregistered(AlgorithmEntry):
     """A class that was given in Python."""
 
@@ -365,7 +354,7 @@ def _nearest_registered(given: type) -> str | None:
 
 def lineage(name: Algorithm, descendants: tuple[str, ...] = ()) -> list[AlgorithmEntry]:
     """The algorithm after all that it extends, each with the abilities that it inherits."""
-    entry = cast(AlgorithmEntry, find("algorithm", name)) if isinstance(name, str) else name
+    entry = find("algorithm", name) if isinstance(name, str) else name
     if entry.extends is None:
         return [entry]
     if entry.name in descendants:
@@ -387,19 +376,15 @@ def stand_in_for(algorithm: AlgorithmEntry) -> AlgorithmEntry | None:
 
 
 def dataset(name: str) -> DatasetEntry:
-    return cast(DatasetEntry, find("dataset", name))
+    return find("dataset", name)
 
 
 def metric(name: str) -> MetricEntry:
-    return cast(MetricEntry, find("metric", name))
+    return find("metric", name)
 
 
 def metrics_of(task: str) -> list[str]:
     return [name for name in every_name("metric") if metric(name).task == task]
-
-
-def launcher(name: str) -> LauncherEntry:
-    return cast(LauncherEntry, find("launcher", name))
 
 
 # A fork and a plugin may both define a hyperparameter, such as `backbone`. The checkout's name
@@ -422,7 +407,7 @@ SHARED = frozenset(
 def contested(names: Iterable[str]) -> set[str]:
     """Those of a plugin's `names` that the checkout uses for something of its own."""
     checkout = host()
-    return set(names).intersection(checkout.own_hparams() - SHARED) if checkout else set()
+    return set(names).intersection(checkout.own_hparams - SHARED) if checkout else set()
 
 
 def for_checkout(hparams: Hparams) -> Hparams:

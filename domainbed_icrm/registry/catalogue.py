@@ -1,8 +1,10 @@
-"""The built-in scenarios, metrics, feeds, trainers, transforms and launchers."""
+"""The built-in datasets, scenarios, metrics, feeds, trainers, transforms and launchers."""
 
+from importlib import import_module
 from typing import Any
 
 from domainbed_icrm.entries import (
+    DatasetEntry,
     FeedEntry,
     LauncherEntry,
     MetricEntry,
@@ -15,6 +17,11 @@ from domainbed_icrm.hooks import hookimpl
 from domainbed_icrm.settings import TRACKERS, Hparams
 
 _SCENARIOS, _METRICS = "domainbed_icrm.evaluation.scenarios", "domainbed_icrm.core.metrics"
+
+
+@hookimpl
+def domainbed_datasets() -> list[DatasetEntry]:
+    return import_module("domainbed_icrm.datasets").CATALOGUE
 
 
 @hookimpl

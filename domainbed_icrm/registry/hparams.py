@@ -3,12 +3,12 @@
 import copy
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from domainbed_icrm import notices, registry
-from domainbed_icrm.entries import AlgorithmEntry
+from domainbed_icrm.entries import AlgorithmEntry, DatasetEntry
 from domainbed_icrm.errors import UserError, nearest
 from domainbed_icrm.registry import HOSTS, SHARED, UNSET, Algorithm, contested
 from domainbed_icrm.registry.backbones import CLIP, is_frozen_encoder, own_modules
@@ -26,23 +26,12 @@ from domainbed_icrm.settings import (
     override,
 )
 
+if TYPE_CHECKING:
+    from domainbed_icrm.reading.source import Source
 
-class HasDefaults(Protocol):
-    """Data, as far as hyperparameters depend on it: a dataset's entry, or a `Source`."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def from_host(self) -> bool: ...
-    @property
-    def small_images(self) -> bool: ...
-    @property
-    def preset(self) -> str | None: ...
-    @property
-    def defaults(self) -> Callable[[str], Mapping[str, Hparam]] | None: ...
-
-
-Dataset = str | HasDefaults
+#: Data, as far as hyperparameters depend on it.
+HasDefaults: TypeAlias = "DatasetEntry | Source"
+Dataset: TypeAlias = "str | HasDefaults"
 Specs = dict[str, Hparam]
 FALLBACKS = fields_of(DomainBedSettings)
 

@@ -87,19 +87,9 @@ def vectors(preset: str) -> dict[str, Hparam]:
     return common | table6(True) | fixed(backbone="mlp", envs_per_step=10, batch_size=100)
 
 
-def for_vectors(classes: int, amounts: int, otherwise: int) -> Hparam:
+def for_vectors(classes: int, amounts: int, otherwise: int) -> Callable[[Hparams], int]:
     """The length of a minibatch or a context under `tuned`."""
-
-    def default(hparams: Hparams) -> int:
-        return (
-            otherwise
-            if not hparams["vector_inputs"]
-            else amounts
-            if regresses(hparams)
-            else classes
-        )
-
-    return Hparam(default)
+    return lambda hp: (amounts if regresses(hp) else classes) if hp["vector_inputs"] else otherwise
 
 
 def regresses(hparams: Hparams) -> bool:
@@ -128,7 +118,7 @@ TUNED_VECTORS = {
     **fixed(vector_inputs=True, early_stopping=True, select_last=True),
     **fixed(steps=20_000, checkpoint_freq=2000, lr_schedule="one_cycle"),
     "envs_per_step": Hparam(lambda hparams: 8 if regresses(hparams) else 4),
-    "batch_size": for_vectors(48, 101, 48),
+    "batch_size": Hparam(for_vectors(48, 101, 48)),
     "lr": Hparam(_rate_for_vectors, lambda r: 10 ** r.uniform(-3.3, -2), number(0)),
     "weight_decay": Hparam(_decay_for_vectors, lambda r: 10 ** r.uniform(-5, -2), number(0)),
     "input_noise": for_classes(lambda hparams: 0.4),
@@ -158,12 +148,8 @@ def colored_mnist(preset: str) -> dict[str, Hparam]:
 
 def colored_mnist_shift(preset: str) -> dict[str, Hparam]:
     backbone = Hparam(lambda hp: "host" if registry.host() else "convnet")
-    return (
-        _domainbed_search(small_images=True)
-        | {"backbone": backbone}
-        | _LAST
-        | colored_mnist(preset)
-    )
+    usual = _domainbed_search(small_images=True) | {"backbone": backbone}
+    return usual | _LAST | colored_mnist(preset)
 
 
 def _domainbed_search(small_images: bool) -> dict[str, Hparam]:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from domainbed_icrm import registry
-from domainbed_icrm.adapt.base import Adapting
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core.records import FAIR_RATIO, GIVEN_IN_PYTHON
 from domainbed_icrm.core.task import Classification, Task
@@ -159,8 +158,8 @@ def _check(
     if experiment.adapts_to_tests and not data.parts("test", "uda"):
         raise UserError("Domain adaptation needs unlabeled examples: raise --uda_holdout_fraction.")
     method = registry.algorithm(entry.base or entry).load()
-    if issubclass(method, Adapting):
-        method.adapter_class.check_source(len(data.parts("train", "in")))
+    if adapter := getattr(method, "adapter_class", None):
+        adapter.check_source(len(data.parts("train", "in")))
 
 
 def _precision(experiment: Experiment, hparams: Hparams) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from domainbed_icrm import notices, registry
-from domainbed_icrm.adapt.base import Adapting
 from domainbed_icrm.core import records
+from domainbed_icrm.core.predictor import Predictor
 from domainbed_icrm.core.records import Pilot, Record, Search
 from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
@@ -192,7 +192,7 @@ class Loop:
     def _score(self, is_last: bool) -> Record:
         training, evaluator, search = self.training, self.evaluator, None
         hparams: Hparams = training.hparams
-        if isinstance(training.method, Adapting):
+        if training.method.adapter_class:
             evaluator, search = self._prepare_adapter(is_last)
             hparams = hparams if evaluator is self.evaluator else hparams | evaluator.method.hparams
         record = score_job(evaluator, training.data, hparams, training.n_steps)
@@ -298,5 +298,5 @@ def _ready_to_predict(algorithm: torch.nn.Module, hparams: Hparams) -> None:
         for value in vars(part).values():
             if isinstance(value, torch.optim.Optimizer):
                 value.state.clear()
-        if isinstance(part, Adapting):
+        if isinstance(part, Predictor) and part.adapter_class:
             part.hparams.update(hparams)

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from domainbed_icrm import notices
-from domainbed_icrm.adapt.base import Adapting
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.core.predictor import evaluating
 from domainbed_icrm.core.records import Pilot
@@ -55,7 +54,7 @@ def run_pilots(training: Training, heartbeat: Callable[[], object], progress: bo
             bar.update()
 
         # A test-time method trains exactly as its base does.
-        size = 0 if isinstance(training.method, Adapting) else max(training.settings.context_sizes)
+        size = 0 if training.method.adapter_class else max(training.settings.context_sizes)
         try:
             runs = [_run(training, fold, looks, size, between) for fold in folds]
         except DivergedError:  # The job itself then says at which step.
@@ -123,7 +122,7 @@ def _run(
                         scores = evaluator.score_all(splits, [size], keep_logits=True)
                     outputs.append(np.concatenate([s.logits for s in scores], 1))
     targets = np.concatenate([split.labels for split in splits])
-    learnable = data.task.learnable(data.targets("train"), targets)
+    learnable = np.isin(targets, data.targets("train")) | (data.task.name == "regression")
     return np.concatenate(outputs)[:, learnable], targets[learnable, None]
 
 

@@ -155,6 +155,12 @@ def test_an_answer_of_a_subclass_is_never_passed_over():
     usual = all_logits(model, split, [0, 4])
     model.__class__ = Negated
     assert_close(all_logits(model, split, [0, 4]), -usual)
+    x = inputs(5)
+    expected = model.eval().predict(x[4:], x[:4])
+    assert_close(expected, -trained("ICRM").predict(x[4:], x[:4]))
+    assert_close(model.stream().predict(x)[4:], expected)
+    mixed = type("Mixed", (type("Mixin", (), {"answer": print}), ICRM), {})
+    assert mixed.blockwise(model) is None
     assert {"ICRM", "ARM_Plus", "ARM_CML"} <= set(BLOCKWISE)
     for name in BLOCKWISE:
         model = trained(name, 0).eval()

@@ -1,4 +1,4 @@
-"""A DomainBed checkout or fork: its seams, its own names, and its registration as the host."""
+"""A DomainBed checkout or fork: its seams and its own names."""
 
 import ast
 import contextlib
@@ -16,7 +16,7 @@ from types import ModuleType
 
 from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.entries import Entry, Host, LauncherEntry
+from domainbed_icrm.entries import Entry, LauncherEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.hooks import hookimpl
 from domainbed_icrm.host.domainbed import catalogue
@@ -163,12 +163,14 @@ class Checkout:
 
     @cached_property
     def edited(self) -> bool:
+        """True if its Python files have uncommitted changes."""
         command = ["git", "--no-optional-locks", "-C", str(self.root), "diff", "--quiet", "HEAD"]
         if self.commit == "unknown":
             return False
         return subprocess.call([*command, "--", "*.py"], stderr=subprocess.DEVNULL) == 1
 
     def entries(self, kind: str) -> Mapping[str, Entry]:
+        """Its "algorithm", "dataset" or "launcher" entries, found without importing torch."""
         if kind not in self._entries:
             self._entries[kind] = {name: self._entry(kind, name) for name in self._names(kind)}
         return self._entries[kind]
@@ -189,6 +191,7 @@ class Checkout:
         return is_quoted or name in self.source.mentions(r"^[ \t]*class (\w+)")
 
     def quotes(self, word: str) -> bool:
+        """True if its code holds `word` as a text."""
         return word in self.source.mentions(_QUOTED)
 
     def reads_context(self, algorithm: str) -> bool:
@@ -211,14 +214,12 @@ class Checkout:
         return set(_quoted(self.source.text_around(f"{PACKAGE}.scripts.{script}")))
 
     def hparam_names(self) -> frozenset[str]:
-        return self.own_hparams() | self.source.mentions(_READ)
-
-    def own_hparams(self) -> frozenset[str]:
-        return self._own_hparams
+        """Every hyperparameter that its code reads."""
+        return self.own_hparams | self.source.mentions(_READ)
 
     @cached_property
-    def _own_hparams(self) -> frozenset[str]:
-        """One that is merely read may be ours, read by a method that was written for us."""
+    def own_hparams(self) -> frozenset[str]:
+        """Those that it gives a meaning. One that its code merely reads may be ours."""
         names = [name for pattern in _OWNED for name in self.source.mentions(pattern)]
         for seam, pattern in (("hparams_registry", rf"[{{,]{_KEY}\s*:"), ("networks", _READ)):
             if self.has(seam):
@@ -242,6 +243,7 @@ class Checkout:
             ) from error
 
     def hparams(self, algorithm: str, dataset: str, seed: int | None) -> Hparams:
+        """Its defaults (`seed` None) or its random draw."""
         if not self.has("hparams_registry"):
             return {}
         module = self.module("hparams_registry")
@@ -292,11 +294,6 @@ class Checkout:
             self.module("command_launchers").REGISTRY[name](commands)
 
         return LauncherEntry(name, launch, waits=name in ("local", "multi_gpu"))
-
-
-@hookimpl
-def domainbed_host() -> Host | None:
-    return find()
 
 
 @hookimpl

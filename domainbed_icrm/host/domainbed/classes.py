@@ -14,7 +14,7 @@ from domainbed_icrm import registry
 from domainbed_icrm.core.predictor import Shape
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.host.domainbed import checkout, patches
-from domainbed_icrm.methods.arm_cml import answer_from_mean_map
+from domainbed_icrm.methods.arm_cml import ARM_CML
 from domainbed_icrm.networks.layers import image_channels
 from domainbed_icrm.registry import NO_HOST, for_checkout
 from domainbed_icrm.settings import Hparams
@@ -130,8 +130,7 @@ def _arm(host_class: Any) -> Any:
                 return super().predict(x)
             # The host's would take the other queries as the support.
             context = x[:0] if context is None else context
-            parts = (self.network, self.context_net)
-            return answer_from_mean_map(*parts, x, context, [len(context)])[0]
+            return ARM_CML.answer(self, x, context, [len(context)])[0]
 
     return ARM
 

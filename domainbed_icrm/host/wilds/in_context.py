@@ -172,10 +172,8 @@ class Encoded(Predictor):
         self.uses_context, self.max_context = method.uses_context, method.max_context
         self.stateless, self.task = method.stateless, method.task
 
-    def answer(
-        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
-    ) -> Tensor:
-        return self.method.answer(queries, context, sizes, None)
+    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
+        return self.method.answer(queries, context, sizes)
 
     def blockwise(self) -> Blockwise | None:
         own = self.method.blockwise()

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+MIN_ROWS = 10
+
 
 @dataclass(frozen=True)
 class OutlierRule:
@@ -28,14 +30,12 @@ class OutlierRule:
 
     def limit(self, distances: Tensor, count: Tensor | int) -> Tensor:
         """For a context of `count` rows. Any further distances must be infinite."""
-        place = torch.as_tensor((count - 1) * 9 // 10, device=distances.device).clamp_min(0)
-        usual = distances.sort().values.gather(0, place.view(1))
-        # Where nearly all rows are 0, nothing gives a scale.
-        return (
-            (self.factor * usual)
-            .clamp_min(self.least)
-            .masked_fill(usual == 0, self.least or torch.inf)
-        )
+        count = torch.as_tensor(count, device=distances.device)
+        usual = distances.sort().values.gather(0, ((count - 1) * 9 // 10).clamp_min(0).view(1))
+        if self.least:
+            return (self.factor * usual).clamp_min(self.least)
+        # A few rows, or rows that are nearly all 0, give no scale.
+        return (self.factor * usual).masked_fill((usual == 0) | (count < MIN_ROWS), torch.inf)
 
     def outliers(self, distances: Tensor) -> Tensor:
         """Which of a context's rows are."""

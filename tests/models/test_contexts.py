@@ -97,7 +97,8 @@ def test_no_row_within_the_training_ranges_is_left_out_and_no_whole_site():
     )
     for rows in (extremes, NEW[FEATURES] * 1000):
         assert not rule.outliers(rule.distances(model.inputs(rows, "x"))).any()
-    assert not OutlierRule().outliers(torch.tensor([0.0] * 50 + [1.0])).any()
+    for distances in ([0.0] * 50 + [1.0], [0.01, 1.0]):
+        assert not OutlierRule().outliers(torch.tensor(distances)).any()
 
 
 @pytest.mark.parametrize("name", ["ContextNorm", "T3A", "scikit-learn"])

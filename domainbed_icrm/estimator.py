@@ -1,5 +1,6 @@
 """scikit-learn estimators whose `groups` are the domains."""
 
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -17,6 +18,7 @@ from typing_extensions import Self
 from domainbed_icrm import fitting, notices
 from domainbed_icrm.algorithms import BASELINE, LINEAR
 from domainbed_icrm.comparison.running import compare
+from domainbed_icrm.comparison.verdict import Comparison
 from domainbed_icrm.core.task import as_name
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.errors import UserError
@@ -101,22 +103,25 @@ class ContextEstimator(BaseEstimator):
         seed = self.random_state
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31)
-        self.method_, self.comparison_ = self.method, None
         if self.method == "auto" and len(data.environments) > 1:
-            for name in hparams.keys() & _PARAMETERS.keys():
-                raise UserError(
-                    f"Give {_PARAMETERS[name]} to the estimator, not {name} in hparams."
-                )
-            jobs = self.n_jobs and joblib.effective_n_jobs(self.n_jobs)
-            self.comparison_ = compare(data, None, self.folds, seed=seed, jobs=jobs, **hparams)
-            self.method_ = self.comparison_.highest
-            self.model_ = self.comparison_.fit(self.method_, progress=hparams["progress"])
-            return self
+            return self._choose_and_fit(data, seed, hparams)
+        self.method_ = self.method
+        self.comparison_: Comparison | None = None
         if self.method == "auto":
             self.method_ = BASELINE if len(x) >= ROWS_FOR_A_NETWORK else LINEAR
         self.model_ = fitting.fit(self.method_, data, **{"trial_seed": seed} | hparams)
         if groups is None and (self.method == "auto" or self.model_.method.uses_context):
             _warn(f"`fit` got no groups, so {self._name} has learnt from all rows as one domain.")
+        return self
+
+    def _choose_and_fit(self, data: Domains, seed: int, hparams: Hparams) -> Self:
+        for name in hparams.keys() & _PARAMETERS.keys():
+            raise UserError(f"Give {_PARAMETERS[name]} to the estimator, not {name} in hparams.")
+        jobs = self.n_jobs and joblib.effective_n_jobs(self.n_jobs)
+        found = compare(data, None, self.folds, seed=seed, jobs=jobs, **hparams)
+        self.method_ = found.highest
+        self.model_ = found.fit(self.method_, progress=hparams["progress"])
+        self.comparison_ = replace(found, train=None)  # Or a pickle would hold the training rows.
         return self
 
     @property
@@ -144,37 +149,30 @@ class ContextEstimator(BaseEstimator):
 
     def _rows(self, X: Any, groups: Any, order: Any, reset: bool = False) -> tuple[Any, Any, Any]:
         """The features, and each row's domain and place in the order."""
-        x = as_pandas(X)
-        headings = None if reset else getattr(self, "feature_names_in_", None)
-        if (
-            headings is not None
-            and not isinstance(x, pd.DataFrame)
-            and np.shape(x)[1:] == headings.shape
-        ):
-            x = pd.DataFrame(x, columns=headings).infer_objects()  # Wrappers pass a frame's values.
-        is_frame = isinstance(x, pd.DataFrame)
-        checks: Any = {"ensure_all_finite": "allow-nan", "ensure_min_samples": 2 if reset else 1}
-        x = validation.validate_data(
-            self, x, reset=reset, skip_check_array=is_frame, allow_nd=True, **checks
-        )
-        x = pd.DataFrame(x) if x.ndim == 2 else x
-        found = []
-        for own, values, meaning in ((self.groups, groups, "domain"), (self.order, order, "order")):
-            if own is not None:
-                columns = list(own) if isinstance(own, list | tuple) else [own]
-                if x.ndim > 2 or not set(columns) <= set(x.columns):
-                    raise UserError(f"The {meaning} is in {own!r}, which X lacks as a column.")
-                values, x = x[columns], x.drop(columns=columns)
-                values = values if meaning == "domain" else values[own]
-            is_given = values is not None and values is not False
-            found.append(
-                column_of(values, meaning, x if is_frame else range(len(x))).rename(meaning)
-                if is_given
-                else values
-            )
+        x = self._validated(as_pandas(X), reset)
+        if self.groups is not None:
+            groups, x = _taken_out(x, self.groups)
+        if self.order is not None:
+            order, x = _taken_out(x, self.order)
+        indexed = x if isinstance(X, pd.DataFrame) else range(len(x))
+        if groups is not None:
+            groups = column_of(groups, "domain", indexed)
+        if order is not None and order is not False:
+            order = column_of(order, "order", indexed)
         if isinstance(x, pd.DataFrame):
             x = x.reset_index(drop=True).rename(columns=str)
-        return x, found[0], found[1]
+        return x, groups, order
+
+    def _validated(self, x: Any, reset: bool) -> Any:
+        """A frame, unless it is signals or images."""
+        headings = () if reset else getattr(self, "feature_names_in_", ())
+        is_array = isinstance(x, np.ndarray | list)
+        if is_array and len(headings) and np.shape(x)[1:] == (len(headings),):
+            x = pd.DataFrame(x, columns=headings).infer_objects()  # Wrappers pass a frame's values.
+        checks: Any = {"ensure_all_finite": "allow-nan", "ensure_min_samples": 2 if reset else 1}
+        checks |= {"skip_check_array": isinstance(x, pd.DataFrame), "allow_nd": True}
+        x = validation.validate_data(self, x, reset=reset, **checks)
+        return pd.DataFrame(x) if x.ndim == 2 else x
 
     def _outputs(self, X: Any, groups: Any, order: Any) -> np.ndarray:
         validation.check_is_fitted(self)
@@ -184,6 +182,14 @@ class ContextEstimator(BaseEstimator):
         if self.model_.method.uses_context:
             _warn(f"No groups were given, so {self._name} predicts without context.")
         return self.model_.predict(x, domain=False).double().numpy()
+
+
+def _taken_out(x: Any, heading: Any) -> tuple[Any, pd.DataFrame]:
+    """That column, or those of a list; and x without."""
+    headings = list(heading) if isinstance(heading, list | tuple) else [heading]
+    if x.ndim > 2 or not set(headings) <= set(x.columns):
+        raise UserError(f"groups or order names the column {heading!r}, which X lacks.")
+    return x[headings] if len(headings) > 1 else x[headings[0]], x.drop(columns=headings)
 
 
 def _warn(sentence: str) -> None:

@@ -140,6 +140,7 @@ def test_scikit_learns_spellings_of_seeds_and_jobs(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "2")
     two = icrm.ContextRegressor(n_jobs=-2, hparams={"steps": 1, "tree_rounds": 1})
     assert two.fit(X, FRAME.dose, FRAME.index % 2).method_ == "LinearModel"
+    assert X.age[17].tobytes() not in pickle.dumps(two)
     with pytest.raises(icrm.UserError, match="Give random_state to the estimator"):
         icrm.ContextClassifier(hparams={"seed": 1}).fit(X, Y, SITE)
 

@@ -117,9 +117,9 @@ class Piece:
             record((name, PLAIN, 0), None)
             if reads_context:
                 record((name, PLAIN, size), None)
+                if not data.environments[0].ordered:
+                    record((name, SKEWED, size), as_scenario(SKEWED))
                 record((name, OTHER, size), Control())
-            if reads_context and not data.environments[0].ordered:
-                record((name, SKEWED, size), as_scenario(SKEWED))
 
     def _record(
         self,

@@ -40,9 +40,8 @@ def summarise(data: Domains, used: Domains) -> Summary:
         sizes[env.name] += len(env)
     dataset, folder = data.dataset, data.source.data_dir
     if not isinstance(dataset, RowDataset):
-        return Summary(
-            dict(sizes), Path(folder).name if dataset.is_users and folder else data.source.name
-        )
+        name = Path(folder).name if dataset.is_users and folder else data.source.name
+        return Summary(dict(sizes), name)
     raw = dataset.raw_data
     file = raw.source.name if isinstance(raw.source, Path) else None
     found = Summary(dict(sizes), file, str(raw.keys["label"].name))
@@ -64,11 +63,8 @@ def _strong(dataset: TableRows) -> dict[str, float]:
         ranks = pd.Series(values[rows]).rank(method="min", pct=True).fillna(2)
         bins = values[rows] if name in cells.levels else np.ceil(BINS * ranks)
         shares[name] = _explained(pd.factorize(bins)[0], labels[rows])
-    return {
-        name: shares[name]
-        for name in sorted(shares, key=shares.__getitem__, reverse=True)
-        if shares[name] > MOST
-    }
+    ranked = pd.Series(shares, dtype=float).sort_values(ascending=False)
+    return ranked[ranked > MOST].to_dict()
 
 
 def _explained(bins: np.ndarray, targets: np.ndarray) -> float:

@@ -52,7 +52,7 @@ class Comparison:
     #: The metric over all examples at once, where it is undefined in some domain.
     pooled: dict[Column, float]
     #: From a method, and whether to show progress, to its model of all the training domains.
-    train: Callable[[Any, bool | None], Any]
+    train: Callable[[Any, bool | None], Any] | None
 
     def __post_init__(self) -> None:
         if len(self.by_domain) < 2:
@@ -62,6 +62,8 @@ class Comparison:
 
     def fit(self, method: Any = None, *, progress: bool | None = None) -> Any:
         """`best`, or another method, trained on all the training domains as it was measured."""
+        if self.train is None:
+            raise UserError("An estimator's comparison keeps no data. Its model is `model_`.")
         return self.train(self.best if method is None else method, progress)
 
     @property

@@ -69,20 +69,12 @@ class Wording:
     @property
     def cells(self) -> pd.DataFrame:
         found, size = self.found, self.found.context
-        titles = {
-            (PLAIN, size): f"Context {size}",
-            (SKEWED, size): "Skewed",
-            (OTHER, size): "Another's",
-        }
-        titles[PLAIN, 0] = "No context"
-        order = [titles[PLAIN, 0], *titles.values()]
+        titles = {(PLAIN, size): f"Context {size}", (PLAIN, 0): "No context"}
+        titles |= {(SKEWED, size): "Skewed", (OTHER, size): "Another's"}
         rows: dict[str, dict[str, str]] = {name: {} for name in found.names}
-        for (name, *key), values in found.by_domain.items():
-            rows[name][titles[tuple(key)]] = self.number(found.mean(values))
-        shown = [
-            title for title in dict.fromkeys(order) if any(title in row for row in rows.values())
-        ]
-        table = pd.DataFrame(list(rows.values()), list(map(printable, rows)), shown).fillna("")
+        for (name, scenario, own_size), values in found.by_domain.items():
+            rows[name][titles[scenario, own_size]] = self.number(found.mean(values))
+        table = pd.DataFrame(list(rows.values()), list(map(printable, rows))).fillna("")
         if found.pooled:
             table["Pooled"] = [self.number(found.pooled[found.column(name)]) for name in rows]
         gains = [self._gain(name) if found.gains(name).any() else "" for name in rows]
@@ -112,9 +104,7 @@ class Wording:
         found, name = self.found, self.found.recommended
         domains = found.domains.sort_values(name, ascending=found.metric.higher_is_better)
         own = zip(domains.index, domains.examples, domains[name][:MAX_NAMES], strict=False)
-        shown = ", ".join(
-            f"{domain} ({size:,}; {self.number(score)})" for domain, size, score in own
-        )
+        shown = ", ".join(f"{site} ({size:,}; {self.number(score)})" for site, size, score in own)
         more = f". `domains` has all {len(domains):,}" if len(domains) > MAX_NAMES else ""
         return f"Domains (examples; {found.metric.name} of {name}), from the worst: {shown}{more}"
 
@@ -131,10 +121,8 @@ class Wording:
         leader = found.ranked(found.helped or found.with_context)[0]
         is_used = found.recommended in found.with_context
         name = found.recommended if is_used else leader
-        gains, unit = (
-            found.gains(name),
-            "points" if found.metric.percent else f"in {found.metric.name}",
-        )
+        gains = found.gains(name)
+        unit = "points" if found.metric.percent else f"in {found.metric.name}"
         yield "Context helps." if found.helped else "There is no evidence that context helps."
         yield (
             f"Against {found.baseline}, the best method that reads none, the gain of {name} is "
@@ -158,12 +146,9 @@ class Wording:
             yield "But it is not clearly worse with another domain's context."
         may_be_unseen = len(gains) < 2 * FEW_DOMAINS and found.mean(gains) > 0
         if may_be_unseen or len(gains) < FEW_DOMAINS:
-            leaders = pd.DataFrame({name: found.signed(name) for name in found.names}).idxmax(
-                axis=1
-            )
-            led = (
-                f"{name} led in {', '.join(own.index)}" for name, own in leaders.groupby(leaders)
-            )
+            scores = pd.DataFrame({name: found.signed(name) for name in found.names})
+            by_leader = scores.groupby(scores.idxmax(axis=1))
+            led = (f"{name} led in {', '.join(own.index)}" for name, own in by_leader)
             yield f"With only {len(gains)} domains, a real gain could go unseen. {'; '.join(led)}."
         if found.recommended != found.baseline:
             yield f"Still, every method without context loses to {CENTRED}."

@@ -16,6 +16,7 @@ from domainbed_icrm.core.records import Pilot, Record, Search
 from domainbed_icrm.data.environment import NON_FINITE
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.methods.base import FittedAtOnce
 from domainbed_icrm.models.trained import TrainedModel
 from domainbed_icrm.notices import progress_bar
 from domainbed_icrm.runtime.state import load_weights
@@ -215,7 +216,8 @@ class Loop:
     def _warn_of_no_effect(self, record: Record) -> None:
         training = self.training
         warn_if_idle(training.entry.name, record[records.KEY].get("adaptation", {}))
-        should_move = training.settings.lr and training.method.trains
+        takes_steps = training.method.trains and not isinstance(training.method, FittedAtOnce)
+        should_move = training.settings.lr and takes_steps
         if should_move and _weight_sum(training) == self._first_weights:
             notices.caveat(
                 "The training changed no weight, so the scores are an untrained model's."

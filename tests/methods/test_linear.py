@@ -13,6 +13,7 @@ def rmse(predicted, targets):
     return np.sqrt(np.mean((predicted - targets) ** 2))
 
 
+@pytest.mark.filterwarnings("error::domainbed_icrm.IcrmWarning")
 def test_a_constant_is_the_training_mean_or_the_classes_shares():
     frame = patients()
     mean = icrm.fit("Constant", of_patients(frame, "dose"))

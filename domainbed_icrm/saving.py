@@ -56,8 +56,6 @@ def load(
             return Adaptation.restored(saved, model, method, adapter, transform)
         if not path.exists():
             raise UserError(f"There is no {path}. Name a saved model, or one job's folder.")
-        from domainbed_icrm.jobs.rescoring import load_with_history
+        from domainbed_icrm.jobs.rescoring import load_model
 
-        return load_with_history(
-            path, checkpoint, str(place), algorithm=algorithm, backbone=backbone
-        )
+        return load_model(path, checkpoint, str(place), algorithm=algorithm, backbone=backbone)

@@ -12,7 +12,7 @@ from domainbed_icrm import Domains
 from domainbed_icrm.adapt import views
 from domainbed_icrm.evaluation import search as validation
 from domainbed_icrm.jobs.args import JobArgs
-from domainbed_icrm.jobs.budget import budget_of
+from domainbed_icrm.jobs.provenance import budget_of
 from domainbed_icrm.train.training import Training
 from tests import encoders
 from tests.builders import experiment_of

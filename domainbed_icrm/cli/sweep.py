@@ -21,6 +21,7 @@ from domainbed_icrm.cli.arguments import (
 )
 from domainbed_icrm.entries import LauncherEntry
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.continuing import earlier_jobs
 from domainbed_icrm.jobs.folder import (
     JobBusyError,
@@ -31,10 +32,9 @@ from domainbed_icrm.jobs.folder import (
     show_jobs,
 )
 from domainbed_icrm.jobs.launchers.local import LaunchOptions
-from domainbed_icrm.jobs.preflight import preflight
 from domainbed_icrm.jobs.sweep import Job, Sweep, in_their_earlier_folders, one_of_each, points_of
 from domainbed_icrm.registry import Kind, hparams
-from domainbed_icrm.runtime.files import share_compiled_code, write_error
+from domainbed_icrm.runtime.files import make_folder, share_compiled_code, writing
 from domainbed_icrm.runtime.process import starting_up
 
 TO_RUN = (State.WAITING, State.INTERRUPTED, State.FAILED)
@@ -126,13 +126,9 @@ def _plan(args: argparse.Namespace) -> Sweep:
         datasets=datasets,
         algorithms=_names("algorithm", algorithms),
         output_dir=args.output_dir,
-        data_dir=args.data_dir,
-        hparams=text,
+        shared=JobArgs.from_mapping(vars(args) | {"hparams": text, "output_dir": ""}),
         draws=range(args.n_hparams_from, n_hparams),
         n_trials=args.n_trials,
-        steps=args.steps,
-        task=args.task,
-        holdout_fraction=args.holdout_fraction,
         single_test_envs=args.single_test_envs,
         points=points_of(args.grid, hparams.parse(text)),
     )
@@ -209,16 +205,15 @@ def _launch(
     commands = _commands(to_run, args)
     if not _confirmed("launch", len(to_run), args):
         return 0
+    with starting_up():
+        from domainbed_icrm.jobs.preflight import preflight
     preflight(to_run, done, launcher.waits)  # Any other launcher may send jobs where the data is.
     for job in done:
         job.folder.restore_done()
     with nullcontext() if to_run else suppress(UserError):  # A finished sweep may be read-only.
         add_to_plan(args.output_dir, [job.folder.path.name for job, _ in plan])
     for job in to_run:  # As in the host, whose launchers may write into them.
-        try:
-            job.folder.path.mkdir(exist_ok=True)
-        except OSError as error:
-            raise write_error(job.folder.path, error) from error
+        make_folder(job.folder.path)
     if to_run:
         launch = launcher.load()
         sys.stdout.flush()
@@ -258,13 +253,12 @@ def _delete_incomplete(plan: Plan, args: argparse.Namespace) -> int:
     deleted = 0
     for folder in folders:
         try:
-            with folder.claim():  # It may have started, or finished, since the listing.
+            # It may have started, or finished, since the listing.
+            with writing(folder.path), folder.claim():
                 if not folder.is_done():
                     shutil.rmtree(folder.path)
                     deleted += 1
         except JobBusyError:
             print(f"Spared {folder.path}: it is running.")
-        except OSError as error:
-            raise write_error(folder.path, error) from error
     print(f"Deleted {deleted} jobs.")
     return 0

@@ -72,11 +72,9 @@ class JobArgs:
         for name in ("steps", "checkpoint_freq"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise UserError(f"--{name} must be at least 1, not {getattr(self, name)}.")
-        for name in ("holdout_fraction", "uda_holdout_fraction"):
-            if not 0 <= getattr(self, name) < 1:
-                raise UserError(f"--{name} must be from 0 to below 1, not {getattr(self, name)}.")
-        if not 0 <= self.seed < 2**32:
-            raise UserError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        for name, end in (("holdout_fraction", 1), ("uda_holdout_fraction", 1), ("seed", 2**32)):
+            if not 0 <= (value := getattr(self, name)) < end:
+                raise UserError(f"--{name} must be from 0 to below {end}, not {value}.")
         if self.task not in TASKS:
             raise UserError(f"--task must be {' or '.join(TASKS)}, not {self.task!r}.")
         algorithm, dataset = registry.algorithm(self.algorithm), registry.dataset(self.dataset)

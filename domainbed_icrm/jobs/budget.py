@@ -1,35 +1,21 @@
-"""What a job's training really consumes."""
+"""What jobs consumed, in words."""
 
-from domainbed_icrm.core.records import Budget
-from domainbed_icrm.methods.base import FittedAtOnce
-from domainbed_icrm.registry.backbones import is_from_scratch
-from domainbed_icrm.train.training import Training
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from domainbed_icrm.core.records import FAIR_RATIO, Budget
+from domainbed_icrm.errors import listing
 
-def budget_of(training: Training) -> Budget:
-    network = training.algorithm if training.backbone is None else training.backbone
-    learns = training.method.trains and any(p.requires_grad for p in network.parameters())
-    budget: Budget = {
-        "examples_per_step": training.examples_per_step,
-        "steps": training.hparams["steps"],
-        "backbone": _backbone_name(training),
-        "frozen_bn": training.has_frozen_bn,
-        "frozen_backbone": hasattr(network, "over_frozen_encoder") or not learns,
-        "augmentation": training.is_augmented,
-    }
-    if isinstance(training.method, FittedAtOnce):
-        budget["at_once"] = True
-    return budget
-
-
-def _backbone_name(training: Training) -> str:
-    settings = training.settings
-    if training.backbone is None:
-        return "its own" if training.method.trains else settings.backbone
-    name = str(training.backbone.backbone_name)
-    if settings.weights == "pretrained" or is_from_scratch(name):
-        return name
-    return f"{name} (weights: {settings.weights})"
+EQUALISE = """--hparams '{"examples_per_step": N}' gives all the same"""
+_TITLES = {
+    "steps": "steps",
+    "backbone": "backbone",
+    "frozen_bn": "frozen BatchNorm",
+    "frozen_backbone": "frozen backbone",
+    "augmentation": "augmentation",
+}
+MAX_LABELS = 3
 
 
 def summary(budget: Budget) -> str:
@@ -40,3 +26,36 @@ def summary(budget: Budget) -> str:
         f"{budget['steps']:,} steps, {budget['examples_per_step']:,g} examples per step; "
         f"{backbone} {budget['backbone']}, {norms[budget['frozen_bn']]}, {augmentation}"
     )
+
+
+def budget_differences(budgets: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """Each as the end of "The rows differ ...". A key that a budget lacks is not known."""
+    # A method that is fitted at once has no budget to compare.
+    budgets = {label: own for label, own in budgets.items() if not own.get("at_once")}
+    sizes = _by_value(budgets, "examples_per_step")
+    if len(sizes) > 1:
+        ratio, found = max(sizes) / min(sizes), _listed(dict(sorted(sizes.items())))
+        if ratio > FAIR_RATIO:
+            yield f"in examples per step, by a factor of {ratio:.3g}: {found}. {EQUALISE}."
+        else:
+            yield f"slightly in the total size of a batch: {found}."
+    for key, title in _TITLES.items():
+        if len(groups := _by_value(budgets, key)) > 1:
+            yield f"in {title}: {_listed(groups)}."
+
+
+def _by_value(budgets: Mapping[str, Mapping[str, Any]], key: str) -> dict[Any, list[str]]:
+    groups = defaultdict(list)
+    for label, budget in budgets.items():
+        if budget.get(key) is not None:
+            groups[budget[key]].append(label)
+    return groups
+
+
+def _listed(groups: Mapping[Any, list[str]]) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return value if isinstance(value, str) else f"{value:.10g}"
+
+    return ", ".join(f"{shown(v)} ({listing(labels, MAX_LABELS)})" for v, labels in groups.items())

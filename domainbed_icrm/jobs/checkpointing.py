@@ -1,11 +1,11 @@
 """The callback that keeps a job's records, models and resume point in its folder."""
 
 import copy
-import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,11 @@ from domainbed_icrm.core.records import Record
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.jobs import trackers
 from domainbed_icrm.jobs.args import JobArgs
-from domainbed_icrm.jobs.budget import budget_of
-from domainbed_icrm.jobs.folder import JobFolder
-from domainbed_icrm.jobs.provenance import origin_of
+from domainbed_icrm.jobs.folder import JobFolder, add_record
+from domainbed_icrm.jobs.provenance import provenance_of
 from domainbed_icrm.jobs.same_job import warn_of_other_code
 from domainbed_icrm.runtime import state
-from domainbed_icrm.runtime.files import write_error, write_text
+from domainbed_icrm.runtime.files import write_text
 from domainbed_icrm.runtime.process import StopSignal
 from domainbed_icrm.storage import checkpoints
 from domainbed_icrm.storage.info import ModelInfo
@@ -30,23 +29,11 @@ from domainbed_icrm.storage.model_file import contents_of, described
 from domainbed_icrm.train.loop import Callback, Progress
 from domainbed_icrm.train.scoring import summary
 from domainbed_icrm.train.training import Training
-from domainbed_icrm.train.unused import unused_hparams
 
 #: A larger resume point is kept only on request: a sweep has thousands.
 SMALL_BYTES = 2**26
 
 Files = dict[Path, dict[str, Any]]
-
-
-def provenance_of(training: Training) -> Record:
-    """What a job's records say beyond the scores: what it consumed, and which code it ran."""
-    host = registry.host()
-    return {
-        "host": host.commit if host else None,
-        "budget": budget_of(training),
-        "origin": origin_of(training),
-        "unused_hparams": sorted(unused_hparams(training)),
-    }
 
 
 class SaveToFolder(Callback):
@@ -67,15 +54,15 @@ class SaveToFolder(Callback):
         saved, training = checkpoints.load(self.folder.resume_point), self.training
         self._refuse_changes(saved["setting"])
         state.restore(training.algorithm, saved["algorithm"])
-        state.set_random_state(saved["random"])
         known = saved["progress"].keys() & {field.name for field in fields(Progress)}
         progress = Progress(**{name: saved["progress"][name] for name in known})
         if training.group.is_main:
             if progress.record:
                 weights = checkpoints.on_cpu(training.algorithm.state_dict())
                 self._write(self._models(progress, weights), progress.record)
-                warn_of_other_code(self.folder, progress.record, self.provenance["origin"])
+                warn_of_other_code(self.folder, progress.record, training)
             notices.status(f"Resuming after {progress.steps_done} steps.")
+        state.set_random_state(saved["random"])
         return progress
 
     def on_step_begin(self) -> None:
@@ -189,20 +176,5 @@ class SaveToFolder(Callback):
     def _write(self, files: Files, record: Record) -> None:
         for path, contents in files.items():
             checkpoints.save(path, contents)
-        path = self.folder.results
-        try:
-            lines = path.read_text(errors="replace").splitlines() if path.exists() else []
-        except OSError as error:
-            raise write_error(path, error) from error
-        if lines and not _is_whole(lines[-1]):  # DomainBed's reader would stop at it.
-            lines.pop()
-        # After a crash the record may be there already, or some before it may have been lost.
-        earlier = [line for line in lines if not records.is_of_step(line, record["step"])]
-        write_text(path, "".join([*(f"{line}\n" for line in earlier), records.to_line(record)]))
-
-
-def _is_whole(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except ValueError:
-        return False
+        # After a crash the record may be there already.
+        add_record(self.folder.results, record, partial(records.is_of_step, step=record["step"]))

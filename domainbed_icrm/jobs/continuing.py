@@ -28,38 +28,30 @@ def _seeds(args: dict[str, Any]) -> object:
     return tuple(args[k] for k in ("dataset", "algorithm", "hparams_seed", "trial_seed", "seed"))
 
 
-def _earlier(args: JobArgs, alike: list[tuple[JobFolder, Record]], folder: Path) -> JobFolder:
-    def without_steps(job: JobArgs) -> JobArgs:
-        chosen = {k: v for k, v in hparams.parse(job.hparams).items() if k != "steps"}
-        return replace(job, steps=None, hparams=json.dumps(chosen), test_envs=None)
+def _without_steps(args: JobArgs) -> JobArgs:
+    chosen = {k: v for k, v in hparams.parse(args.hparams).items() if k != "steps"}
+    return replace(args, steps=None, hparams=json.dumps(chosen))
 
+
+def _differences(args: JobArgs, record: Record) -> str:
+    """The flags that the record's job has in place of these, apart from the steps."""
+    earlier = JobArgs.from_mapping(record["args"])
+    # With other test environments, the longer job would be tested on what it has trained on.
+    if record[records.KEY]["fixed_split"]:
+        earlier = replace(earlier, test_envs=args.test_envs)
+    flags = earlier.to_dict() | {"test_envs": " ".join(map(str, earlier.test_envs or ()))}
+    names = _without_steps(args).differences(_without_steps(earlier).to_dict())
+    return " ".join(f"--{name} {flags[name]}" for name in names)
+
+
+def _earlier(args: JobArgs, alike: list[tuple[JobFolder, Record]], folder: Path) -> JobFolder:
     n_steps = _steps_of(args)
-    shorter = [
-        (job, record)
-        for job, record in alike
-        if not without_steps(args).differences(
-            without_steps(JobArgs.from_mapping(job.stored_args())).to_dict()
-        )
-        and record[records.KEY]["n_steps"] < n_steps
-    ]
-    if not shorter:
+    shorter = [(job, r) for job, r in alike if r[records.KEY]["n_steps"] < n_steps]
+    if not (fitting := [(job, r) for job, r in shorter if not _differences(args, r)]):
+        others = (f" {job.path} has {_differences(args, r)}." for job, r in shorter)
         raise UserError(
             f"{folder} has no finished job of {args.algorithm} on {args.dataset} with fewer than "
-            f"{n_steps:,} steps and otherwise the same arguments."
-        )
-    # With other test environments, the longer job would be tested on what it has trained on.
-    fitting = [
-        (job, record)
-        for job, record in shorter
-        if record[records.KEY]["fixed_split"]
-        or record["args"]["test_envs"] == (args.test_envs or [0])
-    ]
-    if not fitting:
-        job, record = shorter[0]
-        tests = " ".join(map(str, record["args"]["test_envs"]))
-        raise UserError(
-            f"{job.path} has other test environments than this job, which would be tested on its "
-            f"training data. Give --test_envs {tests}."
+            f"{n_steps:,} steps and otherwise the same arguments.{min(others, key=len, default='')}"
         )
     job, record = max(fitting, key=lambda found: found[1][records.KEY]["n_steps"])
     schedule = record["hparams"].get("lr_schedule")

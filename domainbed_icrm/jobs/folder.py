@@ -3,7 +3,7 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -14,10 +14,18 @@ from filelock import FileLock, Timeout
 
 from domainbed_icrm import notices
 from domainbed_icrm.core import records
+from domainbed_icrm.core.records import Record
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.runtime.files import subfolders, write_error, write_text
+from domainbed_icrm.runtime.files import (
+    make_folder,
+    read_versioned,
+    subfolders,
+    write_text,
+    writing,
+)
 
 FORMAT = 1
+PLAN = "sweep.json"
 #: The exit statuses of `train`, besides 0, 2 for bad input and 128 + a signal's number.
 DIVERGED, BUSY = 3, 4
 
@@ -39,12 +47,23 @@ class JobBusyError(UserError):
     """Another process holds the job."""
 
 
-def read_records(path: Path) -> Iterator[Any]:
-    """Each line that is JSON; none if the file is missing. `collect` warns of the others."""
-    with suppress(OSError):
-        for line in path.read_bytes().splitlines():
-            with suppress(ValueError):
-                yield json.loads(line)
+def _record_in(line: str | bytes) -> Record:
+    """Empty for a damaged line. `collect` warns of those."""
+    with suppress(ValueError, KeyError, TypeError):
+        record = json.loads(line)
+        if isinstance(record["args"], dict):
+            return record
+    return {}
+
+
+def add_record(path: Path, record: Record, replaces: Callable[[str], bool]) -> None:
+    """Writes the file again, with the record at its end and without the lines that it replaces."""
+    with writing(path):
+        lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+    if lines and not _record_in(lines[-1]):  # DomainBed's reader would stop at it.
+        lines.pop()
+    kept = "".join(f"{line}\n" for line in lines if not replaces(line))
+    write_text(path, kept + records.to_line(record))
 
 
 class _File:
@@ -76,25 +95,11 @@ class JobFolder:
 
     def status(self) -> dict[str, Any]:
         """`args`, and `state` and `cause` after a bad end. Empty for a job that the host made."""
-        try:
-            status = json.loads(self.status_file.read_bytes())
-        except (OSError, ValueError):
-            return {}
-        if not isinstance(status, dict) or not isinstance(status.get("format"), int):
-            return {}
-        if status["format"] > FORMAT:
-            raise UserError(f"{self.status_file} is from a newer domainbed-icrm. Upgrade it.")
-        return status
+        return read_versioned(self.status_file, FORMAT)
 
     def stored_args(self) -> dict[str, Any]:
         """From `job.json`, or else from the host's first record. Empty if there is neither."""
-        if args := self.status().get("args"):
-            return dict(args)
-        try:
-            with self.results.open("rb") as lines:
-                return dict(json.loads(lines.readline())["args"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return {}
+        return self.status().get("args") or next(self.history(), {}).get("args", {})
 
     def write_status(
         self, args: dict[str, Any], state: State | None = None, cause: str | None = None
@@ -102,13 +107,16 @@ class JobFolder:
         status = {"format": FORMAT, "args": args, "state": state, "cause": cause}
         write_text(self.status_file, json.dumps(status, sort_keys=True, indent=1))
 
-    def last_record(self) -> dict[str, Any]:
+    def history(self) -> Iterator[Record]:
+        with suppress(OSError), self.results.open("rb") as lines:
+            yield from filter(None, map(_record_in, lines))
+
+    def last_record(self) -> Record:
         """Empty if there is none that can be read."""
         try:
-            record = json.loads(self.results.read_bytes().splitlines()[-1])
-        except (OSError, ValueError, IndexError):
+            return _record_in(self.results.read_bytes().splitlines()[-1])
+        except (OSError, IndexError):
             return {}
-        return record if isinstance(record, dict) and "args" in record else {}
 
     def is_done(self) -> bool:
         """True also if the `done` file was lost, as when it was not copied."""
@@ -150,17 +158,13 @@ class JobFolder:
 
         The wait only outlasts another process's look at the state.
         """
-        lock = FileLock(self.lock_file, timeout=timeout)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise JobBusyError(f"Another process is running the job in {self.path}.") from None
-        except OSError as error:
-            raise write_error(self.lock_file, error) from error
-        try:
+        with writing(self.lock_file):
+            try:
+                held = FileLock(self.lock_file).acquire(timeout)
+            except Timeout:
+                raise JobBusyError(f"Another process is running the job in {self.path}.") from None
+        with held:
             yield
-        finally:
-            lock.release()
 
     def _is_locked(self) -> bool:
         if not self.lock_file.exists():
@@ -168,52 +172,31 @@ class JobFolder:
         try:
             with self.claim(timeout=0):
                 return False
-        except JobBusyError:
-            return True
-        except UserError:  # A read-only copy of a sweep: nothing runs in it.
-            return False
-
-
-PLAN_FORMAT = 1
-PLAN = "sweep.json"
+        except UserError as error:  # In a read-only copy of a sweep, nothing runs.
+            return isinstance(error, JobBusyError)
 
 
 def planned_jobs(output_dir: Path) -> list[str]:
     """The jobs' folder names."""
-    return _read_plan(output_dir / PLAN) or []
+    path = output_dir / PLAN
+    names = read_versioned(path, FORMAT).get("jobs")
+    if isinstance(names, list):
+        return list(map(str, names))
+    if path.exists():
+        notices.warn(
+            f"{path} is damaged or unreadable, so jobs that were planned and never started are "
+            "not counted. Launching the sweep again writes a new one."
+        )
+    return []
 
 
 def add_to_plan(output_dir: Path, names: Iterable[str]) -> None:
-    path = output_dir / PLAN
-    earlier = _read_plan(path)
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        if earlier is None:
-            path.replace(path.with_name(f"{PLAN}.damaged"))
-    except OSError as error:
-        raise write_error(output_dir, error) from error
-    write_text(
-        path, json.dumps({"format": PLAN_FORMAT, "jobs": sorted({*(earlier or []), *names})})
-    )
-
-
-def _read_plan(path: Path) -> list[str] | None:
-    """None if it is damaged."""
-    try:
-        plan = json.loads(path.read_bytes())
-        if plan["format"] <= PLAN_FORMAT:
-            if not isinstance(plan["jobs"], list):
-                raise TypeError("its jobs are not a list")
-            return [str(name) for name in plan["jobs"]]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        notices.warn(
-            f"{path} is damaged or unreadable ({error!r}), so jobs that were planned and never "
-            "started are not counted. Launching the sweep again writes a new one."
-        )
-        return None
-    raise UserError(f"{path} is from a newer domainbed-icrm (format {plan['format']}). Upgrade it.")
+    path, earlier = output_dir / PLAN, planned_jobs(output_dir)
+    make_folder(output_dir)
+    if path.exists() and not earlier:
+        with writing(path):
+            path.replace(f"{path}.damaged")
+    write_text(path, json.dumps({"format": FORMAT, "jobs": sorted({*earlier, *names})}))
 
 
 MAX_SHOWN = 20

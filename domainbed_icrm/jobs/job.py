@@ -17,21 +17,13 @@ from domainbed_icrm import __version__, notices, registry
 from domainbed_icrm.core import records
 from domainbed_icrm.core.records import Record
 from domainbed_icrm.errors import DivergedError, UserError
-from domainbed_icrm.jobs import budget
+from domainbed_icrm.jobs import budget, same_job
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.checkpointing import SaveToFolder
 from domainbed_icrm.jobs.folder import DIVERGED, JobFolder, State
-from domainbed_icrm.jobs.provenance import origin_of
-from domainbed_icrm.jobs.same_job import (
-    rebuilt,
-    refuse_other_arguments,
-    refuse_other_data,
-    setup_to_resume,
-    warn_of_other_code,
-)
 from domainbed_icrm.registry import for_checkout, for_plugins
 from domainbed_icrm.runtime.devices import Resources, choose_device
-from domainbed_icrm.runtime.files import PARTIAL_SUFFIX, write_error
+from domainbed_icrm.runtime.files import PARTIAL_SUFFIX, writing
 from domainbed_icrm.runtime.process import StopSignal, keep_freed_memory, logging_to, starting_up
 from domainbed_icrm.storage import migrate
 from domainbed_icrm.train.experiment import Experiment
@@ -104,7 +96,7 @@ def train_in_folder(
     args, group = JobArgs.from_mapping(experiment.described()), Group(alone=stop is None)
     folder = JobFolder(Path(args.output_dir))
     building = starting_up if stop else nullcontext
-    refuse_other_arguments(folder, args)
+    same_job.refuse_other_arguments(folder, args)
     if folder.resume_point.exists() or folder.is_done():  # Its own command goes on serving it.
         experiment = replace(experiment, chosen=migrate.without_retired(experiment.chosen))
     if folder.is_done():
@@ -120,7 +112,7 @@ def train_in_folder(
         if stop and device.type == "cpu":
             keep_freed_memory()
         with building():
-            setup = setup_to_resume(experiment, folder)
+            setup = same_job.setup_to_resume(experiment, folder)
             training = Training(experiment, device, group, resources.workers_for(device), setup)
         if group.is_main and not claimed_early:
             stack.enter_context(_own(folder, args))
@@ -144,10 +136,10 @@ def _divergence(error: DivergedError) -> str:
 
 def _confirm_done(folder: JobFolder, experiment: Experiment) -> None:
     record = folder.last_record()
-    training = rebuilt(experiment, folder) if records.KEY in record else None
+    training = same_job.rebuilt(experiment, folder) if records.KEY in record else None
     if training:
-        refuse_other_data(folder, record, training.original, "Choose another --output_dir.")
-        warn_of_other_code(folder, record, origin_of(training))
+        same_job.refuse_other_data(folder, record, training.original)
+        same_job.warn_of_other_code(folder, record, training)
     folder.restore_done()
     notices.status(f"{folder.path} is done already.")
 
@@ -156,14 +148,12 @@ def _confirm_done(folder: JobFolder, experiment: Experiment) -> None:
 def _own(folder: JobFolder, args: JobArgs) -> Iterator[None]:
     """Hold the folder, log into it, and record any failure there."""
     with ExitStack() as stack:
-        try:
+        with writing(folder.path):
             folder.path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(folder.claim())
             log = logging_to if notices.are_printed() else notices.copied_to
             stack.enter_context(log(folder.out_log, folder.err_log))
             _tidy(folder)
-        except OSError as error:
-            raise write_error(folder.path, error) from error
         folder.write_status(args.to_dict())
         try:
             yield

@@ -88,12 +88,12 @@ def memory_by_job(jobs: Sequence[Job]) -> list[Footprint | None]:
     """
     alike = defaultdict(list)
     for job in jobs:
-        alike[job.kind, len(job.train_args["test_envs"])].append(job.args)
+        alike[job.kind, len(job.args.test_envs or ())].append(job.args)
     found = {}
     for key in tqdm(alike, "Estimating memory", delay=2, disable=None, leave=False):
         with suppress(Exception):  # A fault is for the job to report.
             found[key] = _of_largest(alike[key])
-    return [found.get((job.kind, len(job.train_args["test_envs"]))) for job in jobs]
+    return [found.get((job.kind, len(job.args.test_envs or ()))) for job in jobs]
 
 
 def _of_largest(jobs: Sequence[JobArgs]) -> Footprint:

@@ -1,4 +1,4 @@
-"""Which code and libraries a job runs."""
+"""What a job's records say beyond the scores: what it consumed, and which code it ran."""
 
 import ast
 import hashlib
@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -15,15 +15,51 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_icrm import registry
-from domainbed_icrm.core.records import Origin
-from domainbed_icrm.registry.backbones import own_modules
+from domainbed_icrm.core.records import Budget, Origin, Record
+from domainbed_icrm.methods.base import FittedAtOnce
+from domainbed_icrm.registry.backbones import is_from_scratch, own_modules
 from domainbed_icrm.registry.hparams import defaults_and_a_draw, kind_of_defaults
 from domainbed_icrm.train.training import Training
-from domainbed_icrm.train.unused import classes_of, is_foreign, looked_up
+from domainbed_icrm.train.unused import classes_of, is_foreign, looked_up, unused_hparams
 
 LIBRARIES = ("torch", "torchvision", "numpy", "transformers", "timm", "pillow")
 #: The parts of this package that are a method's code.
 _OURS = ("domainbed_icrm.methods", "domainbed_icrm.adapt", "domainbed_icrm.networks")
+
+
+def provenance_of(training: Training) -> Record:
+    return {
+        "host": getattr(registry.host(), "commit", None),
+        "budget": budget_of(training),
+        "origin": origin_of(training),
+        "unused_hparams": sorted(unused_hparams(training)),
+    }
+
+
+def budget_of(training: Training) -> Budget:
+    network = training.algorithm if training.backbone is None else training.backbone
+    learns = training.method.trains and any(p.requires_grad for p in network.parameters())
+    budget: Budget = {
+        "examples_per_step": training.examples_per_step,
+        "steps": training.hparams["steps"],
+        "backbone": _backbone_name(training),
+        "frozen_bn": training.has_frozen_bn,
+        "frozen_backbone": hasattr(network, "over_frozen_encoder") or not learns,
+        "augmentation": training.is_augmented,
+    }
+    if isinstance(training.method, FittedAtOnce):
+        budget["at_once"] = True
+    return budget
+
+
+def _backbone_name(training: Training) -> str:
+    settings = training.settings
+    if training.backbone is None:
+        return "its own" if training.method.trains else settings.backbone
+    name = str(training.backbone.backbone_name)
+    if settings.weights == "pretrained" or is_from_scratch(name):
+        return name
+    return f"{name} (weights: {settings.weights})"
 
 
 def origin_of(training: Training) -> Origin:
@@ -36,11 +72,10 @@ def origin_of(training: Training) -> Origin:
         _bytecode(i) for i in defined if is_foreign(i.__module__) and not _source(i.__module__)
     ]
     defaults = _defaults(training, registry.SHARED | looked_up("\n".join(foreign)))
-    host = registry.host()
     return {
         "code": _digest([*sorted(foreign), repr(defaults)]),
         "own_code": _digest(sorted(_with_imports(modules, lambda name: name.startswith(_OURS)))),
-        "host_edited": bool(host and host.edited),
+        "host_edited": getattr(registry.host(), "edited", False),
         "libraries": _libraries(),
     }
 
@@ -79,23 +114,19 @@ def _with_imports(names: Iterable[str], counts: Callable[[str], bool]) -> list[s
     return list(filter(None, sources.values()))
 
 
-def _imported(source: str, package: str) -> Iterator[str]:
-    # The file may be in the middle of an edit, or reach above its package.
-    with suppress(SyntaxError, ValueError, ImportError):
-        for node in _import_statements(source):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            else:
-                origin = resolve_name("." * node.level + (node.module or ""), package)
-                yield from (origin, *(f"{origin}.{alias.name}" for alias in node.names))
-
-
 @cache
-def _import_statements(source: str) -> list[ast.Import | ast.ImportFrom]:
-    with warnings.catch_warnings():
+def _imported(source: str, package: str) -> list[str]:
+    names: list[str] = []
+    # The file may be in the middle of an edit, or reach above its package.
+    with suppress(SyntaxError, ValueError, ImportError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        nodes = ast.walk(ast.parse(source))
-    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                origin = resolve_name("." * node.level + (node.module or ""), package)
+                names += [origin, *(f"{origin}.{alias.name}" for alias in node.names)]
+    return names
 
 
 def _file(name: str) -> str:

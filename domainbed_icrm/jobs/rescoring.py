@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ from domainbed_icrm.evaluation.scores import Score
 from domainbed_icrm.evaluation.search import choose_settings, learn_from_source
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.cost import measure_cost
-from domainbed_icrm.jobs.folder import JobFolder, read_records
+from domainbed_icrm.jobs.folder import JobFolder, add_record
 from domainbed_icrm.jobs.same_job import refuse_other_data
 from domainbed_icrm.models.restoring import restore_model
 from domainbed_icrm.models.trained import TrainedModel
@@ -36,7 +35,7 @@ from domainbed_icrm.reading.source import Registered
 from domainbed_icrm.registry import for_checkout
 from domainbed_icrm.registry.hparams import parse, with_defaults
 from domainbed_icrm.runtime.devices import Resources, choose_device
-from domainbed_icrm.runtime.files import atomic_write, make_folder, write_text
+from domainbed_icrm.runtime.files import atomic_write, make_folder
 from domainbed_icrm.runtime.hashing import fingerprint
 from domainbed_icrm.runtime.process import keep_freed_memory
 from domainbed_icrm.runtime.state import preserve_state
@@ -59,22 +58,14 @@ def model_path(folder: JobFolder, checkpoint: str) -> Path:
 
 
 def load_model(
-    job_dir: str | PathLike[str],
-    checkpoint: str = "selected",
-    device: str = "cpu",
-    overrides: Hparams | None = None,
-    **classes: Any,
+    job_dir: Path, checkpoint: str, device: str, overrides: Hparams | None = None, **classes: Any
 ) -> TrainedModel:
-    saved = checkpoints.load(model_path(JobFolder(Path(job_dir)), checkpoint))
-    return restore_model(saved, overrides, **classes).to(choose_device(device))
-
-
-def load_with_history(job_dir: Path, checkpoint: str, device: str, **classes: Any) -> TrainedModel:
-    model = load_model(job_dir, checkpoint, device, **classes)
-    for record in read_records(JobFolder(job_dir).results):
+    folder = JobFolder(job_dir)
+    model = restore_model(checkpoints.load(model_path(folder, checkpoint)), overrides, **classes)
+    for record in folder.history():
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             model.checkpoints.append(history_line(record))
-    return model
+    return model.to(choose_device(device))
 
 
 def reload_data(
@@ -149,8 +140,6 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
             how["search"], hparams = search, evaluator.method.hparams
         if request.export_to:
             _export(evaluator, data, model, sizes, request.export_to)
-        if scenario and not known:
-            known = _scored_as_usual(folder, name, trained["step"], hparams)
         keep = partial(_save_logits, folder, request, how, data, trained["step"])
         n_steps = details.get("n_steps", trained["step"] + 1)
         with_logits = keep if request.logits_to else None
@@ -159,18 +148,18 @@ def rescore(folder: JobFolder, request: Request, resources: Resources) -> Record
             record[records.KEY]["cost"] = measure_cost(evaluator, data, sizes[-1], scenario)
 
     warn_if_idle(name, record[records.KEY].get("adaptation", {}))
-    record[records.KEY] |= {"evaluation": how, **_facts(details, data, caveats)}
+    record[records.KEY] |= {
+        "evaluation": how,
+        "host": getattr(registry.host(), "commit", None),
+        **facts_of(data, [*caveats, *details.get("caveats", [])]),
+        **{key: details[key] for key in OF_TRAINING if key in details},
+    }
     record |= {"step": trained["step"], "hparams": for_checkout(hparams)}
     record["args"] = model.args | {"algorithm": name}
-    _store(folder, record)
+    scored = _identity(records.to_line(record))
+    with folder.claim(timeout=60):
+        add_record(folder.evaluations, record, lambda line: _identity(line) == scored)
     return record
-
-
-def _facts(of_training: Record, data: Domains, caveats: list[str]) -> Record:
-    host = registry.host()
-    facts = facts_of(data, [*caveats, *of_training.get("caveats", [])])
-    facts["host"] = host.commit if host else None
-    return facts | {key: of_training[key] for key in OF_TRAINING if key in of_training}
 
 
 def _open(folder: JobFolder, request: Request, device: str) -> tuple[TrainedModel, Record, str]:
@@ -246,28 +235,8 @@ def _export(
             print(f"Wrote {path}")
 
 
-def _scored_as_usual(folder: JobFolder, name: str, step: int, hparams: Hparams) -> Record | None:
-    """No scenario affects the validation and training accuracies, so these serve for any."""
-    wanted = (name, step, for_checkout(hparams), "same", False)
-    for record in reversed(list(read_records(folder.evaluations))):
-        with suppress(LookupError, TypeError):
-            how = record[records.KEY]["evaluation"]
-            found = (record["args"]["algorithm"], record["step"], record["hparams"])
-            if (*found, how["context_from"], "scenario" in how) == wanted:
-                return record
-    return None
-
-
-def _store(folder: JobFolder, record: Record) -> None:
-    """Scoring the same thing twice leaves one record."""
-    with folder.claim(timeout=60):
-        path, new = folder.evaluations, records.to_line(record)
-        lines = path.read_text().splitlines() if path.exists() else []
-        kept = [f"{line}\n" for line in lines if _identity(line) != _identity(new)]
-        write_text(path, "".join([*kept, new]))
-
-
 def _identity(line: str) -> object:
+    """What was scored. Scoring the same thing twice leaves one record."""
     try:
         record = json.loads(line)
         how, sizes = record[records.KEY]["evaluation"], record[records.KEY]["context_sizes"]

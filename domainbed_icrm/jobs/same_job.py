@@ -7,12 +7,13 @@ import torch
 
 from domainbed_icrm import __version__, notices, registry
 from domainbed_icrm.core import records
-from domainbed_icrm.core.records import Origin, Record
+from domainbed_icrm.core.records import Record
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.domains import Domains, for_training
 from domainbed_icrm.errors import UnreadableDataError, UserError
 from domainbed_icrm.jobs.args import JobArgs
 from domainbed_icrm.jobs.folder import JobFolder
+from domainbed_icrm.jobs.provenance import origin_of
 from domainbed_icrm.registry import for_plugins
 from domainbed_icrm.registry.hparams import kind_of_defaults
 from domainbed_icrm.runtime.state import preserve_state
@@ -23,6 +24,8 @@ from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
 from domainbed_icrm.train.unused import Watched
 
+MOVE = "Choose another --output_dir."
+
 
 def refuse_other_arguments(folder: JobFolder, args: JobArgs) -> None:
     stored = folder.stored_args()
@@ -32,35 +35,28 @@ def refuse_other_arguments(folder: JobFolder, args: JobArgs) -> None:
     differing = args.differences(stored)
     if args.dataset == records.GIVEN_IN_PYTHON or registry.dataset(args.dataset).fixed_split:
         differing = [name for name in differing if name != "test_envs"]
-    if differing == ["steps"]:
-        raise UserError(
-            f"{folder.path} holds a job with another steps. Choose another --output_dir; with "
-            "--continue_from, a longer job starts where a finished one ended."
-        )
     if differing:
+        longer = " With --continue_from, a longer job starts where a finished one ended."
         raise UserError(
             f"{folder.path} holds a job with another {' and '.join(differing)}. "
-            "Choose another --output_dir."
+            f"{MOVE}{longer if differing == ['steps'] else ''}"
         )
 
 
 def refuse_other_data(
-    folder: JobFolder, record: Record, data: Domains, remedy: str, same_seed: bool = True
+    folder: JobFolder, record: Record, data: Domains, remedy: str = MOVE, same_seed: bool = True
 ) -> None:
     """The host's own records do not say what their data was."""
-    details = record.get(records.KEY, {})
-    pairs: dict[str, tuple[str | None, str | None]] = {
-        "fingerprint": (details.get("fingerprint"), data.fingerprint)
-    }
-    if same_seed and details.get("content"):
-        pairs["content"] = details["content"], data.content
-    if details.get("files") and (same_seed or data.dataset.covers_content):
-        pairs["files"] = details["files"], data.files
-    for what, (then, now) in pairs.items():
-        if then not in (None, now):
+    details, digests = record.get(records.KEY, {}), ["fingerprint"]
+    if same_seed:
+        digests.append("content")
+    if same_seed or data.dataset.covers_content:
+        digests.append("files")
+    for name in filter(details.get, digests):
+        if details[name] != getattr(data, name):
             raise UserError(
-                f"{folder.path} was trained on data with {what} {then}, but the data found now "
-                f"has {now}. {remedy}"
+                f"{folder.path} was trained on data with {name} {details[name]}, but the data "
+                f"found now has {getattr(data, name)}. {remedy}"
             )
 
 
@@ -125,8 +121,8 @@ def rebuilt(experiment: Experiment, folder: JobFolder) -> Training | None:
             return None
 
 
-def warn_of_other_code(folder: JobFolder, record: Record, now: Origin) -> None:
-    details = record.get(records.KEY, {})
+def warn_of_other_code(folder: JobFolder, record: Record, training: Training) -> None:
+    details, now = record.get(records.KEY, {}), origin_of(training)
     then = details.get("origin", now)
     # Between releases this package's code and its digests change, and a job's results do not.
     is_edited = (then["code"], then["own_code"]) != (now["code"], now["own_code"])

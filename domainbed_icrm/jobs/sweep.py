@@ -5,7 +5,8 @@ import json
 import math
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -80,30 +81,46 @@ def texts_by_algorithm(
 MAX_JOBS = 200_000
 TRAIN = ("-m", "domainbed_icrm", "train")
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone")
+_ALWAYS_GIVEN = {"dataset", "algorithm", "data_dir", "task", "holdout_fraction"}
+_ALWAYS_GIVEN |= {"seed", "trial_seed", "hparams_seed"}
+#: A dataset, an algorithm, and the text of `--hparams`.
+Kind = tuple[str, str, str]
+
+
+def train_args(args: JobArgs) -> dict[str, Any]:
+    """What the host's sweep gives a job, and hashes into the name of its folder."""
+    values = {name: getattr(args, name) for name in _ALWAYS_GIVEN}
+    optional = {"steps": args.steps, "hparams": args.hparams, "test_envs": args.test_envs or []}
+    return values | {name: value for name, value in optional.items() if value is not None}
+
+
+def folder_name(args: JobArgs) -> str:
+    text = json.dumps(train_args(args), sort_keys=True).encode()
+    return hashlib.md5(text, usedforsecurity=False).hexdigest()
 
 
 @dataclass(frozen=True)
 class Job:
-    #: What the host hashes into the folder's name.
-    train_args: dict[str, Any]
+    args: JobArgs
     folder: JobFolder
 
     @property
-    def args(self) -> JobArgs:
-        test_envs = self.train_args["test_envs"] or None
-        return JobArgs.from_mapping(self.train_args | {"test_envs": test_envs})
+    def kind(self) -> Kind:
+        return self.args.dataset, self.args.algorithm, self.args.hparams or ""
 
     @property
-    def kind(self) -> tuple[str, str, str]:
-        args = self.train_args
-        return args["dataset"], args["algorithm"], args.get("hparams", "")
+    def data(self) -> tuple[str, str]:
+        """Jobs that agree in this read the same data."""
+        return self.args.dataset, self.args.hparams or ""
 
     def command(self, extra: Sequence[str] = (), processes: int = 1) -> str:
         words = [sys.executable]
-        if processes > 1 and registry.algorithm(self.train_args["algorithm"]).distributed:
+        if processes > 1 and registry.algorithm(self.args.algorithm).distributed:
             words += [*TORCHRUN, f"--nproc-per-node={processes}"]
         words += TRAIN
-        for name, value in sorted({**self.train_args, "output_dir": self.folder.path}.items()):
+        for name, value in sorted(
+            {**train_args(self.args), "output_dir": self.folder.path}.items()
+        ):
             if isinstance(value, list):
                 words += [f"--{name}", *map(str, value)] if value else []
             elif value is not None:  # With "=", a value may begin with a dash.
@@ -112,10 +129,10 @@ class Job:
         return shlex.join([*words, "--in_sweep", *extra])
 
     def __str__(self) -> str:
-        args = self.train_args
-        where = f" test_envs {args['test_envs']}" if args["test_envs"] else ""
-        draw = f"draw {args['hparams_seed']} trial {args['trial_seed']}"
-        return f"{self.folder.path} {args['dataset']} {args['algorithm']}{where} {draw}"
+        args = self.args
+        where = f" test_envs {args.test_envs}" if args.test_envs else ""
+        draw = f"draw {args.hparams_seed} trial {args.trial_seed}"
+        return f"{self.folder.path} {args.dataset} {args.algorithm}{where} {draw}"
 
 
 @dataclass(frozen=True)
@@ -123,64 +140,41 @@ class Sweep:
     datasets: Sequence[str]
     algorithms: Sequence[str]
     output_dir: Path
-    data_dir: str | None
-    hparams: str | None
+    #: The arguments that all of its jobs share.
+    shared: JobArgs
     draws: range
     n_trials: int
-    steps: int | None
-    task: str
-    holdout_fraction: float
     single_test_envs: bool
-    #: The points of `--grid`, which are values on top of `hparams`.
+    #: The points of `--grid`, which are values on top of `--hparams`.
     points: Sequence[Hparams] = ()
 
     def jobs(self) -> list[Job]:
         """In the host's order."""
-        test_sets = cache(self._test_sets)
-        cells = [
-            (dataset, algorithm, text, test_sets(dataset, text))
-            for dataset in self.datasets
-            for algorithm, texts in texts_by_algorithm(
-                self.hparams, self.points, self.algorithms, dataset
-            ).items()
-            for text in texts
-        ]
-        if (count := len(self.draws) * self.n_trials * sum(len(c[3]) for c in cells)) > MAX_JOBS:
+        test_sets, cells = cache(self._test_sets), []
+        for dataset in self.datasets:
+            texts = texts_by_algorithm(self.shared.hparams, self.points, self.algorithms, dataset)
+            for algorithm in self.algorithms:
+                for text in texts[algorithm]:
+                    args = replace(self.shared, dataset=dataset, algorithm=algorithm, hparams=text)
+                    cells.append((args, test_sets(dataset, text)))
+        if (count := len(self.draws) * self.n_trials * sum(len(c[1]) for c in cells)) > MAX_JOBS:
             raise UserError(
                 f"This sweep has {count:,} jobs; the limit is {MAX_JOBS:,}. "
                 "Name fewer algorithms or datasets, or add --single_test_envs."
             )
         return [
-            self._job(dataset, algorithm, text, test_envs, draw, trial)
+            self._job(args, test_envs, draw, trial)
             for trial in range(self.n_trials)
-            for dataset, algorithm, text, tested in cells
-            for test_envs in tested
-            for draw in self.draws
+            for args, tested in cells
+            for test_envs, draw in product(tested, self.draws)
         ]
 
-    def _job(
-        self,
-        dataset: str,
-        algorithm: str,
-        text: str | None,
-        test_envs: list[int],
-        draw: int,
-        trial: int,
-    ) -> Job:
-        train_args = {
-            "dataset": dataset,
-            "algorithm": algorithm,
-            "test_envs": test_envs,
-            "holdout_fraction": self.holdout_fraction,
-            "hparams_seed": draw,
-            "data_dir": self.data_dir,
-            "task": self.task,
-            "trial_seed": trial,
-            "seed": seed_hash(dataset, algorithm, test_envs, draw, trial),
-        }
-        optional = {"steps": self.steps, "hparams": text}
-        train_args |= {name: value for name, value in optional.items() if value is not None}
-        return Job(train_args, JobFolder(self.output_dir / folder_name(train_args)))
+    def _job(self, args: JobArgs, tests: list[int], draw: int, trial: int) -> Job:
+        seed = seed_hash(args.dataset, args.algorithm, tests, draw, trial)
+        args = replace(
+            args, test_envs=tests or None, hparams_seed=draw, trial_seed=trial, seed=seed
+        )
+        return Job(args, JobFolder(self.output_dir / folder_name(args)))
 
     def _test_sets(self, dataset: str, text: str | None) -> list[list[int]]:
         """A fixed split has one, which is empty: the dataset names its own."""
@@ -189,7 +183,7 @@ class Sweep:
             return [[]]
         names = getattr(entry.load(), "ENVIRONMENTS", None)
         if entry.fixed_split is None or not names:
-            args = JobArgs(self.data_dir, dataset, self.algorithms[0], hparams=text)
+            args = JobArgs(self.shared.data_dir, dataset, self.algorithms[0], hparams=text)
             loaded = args.experiment().source.read(args.resolve_hparams())
             if loaded.fixed_split:
                 return [[]]
@@ -202,69 +196,47 @@ class Sweep:
         return sorted([*singles, *map(list, combinations(range(len(names)), 2))])
 
 
-def folder_name(train_args: dict[str, Any]) -> str:
-    text = json.dumps(train_args, sort_keys=True).encode()
-    return hashlib.md5(text, usedforsecurity=False).hexdigest()
-
-
-def one_of_each(jobs: Sequence[Job]) -> Iterator[Job]:
+def one_of_each(jobs: Sequence[Job]) -> list[Job]:
     """One job for each dataset, algorithm and point of the grid."""
-    return iter({job.kind: job for job in jobs}.values())
-
-
-SPELT = ("data_dir", "hparams")
+    return list({job.kind: job for job in jobs}.values())
 
 
 def in_their_earlier_folders(jobs: Sequence[Job], output_dir: Path) -> list[Job]:
+    """A job that has not begun may be there under another spelling of its arguments."""
     known = {*planned_jobs(output_dir), *(path.name for path in subfolders(output_dir))}
-    new = {job.folder.path.name for job in jobs if not job.folder.has_started()}
+    new = {job.data: job for job in jobs if not job.folder.has_started()}
     strangers = known - {job.folder.path.name for job in jobs} if new else set()
-    asked = {(job.kind[0], job.kind[2]): job for job in jobs}
-    datasets = {dataset for dataset, _ in asked}
-    spellings: dict[tuple[Any, ...], list[JobFolder]] = {}
+    by_spelling = defaultdict(list)
     for folder in (JobFolder(output_dir / name) for name in sorted(strangers)):
-        if (stored := folder.stored_args()).get("dataset") in datasets:
-            key = (stored["dataset"], *map(stored.get, SPELT))
-            spellings.setdefault(key, []).append(folder)
-    same = {
-        kind: [
-            k[1:] for k, own in spellings.items() if k[0] == kind[0] and _means_the_same(job, own)
-        ]
-        for kind, job in asked.items()
+        stored = folder.stored_args()
+        by_spelling[stored.get("data_dir"), stored.get("hparams"), stored.get("dataset")].append(
+            folder
+        )
+    synonyms = {
+        data: [spelling for spelling, own in by_spelling.items() if _means_the_same(job, own)]
+        for data, job in new.items()
     }
 
     def placed(job: Job) -> Job:
-        names = [
-            folder_name(_with_spelling(job.train_args, *spelling))
-            for spelling in same[job.kind[0], job.kind[2]]
-            if job.folder.path.name in new
-        ]
-        folders = [JobFolder(output_dir / name) for name in names if name in strangers]
-        if not folders:
+        spellings = [] if job.folder.has_started() else synonyms.get(job.data, [])
+        names = [folder_name(replace(job.args, data_dir=d, hparams=h)) for d, h, _ in spellings]
+        if not (folders := [JobFolder(output_dir / name) for name in names if name in strangers]):
             return job
         notices.note("Some jobs are there under another spelling of --data_dir or --hparams.")
-        return replace(job, folder=max(folders, key=lambda f: (f.is_done(), f.has_started())))
+        return Job(job.args, max(folders, key=lambda f: (f.is_done(), f.has_started())))
 
     return list(map(placed, jobs))
 
 
-def _with_spelling(
-    train_args: dict[str, Any], data_dir: str | None, text: str | None
-) -> dict[str, Any]:
-    rest = {name: value for name, value in train_args.items() if name != "hparams"}
-    return rest | {"data_dir": data_dir} | ({} if text is None else {"hparams": text})
-
-
 def _means_the_same(job: Job, folders: Sequence[JobFolder]) -> bool:
     args, stored = job.args, folders[0].stored_args()
+    if stored.get("dataset") != args.dataset:
+        return False
     with suppress(UserError):
         if hparams.parse(args.hparams) != hparams.parse(stored.get("hparams")):
             return False
-        places = {
-            Path(text or "").expanduser().resolve()
-            for text in (args.data_dir, stored.get("data_dir"))
-        }
-        if len(places) == 1:
+        places = (args.data_dir, stored.get("data_dir"))
+        if len({Path(place or "").expanduser().resolve() for place in places}) == 1:
             return True
         # One folder may hold sweeps on several sets of the user's data, so only content can tell.
         for folder in folders:
@@ -274,6 +246,6 @@ def _means_the_same(job: Job, folders: Sequence[JobFolder]) -> bool:
 
                 began = migrate.hparams(args.algorithm, for_plugins(record["hparams"]))
                 data = reload_data(record["args"], args.resolve_hparams() | began, args.data_dir)
-                refuse_other_data(folder, record, data, remedy="")
+                refuse_other_data(folder, record, data)
                 return True
     return False

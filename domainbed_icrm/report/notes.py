@@ -8,8 +8,8 @@ from typing import Any
 from domainbed_icrm import registry
 from domainbed_icrm.core.records import UNSHARED, idle_sentence, overlap_sentence
 from domainbed_icrm.errors import listing
+from domainbed_icrm.jobs.budget import budget_differences
 from domainbed_icrm.jobs.folder import State
-from domainbed_icrm.jobs.preflight import budget_differences
 from domainbed_icrm.report.cells import NO_HOLDOUT
 from domainbed_icrm.report.grouping import Dataset, Pool
 from domainbed_icrm.report.runs import Run

@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.process import usable_cores
 from domainbed_icrm.settings import MAX_WORKERS, integer
 
 #: A fused optimizer must be built on the GPU before this, and algorithms are built on the CPU.
@@ -94,7 +95,11 @@ class Resources:
             raise UserError(f"workers must be {rule.expected}, not {self.workers!r}.")
 
     def workers_for(self, device: torch.device) -> int:
-        return default_workers(device) if self.workers is None else self.workers
+        """By default, the cores that the computation leaves free."""
+        if self.workers is not None or device.type == "cpu":
+            return self.workers or 0
+        n_processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return min(MAX_DEFAULT_WORKERS, (usable_cores() - 1) // n_processes)
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -159,16 +164,6 @@ def repeatable_kernels(allow_tf32: bool) -> Iterator[None]:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         yield
-
-
-def default_workers(device: torch.device) -> int:
-    """The cores that the computation leaves free."""
-    if device.type == "cpu":
-        return 0
-    from domainbed_icrm.runtime.process import usable_cores
-
-    free = usable_cores() - 1
-    return min(MAX_DEFAULT_WORKERS, free // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
 @contextmanager

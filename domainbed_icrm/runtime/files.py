@@ -1,11 +1,12 @@
 """Writing files so that a reader never meets half of one."""
 
+import json
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from domainbed_icrm.errors import UserError
 
@@ -19,33 +20,51 @@ def write_error(path: Path, error: OSError) -> UserError:
     )
 
 
-def make_folder(path: Path) -> None:
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
         raise write_error(path, error) from error
+
+
+def make_folder(path: Path) -> None:
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write under a temporary name; `path` is replaced only once everything is on disk."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise write_error(path, error) from error
-    finally:
-        if partial.exists():
-            partial.unlink()
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as file:
         file.write(text.encode())
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object that has a `format`. Empty if the file is missing or damaged."""
+    try:
+        stored = json.loads(path.read_bytes())
+        version = int(stored["format"])
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return {}
+    if version > newest:
+        raise UserError(
+            f"{path} is from a newer release (format {version}). Upgrade domainbed-icrm."
+        )
+    return stored
 
 
 def cache_root() -> Path:

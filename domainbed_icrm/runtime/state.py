@@ -337,13 +337,11 @@ def _same(first: Any, second: Any) -> bool:
 
 @contextmanager
 def preserve_process(device: str = "cpu", progress: bool | None = None) -> Iterator[torch.device]:
-    with ExitStack() as stack:
+    with ExitStack() as stack, notices.with_progress(progress):
         stack.callback(notices.forget)
-        stack.enter_context(notices.with_progress(progress))
         before = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         place = choose_device(device)
         if place.type == "cuda":
             stack.callback(torch.cuda.set_device, before)
-        stack.enter_context(preserve_state())
-        stack.enter_context(torch.inference_mode(False))
-        yield place
+        with preserve_state(), torch.inference_mode(False):
+            yield place

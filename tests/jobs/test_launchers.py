@@ -86,7 +86,7 @@ def test_slurm_tasks_run_under_submitits_local_executor(tmp_path):
     commands = [f"echo $OMP_NUM_THREADS >> {shlex.quote(str(target))}"] * 2
     executor = submitit.LocalExecutor(tmp_path / "logs")
     executor.update_parameters(timeout_min=10)
-    on_slurm.run_arrays(executor, commands, threads=3)
+    on_slurm.run_arrays(executor, commands, LaunchOptions(threads_per_job=3))
     assert target.read_text() == "3\n3\n"
 
 

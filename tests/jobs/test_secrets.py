@@ -36,7 +36,7 @@ def test_a_job_for_a_node_carries_settings_and_no_secret(environment):
 def test_slurms_files_hold_no_secret_and_its_jobs_still_inherit_one(environment, tmp_path):
     executor = pytest.importorskip("submitit").LocalExecutor(tmp_path / "logs")
     executor.update_parameters(timeout_min=10)
-    on_slurm.run_arrays(executor, [f"echo ${{#HF_TOKEN}} > {shlex.quote(str(tmp_path))}/n"], 1)
+    on_slurm.run_arrays(executor, [f"echo ${{#HF_TOKEN}} > {shlex.quote(str(tmp_path))}/n"])
     assert (tmp_path / "n").read_text() == "40\n"
     assert list(tmp_path.glob("logs/*.pkl"))
     assert not holding_it(tmp_path)

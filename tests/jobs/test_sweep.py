@@ -101,7 +101,7 @@ def test_delete_incomplete_spares_running_and_finished_jobs(tmp_path, in_process
 @given(st.text(st.characters(exclude_characters="\0", codec="utf-8"), min_size=1))
 def test_any_text_reaches_a_job_unchanged(text):
     args = {"data_dir": text, "hparams": text, "algorithm": "ERM", "test_envs": [0, 2]}
-    command = Job(args, JobFolder(Path("out"))).command()
+    command = Job(JobArgs(**args), JobFolder(Path("out"))).command()
     assert local.argv_of(command) == shlex.split(command)
     parsed = parser_of("train").parse_args(shlex.split(command)[4:])
     assert JobArgs.from_mapping(vars(parsed)) == JobArgs(**args, output_dir="out")

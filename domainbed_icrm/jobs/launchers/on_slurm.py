@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,16 @@ from tqdm import tqdm
 
 from domainbed_icrm.errors import UserError, import_extra
 from domainbed_icrm.jobs.launchers.local import DEFAULTS, LaunchOptions, RemoteCommand
-from domainbed_icrm.runtime.files import write_text
+from domainbed_icrm.runtime.files import read_versioned, write_text
 
 FORMAT = 1
+SUBMITTED = "submitted.json"
+DEFAULT_MINUTES = 24 * 60
+#: How often a job that reaches its time limit goes back into the queue.
+TIME_LIMIT_REQUEUES = 20
+POLL_SECONDS, QUEUE_POLL_SECONDS = 2, 30
+#: Longer than Slurm's usual wait between SIGTERM and SIGKILL.
+LINGER_SECONDS = 120
 
 
 def job_of(command: str) -> str:
@@ -34,46 +41,19 @@ def in_queue() -> set[str]:
     """The ids of this user's waiting and running jobs."""
     asking = ["squeue", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}"]
     try:
-        return set(
-            subprocess.run(asking, capture_output=True, text=True, check=True).stdout.split()
-        )
+        return set(subprocess.check_output(asking, stderr=subprocess.PIPE, text=True).split())
     except (OSError, subprocess.CalledProcessError) as error:
         cause = (getattr(error, "stderr", None) or str(error)).strip()
         raise UserError(f"Cannot ask squeue which jobs are in the queue: {cause}") from error
 
 
-class Submitted:
-    """Each job's latest id, in a file among Slurm's logs."""
-
-    def __init__(self, logs: Path) -> None:
-        self.path = logs / "submitted.json"
-        try:
-            stored = json.loads(self.path.read_bytes())
-            if stored["format"] > FORMAT:
-                raise LookupError("it is from a newer domainbed-icrm")
-            self.ids: dict[str, str] = dict(stored["ids"])
-        except FileNotFoundError:
-            self.ids = {}
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise UserError(
-                f"Cannot read {self.path}: {error}. Delete it once none of its jobs is queued."
-            ) from error
-
-    def still_queued(self) -> dict[str, str]:
-        queued = in_queue() if self.ids else set()
-        return {job: number for job, number in self.ids.items() if number in queued}
-
-    def add(self, ids: Mapping[str, str]) -> None:
-        self.ids |= ids
-        write_text(self.path, json.dumps({"format": FORMAT, "ids": self.ids}))
-
-
-DEFAULT_MINUTES = 24 * 60
-#: How often a job that reaches its time limit goes back into the queue.
-TIME_LIMIT_REQUEUES = 20
-POLL_SECONDS, QUEUE_POLL_SECONDS = 2, 30
-#: Longer than Slurm's usual wait between SIGTERM and SIGKILL.
-LINGER_SECONDS = 120
+def submitted(logs: Path) -> dict[str, str]:
+    """Each job's latest id."""
+    path = logs / SUBMITTED
+    ids = read_versioned(path, FORMAT).get("ids")
+    if path.exists() and not isinstance(ids, dict):
+        raise UserError(f"{path} is damaged. Delete it once none of its jobs is queued.")
+    return ids or {}
 
 
 class SlurmTask:
@@ -118,32 +98,27 @@ def launch(commands: Sequence[str], options: LaunchOptions = DEFAULTS) -> None:
         executor.update_parameters(**given | options.slurm_options)
     except (ValueError, TypeError, NameError) as error:
         raise UserError(f"--slurm_options: {error}") from error
-    submitted = Submitted(logs)
-    queued = submitted.still_queued()
-    new = [command for command in commands if job_of(command) not in queued]
+    ids = submitted(logs)
+    queued = in_queue() if ids else set()
+    new = [command for command in commands if ids.get(job_of(command)) not in queued]
     if len(new) < len(commands):
         print(f"{len(commands) - len(new)} jobs are still in the queue, and are left there.")
     try:
-        run_arrays(executor, new, options.threads_per_job, options, submitted)
+        run_arrays(executor, new, options)
     except submitit.core.utils.FailedJobError as error:
         raise UserError(
             f"Slurm refused the jobs: {error} Any that it took go on. If an array was too large, "
             "lower --slurm_array_size."
         ) from error
-    earlier = {queued[job] for job in map(job_of, commands) if job in queued}
+    earlier = queued.intersection(map(ids.get, map(job_of, commands)))
     while earlier and earlier & in_queue():
         time.sleep(QUEUE_POLL_SECONDS)
 
 
-def run_arrays(
-    executor: Any,
-    commands: Sequence[str],
-    threads: int | None,
-    options: LaunchOptions = DEFAULTS,
-    submitted: Submitted | None = None,
-) -> None:
+def run_arrays(executor: Any, commands: Sequence[str], options: LaunchOptions = DEFAULTS) -> None:
     """Submit every array, then wait. If the wait is interrupted, the jobs go on."""
-    size = options.slurm_array_size
+    size, threads = options.slurm_array_size, options.threads_per_job
+    latest = submitted(executor.folder)
     arrays = [commands[start : start + size] for start in range(0, len(commands), size)]
     limit = options.slurm_options.get("array_parallelism", options.max_parallel)
     jobs: list[Any] = []
@@ -158,8 +133,8 @@ def run_arrays(
                 executor.update_parameters(dependency=f"afterany:{ids[number - lanes]}")
         with executor.batch():
             own = [executor.submit(SlurmTask(RemoteCommand(c), threads)) for c in array]
-        if submitted:
-            submitted.add({job_of(c): job.job_id for c, job in zip(array, own, strict=True)})
+        latest |= {job_of(c): job.job_id for c, job in zip(array, own, strict=True)}
+        write_text(executor.folder / SUBMITTED, json.dumps({"format": FORMAT, "ids": latest}))
         jobs += own
         ids.append(own[0].job_id.partition("_")[0])
         print(f"Submitted {len(own)} jobs as {ids[-1]}.", flush=True)

@@ -10,14 +10,9 @@ from domainbed_icrm.runtime.process import starting_up
 # Asking the CUDA driver here would spoil CUDA for every forked job; NVML is safe to ask.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
-MODULES = (
-    "domainbed_icrm.cli.train",
-    "domainbed_icrm.jobs.job",
-    "torch._dynamo",  # Creating the first optimizer imports it.
-)
-
 with starting_up():
-    for module in MODULES:
+    # Creating the first optimizer imports `_dynamo`.
+    for module in ("domainbed_icrm.cli.train", "domainbed_icrm.jobs.job", "torch._dynamo"):
         importlib.import_module(module)
     with suppress(Exception):  # Without a usable host, the jobs that need one report why.
         importlib.import_module("domainbed_icrm.host.domainbed.classes").preload()

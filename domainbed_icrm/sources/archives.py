@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from domainbed_icrm import __version__
 from domainbed_icrm.data.folders import found_near, is_stray
 from domainbed_icrm.errors import UserError, one_line
-from domainbed_icrm.runtime.files import subfolders, write_error
+from domainbed_icrm.runtime.files import subfolders, writing
 from domainbed_icrm.sources.unpack import gunzip, unpack
 
 LOCK, STAGING = ".domainbed-icrm.lock", ".domainbed-icrm.partial"
@@ -26,7 +26,7 @@ LOCK, STAGING = ".domainbed-icrm.lock", ".domainbed-icrm.partial"
 def staging_area(data_dir: Path) -> Iterator[Path]:
     """An empty folder on the same disk, for one process at a time. It is removed afterwards."""
     staging = data_dir / STAGING
-    try:
+    with writing(data_dir):
         data_dir.mkdir(parents=True, exist_ok=True)
         lock = FileLock(data_dir / LOCK)
         try:
@@ -41,8 +41,6 @@ def staging_area(data_dir: Path) -> Iterator[Path]:
                 yield staging
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
-    except OSError as error:
-        raise write_error(data_dir, error) from error
 
 
 def check_free(target: Path, expected: str) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from domainbed_icrm.core.records import Role
+from domainbed_icrm.core.records import ROLES, Role
 from domainbed_icrm.data.base import EnvironmentDataset, data_folder
 from domainbed_icrm.data.cache import Arrays, cached_arrays, file_stamps
 from domainbed_icrm.data.environment import ArrayEnvironment
@@ -29,7 +29,6 @@ from domainbed_icrm.sources.recipe import (
 )
 
 CLASSES = string.digits + string.ascii_uppercase + string.ascii_lowercase
-ROLES: tuple[Role, ...] = ("train", "val", "test")
 SEED = 0
 #: The published numbers of training, validation and test writers.
 PROPORTIONS = (262, 50, 35)
@@ -105,37 +104,21 @@ class FEMNIST(EnvironmentDataset):
         data_dir = data_folder(root, "FEMNIST")
         published = any(any((data_dir / name).glob("val/*.json")) for name in FOLDERS)
         if not published and (data_dir / FROM_LEAF).is_dir():
-            self._init_from_leaf(data_dir / FROM_LEAF)
-            return
-        shards = _find_shards(data_dir)
-        stamps = file_stamps(path for paths in shards.values() for path in paths)
-        arrays = cached_arrays("femnist", stamps, lambda: _parse(shards))
-        ends = np.cumsum(arrays["counts"])
-        environments = [
-            ArrayEnvironment(
-                str(writer),
-                ROLES[role],
-                arrays["images"][end - count : end],
-                arrays["labels"][end - count : end],
-                PREPROCESSING.normalize,
-            )
-            for writer, role, count, end in zip(
-                arrays["writers"], arrays["roles"], arrays["counts"], ends, strict=True
-            )
-        ]
-        digest = str(arrays["fingerprint"][0])
-        super().__init__(environments, (1, 28, 28), CLASSES, digest, PREPROCESSING)
-
-    def _init_from_leaf(self, folder: Path) -> None:
-        stored = read_generated(folder)
-        environments = [
-            ArrayEnvironment(
-                env.name, env.role, env.rows.read(slice(None)), env.labels, PREPROCESSING.normalize
-            )
-            for env in stored.environments
-        ]
-        digest = stored.fingerprint
-        super().__init__(environments, (1, 28, 28), CLASSES, digest, PREPROCESSING, "leaf")
+            stored = read_generated(data_dir / FROM_LEAF)
+            writers = [
+                (e.name, e.role, e.rows.read(slice(None)), e.labels) for e in stored.environments
+            ]
+            digest, variant = stored.fingerprint, "leaf"
+        else:
+            shards = _find_shards(data_dir)
+            stamps = file_stamps(path for paths in shards.values() for path in paths)
+            arrays = cached_arrays("femnist", stamps, lambda: _parse(shards))
+            starts, roles = np.cumsum(arrays["counts"])[:-1], [ROLES[n] for n in arrays["roles"]]
+            images, labels = (np.split(arrays[key], starts) for key in ("images", "labels"))
+            writers = list(zip(arrays["writers"].tolist(), roles, images, labels, strict=True))
+            digest, variant = str(arrays["fingerprint"][0]), None
+        environments = [ArrayEnvironment(*writer, PREPROCESSING.normalize) for writer in writers]
+        super().__init__(environments, (1, 28, 28), CLASSES, digest, PREPROCESSING, variant)
 
 
 def _find_shards(data_dir: Path) -> dict[Role, list[Path]]:

@@ -15,6 +15,7 @@ from domainbed_icrm.data.cache import cached_arrays, file_stamps
 from domainbed_icrm.data.folders import found_near
 from domainbed_icrm.data.pictures import MappedRows
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.runtime.files import read_versioned
 from domainbed_icrm.runtime.hashing import fingerprint
 from domainbed_icrm.sources.archives import (
     Archive,
@@ -57,17 +58,9 @@ def write_about(folder: Path, about: Mapping[str, Any]) -> None:
 
 
 def read_about(folder: Path) -> dict[str, Any]:
-    try:
-        about = json.loads((folder / ABOUT).read_bytes())
-        version = about["format"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _damaged(folder / ABOUT, error) from error
-    if version != FORMAT:
-        raise UserError(
-            f"{folder} is in format {version}, and this version reads format {FORMAT}. "
-            "Upgrade domainbed-icrm."
-        )
-    return dict(about)
+    if not (about := read_versioned(folder / ABOUT, FORMAT)):
+        raise _damaged(folder / ABOUT, "it is missing, or not JSON with a format")
+    return about
 
 
 def write_generated(

@@ -65,12 +65,6 @@ class Group:
     def anyone(self, flag: bool) -> bool:
         return bool(self.total(float(flag)))
 
-    def replicate(self, module: nn.Module) -> DistributedDataParallel:
-        """Its backward pass exchanges gradients while it computes the others."""
-        replica = DistributedDataParallel(module)
-        replica.register_comm_hook(self, _weighted_sum)
-        return replica
-
     @contextmanager
     def pooling_gradients(self, algorithm: nn.Module) -> Iterator[None]:
         """For an `update` that DDP cannot wrap: optimizers step on all processes' gradients."""
@@ -95,10 +89,8 @@ class Group:
         flat = torch.cat([reached.float(), *(g.flatten() for g in gradients)]).mul_(self.share)
         dist.all_reduce(flat)
         anywhere, *sums = flat.split([len(weights), *(p.numel() for p in weights)])
-        for number, (weight, gradient, total) in enumerate(
-            zip(weights, gradients, sums, strict=True)
-        ):
-            if weight.grad is not None or anywhere[number]:
+        for weight, gradient, total, share in zip(weights, gradients, sums, anywhere, strict=True):
+            if weight.grad is not None or share:
                 weight.grad = gradient.copy_(total.view(weight.shape))
 
 
@@ -198,7 +190,10 @@ class GradientTrainer(Trainer):
 
     @cached_property
     def _replica(self) -> Any:
-        return self.group.replicate(_Objective(self.algorithm))
+        """Its backward pass exchanges gradients while it computes the others."""
+        replica = DistributedDataParallel(_Objective(self.algorithm))
+        replica.register_comm_hook(self.group, _weighted_sum)
+        return replica
 
 
 class _Objective(nn.Module):

@@ -82,11 +82,8 @@ def unused_hparams(training: Training) -> dict[str, str]:
 
 def _overridden(training: Training) -> dict[str, str]:
     experiment, chosen, reasons = training.experiment, training.experiment.chosen, {}
-    for name, flag in (
-        ("steps", experiment.steps),
-        ("checkpoint_freq", experiment.checkpoint_freq),
-    ):
-        if flag and chosen.get(name) != flag:
+    for name in ("steps", "checkpoint_freq"):
+        if (flag := getattr(experiment, name)) and chosen.get(name) != flag:
             reasons[name] = f"--{name} overrides it"
     if training.has_frozen_bn is None:
         reasons["freeze_bn"] = "the backbone has no BatchNorm"

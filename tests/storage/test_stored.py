@@ -14,7 +14,7 @@ import domainbed_icrm as icrm
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.eval_context import Evaluator
 from domainbed_icrm.jobs.folder import JobFolder
-from domainbed_icrm.jobs.launchers.on_slurm import Submitted
+from domainbed_icrm.jobs.launchers.on_slurm import submitted
 from domainbed_icrm.jobs.rescoring import reload_data
 from domainbed_icrm.settings import StoredRules
 from domainbed_icrm.storage import checkpoints
@@ -174,7 +174,7 @@ def test_a_stored_end_point_continues_as_the_longer_job_did(tmp_path):
 
 
 def test_slurms_stored_ids_are_read():
-    assert Submitted(STORED / "ended_v1" / "slurm_logs").ids == {"short": "17_0", "long": "17_1"}
+    assert submitted(STORED / "ended_v1" / "slurm_logs") == {"short": "17_0", "long": "17_1"}
 
 
 @pytest.mark.parametrize("name", ["job_format", "eval_form", *StoredRules.specs()])

@@ -50,7 +50,7 @@ def algorithm_entry(name: str, any_envs: bool | None) -> AlgorithmEntry:
         name,
         f"{CLASSES}:algorithms.{name}",
         from_host=True,
-        any_envs=name in ANY_ENVS if any_envs is None else any_envs,
+        any_envs=name in ANY_ENVS if any_envs is None else bool(any_envs),
         distributed=name in DISTRIBUTED,
         not_wrappable=NOT_WRAPPABLE.get(name),
     )

@@ -7,12 +7,13 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import cache, cached_property
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from domainbed_icrm import notices
 from domainbed_icrm.algorithms import BASELINE
@@ -53,8 +54,8 @@ def _datasets(source: ParsedCode, module: str) -> str | None:
 
 def _function(name: str, *parameters: str) -> Check:
     def check(source: ParsedCode, module: str) -> str | None:
-        arguments = source.function(module, name)
-        fits = arguments and takes(arguments, len(parameters))
+        node = getattr(source.definitions(module).get(name), "node", None)
+        fits = isinstance(node, ast.FunctionDef) and takes(node.args, len(parameters))
         return None if fits else f"it has no {name}({', '.join(parameters)})"
 
     return check
@@ -72,11 +73,6 @@ SEAMS: dict[str, Check] = {
     "networks": _function("Featurizer", "input_shape", "hparams"),
     "command_launchers": _launchers,
 }
-
-
-def why_missing(source: ParsedCode, seam: str) -> str | None:
-    module = f"{PACKAGE}.{seam}"
-    return SEAMS[seam](source, module) if source.path(module) else "there is no such module"
 
 
 #: True while we ask for the checkout's own values. One of its functions may call the other.
@@ -105,27 +101,18 @@ def locate() -> "Checkout | None":
     """The package on `sys.path`, or else in the current folder, where `python -m` looks."""
     spec = getattr(sys.modules.get(PACKAGE), "__spec__", None)
     where = (os.getcwd(), *(spec.submodule_search_locations or [] if spec else sys.path))  # noqa: PTH109
-    if where not in _located and (root := _search(spec or PathFinder.find_spec(PACKAGE))):
-        _located[where] = root
+    if where not in _located:
+        on_path = getattr(spec or PathFinder.find_spec(PACKAGE), "submodule_search_locations", None)
+        folders = [*map(Path, on_path or []), Path.cwd() / PACKAGE]
+        if found := next((folder for folder in folders if any(folder.glob("*.py"))), None):
+            _located[where] = found.parent.resolve()
     return _checkout(_located[where]) if where in _located else None
-
-
-def _search(spec: ModuleSpec | None) -> Path | None:
-    on_path = spec.submodule_search_locations or [] if spec else []
-    folders = [*map(Path, on_path), Path.cwd() / PACKAGE]
-    found = next((f for f in folders if any(f.glob("*.py"))), None)
-    return found.parent.resolve() if found else None
 
 
 def find() -> "Checkout | None":
     """The checkout, if its algorithms or its datasets can be used. Any other is left alone."""
     found = locate()
     return found if found and (found.has("algorithms") or found.has("datasets")) else None
-
-
-@cache
-def _checkout(root: Path) -> "Checkout":
-    return Checkout(root)
 
 
 @cache
@@ -137,43 +124,41 @@ class Checkout:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.source = ParsedCode(root)
-        self._entries: dict[str, Mapping[str, Entry]] = {}
-        self._missing: dict[str, str | None] = {}
 
     def has(self, seam: str) -> bool:
         return not self.why_missing(seam)
 
+    @cache
     def why_missing(self, seam: str) -> str | None:
-        if seam not in self._missing:
-            try:
-                self._missing[seam] = why_missing(self.source, seam)
-            except SyntaxError as error:  # To pass it over would run a stand-in in its place.
-                raise UserError(f"{error.filename} does not parse: {error}") from error
-        return self._missing[seam]
+        module = f"{PACKAGE}.{seam}"
+        if not self.source.path(module):
+            return "there is no such module"
+        try:
+            return SEAMS[seam](self.source, module)
+        except SyntaxError as error:  # To pass it over would run a stand-in in its place.
+            raise UserError(f"{error.filename} does not parse: {error}") from error
 
     @cached_property
     def commit(self) -> str:
-        if not (self.root / ".git").exists():
-            return "unknown"
-        try:
-            command = ["git", "-C", str(self.root), "rev-parse", "HEAD"]
-            return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)[:7]
-        except (OSError, subprocess.CalledProcessError):
-            return "unknown"
+        if (self.root / ".git").exists():
+            with contextlib.suppress(OSError):
+                return self._git("rev-parse", "--verify", "HEAD").stdout[:7] or "unknown"
+        return "unknown"
 
     @cached_property
     def edited(self) -> bool:
         """True if its Python files have uncommitted changes."""
-        command = ["git", "--no-optional-locks", "-C", str(self.root), "diff", "--quiet", "HEAD"]
-        if self.commit == "unknown":
-            return False
-        return subprocess.call([*command, "--", "*.py"], stderr=subprocess.DEVNULL) == 1
+        asking = ("diff", "--quiet", "HEAD", "--", "*.py")
+        return self.commit != "unknown" and self._git(*asking).returncode == 1
 
+    def _git(self, *words: str) -> "subprocess.CompletedProcess[str]":
+        command = ["git", "--no-optional-locks", "-C", str(self.root), *words]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    @cache
     def entries(self, kind: str) -> Mapping[str, Entry]:
         """Its "algorithm", "dataset" or "launcher" entries, found without importing torch."""
-        if kind not in self._entries:
-            self._entries[kind] = {name: self._entry(kind, name) for name in self._names(kind)}
-        return self._entries[kind]
+        return {name: self._entry(kind, name) for name in self._names(kind)}
 
     def default_sweep(self, kind: str) -> list[str]:
         return [name for name in self._listed(kind) if "Debug" not in name]
@@ -201,13 +186,9 @@ class Checkout:
         return any(a.arg == "context" for a in [*predict.args.args, *predict.args.kwonlyargs])
 
     def environment_names(self) -> dict[str, list[str]]:
-        """Each dataset's literal `ENVIRONMENTS`, its own or inherited."""
-        found = {}
-        for name in self.entries("dataset"):
-            line = self.source.members(f"{PACKAGE}.datasets", name).get("ENVIRONMENTS")
-            with contextlib.suppress(ValueError, TypeError):  # Absent, computed or None.
-                found[name] = [str(n) for n in ast.literal_eval(getattr(line, "value", "None"))]
-        return found
+        """Of each dataset whose source spells them out."""
+        said = {n: self._literal("datasets", n, "ENVIRONMENTS") for n in self.entries("dataset")}
+        return {n: list(map(str, own)) for n, own in said.items() if isinstance(own, list | tuple)}
 
     def script_words(self, script: str) -> set[str]:
         """The quoted words of a script and of what it imports, among them its flags."""
@@ -256,12 +237,10 @@ class Checkout:
         # Its draws include numpy integers, which JSON rejects.
         return {key: v.item() if hasattr(v, "item") else v for key, v in values.items()}
 
-    @contextlib.contextmanager
-    def opening_data(self) -> Iterator[None]:
+    def opening_data(self) -> contextlib.AbstractContextManager[None]:
         from domainbed_icrm.host.wilds.compat import any_pandas
 
-        with any_pandas():
-            yield
+        return any_pandas()
 
     def _names(self, kind: str) -> list[str]:
         seam, listing = LISTS[kind]
@@ -278,15 +257,15 @@ class Checkout:
         seam, listing = LISTS[kind]
         return self.source.listed(f"{PACKAGE}.{seam}", listing) if self.has(seam) else []
 
-    def _takes_any_envs(self, algorithm: str) -> bool | None:
-        """Its class may say so in one line: `any_envs = True`."""
-        line = self.source.members(f"{PACKAGE}.algorithms", algorithm).get("any_envs")
-        said = getattr(line, "value", None)
-        return bool(said.value) if isinstance(said, ast.Constant) else None
+    def _literal(self, seam: str, name: str, attribute: str) -> Any:
+        """A class's attribute, its own or inherited. None if it is absent or computed."""
+        line = self.source.members(f"{PACKAGE}.{seam}", name).get(attribute)
+        with contextlib.suppress(ValueError, TypeError):
+            return ast.literal_eval(getattr(line, "value", "None"))
 
     def _entry(self, kind: str, name: str) -> Entry:
         if kind == "algorithm":
-            return catalogue.algorithm_entry(name, self._takes_any_envs(name))
+            return catalogue.algorithm_entry(name, self._literal("algorithms", name, "any_envs"))
         if kind == "dataset":
             return catalogue.dataset_entry(name)
 
@@ -294,6 +273,9 @@ class Checkout:
             self.module("command_launchers").REGISTRY[name](commands)
 
         return LauncherEntry(name, launch, waits=name in ("local", "multi_gpu"))
+
+
+_checkout = cache(Checkout)
 
 
 @hookimpl

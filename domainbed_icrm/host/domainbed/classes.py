@@ -66,11 +66,6 @@ def host_backbone(input_shape: tuple[int, ...], hparams: Hparams) -> Any:
     return host_module("networks").Featurizer(input_shape, view)
 
 
-def preload() -> None:
-    host_module("algorithms")
-    host_module("datasets")
-
-
 class _CudaMeans(TorchFunctionMode):
     """Sends a hard-coded `.cuda()` to the job's own device."""
 
@@ -84,131 +79,107 @@ class _CudaMeans(TorchFunctionMode):
         return args[0].to(self.device) if func is Tensor.cuda else func(*args, **(kwargs or {}))
 
 
-def _on_any_device(host_class: Any) -> Any:
-    class OnAnyDevice(host_class):
-        def __init__(self, *args: Any) -> None:
-            with _CudaMeans("cpu"):
-                super().__init__(*args)
-
-        def update(self, minibatches: Any, unlabeled: Any = None) -> Any:
-            with _CudaMeans(minibatches[0][0].device):
-                return super().update(minibatches, unlabeled)
-
-    return OnAnyDevice
+#: A repair is a mixin, whose `super()` is the host's class.
+Repair: Any = object
 
 
-def _trm(host_class: Any) -> Any:
-    on_any_device = _on_any_device(host_class)
-
-    class TRM(on_any_device):  # type: ignore[misc, valid-type]
-        def train(self, mode: bool = True) -> Any:
-            self.training = mode
-            self.featurizer.train(mode)
-            return self
-
-        def eval(self) -> Any:
-            return self.train(False)
-
-        def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-            """`to` must also move what the host keeps in plain attributes."""
-            self.alpha: Tensor = fn(self.alpha)
-            for classifier in self.clist:
-                classifier._apply(fn)
-            return super()._apply(fn, recurse)
-
-    return TRM
-
-
-def _arm(host_class: Any) -> Any:
-    class ARM(host_class):
-        def __init__(self, input_shape: Shape, *rest: Any) -> None:
-            image_channels(input_shape, "ARM")
-            super().__init__(input_shape, *rest)
-
-        def predict(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-            if self.training:
-                return super().predict(x)
-            # The host's would take the other queries as the support.
-            context = x[:0] if context is None else context
-            return ARM_CML.answer(self, x, context, [len(context)])[0]
-
-    return ARM
-
-
-def _urm(host_class: Any) -> Any:
-    class URM(host_class):
-        def __init__(self, shape: Shape, n_classes: int, n_domains: int, hparams: Hparams) -> None:
-            backbone = hparams.get(registry.built_in("backbone"), hparams.get("backbone", "host"))
-            if backbone != "host":
-                raise UserError(
-                    'URM accepts only DomainBed\'s own networks: set backbone to "host".'
-                )
-            super().__init__(shape, n_classes, n_domains, hparams)
-
-    return URM
-
-
-def _fishr(host_class: Any) -> Any:
-    class Fishr(host_class):
-        def __init__(self, *args: Any) -> None:
-            try:
-                super().__init__(*args)
-            except AssertionError as error:
-                raise UserError(f"Fishr cannot run: {error}") from error
-
-    return Fishr
-
-
-def _past_a_frozen_backbone(host_class: Any) -> Any:
-    """These differentiate with respect to every parameter that their network lists."""
-
-    class PastFrozen(host_class):
-        def __init__(self, *args: Any) -> None:
+class _OnAnyDevice(Repair):
+    def __init__(self, *args: Any) -> None:
+        with _CudaMeans("cpu"):
             super().__init__(*args)
-            if self.hparams.get("freeze_backbone"):
-                self.network.parameters = partial(_trainable, self.network)
 
-    return PastFrozen
+    def update(self, minibatches: Any, unlabeled: Any = None) -> Any:
+        with _CudaMeans(minibatches[0][0].device):
+            return super().update(minibatches, unlabeled)
+
+
+class _TRM(_OnAnyDevice):
+    def train(self, mode: bool = True) -> Any:
+        self.training = mode
+        self.featurizer.train(mode)
+        return self
+
+    def eval(self) -> Any:
+        return self.train(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`to` must also move what the host keeps in plain attributes."""
+        self.alpha: Tensor = fn(self.alpha)
+        for classifier in self.clist:
+            classifier._apply(fn)
+        return super()._apply(fn, recurse)
+
+
+class _ARM(Repair):
+    def __init__(self, input_shape: Shape, *rest: Any) -> None:
+        image_channels(input_shape, "ARM")
+        super().__init__(input_shape, *rest)
+
+    def predict(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        if self.training:
+            return super().predict(x)
+        # The host's would take the other queries as the support.
+        context = x[:0] if context is None else context
+        return ARM_CML.answer(self, x, context, [len(context)])[0]
+
+
+class _URM(Repair):
+    def __init__(self, shape: Shape, n_classes: int, n_domains: int, hparams: Hparams) -> None:
+        if hparams.get(registry.built_in("backbone"), hparams.get("backbone", "host")) != "host":
+            raise UserError('URM accepts only DomainBed\'s own networks: set backbone to "host".')
+        super().__init__(shape, n_classes, n_domains, hparams)
+
+
+class _Fishr(Repair):
+    def __init__(self, *args: Any) -> None:
+        try:
+            super().__init__(*args)
+        except AssertionError as error:
+            raise UserError(f"Fishr cannot run: {error}") from error
+
+
+class _PastFrozen(Repair):
+    """For those that differentiate with respect to every parameter that their network lists."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if self.hparams.get("freeze_backbone"):
+            self.network.parameters = partial(_trainable, self.network)
 
 
 def _trainable(network: nn.Module) -> Iterator[nn.Parameter]:
     return (weight for weight in nn.Module.parameters(network) if weight.requires_grad)
 
 
-def _without_unlabeled(host_class: Any) -> Any:
-    class WithoutUnlabeled(host_class):
-        def update(self, minibatches: Any, unlabeled: Any = None) -> Any:
-            if unlabeled is not None:
-                raise UserError(f"{host_class.__name__}.update takes no unlabeled examples.")
-            return super().update(minibatches)
-
-    return WithoutUnlabeled
+class _WithoutUnlabeled(Repair):
+    def update(self, minibatches: Any, unlabeled: Any = None) -> Any:
+        if unlabeled is not None:
+            raise UserError(f"{type(self).__name__}.update takes no unlabeled examples.")
+        return super().update(minibatches)
 
 
 #: name -> its repair, and the names that DomainBed's constructor uses. A fork's may be another.
-_REPAIRS: dict[str, tuple[Callable[[Any], Any], set[str]]] = {
-    "TRM": (_trm, {"alpha", "clist", "featurizer"}),
-    "RDM": (_on_any_device, set()),
-    "ARM": (_arm, {"context_net", "support_size"}),
-    "URM": (_urm, set()),
-    "Fishr": (_fishr, set()),
-    **dict.fromkeys(("MLDG", "ANDMask", "SANDMask", "IGA"), (_past_a_frozen_backbone, set())),
+_REPAIRS: dict[str, tuple[type, set[str]]] = {
+    "TRM": (_TRM, {"alpha", "clist", "featurizer"}),
+    "RDM": (_OnAnyDevice, set()),
+    "ARM": (_ARM, {"context_net", "support_size"}),
+    "URM": (_URM, set()),
+    "Fishr": (_Fishr, set()),
+    **dict.fromkeys(("MLDG", "ANDMask", "SANDMask", "IGA"), (_PastFrozen, set())),
 }
 
 
 @cache
-def repaired(host_class: Any) -> Any:
-    if not isinstance(host_class, type) or not hasattr(host_class, "predict"):
-        return host_class
-    result: Any = host_class
-    repair, marks = _REPAIRS.get(host_class.__name__, (None, set()))
-    used = getattr(getattr(result.__init__, "__code__", None), "co_names", ())
-    if repair and marks <= set(used) and "context" not in signature(result.predict).parameters:
-        result = repair(result)
+def repaired(kind: Any) -> Any:
+    if not (isinstance(kind, type) and hasattr(kind, "predict")):
+        return kind
+    host_class: Any = kind
+    repair, marks = _REPAIRS.get(kind.__name__, (None, set()))
+    used = getattr(getattr(host_class.__init__, "__code__", None), "co_names", ())
+    is_as_known = marks <= set(used) and "context" not in signature(kind.predict).parameters
+    repairs = [repair] if repair and is_as_known else []
     try:
-        signature(result.update).bind("self", "minibatches", "unlabeled")
+        signature(host_class.update).bind("self", "minibatches", "unlabeled")
     except TypeError:  # As in DomainBed before 2021.
-        result = _without_unlabeled(result)
-    if result is not host_class:
-        result.__name__ = result.__qualname__ = host_class.__name__
-    return result
+        repairs.append(_WithoutUnlabeled)
+    return type(kind.__name__, (*repairs, kind), {"__module__": __name__}) if repairs else kind

@@ -3,14 +3,10 @@
 import argparse
 import re
 from collections.abc import Sequence
-from typing import NoReturn
 
-#: Each with the command that takes it over.
-SCRIPTS = {
-    "domainbed.scripts.train": "train",
-    "domainbed.scripts.sweep": "sweep",
-    "domainbed.scripts.collect_results": "collect",
-}
+#: command -> the script that it takes over
+SCRIPT_OF = {"train": "train", "sweep": "sweep", "collect": "collect_results"}
+SCRIPTS = {f"domainbed.scripts.{script}": command for command, script in SCRIPT_OF.items()}
 HOST_FLAGS = {
     "train": "data_dir dataset algorithm task hparams hparams_seed trial_seed seed steps "
     "checkpoint_freq test_envs output_dir holdout_fraction uda_holdout_fraction skip_model_save "
@@ -32,22 +28,14 @@ def expand_abbreviations(command: str, argv: Sequence[str]) -> list[str]:
     return expanded
 
 
-class _Lenient(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(message)
-
-
 def read_flags(command: str, argv: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
     """The values of DomainBed's flags, and the names of all others. Loose words are under ""."""
-    parser = _Lenient(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in HOST_FLAGS.get(command, "").split():
-        parser.add_argument(f"--{name}", nargs="*")
+        parser.add_argument(f"--{name}", nargs="*", default=argparse.SUPPRESS)
     known, rest = parser.parse_known_args(expand_abbreviations(command, argv))
     others = [word[2:].partition("=")[0] for word in rest if word.startswith("--")]
     return vars(known) | {"": rest}, list(filter(None, others))
-
-
-SCRIPT_OF = {"train": "train", "sweep": "sweep", "collect": "collect_results"}
 
 
 def script_words(command: str) -> set[str]:

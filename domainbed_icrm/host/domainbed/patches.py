@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from domainbed_icrm import registry
-from domainbed_icrm.errors import UserError
+from domainbed_icrm.errors import UserError, one_line
 from domainbed_icrm.host.domainbed import checkout
 from domainbed_icrm.host.domainbed.checkout import LISTS, asking_host
 from domainbed_icrm.registry import Kind, contested, for_checkout, for_plugins, hparams
@@ -164,12 +164,10 @@ def _plugins_view(given: object) -> Hparams | None:
     """None unless these hyperparameters choose the backbone in a plugin's terms."""
     if not isinstance(given, dict):
         return None
-    if registry.built_in("backbone") in given:
-        return for_plugins(given)
-    if "backbone" not in given:
-        return None
-    theirs = contested(["backbone"]) and not hparams.is_plugins_backbone(given["backbone"])
-    return None if theirs else for_plugins(given)
+    is_ours = registry.built_in("backbone") in given
+    if "backbone" in given and not is_ours:
+        is_ours = not contested(["backbone"]) or hparams.is_plugins_backbone(given["backbone"])
+    return for_plugins(given) if is_ours else None
 
 
 def _host_featurizer(
@@ -183,5 +181,5 @@ def _host_featurizer(
     except NotImplementedError:
         raise UserError(f"DomainBed has no backbone for shape {input_shape}. {remedy}") from None
     except Exception as error:  # Most often its download, whose client has errors of its own.
-        cause = " ".join(repr(error).split())[:300]
+        cause = one_line(repr(error))
         raise UserError(f"DomainBed could not build its backbone: {cause} {remedy}") from error

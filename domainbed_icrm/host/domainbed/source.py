@@ -4,7 +4,7 @@ import ast
 import re
 import warnings
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.util import decode_source, resolve_name
 from pathlib import Path
 from typing import NamedTuple
@@ -22,21 +22,18 @@ class ParsedCode:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._trees: dict[str, ast.Module] = {}
-        self._mentions: dict[str, frozenset[str]] = {}
         self._definitions: dict[str, dict[str, Definition]] = {}
 
     def path(self, module: str) -> Path | None:
         stem = self.root.joinpath(*module.split("."))
         return next((p for p in (stem / "__init__.py", Path(f"{stem}.py")) if p.is_file()), None)
 
+    @cache
     def tree(self, module: str) -> ast.Module:
-        if module not in self._trees:
-            path = self.path(module)
-            with warnings.catch_warnings():  # Python gives them when it imports the module.
-                warnings.simplefilter("ignore")
-                self._trees[module] = ast.parse(path.read_bytes() if path else b"", str(path))
-        return self._trees[module]
+        path = self.path(module)
+        with warnings.catch_warnings():  # Python gives them when it imports the module.
+            warnings.simplefilter("ignore")
+            return ast.parse(path.read_bytes() if path else b"", str(path))
 
     @cached_property
     def texts(self) -> dict[Path, str]:
@@ -57,11 +54,9 @@ class ParsedCode:
                 names += [origin, *(f"{origin}.{alias.name}" for alias in node.names)]
         return "\n".join(_text(path) for path in map(self.path, dict.fromkeys(names)) if path)
 
+    @cache
     def mentions(self, pattern: str) -> frozenset[str]:
-        if pattern not in self._mentions:
-            found = (re.findall(pattern, text, re.M) for text in self.texts.values())
-            self._mentions[pattern] = frozenset().union(*found)
-        return self._mentions[pattern]
+        return frozenset().union(*(re.findall(pattern, t, re.M) for t in self.texts.values()))
 
     def definitions(self, module: str) -> dict[str, Definition]:
         """What the module defines, or imports from elsewhere in the checkout."""
@@ -84,10 +79,6 @@ class ParsedCode:
         simple = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr
         adding = [n for n in statements if isinstance(n, simple) and adds.match(ast.unparse(n))]
         return list(dict.fromkeys(text for node in adding for text in _texts_in(node)))
-
-    def function(self, module: str, name: str) -> ast.arguments | None:
-        found = self.definitions(module).get(name)
-        return found.node.args if found and isinstance(found.node, ast.FunctionDef) else None
 
     def members(self, module: str, name: str) -> dict[str, ast.stmt]:
         """What a class's body defines, with what it inherits from classes in the checkout."""

@@ -6,11 +6,12 @@ see it unchanged.
 
 import importlib
 import importlib.util
+import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -31,13 +32,8 @@ def import_wilds(module: str) -> Any:
         return importlib.import_module(f"wilds.{module}")
 
 
-def open_dataset(wilds_class: type, root: str, **options: Any) -> Any:
-    with _opening(wilds_class):
-        return wilds_class(root_dir=root, **options)
-
-
 @contextmanager
-def _opening(wilds_class: type) -> Iterator[None]:
+def opening(wilds_class: type) -> Iterator[None]:
     def set_writable(self: object, name: str, value: Any) -> None:
         # RxRx1 writes into an array that pandas 3 hands out read-only.
         object.__setattr__(self, name, np.array(value) if name == "_split_array" else value)
@@ -76,35 +72,19 @@ def _group_means(values: Tensor, groups: Tensor, n_groups: int) -> tuple[Tensor,
     return sums / counts.clamp(min=1), counts
 
 
-def with_any_pandas(module: ModuleType, run: Callable[[], None]) -> None:
-    run()
-    [kind] = [
-        v
-        for v in vars(module).values()
-        if getattr(v, "__module__", "") == module.__name__ and isinstance(v, type)
-    ]
-    original = vars(kind)["__init__"]
-
-    @wraps(original)
-    def build(*args: Any, **named: Any) -> None:
-        with _opening(kind):
-            original(*args, **named)
-
-    setattr(kind, "__init__", build)  # noqa: B010
+def with_any_pandas(module: ModuleType) -> None:
+    for _, kind in inspect.getmembers(module, inspect.isclass):
+        if kind.__module__ == module.__name__:
+            kind.__init__ = opening(kind)(kind.__init__)  # type: ignore[method-assign]
 
 
-def with_group_means(module: ModuleType, run: Callable[[], None]) -> None:
-    run()
+def with_group_means(module: ModuleType) -> None:
     if importlib.util.find_spec("torch_scatter") is None:
         vars(module)["avg_over_groups"] = _group_means
 
 
-def with_adamw(module: ModuleType, run: Callable[[], None]) -> None:
+def with_adamw(module: ModuleType) -> None:
     """Where transformers no longer has one, torch's serves, with the defaults that it had."""
-    import transformers
-
-    if hasattr(transformers, "AdamW"):
-        return run()
-    adamw = partial(torch.optim.AdamW, eps=1e-6, weight_decay=0.0)
-    with patch.object(sys.modules["transformers"], "AdamW", adamw, create=True):
-        return run()
+    if not hasattr(importlib.import_module("transformers"), "AdamW"):
+        adamw = partial(torch.optim.AdamW, eps=1e-6, weight_decay=0.0)
+        vars(sys.modules["transformers"])["AdamW"] = adamw

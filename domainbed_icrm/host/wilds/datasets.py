@@ -21,7 +21,7 @@ from domainbed_icrm.data.folders import Scan, missing_data
 from domainbed_icrm.data.pictures import Pipeline
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.host.wilds.compat import import_wilds, open_dataset, without_torch_scatter
+from domainbed_icrm.host.wilds.compat import import_wilds, opening, without_torch_scatter
 from domainbed_icrm.reading.groups import Groups
 from domainbed_icrm.reading.images.dataset import FileDataset, Listing, Members
 from domainbed_icrm.reading.rows import TextRows
@@ -48,19 +48,20 @@ class FromWilds(EnvironmentDataset):
     DOMAIN: ClassVar[str]
     METRICS: ClassVar[tuple[str, ...]] = ("acc_avg", "acc_wg")
     TABLES: ClassVar[tuple[str, ...]] = ("metadata.csv",)
+    CLASS_NAMES: ClassVar[tuple[str, ...]] = ()
     #: For wilds' class.
     _options: Mapping[str, str] = {}
 
     def _locate(self, root: str | None) -> None:
-        self.data_dir = data_folder(root, type(self).__name__).absolute()
+        data_dir = data_folder(root, type(self).__name__).absolute()
+        self._home = data_dir / self._folder()
         for file in self._required_files():
-            if not (self.data_dir / self._folder() / file).is_file():
-                raise missing_data(type(self).__name__, self.data_dir, f"{self._folder()}/{file}")
+            if not (self._home / file).is_file():
+                raise missing_data(type(self).__name__, data_dir, f"{self._folder()}/{file}")
 
     @classmethod
     def recipe(cls) -> Recipe:
-        versions = getattr(cls._module(), cls.CLASS)._versions_dict
-        address, folder = versions[cls.VERSION]["download_url"], cls._folder()
+        address, folder = cls._class()._versions_dict[cls.VERSION]["download_url"], cls._folder()
         holds = cls._required_files()
         return Recipe((Archive(f"{folder}.tar.gz", address, (folder,), holds, limit=200 * GB),))
 
@@ -90,7 +91,7 @@ class FromWilds(EnvironmentDataset):
         return paths
 
     def _class_names(self) -> Sequence[str]:
-        return [str(label) for label in range(self._wilds.n_classes)]
+        return self.CLASS_NAMES or [str(label) for label in range(self._wilds.n_classes)]
 
     @classmethod
     def _folder(cls) -> str:
@@ -101,17 +102,18 @@ class FromWilds(EnvironmentDataset):
         return (*cls.TABLES, f"RELEASE_v{cls.VERSION}.txt")
 
     @classmethod
-    def _module(cls) -> Any:
-        return import_wilds(f"datasets.{cls.NAME}_dataset")
+    def _class(cls) -> Any:
+        return getattr(import_wilds(f"datasets.{cls.NAME}_dataset"), cls.CLASS)
 
     @cached_property
     def _wilds(self) -> Any:
-        module = self._module()
+        wilds_class = self._class()
         try:
-            return open_dataset(getattr(module, self.CLASS), str(self.data_dir), **self._options)
+            with opening(wilds_class):
+                return wilds_class(root_dir=str(self._home.parent), **self._options)
         except Exception as error:  # wilds checks its tables with bare assertions, or not at all.
             raise UserError(
-                f"wilds cannot read {' and '.join(self.TABLES)} in {self.data_dir / self._folder()}"
+                f"wilds cannot read {' and '.join(self.TABLES)} in {self._home}"
                 f": {error!r}. Restore the published files."
             ) from error
 
@@ -137,7 +139,7 @@ class FromWilds(EnvironmentDataset):
         rows = self._rows_of(ROLES)
         for role in set(ROLES) - {split for split, _ in rows}:
             raise UserError(
-                f"{self.data_dir / self._folder() / self.TABLES[0]} has no example in the "
+                f"{self._home / self.TABLES[0]} has no example in the "
                 f"official {role} split. Restore the published file."
             )
         return rows
@@ -176,16 +178,14 @@ class WildsEnvironments(FromWilds, FileDataset):
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
         self._locate(root)
         self._pipeline = Pipeline.of(hparams)
-        folder = self.data_dir / self._folder()
-        FileDataset.__init__(
-            self, folder, lambda scan: self._list(scan, self._rows), self._pipeline
-        )
+        super().__init__(self._home, lambda scan: self._list(scan, self._rows), self._pipeline)
 
     def only_exported(self) -> EnvironmentDataset | None:
         if not (rows := _as_roles(self._more_rows)):
             return None
-        folder = self.data_dir / self._folder()
-        return FileDataset(folder, lambda scan: self._list(scan, rows), self._pipeline, key="id")
+        return FileDataset(
+            self._home, lambda scan: self._list(scan, rows), self._pipeline, key="id"
+        )
 
     def _image_paths(self) -> Sequence[str]:
         """The file of each of wilds' examples, relative to the dataset's folder."""
@@ -222,9 +222,7 @@ class WildsTexts(FromWilds, TextRows):
 class Camelyon17(WildsEnvironments):
     NAME, CLASS, VERSION, DOMAIN = "camelyon17", "Camelyon17Dataset", "1.0", "hospital"
     ENVIRONMENTS = tuple(f"hospital_{number}" for number in (0, 3, 4, 1, 2))
-
-    def _class_names(self) -> Sequence[str]:
-        return ("normal", "tumor")
+    CLASS_NAMES = ("normal", "tumor")
 
 
 class IWildCam(WildsEnvironments):
@@ -284,7 +282,7 @@ class PovertyMap(FromWilds):
         return EnvironmentDataset(*self._contents(_as_roles(self._more_rows)))
 
     def _contents(self, rows: Rows) -> tuple[list[Bands], tuple[int, ...], Regression, str]:
-        folder, y = self.data_dir / self._folder() / "images", self._wilds.y_array.numpy()[:, 0]
+        folder, y = self._home / "images", self._wilds.y_array.numpy()[:, 0]
         paths = np.array([str(folder / f"landsat_poverty_img_{i}.npz") for i in range(len(y))])
         environments = [
             Bands(name, role, y[own], paths[own].tolist(), self._size)
@@ -298,9 +296,7 @@ class Amazon(WildsTexts):
     NAME, CLASS, VERSION, DOMAIN = "amazon", "AmazonDataset", "2.1", "user"
     METRICS = ("10th_percentile_acc", "acc_avg")
     TABLES = ("reviews.csv", "splits/user.csv")
-
-    def _class_names(self) -> Sequence[str]:
-        return [str(stars) for stars in range(1, 6)]
+    CLASS_NAMES = tuple("12345")
 
     def _domains(self) -> tuple[np.ndarray, Sequence[str] | None]:
         """By name: wilds numbers the reviewers in an order that changes with NumPy's version."""
@@ -313,9 +309,7 @@ class CivilComments(WildsTexts):
     NAME, CLASS, VERSION, DOMAIN = "civilcomments", "CivilCommentsDataset", "1.0", "identity"
     METRICS = ("acc_wg", "acc_avg")
     TABLES = ("all_data_with_identities.csv",)
-
-    def _class_names(self) -> Sequence[str]:
-        return ("non-toxic", "toxic")
+    CLASS_NAMES = ("non-toxic", "toxic")
 
     def _domains(self) -> tuple[np.ndarray, Sequence[str] | None]:
         """wilds' groups overlap, and hold the label. Here a comment has its first identity only."""

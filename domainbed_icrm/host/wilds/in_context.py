@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -112,12 +113,8 @@ class InContext(SingleModelAlgorithm):
         order = np.argsort(groups, kind="stable")
         members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
         # The evaluator is given no labels, so no context can depend on them.
-        environments = [
-            ArrayEnvironment(
-                str(groups[rows[0]]), "test", encoded[rows].numpy(), np.zeros(len(rows))
-            )
-            for rows in members
-        ]
+        inputs = {str(groups[rows[0]]): encoded[rows].numpy() for rows in members}
+        environments = [ArrayEnvironment(g, "test", x, np.zeros(len(x))) for g, x in inputs.items()]
         evaluator = Evaluator(Encoded(self.model, encoded.shape[1:]), config.seed)
         splits = [Split.whole(env) for env in environments]
         scores = evaluator.score_all(splits, [config.context_size], keep_logits=True)
@@ -223,11 +220,8 @@ def _loss_and_logits(method: Method, batch: Batch) -> tuple[Tensor, Tensor]:
         seen.append(type(method).logits(method, part))
         return seen[-1]
 
-    vars(method)["logits"] = recording
-    try:
+    with patch.object(method, "logits", recording):
         loss = method.loss(batch)
-    finally:
-        del vars(method)["logits"]
     with torch.no_grad():
         logits = seen[0] if seen and len(seen[0]) == len(batch.y) else method.logits(batch)
     return loss if isinstance(loss, Tensor) else loss["loss"], logits.detach()

@@ -1,7 +1,7 @@
 """Shows the plugins' datasets in `wilds`, and patches `examples/` as a script there imports it."""
 
 import functools
-import importlib
+import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -23,12 +23,12 @@ MARKS = {
     "algorithms/single_model_algorithm.py": b"class SingleModelAlgorithm",
     "models/initializer.py": b"def initialize_model",
 }
-#: module -> "our module:function". It gets the module, and a function that runs the module's code.
+#: module -> "our module:function". It is called with the module.
 PATCHES = {
     "configs.supported": "runner:add_names",
-    "configs.utils": "runner:add_defaults",
-    "algorithms.initializer": "runner:add_algorithms",
-    "models.initializer": "runner:add_models",
+    "configs.utils": "runner:populate_defaults",
+    "algorithms.initializer": "runner:initialize_algorithm",
+    "models.initializer": "runner:initialize_model",
     "optimizer": "compat:with_adamw",
     "wilds.common.utils": "compat:with_group_means",
     **{
@@ -45,16 +45,6 @@ def unrecognised(folder: Path) -> list[str]:
         for file, mark in MARKS.items()
         if not ((folder / file).is_file() and mark in (folder / file).read_bytes())
     ]
-
-
-def attach() -> bool:
-    """Called when `wilds` has been imported, which its scripts do before their own modules."""
-    script = Path(sys.argv[0] if sys.argv else "")
-    folder = script.resolve().parent
-    if script.is_file() and not unrecognised(folder):
-        sys.meta_path.insert(0, ExamplesFinder(folder))
-        return True
-    return False
 
 
 @contextmanager
@@ -83,22 +73,17 @@ class ExamplesFinder:
 
 class ExamplesLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        ran = []
+        if self.name == "optimizer":  # It imports what its patch supplies.
+            self._patch(module)
+        super().exec_module(module)
+        if self.name != "optimizer":
+            self._patch(module)
 
-        def run() -> None:
-            ran.append(False)
-            SourceFileLoader.exec_module(self, module)
-            ran.append(True)
-
-        home, _, function = PATCHES[self.name].partition(":")
+    def _patch(self, module: ModuleType) -> None:
         try:
-            getattr(importlib.import_module(f"{__package__}.{home}"), function)(module, run)
+            pkgutil.resolve_name(f"{__package__}.{PATCHES[self.name]}")(module)
         except Exception as error:
-            if ran == [False]:  # The module's own fault.
-                raise
             notices.warn(f"domainbed-icrm left {self.name} as it is: {error!r}")
-            if not ran:
-                run()
 
 
 def add_datasets(wilds: ModuleType) -> None:
@@ -106,7 +91,10 @@ def add_datasets(wilds: ModuleType) -> None:
     if not {"supported_datasets", "get_dataset"} <= vars(wilds).keys():  # Another `wilds`.
         return
     own_names, own_get_dataset = list(wilds.supported_datasets), wilds.get_dataset
-    in_runner = attach()
+    script = Path(sys.argv[0] if sys.argv else "").resolve()
+    # WILDS's scripts import `wilds` before their own modules.
+    if in_runner := script.is_file() and not unrecognised(script.parent):
+        sys.meta_path.insert(0, ExamplesFinder(script.parent))
 
     @functools.wraps(own_get_dataset)
     def get_dataset(

@@ -55,16 +55,41 @@ _OF_REGRESSION: dict[str, Any] = {
 }
 _OF_OUR_METHODS = {"train_loader": "group", "eval_loader": "standard", "uniform_over_groups": True}
 _OF_WILDS = DatasetEntry("WILDS", "", needs_data_dir=False)
+_added: set[str] = set()
 
 
-def populate(
-    config: Any,
-    utils: ModuleType,
-    original: Callable[[Any], Any],
-    dataset: str | None,
-    our_method: bool,
-) -> Any:
-    """`dataset` is None for one of WILDS's. What the user gave always stays."""
+class Models(list[str]):
+    """`--model icrm:NAME` is a backbone of ours."""
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or registry.is_marked(str(name))
+
+
+def add_names(module: ModuleType) -> None:
+    names = (e.name for _, e in registry.owned_entries("algorithm") if not e.stand_in)
+    _added.update(name for name in names if name not in module.algorithms)
+    _added.difference_update(entry.name for _, entry in registry.owned_entries("adapter"))
+    module.algorithms.extend(sorted(_added))
+    vars(module)["models"] = Models(module.models)
+
+
+def _replacing(ours: Callable[..., Any]) -> Callable[[ModuleType], None]:
+    """A patch that replaces the module's function of this name, and passes it as `original`."""
+
+    def patch(module: ModuleType) -> None:
+        original = getattr(module, ours.__name__)
+        setattr(module, ours.__name__, as_a_command()(functools.partial(ours, original)))
+
+    return patch
+
+
+@_replacing
+def populate_defaults(original: Any, config: Any) -> Any:
+    """What the user gave always stays."""
+    utils, our_method = import_module("configs.utils"), config.algorithm in _added
+    dataset = None if config.dataset in utils.dataset_defaults else added_dataset(config.dataset)
+    if not (dataset or our_method or registry.is_marked(config.model or "")):
+        return original(config)
     vars(config).update(_IF_A_FORK_LACKS_THEM | vars(config))
     entry = registry.dataset(dataset) if dataset else _OF_WILDS
     algorithm = config.algorithm if our_method else BASELINE
@@ -220,93 +245,37 @@ def _inputs(config: Any, entry: DatasetEntry, hparams: Hparams, our_model: bool)
     return resolution if our_model else resolution | {"transform": "image_base"}
 
 
-Run = Callable[[], None]
-_added: set[str] = set()
-
-
-class Models(list[str]):
-    """`--model icrm:NAME` is a backbone of ours."""
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or registry.is_marked(str(name))
-
-
-def add_names(module: ModuleType, run: Run) -> None:
-    run()
-    names = (e.name for _, e in registry.owned_entries("algorithm") if not e.stand_in)
-    _added.update(name for name in names if name not in module.algorithms)
-    _added.difference_update(entry.name for _, entry in registry.owned_entries("adapter"))
-    module.algorithms.extend(sorted(_added))
-    vars(module)["models"] = Models(module.models)
-
-
-def add_defaults(module: ModuleType, run: Run) -> None:
-    run()
-    original = module.populate_defaults
-
-    @functools.wraps(original)
-    def populate_defaults(config: Any) -> Any:
-        dataset = (
-            None if config.dataset in module.dataset_defaults else added_dataset(config.dataset)
-        )
-        if not (dataset or config.algorithm in _added or _is_ours(config.model)):
-            return original(config)
-
-        with as_a_command():
-            return populate(config, module, original, dataset, config.algorithm in _added)
-
-    vars(module)["populate_defaults"] = populate_defaults
-
-
-def add_algorithms(module: ModuleType, run: Run) -> None:
-    run()
-    original = module.initialize_algorithm
+@_replacing
+def initialize_algorithm(
+    original: Any, config: Any, datasets: Any, train_grouper: Any, *more: Any, **named: Any
+) -> Any:
     if HAS_SAFE_GLOBALS:  # A checkpoint holds its score, which on Amazon is NumPy's.
         torch.serialization.add_safe_globals(numpy_scalars())
+    if hasattr(config, "icrm_hparams"):
+        train = datasets["train"]["dataset"]
+        config.icrm_example = train[0][0]
+        if train.is_classification == (config.loss_function == "mse"):
+            raise UserError(
+                f"The loss {config.loss_function} does not fit this data's targets. For a file "
+                "of amounts, give --dataset_kwargs task=regression."
+            )
+    if config.algorithm not in _added:
+        return original(config, datasets, train_grouper, *more, **named)
+    from domainbed_icrm.host.wilds.in_context import InContext
 
-    @functools.wraps(original)
-    def initialize_algorithm(
-        config: Any, datasets: Any, train_grouper: Any, *more: Any, **named: Any
-    ) -> Any:
-        if not hasattr(config, "icrm_hparams"):
-            return original(config, datasets, train_grouper, *more, **named)
-        with as_a_command():
-            train = datasets["train"]["dataset"]
-            config.icrm_example = train[0][0]
-            if train.is_classification == (config.loss_function == "mse"):
-                raise UserError(
-                    f"The loss {config.loss_function} does not fit this data's targets. For a file "
-                    "of amounts, give --dataset_kwargs task=regression."
-                )
-            if config.algorithm not in _added:
-                return original(config, datasets, train_grouper, *more, **named)
-            from domainbed_icrm.host.wilds.in_context import InContext
-
-            return InContext(config, datasets, train_grouper)
-
-    vars(module)["initialize_algorithm"] = initialize_algorithm
+    return InContext(config, datasets, train_grouper)
 
 
-def add_models(module: ModuleType, run: Run) -> None:
-    run()
-    original = module.initialize_model
+@_replacing
+def initialize_model(original: Any, config: Any, d_out: int, is_featurizer: bool = False) -> Any:
+    if not registry.is_marked(config.model or ""):
+        return original(config, d_out, is_featurizer)
+    from domainbed_icrm.networks.backbone import build_backbone
 
-    @functools.wraps(original)
-    def initialize_model(config: Any, d_out: int, is_featurizer: bool = False) -> Any:
-        if not _is_ours(config.model):
-            return original(config, d_out, is_featurizer)
-        from domainbed_icrm.networks.backbone import build_backbone
-
-        featurizer = build_backbone(tuple(config.icrm_example.shape), config.icrm_hparams)
-        parts = (featurizer, nn.Linear(featurizer.n_outputs, d_out))
-        whole = nn.Sequential(*parts)
-        for network in (*parts, whole):
-            vars(network)["needs_y"] = False
-        vars(featurizer)["d_out"], vars(whole)["d_out"] = featurizer.n_outputs, d_out
-        return parts if is_featurizer else whole
-
-    vars(module)["initialize_model"] = initialize_model
-
-
-def _is_ours(model: str | None) -> bool:
-    return bool(model and registry.is_marked(model))
+    featurizer = build_backbone(tuple(config.icrm_example.shape), config.icrm_hparams)
+    parts = (featurizer, nn.Linear(featurizer.n_outputs, d_out))
+    whole = nn.Sequential(*parts)
+    for network in (*parts, whole):
+        vars(network)["needs_y"] = False
+    vars(featurizer)["d_out"], vars(whole)["d_out"] = featurizer.n_outputs, d_out
+    return parts if is_featurizer else whole

@@ -15,5 +15,6 @@ with starting_up():
     for module in ("domainbed_icrm.cli.train", "domainbed_icrm.jobs.job", "torch._dynamo"):
         importlib.import_module(module)
     with suppress(Exception):  # Without a usable host, the jobs that need one report why.
-        importlib.import_module("domainbed_icrm.host.domainbed.classes").preload()
+        for module in ("algorithms", "datasets"):
+            importlib.import_module("domainbed_icrm.host.domainbed.classes").host_module(module)
     remember_sources()

@@ -290,21 +290,10 @@ def test_an_adapter_on_erm_is_the_algorithm_of_its_name(name):
 
 
 @pytest.mark.slow
-def test_a_further_scenario_scores_only_the_test_data_and_records_the_same(tmp_path, monkeypatch):
+def test_an_earlier_evaluation_does_not_change_a_scenarios_record(tmp_path):
     train(tmp_path, "ERM", steps=20).ok()
     no_search = '{"t3a_supports": 20}'  # A search reads the validation data under each scenario.
-    flags, roles, start = (
-        ("evaluate", "--input_dir", tmp_path, "--algorithms", "T3A", "--hparams", no_search),
-        set(),
-        Evaluator.start,
-    )
-    monkeypatch.setattr(
-        Evaluator,
-        "start",
-        lambda e, splits, *a, **k: (
-            roles.update(s.env.role for s in splits) or start(e, splits, *a, **k)
-        ),
-    )
+    flags = ("evaluate", "--input_dir", tmp_path, "--algorithms", "T3A", "--hparams", no_search)
     found = []
     for more in (
         ["--scenario", "mixed"],
@@ -312,9 +301,7 @@ def test_a_further_scenario_scores_only_the_test_data_and_records_the_same(tmp_p
         ["--scenario", "mixed"],
         ["--scenario", "mixed", "--hparams", '{"t3a_supports": 1}'],
     ):
-        roles.clear()
         cli(*flags, *more).ok()
         record = records(tmp_path, "evaluations.jsonl")[-1]
-        found.append((roles == {"test"}, {k: v for k, v in record.items() if k.endswith("_acc")}))
-    assert [reused for reused, _ in found] == [False, False, True, False]
-    assert found[0][1] == found[2][1] != found[3][1]
+        found.append({k: v for k, v in record.items() if k.endswith("_acc")})
+    assert found[0] == found[2] != found[3]

@@ -44,7 +44,7 @@ def test_it_learns_and_predicts_in_the_targets_units(name, tmp_path):
     small = {"steps": 50, "envs_per_step": 2, "batch_size": 21, "context_sizes": [20]}
     icrm.fit(name, doses(), **small).save(tmp_path / "m")
     model = icrm.load(tmp_path / "m")
-    alone = rmse(model.predict(TESTED))
+    alone = rmse(model.predict(TESTED, domain=False))
     assert alone < 0.7 * FRAME.dose.std()
     scores = icrm.evaluate(model, doses(), [0]).set_index(["environment", "metric"]).value
     assert scores["h0", "rmse"] == pytest.approx(alone, 1e-4)

@@ -246,7 +246,8 @@ def test_new_data_is_read_as_in_training():
     stream.predict(new.iloc[0])
     torch.testing.assert_close(stream.predict(new.iloc[1].to_dict()), expected[0])
     assert model.attention(new.iloc[0], new[1:4]).shape[-1] == 4
-    torch.testing.assert_close(icrm.adapt(model, "T3A").predict(new), model.predict(new))
+    adapted = icrm.adapt(model, "T3A").predict(new, domain=False)
+    torch.testing.assert_close(adapted, model.predict(new, domain=False))
     with pytest.raises(UserError, match="lacks the columns dose"):
         model.predict(new.drop(columns="dose"))
     with pytest.raises(UserError, match="has 6 columns, but the model takes 3"):

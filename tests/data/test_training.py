@@ -60,12 +60,12 @@ def test_every_context_comes_from_its_querys_hospital(tmp_path, monkeypatch):
         return features if self.training else torch.cat([identities(x), features], dim=1)
 
     def spy_on_answer(self, queries, context, *rest):
-        for block in zip(queries, context, strict=True):
-            seen["answer"].append([set(map(tuple, t[:, :2].tolist())) for t in block])
-        return answer(self, queries[..., 2:], context[..., 2:], *rest)
+        seen["answer"].append([set(map(tuple, t[:, :2].tolist())) for t in (queries, context)])
+        return answer(self, queries[:, 2:], context[:, 2:], *rest)
 
     for name, spy in {"update": spy_on_update, "encode": tag, "answer": spy_on_answer}.items():
         monkeypatch.setattr(ICRM, name, spy)
+    monkeypatch.setattr(ICRM, "blockwise", lambda self: None)  # As for a subclass's own `answer`.
     flags = ("--data_dir", wilds_layouts.camelyon17(tmp_path), "--workers", 0)
     train(tmp_path / "job", "ICRM", "Camelyon17", *flags, steps=2, **SMALL).ok()
 

@@ -156,7 +156,10 @@ def _csv(
     if not first_line:
         return pd.DataFrame(), header.columns, []
     start = sum(map(len, islice(io.StringIO(text[:HEAD], newline=""), first_line - 1)))
-    body, width = io.BytesIO(text[start:].encode()), len(header.cells)
+    width = len(header.cells)
+    # pandas 1.5 refuses a single row that is shorter than its names, so that gets a blank one.
+    blank = "" if next(header.body, None) else "\n" + header.delimiter * width
+    body = io.BytesIO((text[start:] + blank).encode())
     # Where a comma may be the decimal sign, pandas must not take 1.200 for a fraction.
     comma = r'"[-+\d.]+,\d+"' if header.delimiter == "," else r"\d,\d"
     as_text = header.delimiter == ";" or dict.get(hparams, "decimal") or re.search(comma, text)

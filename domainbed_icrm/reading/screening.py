@@ -147,7 +147,7 @@ def _fills_steps(fine: np.ndarray, coarse: np.ndarray) -> bool:
     if len(np.unique(fine)) < 2.5 * len(means):
         return True
     in_steps = off_mean / np.gradient(means)[groups]
-    return bool(12 * np.square(in_steps).sum() > 0.6 * (len(fine) - len(means)))
+    return bool(12 * np.square(in_steps).sum() > 0.7 * (len(fine) - len(means)))
 
 
 def rescales_targets(values: np.ndarray, targets: np.ndarray) -> bool:

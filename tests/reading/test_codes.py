@@ -98,6 +98,7 @@ def test_the_top_of_a_price_list_is_a_price(prices):
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
 def test_a_code_in_the_label_is_refused_at_every_entrance(tmp_path, task):
+    pytest.importorskip("sklearn", "1.6")
     frame = noise(50).assign(label=lambda f: np.where(f.index % 70, f.index % 7, 999))
     x, kind = frame.filter(like="f"), "Regressor" if task == "regression" else "Classifier"
     estimator = getattr(icrm, f"Context{kind}")("LinearModel")

@@ -56,6 +56,7 @@ def test_other_libraries_tables_are_read_as_pandas_are(model, library):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_estimators_read_them_by_name(library):
+    pytest.importorskip("sklearn", "1.6")
     frame = visits()
     x, other = frame.drop(columns="label"), LIBRARIES[library]
     ours = icrm.ContextClassifier("LinearModel", groups="domain").fit(other(x), frame.label)

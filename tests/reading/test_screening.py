@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from domainbed_icrm import Domains, UserError
@@ -121,6 +121,7 @@ MEASUREMENTS = {
 }
 
 
+@example(31, 1e-3, True)  # The noise never crosses half a step between doses.
 @given(st.integers(0, 999), st.sampled_from([1e-3, 0.1, 2, 1000, -1]), st.booleans())
 def test_neither_the_rows_order_nor_a_unit_changes_the_features(seed, factor, regression):
     rng, frame = np.random.default_rng(seed), noise(50, seed=seed).sort_values("label")

@@ -15,7 +15,8 @@ PREDICT = """
 import sys, numpy, torch, domainbed_icrm
 x = torch.linspace(-1, 1, 20).view(10, 2)
 for job in sys.argv[1:]:
-    logits = domainbed_icrm.load(job).predict(x[:5], x[5:], torch.arange(5) % 2)
+    labels = torch.arange(5) % 2 if job == "ICRM_Supervised" else None
+    logits = domainbed_icrm.load(job).predict(x[:5], x[5:], labels)
     numpy.save(job + "/logits.npy", logits.numpy())
 """
 
@@ -31,7 +32,8 @@ def test_checkpoints_load_in_the_other_environment_both_ways(tmp_path):
     python("-c", PREDICT, "there", "ICRM_Supervised", "VREx_MAP", **options).ok()
     x = torch.linspace(-1, 1, 20).view(10, 2)
     for job in ("there", "ICRM_Supervised", "VREx_MAP"):
-        here = icrm.load(tmp_path / job).predict(x[:5], x[5:], torch.arange(5) % 2)
+        labels = torch.arange(5) % 2 if job == "ICRM_Supervised" else None
+        here = icrm.load(tmp_path / job).predict(x[:5], x[5:], labels)
         np.testing.assert_allclose(here, np.load(tmp_path / job / "logits.npy"), atol=1e-5)
 
 

@@ -158,7 +158,8 @@ def _csv(
     start = sum(map(len, islice(io.StringIO(text[:HEAD], newline=""), first_line - 1)))
     width = len(header.cells)
     # pandas 1.5 refuses a single row that is shorter than its names, so that gets a blank one.
-    blank = "" if next(header.body, None) else "\n" + header.delimiter * width
+    is_one_line = len(text[start:HEAD].strip().splitlines()) == 1
+    blank = "\n" + header.delimiter * width if is_one_line else ""
     body = io.BytesIO((text[start:] + blank).encode())
     # Where a comma may be the decimal sign, pandas must not take 1.200 for a fraction.
     comma = r'"[-+\d.]+,\d+"' if header.delimiter == "," else r"\d,\d"

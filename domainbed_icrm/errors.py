@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -52,6 +53,12 @@ def import_extra(module: str, extra: str) -> ModuleType:
 def printable(text: str) -> str:
     """On one line, with nothing that a terminal would obey."""
     return "".join(char if char.isprintable() else " " for char in text)
+
+
+def decimals_for(values: Iterable[float]) -> int:
+    """As many as give the least of `values` four digits."""
+    least = min((abs(value) for value in values if value), default=1)
+    return max(0, 3 - math.floor(math.log10(least)))
 
 
 def listing(names: Iterable[str], limit: int = 6) -> str:

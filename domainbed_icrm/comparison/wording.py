@@ -13,7 +13,7 @@ import pandas as pd
 
 from domainbed_icrm.algorithms import CENTRED, CONSTANT
 from domainbed_icrm.comparison.summary import OTHER, PLAIN, SKEWED
-from domainbed_icrm.errors import listing, printable
+from domainbed_icrm.errors import decimals_for, listing, printable
 
 if TYPE_CHECKING:
     from domainbed_icrm.comparison.verdict import Comparison
@@ -50,8 +50,7 @@ class Wording:
 
     @cached_property
     def _decimals(self) -> int:
-        least = min(filter(None, self.found.table.value.abs()), default=1)
-        return 1 if self.found.metric.percent else max(0, 3 - math.floor(math.log10(least)))
+        return 1 if self.found.metric.percent else decimals_for(self.found.table.value)
 
     @property
     def heading(self) -> str:

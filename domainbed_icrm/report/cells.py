@@ -1,6 +1,5 @@
 """A table of estimates, with a mark on each doubtful cell and a reason for each empty one."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -90,12 +89,6 @@ class Table:
 
 def mark_notes(marks: str) -> list[str]:
     return [f"{mark} {meaning}." for mark, meaning in MARKS.items() if mark in marks]
-
-
-def decimals_for(values: Sequence[float]) -> int:
-    """As many as give the least of `values` four digits."""
-    least = min((abs(value) for value in values if value), default=1)
-    return max(0, 3 - math.floor(math.log10(least)))
 
 
 def filled(row: RowScores, values: ByTrial, env: int | None = None) -> Cell:

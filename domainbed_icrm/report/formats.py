@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 
-from domainbed_icrm.errors import printable
-from domainbed_icrm.report.cells import Table, decimals_for
+from domainbed_icrm.errors import decimals_for, printable
+from domainbed_icrm.report.cells import Table
 from domainbed_icrm.report.results import Results
 from domainbed_icrm.report.runs import ACCURACY
 from domainbed_icrm.report.scores import estimate

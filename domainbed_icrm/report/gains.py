@@ -8,8 +8,8 @@ import numpy as np
 from scipy import stats
 
 from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.report.cells import Cell, Table, decimals_for
+from domainbed_icrm.errors import UserError, decimals_for, listing
+from domainbed_icrm.report.cells import Cell, Table
 from domainbed_icrm.report.results import Results, named_by
 from domainbed_icrm.report.scores import RowScores, Scores, join_marks
 from domainbed_icrm.report.setups import ScoredMethod

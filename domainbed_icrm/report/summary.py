@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from domainbed_icrm.errors import listing
-from domainbed_icrm.report.cells import decimals_for
+from domainbed_icrm.errors import decimals_for, listing
 from domainbed_icrm.report.gains import LEVEL, gain_of, plain_baselines
 from domainbed_icrm.report.scores import RowScores, Scores, estimate
 from domainbed_icrm.report.selection import RULES

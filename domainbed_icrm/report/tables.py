@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.report.cells import Cell, Table, cell_of, decimals_for, filled
+from domainbed_icrm.errors import UserError, decimals_for, listing
+from domainbed_icrm.report.cells import Cell, Table, cell_of, filled
 from domainbed_icrm.report.notes import budget_notes, dataset_notes
 from domainbed_icrm.report.results import Results
 from domainbed_icrm.report.runs import ACCURACY

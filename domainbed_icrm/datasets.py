@@ -57,19 +57,19 @@ CATALOGUE = [
     _published(
         "sources.cifar10c:CIFAR10C",
         "CIFAR-10; an environment is a corruption at one severity",
-        paper_pictures(image_size=32, envs_per_step=10),
+        presets.corruptions(image_size=32, steps=4000),
         n_train_envs=56,
     ),
     _published(
         "sources.tiny_imagenet_c:TinyImageNetC",
         "Tiny ImageNet; an environment is a corruption at one severity",
-        paper_pictures(image_size=64, envs_per_step=10),
+        presets.corruptions(image_size=64, steps=12_000),
         n_train_envs=51,
     ),
     _published(
         "sources.imagenet_r:ImageNetR",
         "200 ImageNet classes; an environment is a rendition",
-        paper_pictures(image_size=224, envs_per_step=0),
+        presets.renditions,
         n_train_envs=9,
     ),
     _published(

@@ -66,6 +66,19 @@ def warp(x: Tensor, shift: Shift) -> Tensor:
     return _resampled(x, grid + smooth.permute(0, 2, 3, 1))
 
 
+def flip(x: Tensor, shift: Shift) -> Tensor:
+    _require(x, 4, "images")
+    return x.flip(3) if shift.rng.random() < min(1, shift.strength) / 2 else x
+
+
+def translate(x: Tensor, shift: Shift) -> Tensor:
+    """By whole pixels, so that noise stays as sharp as it is."""
+    _require(x, 4, "images")
+    height, width = x.shape[2:]
+    down, right = np.rint(shift.uniform(0.08, 2) * (height, width)).astype(int).tolist()
+    return F.pad(x, (right, -right, down, -down), "replicate")
+
+
 def gamma(x: Tensor, shift: Shift) -> Tensor:
     span = (shift.high - shift.low).clamp_min(1e-12)
     intensities = ((x - shift.low) / span).clamp_min(0)

@@ -31,7 +31,7 @@ class ARM_Plus(ICRM, stateless=True):
 
     def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
         means = [context[..., :size, :].sum(-2, keepdim=True) / max(size, 1) for size in sizes]
-        return torch.cat([self.network.answer(mean, queries, mean, [1]) for mean in means])
+        return torch.cat([self.network.answer(queries, mean, (), [1]) for mean in means])
 
     def traceable(self) -> Traceable | None:
         def answer(x: Tensor, context: Tensor, count: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """In-Context Risk Minimization (Gupta, Jegelka, Lopez-Paz and Ahuja, 2024)."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,13 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Loss, Method
 from domainbed_icrm.networks.backbone import build_backbone
 from domainbed_icrm.networks.context_scaling import ContextScaling
+from domainbed_icrm.networks.following import (
+    Sums,
+    context_sums,
+    follow_context,
+    read_after,
+    read_in_turn,
+)
 from domainbed_icrm.networks.gpt2 import GPT2Head, GPT2Settings, Memory
 from domainbed_icrm.registry.backbones import is_frozen_encoder, is_pretrained
 from domainbed_icrm.registry.presets import fixed, for_classes, for_vectors, table6
@@ -36,9 +44,9 @@ TOKEN_COST = 1 / 8
 
 
 def _extends_by_default(hparams: Hparams) -> bool:
-    """Another backbone may take only the inputs' own width."""
+    """Another backbone may take only the inputs' own width, or have no BatchNorm."""
     takes_any = hparams["backbone"] in ("tuned_mlp", "by_shape") or is_frozen_encoder(hparams)
-    return bool(hparams["vector_inputs"] and takes_any)
+    return bool(hparams["vector_inputs"] and takes_any) or hparams["backbone"] == "colour_convnet"
 
 
 class ICRMSettings(GPT2Settings, BackboneSettings):
@@ -69,6 +77,15 @@ class ICRMSettings(GPT2Settings, BackboneSettings):
     def check(self, algorithm: AlgorithmEntry) -> None:
         if self.n_embd % self.n_head:
             raise UserError(f"n_embd ({self.n_embd}) must be a multiple of n_head ({self.n_head}).")
+        if (
+            self.extended_inputs
+            and self.examples_per_pass
+            and algorithm.load().network_class.can_extend
+        ):
+            raise UserError(
+                "examples_per_pass would cut the sequences that extended_inputs reads. "
+                "Use sequences_per_pass."
+            )
         asked, trained = max(self.context_sizes), self.longest_context
         if asked > trained and self.positions == "learned" and algorithm.load().uses_positions:
             raise UserError(
@@ -93,8 +110,9 @@ class UnextendedSettings(ICRMSettings):
 class ICRMNetwork(nn.Module):
     """h(x_j; x_1 .. x_{j-1}) at every position j. Variants replace `read`.
 
-    With `extended_inputs` (section 5), the backbone also gets x_j as the examples before it
-    standardise it. A token then depends on its context, so `encode` cannot make it.
+    With `extended_inputs` (section 5), the backbone also gets a vector as the examples before it
+    standardise it; for pictures and signals, its BatchNorm layers follow them. A token then depends
+    on its context, so `encode` cannot make it.
     """
 
     can_extend = True
@@ -102,18 +120,19 @@ class ICRMNetwork(nn.Module):
     def __init__(self, input_shape: Shape, num_classes: int, hparams: Hparams) -> None:
         super().__init__()
         settings = ICRMSettings(hparams)
-        is_extended = self.can_extend and settings.extended_inputs
-        if is_extended and len(input_shape) != 1:
-            raise UserError(f"extended_inputs is for vectors, not for the shape {input_shape}.")
-        self.scaling = ContextScaling(input_shape) if is_extended else None
-        widened = (2 * input_shape[0],) if is_extended else input_shape
+        self.is_extended = self.can_extend and settings.extended_inputs
+        is_scaled = self.is_extended and len(input_shape) == 1
+        self.scaling = ContextScaling(input_shape) if is_scaled else None
+        widened = (2 * input_shape[0],) if is_scaled else input_shape
         self.featurizer = build_backbone(widened, hparams)
         n_positions = settings.context_length + 1
         self.head = GPT2Head(self.featurizer.n_outputs, num_classes, n_positions, hparams)
         self.frozen = settings.freeze_backbone and not is_frozen_encoder(hparams)
         if self.frozen:
             self.featurizer.requires_grad_(False).eval()
-        self.input_ndim = 1 + len(input_shape)
+        if self.is_extended and not is_scaled:
+            follow_context(self.featurizer)
+        self.input_ndim = len(input_shape)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -121,45 +140,54 @@ class ICRMNetwork(nn.Module):
         return self
 
     def encode(self, x: Tensor) -> Tensor:
-        if self.scaling:
+        if self.is_extended:
             return x
-        cached = self.frozen and x.ndim < self.input_ndim  # The training loop gives features.
+        cached = self.frozen and x.ndim <= self.input_ndim  # The training loop gives features.
         return self.head.read_in(x if cached else self.featurizer(x))
 
-    def tokens(self, sequences: Tensor) -> Tensor:
-        """Of encoded sequences [..., length, width]."""
-        if not self.scaling:
-            return sequences
-        return self.extended(sequences, self.scaling.by_earlier(sequences))
+    def tokens(self, sequences: Tensor, before: Sums = ()) -> tuple[Tensor, Sums]:
+        """Of encoded sequences, each example as those before it extend it; and their sums."""
+        if not self.is_extended:
+            return sequences, before
+        shape = sequences.shape[: -self.input_ndim]
+        if not shape[-1]:  # Not every backbone can take an empty batch.
+            return sequences.new_zeros(*shape, self.head.read_in.out_features), before
+        return read_in_turn(self._extended_token, sequences, shape, before)
+
+    def query_tokens(self, queries: Tensor, sums: Sums, lengths: Tensor) -> Tensor:
+        """Of encoded queries, each after the first `lengths` examples of the context."""
+        if not self.is_extended:
+            return queries
+        shape = queries.shape[: -self.input_ndim]
+        return read_after(self._extended_token, queries, shape, sums, lengths)
+
+    def _extended_token(self, x: Tensor) -> Tensor:
+        if self.scaling:
+            x = torch.cat([x, self.scaling(x, context_sums(self.scaling.moments(x)))], -1)
+        return self.head.read_in(self.featurizer(x))
 
     def prompt(self, queries: Tensor, context: Tensor, lengths: Tensor) -> tuple[Memory, Tensor]:
         """The context's memory, and each query's token after its first `lengths` [..., n] rows."""
-        if self.scaling:
-            queries = self.extended(queries, self.scaling.by_prefixes(queries, context, lengths))
-        return self.head.remember(self.tokens(context)), queries
-
-    def extended(self, x: Tensor, standardised: Tensor) -> Tensor:
-        features = self.featurizer(torch.cat([x, standardised], -1).flatten(0, -2))
-        return self.head.read_in(features).unflatten(0, x.shape[:-1])
+        tokens, sums = self.tokens(context)
+        return self.head.remember(tokens), self.query_tokens(queries, sums, lengths)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """x [sequences, length, *input_shape] -> logits [sequences, length, classes]."""
-        encoded = self.encode(x.flatten(0, 1)).unflatten(0, y.shape)
-        return self.read(self.tokens(encoded), y)
+        tokens, _ = self.tokens(self.encode(x.flatten(0, 1)).unflatten(0, y.shape))
+        return self.read(tokens, y)
 
     def read(self, tokens: Tensor, y: Tensor) -> Tensor:
         return self.head(tokens)
 
-    def answer(
-        self, read: Tensor, queries: Tensor, context: Tensor, sizes: Sequence[int]
-    ) -> Tensor:
-        """`read` has the context's tokens. All may have an axis of blocks in front."""
-        head, scaling, memory = self.head, self.scaling, self.head.remember(read)
-        if not scaling:
+    def answer(self, queries: Tensor, tokens: Tensor, sums: Sums, sizes: Sequence[int]) -> Tensor:
+        """`tokens` and `sums` are the context's. All may have an axis of blocks in front."""
+        head, memory = self.head, self.head.remember(tokens)
+        if not self.is_extended:
             return head.read_out(head.query_prefixes(memory, queries, sizes))
-        scaled = (scaling.by_context(queries, context[..., :size, :]) for size in sizes)
-        tokens = (self.extended(queries, own) for own in scaled)
-        hidden = [head.query(memory.first(n), t)[0] for n, t in zip(sizes, tokens, strict=True)]
+        hidden = []
+        for size in sizes:
+            own = self.query_tokens(queries, sums, tokens.new_full((1,), size, dtype=torch.int64))
+            hidden.append(head.query(memory.first(size), own)[0])
         return head.read_out(torch.stack(hidden))
 
 
@@ -206,25 +234,27 @@ class ICRM(Method, stateless=True):
         ]
 
     def frozen_backbone(self) -> nn.Module | None:
-        return self.featurizer if self.network.frozen else None
+        return self.featurizer if self.network.frozen and not self.network.is_extended else None
 
     def encode(self, x: Tensor) -> Tensor:
         return self.network.encode(x)
 
     def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
-        return self.network.answer(self.network.tokens(context), queries, context, sizes)
+        return self.network.answer(queries, *self.network.tokens(context), sizes)
 
     def blockwise(self) -> Blockwise | None:
         each = self._answer_each if self._reads_examples else None
+        if self.network.is_extended and not self.network.scaling:  # Each passes the backbone.
+            return Blockwise(self.encode, self.ask, math.prod(self.input_shape), 1, 1, each)
         return Blockwise(self.encode, self.ask, self.settings.n_embd, TOKEN_COST, TOKEN_COST, each)
 
     def precompute(self, context: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor]:
-        network, head, scaling = self.network, self.network.head, self.network.scaling
-        memory = head.remember(network.tokens(context))
-        moments = scaling and scaling.moments(context).sum(-2, keepdim=True)
+        network, head = self.network, self.network.head
+        read, sums = network.tokens(context)
+        memory, length = head.remember(read), read.new_full((1,), len(read), dtype=torch.int64)
 
         def answer(queries: Tensor) -> Tensor:
-            tokens = network.extended(queries, scaling(queries, moments)) if scaling else queries
+            tokens = network.query_tokens(queries, sums, length)
             # For a lone query, the next token is the same in half the operations.
             attend = head.extend if len(tokens) == 1 else head.query
             return head.read_out(attend(memory, tokens)[0])
@@ -243,7 +273,7 @@ class ICRM(Method, stateless=True):
         return self.network.head.query(*self.network.prompt(x, context, lengths))
 
     def stream(self, window: int | None = None, stride: int = 1) -> Stream:
-        return (Stream if self.network.scaling else CachedStream)(self, window, stride)
+        return CachedStream(self, window, stride)
 
     @property
     def _reads_examples(self) -> bool:
@@ -252,19 +282,21 @@ class ICRM(Method, stateless=True):
 
 
 class CachedStream(Stream):
-    """Keeps the context's keys and values, so a new input costs one token's work."""
+    """Keeps the context's keys, values and sums, so a new input costs one token's work."""
 
     method: ICRM
     _memory: Memory
+    _sums: Sums
 
     def _score(self, query: Tensor, outliers: Tensor) -> Tensor:
         if outliers.any():
             return super()._score(query, outliers)
-        head = self.method.network.head
+        network, head = self.method.network, self.method.network.head
         unread = torch.cat([*self._encoded[self._memory.length :], query])
-        hidden, self._memory = head.extend(self._memory, unread)
+        tokens, self._sums = network.tokens(unread, self._sums)
+        hidden, self._memory = head.extend(self._memory, tokens)
         return head.read_out(hidden[-1:])
 
     def _forget(self) -> None:
         # Every key and value past the first layer depends on the examples that were dropped.
-        self._memory = Memory()
+        self._memory, self._sums = Memory(), ()

@@ -46,7 +46,7 @@ class ICRM_Supervised(ICRM, stateless=True):
     def answer(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
     ) -> Tensor:
-        tokens = self.network.tokens(context)
-        if context.shape[-2] and labels is not None:
+        tokens, sums = self.network.tokens(context)
+        if tokens.shape[-2] and labels is not None:
             tokens = tokens + self.network.embedded(self.task.scaled(labels))
-        return self.network.answer(tokens, queries, context, sizes)
+        return self.network.answer(queries, tokens, sums, sizes)

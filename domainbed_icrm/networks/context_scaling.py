@@ -67,10 +67,6 @@ class ContextScaling(nn.Module):
             x, running.gather(self.axis, places.expand(3, *lengths.shape, *self.mean.shape))
         )
 
-    def by_earlier(self, x: Tensor) -> Tensor:
-        """Each example by those before it."""
-        return self(x, self.running(x).narrow(self.axis, 0, x.shape[self.axis]))
-
     def running(self, x: Tensor) -> Tensor:
         """The moments of each prefix, from the empty one to the whole."""
         padding = (0, 0) * (-self.axis - 1) + (1, 0)

@@ -82,6 +82,7 @@ FROM_SCRATCH = {
     "release_convnet": "ICRM's released featurizer",
     "small_convnet": "two narrow convolutions, for 2 cores",
     "tuned_convnet": "three convolutions and a dense layer",
+    "colour_convnet": "five convolutions, for small photographs",
     "mlp": "two layers of 64, on flattened input",
     "tuned_mlp": "two layers of 128, with noise and dropout",
     "half_size_mlp": "two layers of 128, half-size images",

@@ -92,6 +92,8 @@ def domainbed_transforms() -> list[TransformEntry]:
     summaries = {
         "affine": "images: turned, sheared, scaled and moved",
         "warp": "images: bent by a smooth field",
+        "flip": "images: mirrored, half of the time",
+        "translate": "images: moved by whole pixels",
         "gamma": "intensities raised to a power",
         "stroke": "images: bright parts grown or shrunk",
         "rotation": "signals: every three channels turned as one sensor",

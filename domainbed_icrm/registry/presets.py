@@ -181,6 +181,28 @@ def paper_pictures(image_size: int, envs_per_step: int, **values: object) -> Def
     return defaults
 
 
+def corruptions(image_size: int, steps: int) -> Defaults:
+    def defaults(preset: str) -> dict[str, Hparam]:
+        usual = paper_pictures(image_size, envs_per_step=10)(preset)
+        if preset != "tuned":
+            return usual
+        usual |= override(_reader("image_size"), fixed(image_size=image_size))
+        usual |= quick_training(steps, "colour_convnet", lr=3e-3)
+        # Scoring these test sets takes minutes, so only the end is scored.
+        usual |= fixed(select_last=True, checkpoint_freq=steps)
+        return usual | fixed(env_augmentation=1.0, env_transforms="flip+translate")
+
+    return defaults
+
+
+def renditions(preset: str) -> dict[str, Hparam]:
+    usual = paper_pictures(image_size=224, envs_per_step=0)
+    if preset != "tuned":
+        return usual(preset)
+    frozen = Hparam(True, rule=BOOLEAN, firm=True)
+    return usual("paper") | fixed(backbone="facebook/dinov2-small") | {"freeze_backbone": frozen}
+
+
 def poverty_map(preset: str) -> dict[str, Hparam]:
     """No pretrained network has seen its 8 bands."""
     chosen = paper_pictures(224, 4, task="regression", select_by=OFFICIAL_SELECTION["PovertyMap"])(

@@ -6,23 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from domainbed_icrm.data.base import EnvironmentDataset, data_folder
+from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.cache import Arrays, cached_arrays, file_stamps
 from domainbed_icrm.data.folders import missing_data
 from domainbed_icrm.data.pictures import MappedEnvironment, MappedRows, Pipeline
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.runtime.hashing import fingerprint
-from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.archives import DRIVE, Archive
-from domainbed_icrm.sources.corruptions import (
-    CIFAR_CLASSES,
+from domainbed_icrm.sources.clean_images import CIFAR_CLASSES, read_cifar
+from domainbed_icrm.sources.corrupted_sets import (
     CIFAR_SPLIT,
+    REMADE,
     SEVERITIES,
     Corrupted,
-    init_generated,
-    make_cifar,
+    CorruptedSet,
+    make,
 )
-from domainbed_icrm.sources.recipe import Ingredient, Recipe, Variant, load_array
+from domainbed_icrm.sources.recipe import Ingredient, PrepareOptions, Recipe, Variant, load_array
 
 SHAPE = (32, 32, 3)
 TRAIN_FOLDER, TEST_FOLDER, GENERATED = "CIFAR-10-C-new", "CIFAR-10-C", "CIFAR-10-C-generated"
@@ -49,29 +49,32 @@ _CLEAN = Archive(
 )
 
 
-class CIFAR10C(EnvironmentDataset):
-    RECIPE = Recipe(
-        (_TRAIN, _TEST), Variant(GENERATED, (Ingredient.of("CIFAR-10", _CLEAN),), make_cifar)
-    )
-    ENVIRONMENTS = tuple(env.name for env in CIFAR_SPLIT)
+def _make(folder: Path, options: PrepareOptions, clean: Path) -> None:
+    make(folder, options.examples, read_cifar(clean), CIFAR10C.missing(options.data_dir), 1000)
 
-    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
-        data_dir, pipeline = data_folder(root, "CIFAR10C"), Pipeline.of(hparams)
-        published = all((data_dir / name).is_dir() for name in (TRAIN_FOLDER, TEST_FOLDER))
-        if not published and (data_dir / GENERATED).is_dir():
-            init_generated(self, data_dir / GENERATED, pipeline)
-            return
-        environments = [_environment(data_dir, env, pipeline) for env in CIFAR_SPLIT]
+
+class CIFAR10C(CorruptedSet):
+    RECIPE = Recipe(
+        (_TRAIN, _TEST), Variant(GENERATED, (Ingredient.of("CIFAR-10", _CLEAN),), _make, REMADE)
+    )
+    SPLIT = CIFAR_SPLIT
+    ENVIRONMENTS = tuple(env.name for env in SPLIT)
+
+    @staticmethod
+    def published(
+        data_dir: Path, environments: Sequence[Corrupted], pipeline: Pipeline
+    ) -> EnvironmentDataset:
+        found = [_environment(data_dir, env, pipeline) for env in environments]
 
         def hash_pixels() -> Arrays:
-            digests = [fingerprint(env.rows.read(slice(None))) for env in environments]
+            digests = [fingerprint(env.rows.read(slice(None))) for env in found]
             return {"digests": np.array(digests, "S")}
 
-        stamps = file_stamps(env.rows.path for env in environments)
+        stamps = file_stamps(env.rows.path for env in found)
         pixels = cached_arrays("cifar10c", stamps, hash_pixels)["digests"]
-        digest = fingerprint(pixels, *(env.labels for env in environments))
+        digest = fingerprint(pixels, *(env.labels for env in found))
         shape, preprocessing = pipeline.input_shape, pipeline.preprocessing
-        super().__init__(environments, shape, CIFAR_CLASSES, digest, preprocessing)
+        return EnvironmentDataset(found, shape, CIFAR_CLASSES, digest, preprocessing)
 
 
 def _environment(data_dir: Path, env: Corrupted, pipeline: Pipeline) -> MappedEnvironment:

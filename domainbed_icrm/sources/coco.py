@@ -20,6 +20,7 @@ from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.recipe import (
     ABOUT,
     Ingredient,
+    PrepareOptions,
     Recipe,
     Variant,
     read_about,
@@ -57,7 +58,7 @@ MIN_COLOUR_DISTANCE = 50
 Background = Callable[[np.random.RandomState, str | None], Image.Image]
 
 
-def make_colored(folder: Path, examples: int | None, coco: Path) -> None:
+def make_colored(folder: Path, options: PrepareOptions, coco: Path) -> None:
     taken = np.array([colour for colour, _ in BACKGROUNDS.values()])
 
     def background(rng: np.random.RandomState, name: str | None) -> Image.Image:
@@ -66,10 +67,10 @@ def make_colored(folder: Path, examples: int | None, coco: Path) -> None:
             colour = rng.randint(256, size=3)
         return Image.new("RGB", SIZE, tuple(round(BRIGHTNESS * v) for v in colour.tolist()))
 
-    _make(folder, examples, coco, background)
+    _make(folder, options.examples, coco, background)
 
 
-def make_places(folder: Path, examples: int | None, coco: Path, places: Path) -> None:
+def make_places(folder: Path, options: PrepareOptions, coco: Path, places: Path) -> None:
     names = [*(place for _, place in BACKGROUNDS.values()), *OTHER_PLACES]
     photos = {place: Scan(places).entries(place)[1] for place in names}
     if empty := [place for place in names if not photos[place]]:
@@ -82,7 +83,7 @@ def make_places(folder: Path, examples: int | None, coco: Path, places: Path) ->
         unused[place] = unused[place] or rng.permutation(photos[place]).tolist()
         return _shrink(open_image(places / unused[place].pop()))
 
-    _make(folder, examples, coco, background)
+    _make(folder, options.examples, coco, background)
 
 
 def _make(folder: Path, examples: int | None, root: Path, background: Background) -> None:

@@ -22,6 +22,7 @@ from domainbed_icrm.sources.archives import DRIVE, Archive
 from domainbed_icrm.sources.recipe import (
     Ingredient,
     Made,
+    PrepareOptions,
     Recipe,
     Variant,
     read_generated,
@@ -34,7 +35,7 @@ SEED = 0
 PROPORTIONS = (262, 50, 35)
 
 
-def split_by_writer(folder: Path, examples: int | None, leaf: Path) -> None:
+def split_by_writer(folder: Path, options: PrepareOptions, leaf: Path) -> None:
     parts = defaultdict(list)
     files = [path for role in ROLES for path in sorted(leaf.glob(f"{role}/[!.]*.json"))]
     for path in tqdm(files, "Reading", unit=" files", disable=None):
@@ -51,10 +52,10 @@ def split_by_writer(folder: Path, examples: int | None, leaf: Path) -> None:
         for role, writers in zip(ROLES, groups, strict=True):
             for writer in sorted(writers.tolist()):
                 images, labels = (np.concatenate(p) for p in zip(*parts.pop(writer), strict=True))
-                kept = np.sort(rng.permutation(len(labels))[:examples])
+                kept = np.sort(rng.permutation(len(labels))[: options.examples])
                 yield Made(role, writer, images[kept], labels[kept])
 
-    write_generated(folder, environments(), CLASSES, seed=SEED, examples=examples)
+    write_generated(folder, environments(), CLASSES, seed=SEED, examples=options.examples)
 
 
 def read_leaf(path: Path) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:

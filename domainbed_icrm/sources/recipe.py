@@ -26,8 +26,10 @@ from domainbed_icrm.sources.archives import (
     publish,
     staging_area,
 )
+from domainbed_icrm.storage import migrate
 
-FORMAT = 1
+FORMAT = 2
+GENERATED = "generated"
 ABOUT, IMAGES, LABELS = "generated.json", "images.uint8", "labels.npy"
 
 
@@ -51,16 +53,19 @@ class Generated:
     environments: list[Stored]
     classes: list[str]
     fingerprint: str
+    variant: str
 
 
 def write_about(folder: Path, about: Mapping[str, Any]) -> None:
-    (folder / ABOUT).write_text(json.dumps({"format": FORMAT, **about}, indent=1))
+    (folder / ABOUT).write_text(
+        json.dumps({"format": FORMAT, "variant": GENERATED, **about}, indent=1)
+    )
 
 
 def read_about(folder: Path) -> dict[str, Any]:
     if not (about := read_versioned(folder / ABOUT, FORMAT)):
         raise _damaged(folder / ABOUT, "it is missing, or not JSON with a format")
-    return about
+    return migrate.generated(about)
 
 
 def write_generated(
@@ -100,7 +105,7 @@ def read_generated(folder: Path) -> Generated:
     found = cached_arrays("sha256", file_stamps([path]), lambda: {"digest": _sha256(path)})
     if found["digest"].tobytes().hex() != about["sha256"]:
         raise _damaged(path, "its SHA-256 has changed")
-    return Generated(environments, about["classes"], digest)
+    return Generated(environments, about["classes"], digest, about["variant"])
 
 
 def _sha256(path: Path) -> np.ndarray:
@@ -158,8 +163,10 @@ class Ingredient:
 class Variant:
     folder: str
     ingredients: tuple[Ingredient, ...]
-    #: Called with the empty folder, the cap on examples, and the folder of each ingredient.
+    #: Called with the empty folder, the options, and the folder of each ingredient.
     make: Callable[..., None]
+    #: What the folder's record says once `make` has run.
+    name: str = GENERATED
 
 
 @dataclass(frozen=True)
@@ -200,25 +207,30 @@ def prepare(name: str, recipe: Recipe, options: PrepareOptions) -> None:
 
 def _generate(variant: Variant, options: PrepareOptions) -> None:
     target = options.data_dir / variant.folder
-    if _is_made(target, options):
+    if _is_made(variant, options):
         return
     folders = [_find(ingredient, options) for ingredient in variant.ingredients]
     with staging_area(options.data_dir) as staging:
-        if not _is_made(target, options):
+        if not _is_made(variant, options):
             made = staging / "made"
             made.mkdir()
-            variant.make(made, options.examples, *folders)
+            variant.make(made, options, *folders)
             publish(made, target)
 
 
-def _is_made(target: Path, options: PrepareOptions) -> bool:
+def _is_made(variant: Variant, options: PrepareOptions) -> bool:
+    target = options.data_dir / variant.folder
     if not (target / ABOUT).exists():
         check_free(target, ABOUT)
         return False
-    if (examples := read_about(target).get("examples")) != options.examples:
+    about = read_about(target)
+    if about["variant"] != variant.name:
+        how = "by an earlier recipe"
+    elif (examples := about.get("examples")) != options.examples:
         how = f"with --examples {examples}" if examples else "without --examples"
-        raise UserError(f"{target} was generated {how}. Move it away, or use another --data_dir.")
-    return True
+    else:
+        return True
+    raise UserError(f"{target} was generated {how}. Move it away, or use another --data_dir.")
 
 
 def _find(ingredient: Ingredient, options: PrepareOptions) -> Path:

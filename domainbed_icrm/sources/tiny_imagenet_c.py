@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from domainbed_icrm.data.base import data_folder
+from domainbed_icrm.data.base import EnvironmentDataset
 from domainbed_icrm.data.folders import Scan, missing_data
 from domainbed_icrm.data.pictures import Pipeline
 from domainbed_icrm.errors import listing
 from domainbed_icrm.reading.images.dataset import FileDataset, Listing, Members
-from domainbed_icrm.settings import Hparams
 from domainbed_icrm.sources.archives import DRIVE, Archive
-from domainbed_icrm.sources.corruptions import TINY_SPLIT, Corrupted, init_generated, make_tiny
-from domainbed_icrm.sources.recipe import Ingredient, Recipe, Variant
+from domainbed_icrm.sources.clean_images import read_tiny
+from domainbed_icrm.sources.corrupted_sets import REMADE, TINY_SPLIT, Corrupted, CorruptedSet, make
+from domainbed_icrm.sources.recipe import Ingredient, PrepareOptions, Recipe, Variant
 
 N_CLASSES = 200
 TRAIN_FOLDER, GENERATED = "Tiny-ImageNet-C-new", "Tiny-ImageNet-C-generated"
@@ -41,20 +41,26 @@ _CLEAN = Archive(
 )
 
 
-class TinyImageNetC(FileDataset):
-    RECIPE = Recipe(
-        (_TRAIN, _TEST), Variant(GENERATED, (Ingredient.of("Tiny ImageNet", _CLEAN),), make_tiny)
-    )
-    ENVIRONMENTS = tuple(env.name for env in TINY_SPLIT)
+def _make(folder: Path, options: PrepareOptions, clean: Path) -> None:
+    make(folder, options.examples, read_tiny(clean), TinyImageNetC.missing(options.data_dir), 2000)
 
-    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Hparams) -> None:
-        data_dir, pipeline = data_folder(root, "TinyImageNetC"), Pipeline.of(hparams)
-        test = next((name for name in TEST_FOLDERS if (data_dir / name).is_dir()), None)
-        if not (test and (data_dir / TRAIN_FOLDER).is_dir()) and (data_dir / GENERATED).is_dir():
-            init_generated(self, data_dir / GENERATED, pipeline)
-            return
-        folders = {env: _folder(data_dir, env, test or TEST_FOLDERS[0]) for env in TINY_SPLIT}
-        super().__init__(data_dir, lambda scan: _list(scan, folders), pipeline, key=test)
+
+class TinyImageNetC(CorruptedSet):
+    RECIPE = Recipe(
+        (_TRAIN, _TEST),
+        Variant(GENERATED, (Ingredient.of("Tiny ImageNet", _CLEAN),), _make, REMADE),
+    )
+    SPLIT = TINY_SPLIT
+    ENVIRONMENTS = tuple(env.name for env in SPLIT)
+
+    @staticmethod
+    def published(
+        data_dir: Path, environments: Sequence[Corrupted], pipeline: Pipeline
+    ) -> EnvironmentDataset:
+        test = next((name for name in TEST_FOLDERS if (data_dir / name).is_dir()), TEST_FOLDERS[0])
+        folders = {env: _folder(data_dir, env, test) for env in environments}
+        key = "TinyImageNetC", list(folders.values())
+        return FileDataset(data_dir, lambda scan: _list(scan, folders), pipeline, key)
 
 
 def _folder(data_dir: Path, env: Corrupted, test: str) -> str:

@@ -62,6 +62,11 @@ def adaptation(saved: Mapping[str, Any]) -> Stored:
     return dict(saved, adaptation=about, model_dict=tensors)
 
 
+def generated(about: Mapping[str, Any]) -> Stored:
+    """Format 1 of prepared data had one recipe for each dataset, and so names none."""
+    return {"variant": "generated"} | dict(about)
+
+
 #: Hyperparameters that release 0.3 had.
 RETIRED = ("job_format", "eval_form")
 

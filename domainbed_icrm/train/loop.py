@@ -167,7 +167,9 @@ class Loop:
         step, record = self.progress.steps_done - 1, self.progress.record
         every = self.training.hparams["checkpoint_freq"]
         on_schedule = step % every == 0 or step == self.training.n_steps - 1
-        first = 1 if self.progress.pilot and self.training.n_steps > 1 else 0
+        # An untrained model's scores are of no use where a later checkpoint is sure to be taken.
+        is_settled = self.progress.pilot or self.training.settings.select_last
+        first = 1 if is_settled and self.training.n_steps > 1 else 0
         return step >= first and on_schedule and (record is None or record["step"] < step)
 
     def _checkpoint(self, seconds_left: float) -> None:

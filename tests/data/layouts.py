@@ -12,7 +12,7 @@ from PIL import Image
 
 import domainbed_icrm as icrm
 from domainbed_icrm.reading.images.layouts import read_manifest
-from domainbed_icrm.sources.corruptions import CIFAR_SPLIT, TINY_SPLIT
+from domainbed_icrm.sources.corrupted_sets import CIFAR_SPLIT, TINY_SPLIT
 
 
 def open_dataset(name, root, **hparams):

@@ -71,7 +71,7 @@ class FileDataset(EnvironmentDataset):
             start += count
         self.layout = about["layout"]
         for note in about["notes"]:
-            notices.caveat(f"{type(self).__name__}: {note}")
+            notices.caveat(note)
         self.notes = [text for kind, text, _ in about["notices"] if kind == "caveat"]
         for notice in about["notices"]:
             notices.tell(notices.Notice(*notice))

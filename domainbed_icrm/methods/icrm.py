@@ -37,10 +37,18 @@ from domainbed_icrm.settings import (
     Hparams,
     Setting,
     integer,
+    override,
 )
 
 #: The memory of a token in the GPT-2, where an input in the backbone takes 1.
 TOKEN_COST = 1 / 8
+
+
+TUNED_FOR = {
+    # With few classes a skewed context looks much like a corruption, so it is met more often.
+    "CIFAR10C": fixed(n_layer=1, n_embd=128, context_variety=0.3),
+    "TinyImageNetC": fixed(n_layer=1, n_embd=256),
+}
 
 
 def _extends_by_default(hparams: Hparams) -> bool:
@@ -62,6 +70,7 @@ class ICRMSettings(GPT2Settings, BackboneSettings):
         specs = super().specs(dataset, preset)
         if preset == "tuned":  # Without it, label shift makes context worse than none.
             specs["context_variety"] = for_classes(lambda hparams: 0.15)
+            specs = override(specs, TUNED_FOR.get(dataset, {}))
         if preset == "release" and dataset in ("FEMNIST", "RareGroupRotatedMNIST", "RotatedDigits"):
             return specs | fixed(backbone="release_convnet")
         if dataset in registry.host_entries("dataset"):

@@ -76,7 +76,7 @@ def _run(network: Network, x: Tensor, shape: Sequence[int], lookup: Network) -> 
 #: How many examples a prior is worth before training.
 FIRST_WORTH = 16
 #: Adam moves every weight at about one rate, and the worth must move by orders of magnitude.
-WORTH_RATE = 5
+WORTH_RATE = 10
 
 
 class ContextBatchNorm(_BatchNorm):

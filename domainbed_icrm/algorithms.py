@@ -9,12 +9,12 @@ from domainbed_icrm.hooks import hookimpl
 BASELINE = "ERM"
 #: What the demo and a sweep with no names set against it.
 FLAGSHIP = "ICRM"
-#: The method that reads its context's labels.
-WITH_LABELS = "ICRM_Supervised"
+#: The methods that take labels for some of a context's rows: ours, and the obvious one.
+WITH_LABELS, FINE_TUNE = "ICRM_Gaussian", "FineTune"
 #: What `compare` tries: the simplest first, and those that read context last.
 CONSTANT, LINEAR, CENTRED = "Constant", "LinearModel", "CentredLinear"
 WITHOUT_CONTEXT = (CONSTANT, LINEAR, "BoostedTrees", BASELINE)
-WITH_CONTEXT = (CENTRED, "ContextNorm", FLAGSHIP, "ICRM_Gaussian")
+WITH_CONTEXT = (CENTRED, "ContextNorm", FLAGSHIP, WITH_LABELS)
 
 
 def _method(name: str, summary: str, distributed: bool = True, **more: Any) -> AlgorithmEntry:
@@ -38,7 +38,7 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
             sampling="pooled",
             attends=True,
         ),
-        _method(WITH_LABELS, "ICRM with labelled context", sampling="distinct"),
+        _method("ICRM_Supervised", "ICRM with labelled context", sampling="distinct"),
         _method("ERM_Plus", "ICRM's architecture without context", aliases=("ERM+",)),
         _method("ARM_Plus", "a GPT-2 over the context's mean and the query", aliases=("ARM+",)),
         _method("ARM_CML", "adaptive risk minimisation with a context network", distributed=False),
@@ -71,7 +71,8 @@ def _adapter(name: str, module: str, summary: str) -> AdapterEntry:
 @hookimpl
 def domainbed_adapters() -> list[AdapterEntry]:
     return [
-        _adapter("ICRM_Gaussian", "icrm_gaussian", "class Gaussians that follow the context"),
+        _adapter(WITH_LABELS, "icrm_gaussian", "class Gaussians that follow the context"),
+        _adapter(FINE_TUNE, "fine_tune", "the last layer, moved by the context's labels"),
         _adapter("TENT", "tent", "minimises the context's entropy"),
         _adapter("BN_Adapt", "bn_adapt", "BatchNorm statistics from the context"),
         _adapter("Bayesian_BN_Adapt", "bn_adapt", "training and context statistics, blended"),

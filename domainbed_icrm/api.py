@@ -38,7 +38,7 @@ from domainbed_icrm.registry.hparams import parse
 from domainbed_icrm.runtime.devices import Resources
 from domainbed_icrm.runtime.state import preserve_process
 from domainbed_icrm.saving import Location
-from domainbed_icrm.settings import Hparams, JobSettings
+from domainbed_icrm.settings import MAX_CONTEXT, Hparam, Hparams, JobSettings, integer
 from domainbed_icrm.train.scoring import warn_if_idle
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ def evaluate(
     scenario: str | Scenario | type[Scenario] | None = None,
     metrics: str | Metric | Sequence[str | Metric] | Mapping[str, Metric] | None = None,
     *,
+    labels: int | None = None,
     search: bool | dict[str, Sequence[Any]] | None = None,
     seen: str = "refuse",
     class_names: Sequence[Any] | None = None,
@@ -72,7 +73,7 @@ def evaluate(
     A metric is a name, or a function of logits and labels. Named fractions, such as accuracy, are
     in percent. An adaptation's settings are first chosen on the validation data, unless `search`
     is False, and `attrs["search"]` says how. Examples that the model was trained or chosen on are
-    refused, unless `seen` is "skip" or "mark".
+    refused, unless `seen` is "skip" or "mark". So many of a context's rows show their `labels`.
 
     The model may be a torch module or a scikit-learn classifier of one's own. `class_names` then
     name its outputs, and `transform` turns a picture into its input.
@@ -84,6 +85,8 @@ def evaluate(
     with preserve_process(progress=progress), notices.collecting() as caveats:
         predictor, data = parts.meeting(as_domains(data), class_names, transform)
         data, marked = without_seen(data, parts.trained, seen, parts.source.seen)
+        if labels is not None:
+            predictor = predictor.showing_labels(checked_count("labels", labels))
         entries = metric_entries(metrics, data.task)
         unusual = _unless_usual(scenario, data)
         if isinstance(predictor, OwnPredictor) and unusual and unusual.queries_meet:
@@ -105,6 +108,8 @@ def evaluate(
             table = _table(evaluation, unusual, entries, marked)
         warn_if_idle(model.name if parts.adaptation else "The method", evaluation.outcomes)
 
+    if predictor.n_labels:
+        table.insert(3, "labels", table.context.clip(upper=predictor.n_labels))
     if seen != "mark":
         table = table.drop(columns="seen")
     if metrics is None:  # Some are undefined, such as AUROC with more than two classes.
@@ -159,11 +164,17 @@ class ModelParts:
         transform: Transform | None = None,
     ) -> tuple[Predictor, Domains]:
         """Its predictor, and the test data as that reads it."""
-        names = self.source.class_names if class_names is None else class_names
+        names = (self.source.class_names or None) if class_names is None else class_names
         predictor, data = predictor_and_data(self.base, data, names, transform, self.source.reader)
         if self.trained:
             note_far_domains(self.trained.trained_on.ranges, data.parts("test", "in"))
         return self.adaptation.episodic(predictor) if self.adaptation else predictor, data
+
+
+def checked_count(name: str, given: Any, least: int = 0, most: float = MAX_CONTEXT) -> int:
+    count = as_plain({name: given})[name]
+    Hparam(least, rule=integer(least, most)).check(name, count)
+    return count
 
 
 def _unless_usual(given: str | Scenario | type[Scenario] | None, data: Domains) -> Scenario | None:
@@ -270,7 +281,7 @@ def _read_source(adaptation: Adaptation, data: Domains, class_names: Sequence[An
             batches = evaluator.sample(data.parts("train", "in"), SAMPLED_INPUTS)
             adaptation.draw_inputs_from(torch.cat([x for x, *_ in batches]))
     seen = data.seen if learns else None
-    names = list(getattr(data.task, "class_names", ())) if adaptation.own else None
+    names = list(getattr(predictor.task, "class_names", ())) if adaptation.own else None
     if adaptation.own:
         adaptation.trained_on = TrainedOn(data.dataset.headings)
     adaptation.take(FromSource(episodic.learnt, search, seen, predictor.input_shape, reader, names))

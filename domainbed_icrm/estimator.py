@@ -8,7 +8,6 @@ import joblib
 import numpy as np
 import pandas as pd
 import sklearn
-from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_random_state, validation
@@ -48,7 +47,8 @@ class ContextEstimator(BaseEstimator):
     """`method` is what `fit` takes, or "auto" for the one with the best mean in `compare`.
 
     `hparams` are its hyperparameters, and the reader's options. `groups` and `order` may name
-    columns of X, in place of the arguments of those names. That works in every tool.
+    columns of X, in place of the arguments of those names. That works in every tool. "auto" chooses
+    for new groups that have so many `labels`.
     """
 
     _task: ClassVar[str]
@@ -61,12 +61,14 @@ class ContextEstimator(BaseEstimator):
         hparams: dict[str, Any] | None = None,
         groups: str | list[str] | None = None,
         order: str | None = None,
+        labels: int = 0,
         folds: int = 3,
         n_jobs: int | None = None,
         random_state: Any = 0,
     ) -> None:
         self.method, self.hparams, self.groups, self.order = method, hparams, groups, order
-        self.folds, self.n_jobs, self.random_state = folds, n_jobs, random_state
+        self.labels, self.folds, self.n_jobs = labels, folds, n_jobs
+        self.random_state = random_state
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -118,7 +120,7 @@ class ContextEstimator(BaseEstimator):
         for name in hparams.keys() & _PARAMETERS.keys():
             raise UserError(f"Give {_PARAMETERS[name]} to the estimator, not {name} in hparams.")
         jobs = self.n_jobs and joblib.effective_n_jobs(self.n_jobs)
-        found = compare(data, None, self.folds, seed=seed, jobs=jobs, **hparams)
+        found = compare(data, None, self.folds, labels=self.labels, seed=seed, jobs=jobs, **hparams)
         self.method_ = found.highest
         self.model_ = found.fit(self.method_, progress=hparams["progress"])
         self.comparison_ = replace(found, train=None)  # Or a pickle would hold the training rows.
@@ -174,14 +176,17 @@ class ContextEstimator(BaseEstimator):
         x = validation.validate_data(self, x, reset=reset, **checks)
         return pd.DataFrame(x) if x.ndim == 2 else x
 
-    def _outputs(self, X: Any, groups: Any, order: Any) -> np.ndarray:
+    def _ask(self, call: str, X: Any, groups: Any, order: Any, labels: Any, **more: Any) -> Any:
+        """What the model's method of that name gives."""
         validation.check_is_fitted(self)
         x, groups, order = self._rows(X, groups, order)
-        if groups is not None:
-            return self.model_.predict(x, domain=groups, order=order).double().numpy()
-        if self.model_.method.uses_context:
-            _warn(f"No groups were given, so {self._name} predicts without context.")
-        return self.model_.predict(x, domain=False).double().numpy()
+        if labels is not None:
+            labels = column_of(labels, "labels", X if isinstance(X, pd.DataFrame) else x)
+        if groups is None and labels is None:
+            groups, order = False, None
+            if self.model_.method.uses_context:
+                _warn(f"No groups were given, so {self._name} predicts without context.")
+        return getattr(self.model_, call)(x, domain=groups, order=order, labels=labels, **more)
 
 
 def _taken_out(x: Any, heading: Any) -> tuple[Any, pd.DataFrame]:
@@ -213,18 +218,32 @@ class ContextClassifier(ClassifierMixin, ContextEstimator):
                 raise UserError(f"y has the classes {first!r} and {label!r}. Use one spelling.")
         return y
 
-    def _outputs(self, X: Any, groups: Any, order: Any) -> np.ndarray:
+    def _by_class(self, outputs: np.ndarray) -> np.ndarray:
         """In the order of `classes_`."""
-        outputs = super()._outputs(X, groups, order)
-        return outputs[:, self.model_.task.targets(self.classes_, names.plain).numpy()]
+        return outputs[:, self.model_.task.targets(self.classes_, names.plain).long().numpy()]
 
-    def predict_proba(self, X: Any, groups: Any = None, order: Any = None) -> np.ndarray:
-        """Each row's context is other rows of its group in X; with `order`, earlier ones."""
-        return softmax(self._outputs(X, groups, order), 1)
+    def predict_proba(
+        self, X: Any, groups: Any = None, order: Any = None, labels: Any = None
+    ) -> np.ndarray:
+        """Each row's context is other rows of its group in X; with `order`, earlier ones.
 
-    def predict(self, X: Any, groups: Any = None, order: Any = None) -> np.ndarray:
-        places = self._outputs(X, groups, order).argmax(1)
+        It learns from their `labels`, in which None or NaN marks a row without one.
+        """
+        chances = self._ask("predict_proba", X, groups, order, labels)
+        return self._by_class(chances)
+
+    def predict(
+        self, X: Any, groups: Any = None, order: Any = None, labels: Any = None
+    ) -> np.ndarray:
+        places = self.predict_proba(X, groups, order, labels).argmax(1)
         return self.classes_[places]
+
+    def predict_set(
+        self, X: Any, groups: Any = None, order: Any = None, labels: Any = None, level: float = 0.9
+    ) -> np.ndarray:
+        """Booleans [rows, classes], under "auto"."""
+        sets = self._ask("predict_set", X, groups, order, labels, level=level)
+        return self._by_class(sets)
 
     def score(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, order: Any = None
@@ -236,9 +255,17 @@ class ContextRegressor(RegressorMixin, ContextEstimator):
     __doc__ = ContextEstimator.__doc__
     _task = "regression"
 
-    def predict(self, X: Any, groups: Any = None, order: Any = None) -> np.ndarray:
-        """Each row's context is other rows of its group in X; with `order`, earlier ones."""
-        return self._outputs(X, groups, order)[:, 0]
+    def predict(
+        self, X: Any, groups: Any = None, order: Any = None, labels: Any = None
+    ) -> np.ndarray:
+        """As `ContextClassifier.predict_proba`."""
+        return self._ask("predict_labels", X, groups, order, labels).astype(float)
+
+    def predict_interval(
+        self, X: Any, groups: Any = None, order: Any = None, labels: Any = None, level: float = 0.9
+    ) -> np.ndarray:
+        """The lower and upper ends [rows, 2], under "auto"."""
+        return self._ask("predict_interval", X, groups, order, labels, level=level)
 
     def score(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, order: Any = None

@@ -35,6 +35,8 @@ from domainbed_icrm.settings import Hparams, JobSettings
 MAX_KEPT_PLANS, MAX_KEPT_INDICES = 2, 2**23
 #: The limits of what an adapter learns from.
 SAMPLED_DOMAINS, SAMPLED_EXAMPLES = 200, 20_000
+#: In time, a new domain's labels are those of its first rows, so that sample has these.
+FIRST_ROWS = 20
 
 
 @dataclass
@@ -82,9 +84,9 @@ class Evaluator:
         if len(sizes) > 1 and not (self.method.uses_context and max(sizes)):
             alone = self.start(splits, [0], metrics=metrics, keep_logits=keep_logits)
             return lambda: [score.at_every_size(len(sizes)) for score in alone()]
-        stage = Stage(splits, self.trial_seed, spare)
+        stage = Stage(splits, self.trial_seed, spare, self.method.n_labels)
         sheet = Scoresheet(stage, self.method.task, len(sizes), metrics or {}, keep_logits)
-        for answered in self._run(stage, sizes, scenario):
+        for answered in self.answers(stage, sizes, scenario):
             sheet.add(answered)
         return sheet.scores
 
@@ -99,19 +101,25 @@ class Evaluator:
             return
         stage = Stage(chosen)
         share = count // len(chosen)
-        own = [rng.permutation(stage.rows(number))[:share] for number in range(len(chosen))]
+        own = []
+        for number, split in enumerate(chosen):
+            first, rest = np.split(stage.rows(number), [FIRST_ROWS if split.env.ordered else 0])
+            own.append(np.concatenate([first, rng.permutation(rest)])[:share])
         passes = Passes(self.method, stage, self.loader, self.batch_size, self.heartbeat)
         for rows, x in passes.inputs(np.sort(np.concatenate(own))):
             self.heartbeat()
-            yield x, torch.from_numpy(stage.labels[rows]), torch.from_numpy(stage.numbers(rows))
+            y = self.method.task.scaled(torch.from_numpy(stage.labels[rows]))
+            yield x, y, torch.from_numpy(stage.numbers(rows))
 
-    def _run(
+    def answers(
         self, stage: Stage, sizes: Sequence[int], scenario: Scenario | None
     ) -> Iterator[Answered]:
         method = self.method
         method.check_context_size(max(sizes))
         plan = (*stage.splits, len(stage.scored), tuple(sizes), scenario, self.trial_seed)
         scenario = scenario or Usual()
+        if scenario.queries_meet and stage.n_labels:
+            method.check_may_be_own_context()
         session = Session(self._training_inputs if self.source else None)
         self.outcomes = session.outcomes
         with (

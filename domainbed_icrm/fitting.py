@@ -113,6 +113,8 @@ def _method(algorithm: Any) -> AlgorithmEntry:
 
 def _trainable(given: object) -> Domains:
     if "train" not in (data := as_domains(given)).roles:
+        if data.dataset.untrainable and not data.dataset.is_users:
+            raise UserError(data.dataset.untrainable)
         raise UserError("data has no training domain: its split, or test and val, take them all.")
     if isinstance(data.task, Classification) and data.task.n_outputs < 2:
         raise UserError(f"y has only the class {data.task.class_names[0]!r}; it takes two.")

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from domainbed_icrm.core.predictor import Blockwise, Labelled, Shape, Traceable, like_weights
+from domainbed_icrm.core.predictor import (
+    Blockwise,
+    Labelled,
+    Predictor,
+    Shape,
+    Traceable,
+    like_weights,
+)
 from domainbed_icrm.core.records import Search
 from domainbed_icrm.foreign.predictors import without_optimizers
 from domainbed_icrm.runtime.state import copy_module
@@ -37,6 +44,11 @@ class Adapter:
     grid: ClassVar[Sequence[tuple[str, Sequence[object]]]] = ()
     #: Under these presets its defaults are a paper's, and so are not searched unasked.
     presets_as_published: ClassVar[Sequence[str]] = ()
+    #: The tasks that it serves, and those in which unlabeled rows change its answer.
+    tasks: ClassVar[Sequence[str]] = Predictor.tasks
+    unlabeled_tasks: ClassVar[Sequence[str]] = Predictor.tasks
+    #: True if `observe` also takes labels, with NaN for a row that has none.
+    takes_labels: ClassVar[bool] = False
     #: False spares `reset` a new copy of the model.
     changes_network: ClassVar[bool] = True
     #: True if it defines `learn`, whose result it then has as `learnt`.
@@ -71,6 +83,7 @@ class Adapter:
         """What it needs of the labelled training domains, and how it chose its settings.
 
         `model` is in eval mode. `val` is from validation domains, and is empty if there are none.
+        `hparams["ordered"]` says whether each domain's rows come in their order in time.
         """
         raise NotImplementedError
 

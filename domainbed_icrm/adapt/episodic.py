@@ -11,16 +11,15 @@ from torch import Tensor
 from domainbed_icrm import registry
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt
 from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, Traceable, session
-from domainbed_icrm.core.task import Classification
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.foreign.predictors import ForeignPredictor, WithoutContext
+from domainbed_icrm.foreign.predictors import WithoutContext, as_predictor
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.settings import PRESETS, Hparam, Hparams
 
 
-def check_has_classes(base: Predictor, adapter: str) -> None:
-    if not isinstance(base.task, Classification):
-        raise UserError(f"{adapter} needs classes, and this is {base.task.name}.")
+def check_task(base: Predictor, adapter: type[Adapter]) -> None:
+    if base.task.name not in adapter.tasks:
+        raise UserError(f"{adapter.__name__} needs classes, and this is {base.task.name}.")
 
 
 class Adapting(Predictor):
@@ -34,18 +33,41 @@ class Adapting(Predictor):
         """The same model and adapter, with `settings` changed."""
         return Episodic(self.base, self.adapter_class, self.hparams | settings, self.learnt)
 
+    @property
+    def takes_labels(self) -> bool:  # type: ignore[override]
+        return self.adapter_class.takes_labels
+
+    @property
+    def n_labels(self) -> int:  # type: ignore[override]
+        return self.hparams.get("labels", 0) if self.takes_labels else 0
+
+    def showing_labels(self, count: int) -> Predictor:
+        return (
+            self.episodic({"labels": count}) if self.takes_labels else super().showing_labels(count)
+        )
+
     def check_context_size(self, size: int) -> None:
         if size:
             self.adapter_class.check(self.base, self.hparams)
 
-    def answer(self, queries: Tensor, context: Tensor, sizes: Sequence[int]) -> Tensor:
-        return torch.stack([self._answer_after(queries, context[:size]) for size in sizes])
+    def answer(
+        self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None = None
+    ) -> Tensor:
+        return torch.stack([self._answer_after(queries, context, labels, size) for size in sizes])
 
     def blockwise(self) -> Blockwise | None:
         has_one = self.adapter_class.blockwise is not Adapter.blockwise
         if not (has_one and self.base.stateless) or self.base.takes_integers:
             return None
-        return self._new_adapter().blockwise(self.input_shape)
+        if not (own := self._new_adapter().blockwise(self.input_shape)):
+            return None
+
+        def answer(
+            queries: Tensor, context: Tensor, sizes: Sequence[int], y: Tensor | None
+        ) -> Tensor:
+            return own.answer(queries, context, sizes, y if y is None else self.task.scaled(y))
+
+        return replace(own, answer=answer)
 
     def traceable(self) -> Traceable | None:
         return self._new_adapter().traceable()
@@ -59,24 +81,28 @@ class Adapting(Predictor):
     def _new_adapter(self) -> Adapter:
         return self.adapter_class(WithoutContext(self.base), self.hparams).load_learnt(self.learnt)
 
-    def _answer_after(self, queries: Tensor, context: Tensor) -> Tensor:
-        if not len(context):
+    def _answer_after(
+        self, queries: Tensor, context: Tensor, y: Tensor | None, size: int
+    ) -> Tensor:
+        if not size:
             return self.base.without_context(queries)
-        adapter = self._adapted_to(context)
+        adapter = self._adapted_to(
+            context[:size], *([] if y is None else [self.task.scaled(y[:size])])
+        )
         if self.base.stateless and adapter.isolates:
             return adapter.predict(queries)
         # It remembers what it has checked.
-        checked = ForeignPredictor(adapter, self.input_shape)
+        checked = as_predictor(adapter, self.input_shape, self.task)
         return session().memo.setdefault((self, "checked"), checked).without_context(queries)
 
-    def _adapted_to(self, x: Tensor) -> Adapter:
+    def _adapted_to(self, x: Tensor, *labels: Tensor) -> Adapter:
         """One adapter serves a whole evaluation, since a new one would copy the model."""
         memo = session().memo
         if self in memo:
             memo[self].reset()
         else:
             memo[self] = self._new_adapter()
-        memo[self].observe(x)
+        memo[self].observe(x, *labels)
         return memo[self]
 
 
@@ -87,7 +113,7 @@ class Episodic(Adapting):
         self, base: Predictor, adapter_class: type[Adapter], hparams: Hparams, learnt: Learnt
     ) -> None:
         super().__init__(base.input_shape, hparams)
-        check_has_classes(base, adapter_class.__name__)
+        check_task(base, adapter_class)
         self.base, self.adapter_class, self.learnt = base, adapter_class, learnt
         self.takes_integers, self.task = base.takes_integers, base.task
         self.outlier_rule = base.outlier_rule
@@ -108,7 +134,6 @@ LEARNT = "learnt."
 class TrainedToAdapt(Adapting, ERM):
     """What its adapter has learnt is saved with its weights, though no shape is known before."""
 
-    tasks = Predictor.tasks
     uses_context = True
     base: Any = property(lambda self: self)
 
@@ -137,6 +162,7 @@ def _algorithm(name: str, adapter_class: type[Adapter]) -> type:
     bases = (_AtTestTime,) if issubclass(_AtTestTime, own) else (_AtTestTime, own)
     settings = type(own.__name__, bases, {})
     members = {"adapter_class": adapter_class, "settings": settings(), "__module__": __name__}
+    members["tasks"] = adapter_class.tasks
     return type(name, (TrainedToAdapt,), members, stateless=True)
 
 

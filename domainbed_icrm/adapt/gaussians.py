@@ -85,11 +85,13 @@ class Gaussians(NamedTuple):
         context_logits: Tensor,
         counted: Tensor,
         trust: float,
+        labels: Tensor | None = None,
     ) -> Tensor:
         """Log-probabilities [contexts, queries, classes].
 
         Features are [contexts, rows, dims], with the base model's logits for the same rows. Each
-        context row that is `counted` [contexts, rows] is worth `trust` labelled ones.
+        context row that is `counted` [contexts, rows] is worth `trust` labelled ones, unless it has
+        its class in `labels`, which are one-hot. Only those tell the queries' class shares.
 
         A skewed context looks like a move. So EM runs twice, on a leading axis: with the training
         class shares, and with free ones. Their evidence then weighs the two answers.
@@ -97,11 +99,21 @@ class Gaussians(NamedTuple):
         log_prior, counted = self.prior.log(), counted[..., None].float()
         size = counted.sum(1, keepdim=True)
         weight = MAX_WEIGHT * size / (size + HALF_WEIGHT_AT)
+        worth: Tensor = trust * counted
+        query_prior = log_prior
+        if labels is not None:
+            known = labels.sum(-1, keepdim=True)
+            n_known = known.sum(1, keepdim=True)
+            weight = weight + (MAX_WEIGHT - weight) * n_known / (n_known + len(log_prior))
+            worth, query_prior = worth.maximum(known), self.class_shares(labels)[0].log()
         is_skewed = torch.arange(2, device=queries.device).view(2, 1, 1, 1) == 1
 
         def likelihoods(z: Tensor, logits: Tensor, means: Tensor, variance: Tensor) -> Tensor:
             of_the_base = (self.sharpness * logits).log_softmax(-1) - log_prior
             return of_the_base.lerp(_log_density(z, means, variance), weight)
+
+        def responsibilities(logits: Tensor) -> Tensor:
+            return logits.softmax(-1) if labels is None else logits.softmax(-1).lerp(labels, known)
 
         def log_shares(members: Tensor) -> Tensor:
             return (members.sum(-2, keepdim=True) + 0.01 * len(log_prior) * self.prior).log()
@@ -109,10 +121,10 @@ class Gaussians(NamedTuple):
         variance = (1 + self.shared + self.own).expand_as(self.means)
         scores, shares = likelihoods(context, context_logits, self.means, variance), log_prior
         for _ in range(SHARE_ROUNDS):
-            shares = log_shares((scores + shares).softmax(-1) * counted)
+            shares = log_shares(responsibilities(scores + shares) * counted)
         for number in range(ROUNDS):
-            chances = (scores + shares.where(is_skewed, log_prior)).softmax(-1)
-            members, shares = trust * chances * counted, log_shares(chances * counted)
+            chances = responsibilities(scores + shares.where(is_skewed, log_prior))
+            members, shares = chances * worth, log_shares(chances * counted)
             n = members.sum(-2)[..., None] + 1e-6
             centres = members.mT @ context / n
             moves, noise = centres - self.means, self.own + 1 / n
@@ -126,17 +138,31 @@ class Gaussians(NamedTuple):
         misfit = members.mT @ context**2 - n * centres**2 + (n * noise).log() + moves**2 / noise
         of_the_move = (self.shared / shared_variance).log() - shared_move**2 / shared_variance
         evidence = -(misfit.sum((-2, -1)) + of_the_move.sum((-2, -1))) / (2 * TEMPERATURE)
-        evidence += self._evidence_of_counts(n[..., 0]) - members.xlogy(chances).sum((-2, -1))
-        answers = (likelihoods(queries, query_logits, means, variance) + log_prior).log_softmax(-1)
+        evidence += self._evidence_of_counts(n[..., 0]).logsumexp(0)
+        evidence -= members.xlogy(chances).sum((-2, -1))
+        answers = (likelihoods(queries, query_logits, means, variance) + query_prior).log_softmax(
+            -1
+        )
         return (answers + evidence.log_softmax(0)[..., None, None]).logsumexp(0)
 
+    def class_shares(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """[contexts, 1, classes]: what one-hot labels suggest; and the chance of a skew."""
+        counts = labels.sum(1, keepdim=True)
+        chances = self._evidence_of_counts(counts).softmax(0)[..., None]
+        totals = torch.stack(
+            [counts + each * len(self.prior) * self.prior for each in CONCENTRATIONS]
+        )
+        return (chances * totals / totals.sum(-1, keepdim=True)).sum(0), 1 - chances[-1]
+
     def _evidence_of_counts(self, counts: Tensor) -> Tensor:
+        """Under each of `CONCENTRATIONS`, on a new first axis."""
+
         def under(alpha: Tensor) -> Tensor:
             whole = alpha.sum().lgamma() - (alpha + counts).sum(-1).lgamma()
             return whole + ((alpha + counts).lgamma() - alpha.lgamma()).sum(-1)
 
         found = [under(each * len(self.prior) * self.prior) for each in CONCENTRATIONS]
-        return torch.stack(found).logsumexp(0)
+        return torch.stack(found)
 
 
 def _log_density(z: Tensor, means: Tensor, variance: Tensor) -> Tensor:

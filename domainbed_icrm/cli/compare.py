@@ -24,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metric")
     parser.add_argument("--folds", type=whole_number(2), default=4)
     parser.add_argument("--context", type=whole_number(1), default=100, help="unlabeled examples")
+    parser.add_argument(
+        "--labels", type=whole_number(0), default=0, help="also, what so many labelled rows buy"
+    )
     parser.add_argument("--seed", type=whole_number(0), default=0)
     parser.add_argument("--jobs", type=whole_number(1, 256), help="default: one for each core")
     parser.add_argument("--device", default="auto")
@@ -55,7 +58,10 @@ def run(args: argparse.Namespace) -> int:
     from domainbed_icrm.comparison.running import compare
     from domainbed_icrm.domains import Domains
 
-    flags = {name: getattr(args, name) for name in ("context", "metric", "seed", "device", "jobs")}
+    flags = {
+        name: getattr(args, name)
+        for name in ("context", "labels", "metric", "seed", "device", "jobs")
+    }
     with notices.held():  # The comparison has them as its notes.
         data = Domains.from_name(
             args.dataset or registry.built_in(f"{kind}Domains"), path, **reading

@@ -6,8 +6,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from domainbed_icrm import notices, registry
-from domainbed_icrm.algorithms import BASELINE
-from domainbed_icrm.cli.arguments import add_resource_flags
+from domainbed_icrm.algorithms import BASELINE, WITH_LABELS
+from domainbed_icrm.cli.arguments import add_resource_flags, whole_number
 from domainbed_icrm.errors import DivergedError, UserError
 from domainbed_icrm.jobs.folder import JobFolder
 from domainbed_icrm.registry import hparams
@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--scenario", help="NAME[:key=value,...]; default: each job's own")
     parser.add_argument("--context_sizes", type=int, nargs="+", help="default: each job's own")
+    parser.add_argument(
+        "--labels", type=whole_number(0), help="so many of a context's rows show their labels"
+    )
     parser.add_argument("--checkpoint", choices=["selected", "last"], default="selected")
     parser.add_argument("--hparams", help="JSON with settings that act at test time")
     parser.add_argument(
@@ -49,12 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.context_sizes:
         Hparam(None, rule=CONTEXT_SIZES).check("context_sizes", args.context_sizes)
-    overrides = _overrides(args.hparams)
+    overrides = _overrides(args.hparams, args.labels)
     wanted = [registry.algorithm(name).name for name in args.algorithms or []]
     work = _work(args.input_dir, wanted, args.on or [])
     if args.export_predictions:
         _check_one_submission(work, args.scenario)
     own = {name: hparams.with_defaults(name, "", {}) for name in sorted({name for _, name in work})}
+    if args.labels and not any("labels" in keys for keys in own.values()):
+        raise UserError(f"{', '.join(own)} cannot use labels. Add --algorithms {WITH_LABELS}.")
     for key in [key for key in overrides if not any(key in keys for keys in own.values())]:
         notices.warn(
             f"The hyperparameter {key} is not used by {', '.join(own)}, so it has no effect."
@@ -88,8 +93,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _overrides(text: str | None) -> Hparams:
-    chosen = hparams.parse(text)
+def _overrides(text: str | None, labels: int | None) -> Hparams:
+    chosen = hparams.parse(text) | ({} if labels is None else {"labels": labels})
     specs = at_test_time() if chosen else {}
     for name, value in chosen.items():
         if name not in specs:

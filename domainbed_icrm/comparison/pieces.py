@@ -1,6 +1,6 @@
 """Training one method as a comparison does, and scoring it on a fold's held-out domains."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from domainbed_icrm import api, fitting, notices, registry
 from domainbed_icrm.adapt.base import Adapter
 from domainbed_icrm.algorithms import BASELINE
 from domainbed_icrm.comparison.folds import Fold
-from domainbed_icrm.comparison.summary import OTHER, PLAIN, SKEWED, Column
+from domainbed_icrm.comparison.summary import LABELLED, OTHER, PLAIN, SKEWED, Column
 from domainbed_icrm.core.task import Metric
 from domainbed_icrm.domains import Domains, Holdout, for_training
 from domainbed_icrm.errors import DivergedError, UserError
@@ -55,6 +55,7 @@ class Recipe:
     """How every method of a comparison is trained, on a fold or in the end on all the data."""
 
     context: int
+    labels: int
     seed: int
     device: str
     hparams: Hparams
@@ -113,6 +114,11 @@ class Piece:
             evaluator, _ = choose_settings(
                 evaluator, hparams, data, [size], None, self.recipe.hparams
             )
+            if self.recipe.labels and predictor.takes_labels:
+                shown = replace(evaluator, method=predictor.showing_labels(self.recipe.labels))
+                self._record(outcome, shown, data, (name, LABELLED, size), None)
+                if data.task.name not in predictor.adapter_class.unlabeled_tasks:
+                    return
             record = partial(self._record, outcome, evaluator, data)
             record((name, PLAIN, 0), None)
             if reads_context:

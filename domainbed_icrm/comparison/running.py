@@ -1,6 +1,7 @@
 """`compare`: each method on each fold, on all cores, with what has finished kept on disk."""
 
 import json
+import math
 import shutil
 from collections.abc import Sequence
 from functools import partial
@@ -12,8 +13,18 @@ import numpy as np
 import pandas as pd
 
 from domainbed_icrm import __version__, api, fitting, notices, registry
-from domainbed_icrm.algorithms import BASELINE, CENTRED, CONSTANT, WITH_CONTEXT, WITHOUT_CONTEXT
-from domainbed_icrm.comparison.folds import folds_of, for_final_fit
+from domainbed_icrm.adapt.fine_tune import LabelsAlone
+from domainbed_icrm.algorithms import (
+    BASELINE,
+    CENTRED,
+    CONSTANT,
+    FINE_TUNE,
+    WITH_CONTEXT,
+    WITH_LABELS,
+    WITHOUT_CONTEXT,
+)
+from domainbed_icrm.comparison.calibrating import nonconformities
+from domainbed_icrm.comparison.folds import Fold, folds_of, for_final_fit
 from domainbed_icrm.comparison.pieces import Outcome, Piece, Recipe, adapts, is_estimator
 from domainbed_icrm.comparison.summary import Column, summarise
 from domainbed_icrm.comparison.verdict import Comparison
@@ -21,10 +32,12 @@ from domainbed_icrm.core.task import Classification, Metric
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, listing
+from domainbed_icrm.models.calibration import Calibration
+from domainbed_icrm.models.sites import Deployed
 from domainbed_icrm.reading.rows import TextRows
 from domainbed_icrm.runtime.files import cache_root
 from domainbed_icrm.runtime.state import preserve_process
-from domainbed_icrm.settings import MAX_CONTEXT, Hparam, Hparams, integer
+from domainbed_icrm.settings import Hparams
 from domainbed_icrm.train.unused import UNUSED
 
 #: Each process holds the data, so more must be asked for.
@@ -33,6 +46,7 @@ USUAL_JOBS = 8
 DOMAINS_FOR_CONTEXT = 3
 #: Where one of two classes has less than this share, accuracy says little.
 RARE = 0.1
+WAYS_WITH_LABELS = {WITH_LABELS: WITH_LABELS, FINE_TUNE: FINE_TUNE, "LabelsAlone": LabelsAlone}
 
 
 def compare(
@@ -41,6 +55,7 @@ def compare(
     folds: int = 4,
     *,
     context: int = 100,
+    labels: int = 0,
     metric: str | Metric | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -51,31 +66,36 @@ def compare(
     """Holds out the domains in turn, in so many `folds`, and says whether context helps.
 
     A method is a name, a class or a scikit-learn estimator. `context` is the number of unlabeled
-    examples, and `jobs` that of the processes. Other keywords are hyperparameters. If it is
-    interrupted, the same call goes on from the folds that had finished.
+    examples, and `jobs` that of the processes. With `labels`, it also says what it buys to label so
+    many of those examples. Other keywords are hyperparameters. If it is interrupted, the same call
+    goes on from the folds that had finished.
     """
-    numbers = fitting.as_plain(
-        {"folds": folds, "context": context, "seed": seed, "jobs": jobs or 1}
+    folds, seed = (
+        api.checked_count("folds", folds, 2, math.inf),
+        fitting.checked_seeds(seed=seed)["seed"],
     )
-    for name, low in {"folds": 2, "context": 1, "seed": 0, "jobs": 1}.items():
-        high = MAX_CONTEXT if name == "context" else 2**32 - 1
-        Hparam(low, rule=integer(low, high)).check(name, numbers[name])
-    folds, context, seed, _ = numbers.values()
+    context, jobs = (
+        api.checked_count("context", context, 1),
+        jobs and api.checked_count("jobs", jobs, 1, math.inf),
+    )
+    labels = api.checked_count("labels", labels, 0, context)
     with preserve_process(str(device)) as place, notices.collecting() as notes:
         parts = folds_of(fitting.as_domains(data), folds, seed)
         with notices.held():  # The data has said it all.
             used = Domains.of(parts[0].source)
         summary = summarise(data, used)
         named = _named(_usual_methods(data, len(summary.sizes)) if methods is None else methods)
+        asked = [] if methods is None else list(named)
+        named |= WAYS_WITH_LABELS if labels else {}
         metric = metric or _usual_metric(used)
         [entry] = api.metric_entries([metric], data.task).values()
-        recipe = Recipe(context, seed, str(place), _usual_hparams(data, hparams) | hparams)
+        recipe = Recipe(context, labels, seed, str(place), _usual_hparams(data, hparams) | hparams)
     pieces = [Piece(fold, own, metric, recipe) for own in _by_training(named) for fold in parts]
     n_jobs = jobs or (min(joblib.cpu_count(), USUAL_JOBS) if place.type == "cpu" else 1)
-    outcomes = _run_all(pieces, _cache_folder(data, pieces[0]), min(n_jobs, len(pieces)), progress)
+    outcomes = _run_all(pieces, _cache_folder(data, pieces[0]), n_jobs, progress)
 
     for name, why in {name: why for own in outcomes for name, why in own.failed.items()}.items():
-        if methods is not None or name == BASELINE:
+        if name in asked or name == BASELINE:
             raise UserError(f"{name}: {why}")
         notes.append(f"{name} is left out: {why}")
         del named[name]
@@ -87,14 +107,30 @@ def compare(
         counted = ' They count in "Pooled", which is over all examples at once.' if pooled else ""
         which = f"{len(unscored):,} domains: {listing(sorted(unscored))}"
         notes.insert(0, f"{entry.name} is undefined in {which}.{counted}")
-    train = partial(_fit_on_all, recipe, data)
-    return Comparison(
-        scores, named, entry, len(parts), summary, list(dict.fromkeys(notes)), pooled, train
-    )
+    train, notes = partial(_fit_on_all, recipe, data, parts, n_jobs), list(dict.fromkeys(notes))
+    return Comparison(scores, named, entry, len(parts), labels, summary, notes, pooled, train)
 
 
-def _fit_on_all(recipe: Recipe, data: Domains, method: Any, progress: bool | None) -> Any:
-    return recipe.fit(method, for_final_fit(data), progress)
+def _fit_on_all(
+    recipe: Recipe,
+    data: Domains,
+    folds: list[Fold],
+    n_jobs: int,
+    method: Any,
+    progress: bool | None,
+) -> Any:
+    """The folds' models are trained again to calibrate it, so that no comparison need keep any."""
+    model = recipe.fit(method, for_final_fit(data), progress)
+    if isinstance(model, Deployed):
+        calls = [joblib.delayed(nonconformities)(fold, method, recipe) for fold in folds]
+        found = _in_parallel("Calibrating", calls, n_jobs, progress)
+        model.calibration = Calibration.of(
+            {
+                condition: [own for fold in found for own in fold[condition]]
+                for condition in found[0]
+            }
+        )
+    return model
 
 
 def _scores(outcomes: Sequence[Outcome], names: list[str]) -> pd.DataFrame:
@@ -211,23 +247,31 @@ def _run_all(
         )
         for piece in pieces
     ]
-    outcomes = []
-    with (
-        notices.progress_bar("Comparing", len(pieces), show=progress, unit=" fits") as bar,
-        joblib.parallel_config("loky", inner_max_num_threads=max(1, joblib.cpu_count() // n_jobs)),
-    ):
-        pool = joblib.Parallel(n_jobs, return_as="generator", batch_size=1, max_nbytes=None)
-        for outcome in pool(calls):
-            outcomes.append(outcome)
-            bar.update()
+    outcomes = _in_parallel("Comparing", calls, n_jobs, progress)
     if folder:
         shutil.rmtree(folder, ignore_errors=True)
     return outcomes
 
 
+def _in_parallel(title: str, calls: list[Any], n_jobs: int, progress: bool | None) -> list[Any]:
+    results, n_jobs = [], min(n_jobs, len(calls))
+    with (
+        notices.progress_bar(title, len(calls), show=progress, unit=" fits") as bar,
+        joblib.parallel_config("loky", inner_max_num_threads=max(1, joblib.cpu_count() // n_jobs)),
+    ):
+        pool = joblib.Parallel(n_jobs, return_as="generator", batch_size=1, max_nbytes=None)
+        for result in pool(calls):
+            results.append(result)
+            bar.update()
+    return results
+
+
 def _is_built_in(piece: Piece) -> bool:
     methods = piece.methods.values()
-    return all(isinstance(m, str) and registry.is_built_in("algorithm", m) for m in methods)
+    return all(
+        m is LabelsAlone or (isinstance(m, str) and registry.is_built_in("algorithm", m))
+        for m in methods
+    )
 
 
 def _run(piece: Piece, key: object) -> Outcome:

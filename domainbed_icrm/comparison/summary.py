@@ -12,6 +12,8 @@ from domainbed_icrm.reading.rows import RowDataset, TableRows
 
 #: The context is the domain's own; has random class shares; or, as a control, is another's.
 PLAIN, SKEWED, OTHER = "plain", "skewed", "other"
+#: The domain's own context, of which some rows show their labels.
+LABELLED = "labelled"
 #: A method, a scenario and a context size.
 Column = tuple[str, str, int]
 #: A column's numbers are put into so many bins, of so many rows at most, to see what it explains.

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy import stats
 
 from domainbed_icrm.algorithms import CENTRED, CONSTANT, LINEAR
-from domainbed_icrm.comparison.summary import OTHER, PLAIN, Column, Summary
+from domainbed_icrm.comparison.summary import LABELLED, OTHER, PLAIN, Column, Summary
 from domainbed_icrm.comparison.wording import Wording
 from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError
@@ -37,6 +37,12 @@ class Gain(NamedTuple):
     high: float
 
 
+class Range(NamedTuple):
+    low: float
+    high: float
+    chance: float
+
+
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """What `compare` gives."""
@@ -47,6 +53,8 @@ class Comparison:
     methods: dict[str, Any]
     metric: MetricEntry
     n_folds: int
+    #: How many of the context's rows show their labels, in the scenario "labelled".
+    labels: int
     data: Summary
     notes: list[str]
     #: The metric over all examples at once, where it is undefined in some domain.
@@ -61,7 +69,10 @@ class Comparison:
             )
 
     def fit(self, method: Any = None, *, progress: bool | None = None) -> Any:
-        """`best`, or another method, trained on all the training domains as it was measured."""
+        """`best`, or another method, trained on all the training domains as it was measured.
+
+        It also gives sets or intervals, which are calibrated on the held-out domains.
+        """
         if self.train is None:
             raise UserError("An estimator's comparison keeps no data. Its model is `model_`.")
         return self.train(self.best if method is None else method, progress)
@@ -69,7 +80,7 @@ class Comparison:
     @property
     def best(self) -> Any:
         """The recommended method, as `fit` takes it."""
-        return self.methods[self.recommended]
+        return self.methods[self.with_labels_over(self.recommended) or self.recommended]
 
     @property
     def highest(self) -> Any:
@@ -82,7 +93,30 @@ class Comparison:
         found = self._safest_leader([name for name in names if name != CONSTANT] or names)
         # A learner that ties with the constant can still rank the examples.
         is_beaten = CONSTANT in names and self._loses(found, CONSTANT)
-        return self.methods[CONSTANT if is_beaten else found]
+        found = CONSTANT if is_beaten else found
+        return self.methods[self.with_labels_over(found) or found]
+
+    def with_labels_over(self, rival: str) -> str | None:
+        """The best way to use labels that can be fitted by name, unless it loses to `rival`."""
+        ways = [name for name in self.ways_with_labels if isinstance(self.methods[name], str)]
+        if not ways or self._is_behind(self.signed(ways[0], LABELLED), self.signed(rival)):
+            return None
+        return ways[0]
+
+    @cached_property
+    def ways_with_labels(self) -> list[str]:
+        """From the best."""
+        names = dict.fromkeys(self.scores.method[self.scores.scenario == LABELLED])
+        return sorted(names, key=lambda name: -self.mean(self.signed(name, LABELLED)))
+
+    @cached_property
+    def expected(self) -> Range:
+        """Of `best`'s score at one new domain. It follows from the domains' ranks alone."""
+        way = self.with_labels_over(self.recommended)
+        column = self.column(way, LABELLED) if way else self.column(self.recommended)
+        scores = np.sort(self.by_domain[column])
+        rank = max(1, int(RISK * (len(scores) + 1)))
+        return Range(scores[rank - 1], scores[-rank], 1 - 2 * rank / (len(scores) + 1))
 
     @cached_property
     def recommended(self) -> str:
@@ -136,11 +170,11 @@ class Comparison:
 
     @cached_property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(self.scores.method))
+        return list(dict.fromkeys(self.scores.method[self.scores.scenario == PLAIN]))
 
     @cached_property
     def with_context(self) -> list[str]:
-        return list(dict.fromkeys(self.scores.method[self.scores.context > 0]))
+        return list(dict.fromkeys(self.scores.method[self.scores.scenario == OTHER]))
 
     @cached_property
     def context(self) -> int:
@@ -149,7 +183,7 @@ class Comparison:
     def column(self, method: str, scenario: str = PLAIN, size: int | None = None) -> Column:
         """By default, with the whole context that the method reads."""
         if size is None:
-            size = self.context if method in self.with_context else 0
+            size = self.context if method in self.with_context or scenario == LABELLED else 0
         return method, scenario, size
 
     def signed(self, method: str, scenario: str = PLAIN, size: int | None = None) -> pd.Series:
@@ -196,13 +230,12 @@ class Comparison:
         return Wording(self)
 
     def _loses(self, name: str, rival: str) -> bool:
+        return rival in self.names and self._is_behind(self.signed(name), self.signed(rival))
+
+    def _is_behind(self, scores: pd.Series, rivals: pd.Series) -> bool:
         """False for a tie: the rival is neither clearly nor much better."""
-        if rival not in self.names:
-            return False
-        lead = self.interval(self.signed(rival) - self.signed(name))
-        margin = (
-            TIE_POINTS if self.metric.percent else TIE_SHARE * abs(self.mean(self.signed(rival)))
-        )
+        lead = self.interval(rivals - scores)
+        margin = TIE_POINTS if self.metric.percent else TIE_SHARE * abs(self.mean(rivals))
         return lead.low > 0 or lead.gain > margin
 
     def _safest_leader(self, names: list[str]) -> str:
@@ -211,7 +244,7 @@ class Comparison:
 
     def _at_worst(self, name: str) -> float:
         """The lowest of its means: with a fair context, a skewed one or none."""
-        columns = [c for c in self.by_domain if c[0] == name and c[1] != OTHER]
+        columns = [c for c in self.by_domain if c[0] == name and c[1] not in (OTHER, LABELLED)]
         return min(self.mean(self.signed(*column)) for column in columns)
 
     @cached_property

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from domainbed_icrm.algorithms import CENTRED, CONSTANT
-from domainbed_icrm.comparison.summary import OTHER, PLAIN, SKEWED
+from domainbed_icrm.comparison.summary import LABELLED, OTHER, PLAIN, SKEWED
 from domainbed_icrm.errors import decimals_for, listing, printable
 
 if TYPE_CHECKING:
@@ -68,22 +68,34 @@ class Wording:
     @property
     def cells(self) -> pd.DataFrame:
         found, size = self.found, self.found.context
-        titles = {(PLAIN, size): f"Context {size}", (PLAIN, 0): "No context"}
+        titles = {(PLAIN, 0): "No context", (PLAIN, size): f"Context {size}"}
         titles |= {(SKEWED, size): "Skewed", (OTHER, size): "Another's"}
-        rows: dict[str, dict[str, str]] = {name: {} for name in found.names}
+        titles[LABELLED, size] = f"With {found.labels} labels"
+        rows: dict[str, dict[str, str]] = {name: {} for name in found.scores.method.unique()}
         for (name, scenario, own_size), values in found.by_domain.items():
             rows[name][titles[scenario, own_size]] = self.number(found.mean(values))
+        gain = f"Gain over {printable(found.baseline)}"
+        for name in found.names:
+            if found.pooled:
+                rows[name]["Pooled"] = self.number(found.pooled[found.column(name)])
+            rows[name][gain] = self._gain(name) if found.gains(name).any() else ""
         table = pd.DataFrame(list(rows.values()), list(map(printable, rows))).fillna("")
-        if found.pooled:
-            table["Pooled"] = [self.number(found.pooled[found.column(name)]) for name in rows]
-        gains = [self._gain(name) if found.gains(name).any() else "" for name in rows]
-        table[f"Gain over {printable(found.baseline)}"] = gains
-        return table
+        return table[sorted(table, key=[*titles.values(), "Pooled", gain].index)]
 
     @property
     def verdict(self) -> str:
-        sentences = [*self._of_context(), *self._of_the_constant(), *self._of_the_data()]
-        return " ".join([*sentences, f"Use {self.found.recommended}."])
+        found = self.found
+        sentences = [*self._of_context(), *self._of_labels()]
+        sentences += [*self._of_the_constant(), *self._of_the_data()]
+        low, high, chance = found.expected
+        sentences.append(
+            f"At one new domain, expect {found.metric.name} from {self.number(low)} to "
+            f"{self.number(high)}, with a chance of {chance:.0%}."
+        )
+        way = found.with_labels_over(found.recommended)
+        if way in (None, found.recommended):
+            return " ".join([*sentences, f"Use {found.recommended}."])
+        return " ".join([*sentences, f"Use {way} with labels, and {found.recommended} without."])
 
     def about_the_data(self, most: int) -> Iterator[str]:
         """With at most so many features by name."""
@@ -151,6 +163,21 @@ class Wording:
             yield f"With only {len(gains)} domains, a real gain could go unseen. {'; '.join(led)}."
         if found.recommended != found.baseline:
             yield f"Still, every method without context loses to {CENTRED}."
+
+    def _of_labels(self) -> Iterator[str]:
+        found = self.found
+        if not found.ways_with_labels:
+            return
+        leader, *others = found.ways_with_labels
+        gains = found.signed(leader, LABELLED) - found.signed(found.recommended)
+        gain, low, high = (self.number(value, "+") for value in found.interval(gains))
+        yield (
+            f"With {found.labels} labelled rows of a new domain, {leader} gains {gain} ({low} to "
+            f"{high}) over {found.recommended} without any."
+        )
+        for name in others:
+            gains = found.signed(name, LABELLED) - found.signed(found.recommended)
+            yield f"{name} gains {self.number(found.mean(gains), '+')}."
 
     def _of_the_constant(self) -> Iterator[str]:
         found = self.found

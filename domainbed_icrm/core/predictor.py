@@ -21,11 +21,12 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.runtime.state import Snapshot
 from domainbed_icrm.settings import Hparams, JobSettings
 
-NO_LABELS = f"This model cannot use a context's labels. Leave them out, or fit {WITH_LABELS}."
+NO_LABELS = f"This model cannot use labels. Leave them out, or fit {WITH_LABELS}, which can."
 
 Shape = tuple[int, ...]
-#: (inputs, context, count) -> the outputs after the first `count` rows of the context.
-Traceable = Callable[[Tensor, Tensor, Tensor], Tensor]
+#: (inputs, context, count) -> the outputs after the first `count` rows of the context. That of a
+#: method that `takes_labels` may get those too.
+Traceable = Callable[..., Tensor]
 #: A batch of inputs on the model's device, with their targets and their domains' numbers.
 Labelled = tuple[Tensor, Tensor, Tensor]
 
@@ -108,6 +109,15 @@ def check_finite(x: Tensor, name: str) -> Tensor:
     return x
 
 
+def no_labels(x: Tensor) -> Tensor:
+    return torch.full((len(x),), torch.nan, device=x.device)
+
+
+def latest(labels: Tensor, count: int) -> Tensor:
+    """The places of the last `count` rows, where no unlabeled row pushes out a labelled one."""
+    return (~labels.isnan()).byte().argsort(stable=True)[-count:].sort().values
+
+
 class Precomputed(nn.Module):
     """For a model that is no torch module: a row holds its outputs, and then any features."""
 
@@ -119,8 +129,10 @@ class Precomputed(nn.Module):
         return x[:, : self.n_outputs]
 
 
-def features_and_outputs(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Features are what the last linear layer reads; without one, vectors or else the outputs."""
+def features_and_outputs(
+    model: nn.Module, x: Tensor, head: type | UnionType = nn.Linear | Precomputed
+) -> tuple[Tensor, Tensor]:
+    """Features are what the last `head` layer reads; without one, vectors or else the outputs."""
     features = x if x.ndim == 2 and x.is_floating_point() else None
 
     def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -129,7 +141,7 @@ def features_and_outputs(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
             start = layer.n_outputs if isinstance(layer, Precomputed) else 0
             features = inputs[0].flatten(0, -2)[:, start:]
 
-    with before_forward(model, nn.Linear | Precomputed, note):
+    with before_forward(model, head, note):
         outputs = model(x)
     return (features if features is not None and features.shape[1] else outputs), outputs
 
@@ -159,7 +171,12 @@ class Predictor(nn.Module):
     #: The names of the tasks that it can be trained for.
     tasks: Sequence[str] = (Classification.name,)
     uses_context = True
+    #: True if it needs a label for every row of a context.
     uses_labels = False
+    #: True if it can do with labels for some. The others' are NaN.
+    takes_labels = False
+    #: How many of a context's first rows show it their labels in an evaluation.
+    n_labels = 0
     #: The longest context that it can take, if there is a limit.
     max_context: int | None = None
     #: True if its dataset's inputs are integers, such as token ids.
@@ -202,8 +219,20 @@ class Predictor(nn.Module):
     def ask(
         self, queries: Tensor, context: Tensor, sizes: Sequence[int], labels: Tensor | None
     ) -> Tensor:
-        """Calls `answer`, which has the labels as a fourth parameter if it `uses_labels`."""
-        return self.answer(queries, context, sizes, *([labels] if self.uses_labels else []))
+        """Calls `answer`, which has the labels as a fourth parameter if it reads any."""
+        reads_labels = self.uses_labels or self.takes_labels
+        return self.answer(queries, context, sizes, *([labels] if reads_labels else []))
+
+    def showing_labels(self, count: int) -> "Predictor":
+        """The same, with that `n_labels`."""
+        if count and self.uses_labels:
+            raise UserError(
+                f"{type(self).__name__} reads all of a context's labels, so its context size is "
+                f"their number. Leave out labels, or fit {WITH_LABELS}."
+            )
+        if count:
+            raise UserError(NO_LABELS)
+        return self
 
     def without_context(self, x: Tensor) -> Tensor:
         """Logits [n, classes] of inputs that are not yet encoded."""
@@ -223,11 +252,7 @@ class Predictor(nn.Module):
 
         By default a batch's context is the latest inputs, its own included.
         """
-        if self.uses_labels:
-            raise UserError(
-                f"{type(self).__name__} reads its context's labels, so it cannot have its own "
-                "batch as context."
-            )
+        self.check_may_be_own_context()
         seen: list[Tensor] = []
 
         def step(x: Tensor) -> Tensor:
@@ -257,7 +282,7 @@ class Predictor(nn.Module):
         """From encoded queries to their logits, with the work on the context done once."""
         self.check_inputs(context, "context")
         self.check_context_size(len(context))
-        self.check_labels(labels, len(context))
+        labels = self.checked_labels(labels, len(context))
         if self.has_outliers:
             kept = ~self.outlier_rule.outliers(self.outlier_rule.distances(context))
             context, labels = context[kept], None if labels is None else labels[kept]
@@ -319,13 +344,24 @@ class Predictor(nn.Module):
                 "learned positions for. Use a shorter one, or train with positions set to none."
             )
 
-    def check_reads_labels(self) -> None:
-        if not self.uses_labels:
-            raise UserError(NO_LABELS)
+    def check_may_be_own_context(self) -> None:
+        if self.uses_labels or self.n_labels:
+            raise UserError("A batch cannot be its own context where that shows its labels.")
 
-    def check_labels(self, labels: Tensor | None, count: int) -> None:
-        if self.uses_labels and (labels is None or labels.shape != (count,)):
-            raise UserError(f"{type(self).__name__} needs one label for each context example.")
+    def checked_labels(self, labels: Tensor | None, count: int) -> Tensor | None:
+        """Those of `count` context rows, as `answer` takes them."""
+        if labels is not None and not (self.uses_labels or self.takes_labels):
+            raise UserError(NO_LABELS)
+        if self.uses_labels:
+            if labels is None or labels.shape != (count,) or labels.isnan().any():
+                raise UserError(f"{type(self).__name__} needs one label for each context example.")
+            return labels.long() if isinstance(self.task, Classification) else labels
+        if labels is not None and labels.shape != (count,):
+            raise UserError(
+                f"There are {labels.numel():,} labels for {count:,} rows. Give one for each, with "
+                "None or NaN where it is not known."
+            )
+        return labels if labels is None else labels.float()
 
 
 def _has_training_layer(model: nn.Module | None) -> bool:
@@ -352,8 +388,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 class Stream:
     """Each input's context is the inputs before it, up to `window` of them.
 
-    A full window drops its oldest `stride` inputs. With stride 1 the context is always the last
-    `window` inputs; a larger stride lets ICRM reuse its keys and values for that many more.
+    A full window drops its oldest `stride` inputs, the unlabeled ones first. A larger stride lets
+    ICRM reuse its keys and values for that many more.
     """
 
     #: From raw data, and its name in an error, to inputs.
@@ -390,16 +426,16 @@ class Stream:
         """
         x = self.read(x, "x") if self.read else x
         x = as_inputs(x, "x", self.method, self.method.takes_integers)
-        if labels is not None:
-            self.method.check_reads_labels()
-            labels = self.read_labels(labels)
+        labels = None if labels is None else self.read_labels(labels)
         if tuple(x.shape) == self.method.input_shape:
             return self._in_turn(x[None], None if labels is None else labels.view(1))[0]
         return self._in_turn(x, labels)
 
     def _in_turn(self, x: Tensor, labels: Tensor | None) -> Tensor:
         self.method.check_inputs(x, "x")
-        self.method.check_labels(labels, len(x))
+        labels = self.method.checked_labels(labels, len(x))
+        if labels is None and self.method.takes_labels:
+            labels = no_labels(x)
         logits, rule = [], self.method.outlier_rule
         with evaluating(self.method):
             for row, encoded in enumerate(self.method.encode(x).split(1)):
@@ -411,10 +447,18 @@ class Stream:
                 if labels is not None:
                     self._labels.append(labels[row].to(x.device, copy=True))
                 if len(self) > self.window:
-                    del self._encoded[: self.stride], self._labels[: self.stride]
-                    self._distances = self._distances[self.stride :]
-                    self._forget()
+                    self._shorten()
         return self.method.task.in_units(torch.cat(logits))
+
+    def _shorten(self) -> None:
+        kept = list(range(self.stride, len(self)))
+        if self._labels:
+            kept = latest(torch.stack(self._labels), len(kept)).tolist()
+            self._labels = [self._labels[place] for place in kept]
+        self._encoded = [self._encoded[place] for place in kept]
+        if len(self._distances):
+            self._distances = self._distances[kept]
+        self._forget()
 
     def _score(self, query: Tensor, outliers: Tensor) -> Tensor:
         context = torch.cat([query[:0], *self._encoded])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -120,22 +121,23 @@ class Classification(_Task):
         return np.array(values, object if has_texts else None)[predictions]
 
     def targets(self, labels: Any, respelt: Callable[[str], str] = str) -> Tensor:
-        """A number is also a column of the logits, unless some class has another as its name."""
-        column = {name: number for number, name in enumerate(self.class_names)}
+        """A number is also a column of the logits, unless some class has another as its name.
+
+        They are floats, with NaN where a label is missing.
+        """
+        column: dict[str, float] = {name: number for number, name in enumerate(self.class_names)}
         are_columns = all(n == str(i) for n, i in column.items() if n.lstrip("-").isdigit())
-        given = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels, object)
         found = []
-        for label in given.ravel().tolist():
+        for label in _listed(labels):
             name = as_name(label)
-            if (number := column.get(name, column.get(respelt(name)))) is None:
-                if not (are_columns and label in range(len(column))):
-                    raise UserError(
-                        f"context_labels holds {label!r}, which is none of the model's classes: "
-                        f"{listing(self.class_names)}."
-                    )
-                number = int(label)
-            found.append(number)
-        return torch.tensor(found, dtype=torch.int64)
+            number = math.nan if label is None else column.get(name, column.get(respelt(name)))
+            if number is None and not (are_columns and label in range(len(column))):
+                raise UserError(
+                    f"The labels hold {label!r}, which is none of the model's classes: "
+                    f"{listing(self.class_names)}. None or NaN marks a row without a label."
+                )
+            found.append(label if number is None else number)
+        return torch.tensor(found, dtype=torch.float32)
 
     def outputs(self, raw: Tensor) -> Tensor:
         """Of a foreign `predict`. DomainBed reads a single output as the logit of class 1."""
@@ -253,7 +255,13 @@ class Regression(_Task):
         return predictions
 
     def targets(self, labels: Any, *_: object) -> Tensor:
-        return torch.as_tensor(np.array(labels, np.float32)).flatten()
+        try:
+            found = torch.from_numpy(np.array(_listed(labels), np.float32))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"The labels must be numbers, None or NaN: {error}.") from error
+        if found.isinf().any():
+            raise UserError(f"The label of row {int(found.isinf().nonzero()[0])} is infinite.")
+        return found
 
     def measuring(self, metric: Metric, *_: object) -> Metric:
         return metric
@@ -273,6 +281,14 @@ class Regression(_Task):
 
     def curves(self, *_: object) -> dict[str, np.ndarray]:
         return {}
+
+
+def _listed(labels: Any) -> list[Any]:
+    """With None for every kind of gap."""
+    from pandas import isna
+
+    given = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels, object).ravel()
+    return [None if isna(label) or label == "" else label for label in given.tolist()]
 
 
 def _as_pandas_reads(names: Sequence[str]) -> Sequence[Any]:

@@ -228,7 +228,7 @@ class Passes:
         targets = self._targets(packed.rows)
         for step in packed.passes:
             prefixes = [prefix for _, prefix in step.blocks[0].columns]
-            labels = targets if targets is None else targets[step.context]
+            labels = None if targets is None else self._shown(targets[step.context])
             queries, context = encoded[step.queries], encoded[step.context]
             if step.lengths is not None and self.blockwise.answer_each:
                 logits = self.blockwise.answer_each(queries, context, step.lengths)
@@ -254,7 +254,8 @@ class Passes:
             else:
                 encoded = self.method.encode(inputs)
                 count = len(block.queries)
-                labels = self._targets(block.context)
+                targets = self._targets(block.context)
+                labels = None if targets is None else self._shown(targets)
                 prefixes = [prefix for _, prefix in block.columns]
                 logits = self.method.ask(encoded[:count], encoded[count:], prefixes, labels)
             self.between()
@@ -262,9 +263,16 @@ class Passes:
 
     def _targets(self, rows: np.ndarray) -> Tensor | None:
         """None unless the method reads its context's labels."""
-        if not self.method.uses_labels:
+        if not (self.method.uses_labels or self.stage.n_labels):
             return None
         return to_device(torch.from_numpy(self.stage.labels[rows]), self.device)
+
+    def _shown(self, labels: Tensor) -> Tensor:
+        """Of contexts [..., rows]."""
+        if self.method.uses_labels:
+            return labels
+        is_hidden = torch.arange(labels.shape[-1], device=labels.device) >= self.stage.n_labels
+        return labels.float().masked_fill(is_hidden, torch.nan)
 
     def inputs(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
         return prefetched(in_batches(rows, self.width), self._request)

@@ -44,11 +44,17 @@ class Stage:
     """The splits that are scored together, with their rows numbered through from the first.
 
     `spare` ones are not scored. They give other environments' examples to a lone split.
+    The first `n_labels` rows of each context show their labels.
     """
 
     def __init__(
-        self, scored: Sequence[Split], trial_seed: int = 0, spare: Sequence[Split] = ()
+        self,
+        scored: Sequence[Split],
+        trial_seed: int = 0,
+        spare: Sequence[Split] = (),
+        n_labels: int = 0,
     ) -> None:
+        self.n_labels = n_labels
         self.scored, self.splits, self.trial_seed = scored, [*scored, *spare], trial_seed
         self.starts = np.cumsum([0, *map(len, self.splits)])
         self.n_scored, self.n_rows = self.starts[len(scored)], self.starts[-1]

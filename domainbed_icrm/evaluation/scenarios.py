@@ -124,13 +124,18 @@ class Mixed(Scenario):
 
 
 class Natural(Scenario):
-    """The examples just before the query; the first few have fewer."""
+    """The examples just before the query; the first few have fewer.
+
+    A domain has its labels only once, for its first rows, which then stay in every context.
+    """
 
     def blocks(self, scene: Scene, sizes: Sequence[int]) -> Iterator[Block]:
         rows = scene.rows if scene.ordered else _as_stored(scene)
         for place in range(len(rows)):
             for column, size in enumerate(sizes):
                 context = rows[max(0, place - size) : place]
+                if count := min(scene.stage.n_labels, len(context)):
+                    context = np.concatenate([rows[:count], context[count:]])
                 columns = [(column, len(context))]
                 yield Block(rows[place : place + 1], context, columns, len(context) < size)
 

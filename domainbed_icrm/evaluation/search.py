@@ -82,11 +82,12 @@ def learn_from_source(evaluator: Evaluator, data: Domains) -> Search | None:
         return None
     train, val = data.parts("train", "in"), data.parts("val", "in")
     method.adapter_class.check_source(len(train))
+    hparams = method.hparams | {"ordered": train[0].env.ordered}
     # What is learnt must serve in any precision, and bf16 is too coarse for a covariance.
     with torch.no_grad(), preserve_state(), without_autocast(like_weights(method)):
         model = working_copy(WithoutContext(method.base))
         method.learnt, search = method.adapter_class.learn(
-            model, method.hparams, evaluator.sample(train), evaluator.sample(val)
+            model, hparams, evaluator.sample(train), evaluator.sample(val)
         )
     return search
 

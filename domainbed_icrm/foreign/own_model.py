@@ -252,6 +252,7 @@ class Estimator(nn.Module):
             raise UserError(f"{type(estimator).__name__} is no fitted classifier or regressor.")
         self.estimator = lambda: estimator  # In a function, so that no guard copies it.
         self.class_names = [] if regresses else list(estimator.classes_)
+        self.n_outputs = len(self.class_names) or 1
         self.register_buffer("like", torch.zeros((), dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:

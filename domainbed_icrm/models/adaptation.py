@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing_extensions import Self
 
 from domainbed_icrm import notices, registry
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt
-from domainbed_icrm.adapt.episodic import Episodic, check_has_classes
+from domainbed_icrm.adapt.episodic import Episodic, check_task
 from domainbed_icrm.core import records
 from domainbed_icrm.core.outliers import OutlierRule
 from domainbed_icrm.core.predictor import (
@@ -30,7 +30,7 @@ from domainbed_icrm.core.predictor import (
     check_outputs,
 )
 from domainbed_icrm.core.records import Search
-from domainbed_icrm.core.task import Classification, Task, names_of
+from domainbed_icrm.core.task import Classification, Regression, Task, names_of
 from domainbed_icrm.data.leaks import Seen
 from domainbed_icrm.data.pictures import are_pictures, transformed
 from domainbed_icrm.data.readers import Reader
@@ -38,7 +38,8 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.foreign.hub import Transform
 from domainbed_icrm.foreign.own_model import Estimator, OwnModel, OwnPredictor
 from domainbed_icrm.foreign.predictors import WithoutContext
-from domainbed_icrm.models.sites import Deployed
+from domainbed_icrm.models.calibration import Calibration, Condition
+from domainbed_icrm.models.sites import Deployed, count_known
 from domainbed_icrm.runtime.hashing import weights_digest
 from domainbed_icrm.settings import Hparams, check_values
 from domainbed_icrm.storage import migrate, model_file
@@ -58,8 +59,9 @@ class FromSource:
     seen: Seen | None = None
     #: The shape of what the adapter gets.
     input_shape: Shape | None = None
-    #: A scikit-learn classifier has no layers, so the table's own reader gives its features.
+    #: A scikit-learn estimator has no layers, so the table's own reader gives its features.
     reader: Reader | None = None
+    #: Those of the outputs of a user's model. A regression's are empty.
     class_names: list[str] | None = None
 
 
@@ -83,17 +85,17 @@ class Adaptation(Deployed):
         if not (isinstance(self._class, type) and issubclass(self._class, Adapter)):
             raise UserError(f"method must be a name or a subclass of Adapter, not {adapter!r}.")
         if method:
-            check_has_classes(method, self.name)
+            check_task(method, self._class)
             self.trained_on = model.trained_on
         check_values(chosen, self._class.settings.specs() | AdapterSettings.specs(), self.name)
         self.hparams = dict(getattr(model, "hparams", {}) if method else {}) | chosen
         self.take(FromSource())
 
     def take(self, source: FromSource) -> None:
-        self.source, self._has_observed = source, False
+        self.source, self._counts = source, (0, 0)
         self._plain: nn.Module = self.own or WithoutContext(self.model.method)
         if self._estimator:
-            self._plain = Precomputed(len(self._estimator.class_names))
+            self._plain = Precomputed(self._estimator.n_outputs)
         self.adapter, self._distances = self._new_adapter(), torch.zeros(0)
 
     def draw_inputs_from(self, inputs: Tensor) -> None:
@@ -111,35 +113,41 @@ class Adaptation(Deployed):
     def reset(self) -> Self:
         """Forget all that was observed, as when the environment changes."""
         self.adapter.reset()
-        self._has_observed, self._observed_domains = False, frozenset()
+        self._counts, self._observed_domains = (0, 0), frozenset()
         self._distances = torch.zeros(0)
         return self
 
-    def observe(self, x: Any) -> Self:
-        """Adapt to a batch of unlabeled inputs."""
+    def observe(self, x: Any, labels: Any = None) -> Self:
+        """Adapt to a batch of inputs. None or NaN among `labels` marks a row without one."""
+        known = self._labels_of(x, labels)
         if len(x):
             domains = self._one_domain(x, known=self._observed_domains)
-            self._distances = self._show(self.adapter, x, "x", self._distances)
-            self._has_observed, self._observed_domains = True, domains
+            self._distances = self._show(self.adapter, x, known, "x", self._distances)
+            self._counts = self._counts[0] + count_known(known), self._counts[1] + len(x)
+            self._observed_domains = domains
         return self
 
-    def _show(self, adapter: Adapter, x: Any, name: str, earlier: Tensor) -> Tensor:
+    def _show(
+        self, adapter: Adapter, x: Any, labels: Tensor | None, name: str, earlier: Tensor
+    ) -> Tensor:
         """It observes x less any outliers, which are judged beside the `earlier` distances.
 
         Gives the latest distances.
         """
         inputs = self._read_context(x, name, self._method)
+        shown = (
+            [inputs] if labels is None else [inputs, self._task.scaled(labels).to(inputs.device)]
+        )
         if inputs.ndim == 2 and inputs.is_floating_point():
             rule = self._method.outlier_rule if self._method else OutlierRule()
             # An estimator's own outputs come first, and say nothing of a typo.
-            first = (
-                len(self._estimator.class_names) if self._estimator and self.source.reader else 0
-            )
+            first = self._estimator.n_outputs if self._estimator and self.source.reader else 0
             earlier = torch.cat([earlier, rule.distances(inputs[:, first:]).cpu()])
-            inputs = inputs[~rule.outliers(earlier)[-len(inputs) :]]
-        if len(inputs):
+            kept = ~rule.outliers(earlier)[-len(inputs) :]
+            shown = [values[kept] for values in shown]
+        if len(shown[0]):
             with self._watched():
-                adapter.observe(inputs)
+                adapter.observe(*shown)
         return earlier[-JUDGED_BESIDE:]
 
     def step(self, x: Any) -> Tensor:
@@ -150,8 +158,8 @@ class Adaptation(Deployed):
         with self._watched():
             logits = self.adapter.step(inputs)
             self.adapter.settle(inputs)
-        self._has_observed = True
-        return logits if isinstance(x, Tensor) else logits.cpu()
+        self._counts = self._counts[0], self._counts[1] + len(inputs)
+        return self._task.in_units(logits if isinstance(x, Tensor) else logits.cpu())
 
     @property
     def outcomes(self) -> dict[str, int]:
@@ -167,11 +175,28 @@ class Adaptation(Deployed):
 
     @property
     def _lacks_context(self) -> bool:
-        return not self._has_observed
+        return not self._counts[1]
 
-    def _outputs(self, x: Any, context: Any, labels: Any) -> Tensor:
-        if labels is not None:
+    @property
+    def _observed_counts(self) -> Condition:
+        return self._counts
+
+    @property
+    def _task(self) -> Task:
+        """Until a user's model has met its source, it counts as a classifier."""
+        if not self.own:
+            return self.model.task
+        names = self.source.class_names
+        return Regression() if names == [] else Classification.of(names or ())
+
+    def _targets(self, labels: Any) -> Tensor:
+        from domainbed_icrm.reading.names import plain
+
+        if not self._class.takes_labels:
             raise UserError(NO_LABELS)
+        return self._task.targets(labels, plain)
+
+    def _outputs(self, x: Any, context: Any, labels: Tensor | None) -> Tensor:
         adapter, inputs = self.adapter, self.inputs(x, "x")
         self._warn_if_far({"x": inputs})
         if context is None and self._observed_domains:
@@ -180,8 +205,8 @@ class Adaptation(Deployed):
             adapter = self._new_adapter()
             if len(context):
                 self._one_domain(x, context)
-                self._show(adapter, context, "context", torch.zeros(0))
-        return check_outputs(adapter.predict(inputs), {"x": inputs})
+                self._show(adapter, context, labels, "context", torch.zeros(0))
+        return self._task.in_units(check_outputs(adapter.predict(inputs), {"x": inputs}))
 
     __call__ = Deployed.predict
 
@@ -191,7 +216,7 @@ class Adaptation(Deployed):
             raise UserError("A stream of your own model needs source=data, for its inputs' shape.")
         stream = Stream(self.predictor(torch.zeros(1, *shape)), window, stride)
         read = self.model.one_or_many if self._method else self._one_or_many
-        stream.read = self.reading_for(stream, read)
+        stream.read, stream.read_labels = self.reading_for(stream, read), self._targets
         return stream
 
     def predictor(self, inputs: Tensor) -> Predictor:
@@ -199,14 +224,15 @@ class Adaptation(Deployed):
             return self.episodic(self._method)
         plain = self._plain if isinstance(self._plain, OwnModel) else OwnModel(self._plain)
         if plain is not self.own:
-            plain.settle(inputs[:1])
-        return self.episodic(OwnPredictor(plain, tuple(inputs.shape[1:])))
+            plain.settle(inputs[:1], isinstance(self._task, Regression))
+        predictor = OwnPredictor(plain, tuple(inputs.shape[1:]))
+        predictor.task = self._task
+        return self.episodic(predictor)
 
     def task_of(self, n_outputs: int) -> Task:
-        if not self.own:
-            return self.model.task
-        names = self.source.class_names or names_of(self.own.module)
-        return Classification.of(names or range(n_outputs))
+        if not self.own or self.source.class_names is not None:
+            return self._task
+        return Classification.of(names_of(self.own.module) or range(n_outputs))
 
     def episodic(self, base: Predictor) -> Episodic:
         return Episodic(base, self._class, self.hparams, self.source.learnt)
@@ -230,12 +256,12 @@ class Adaptation(Deployed):
                 raise UserError("For pictures, give `adapt` the model's own transform.")
             x = torch.stack([transformed(p, transform) for p in x])
         found = as_inputs(x, name, self.own)
-        self.own.settle(found)
+        self.own.settle(found, isinstance(self._task, Regression))
         return found
 
     def save(self, path: str | PathLike[str]) -> None:
         """One safetensors file, which `load` opens. It holds no model of the user's own."""
-        if self._has_observed and not self._class.saved:
+        if self._counts[1] and not self._class.saved:
             raise UserError(f"What {self.name} has observed cannot be saved. Call reset() first.")
         source, saved = self.source, self.model.contents() if self._method else {"model_dict": {}}
         tensors = {f"learnt.{name}": value for name, value in source.learnt.items()}
@@ -253,7 +279,8 @@ class Adaptation(Deployed):
             "input_shape": source.input_shape,
             "reader": model_file.described([source.reader] if source.reader else []),
             "class_names": source.class_names,
-            "has_observed": self._has_observed,
+            "counts": self._counts,
+            "calibration": self.calibration and asdict(self.calibration),
             "observed_domains": sorted(self._observed_domains),
             "headings": dict(self.trained_on.headings),
             "own_model": None if self._method else self._model_digest(),
@@ -289,14 +316,15 @@ class Adaptation(Deployed):
         learnt, search, names = tensors("learnt."), about["search"], about["class_names"]
         found.take(FromSource(learnt, search, seen, shape, reader, names))
         vars(found.adapter).update(tensors("observed."))
-        found._has_observed, found._distances = about["has_observed"], tensors("distances")[""]
+        found._counts, found._distances = tuple(about["counts"]), tensors("distances")[""]
+        found.calibration = about["calibration"] and Calibration(**about["calibration"])
         found._observed_domains = frozenset(about["observed_domains"])
         found.trained_on = replace(found.trained_on, headings=about["headings"])
         return found
 
     @property
     def _estimator(self) -> Estimator | None:
-        """A scikit-learn classifier whose outputs come before its features, in the inputs."""
+        """A scikit-learn estimator whose outputs come before its features, in the inputs."""
         module = self.own and self.own.module
         return module if isinstance(module, Estimator) and self._class.learns else None
 

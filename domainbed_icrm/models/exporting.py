@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.predictor import Predictor
+from domainbed_icrm.core.predictor import NO_LABELS, Predictor
 from domainbed_icrm.core.task import Regression
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.errors import UserError, import_extra
@@ -28,6 +28,8 @@ from domainbed_icrm.runtime.files import atomic_write
 from domainbed_icrm.runtime.state import UNGUARDED, copy_module, preserve_state
 
 FORMAT = 2
+INPUTS = ["x", "context", "context_labels"]
+aten = torch.ops.aten
 #: The key of the description, in the file's metadata.
 KEY = "icrm.json"
 #: The graph may differ from the model by this share of the largest output.
@@ -51,22 +53,24 @@ class Graph(nn.Module):
         self.steps: list[Callable[[Tensor], Tensor]] = [step for step in steps if step]
         self.encoders = nn.ModuleList(step for step in steps if isinstance(step, nn.Module))
 
-    def forward(self, x: Tensor, context: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Tensor, context_labels: Tensor | None = None) -> Tensor:
         # A graph cannot branch on an empty input, so each gets a last row that counts for nothing.
         count, spare = (
             x.new_full((), context.shape[0], dtype=torch.int64),
             x.new_zeros(1, *x.shape[1:]),
         )
         inputs, context = (self.read(torch.cat([rows, spare])) for rows in (x, context))
-        places = torch.arange(context.shape[0])
+        places, labels = torch.arange(context.shape[0]), []
+        if context_labels is not None:
+            labels = [self.method.task.scaled(nn.functional.pad(context_labels, (0, 1)))]
         if self.method.has_outliers:
             rule = self.method.outlier_rule
             distances = rule.distances(context).masked_fill(places >= count, torch.inf)
             is_kept = (distances <= rule.limit(distances, count)) & (places < count)
-            context = context[torch.where(is_kept, places, places + places.shape[0]).argsort()]
-            count = is_kept.sum()
+            order = torch.where(is_kept, places, places + places.shape[0]).argsort()
+            context, labels, count = context[order], [own[order] for own in labels], is_kept.sum()
         context = context * (places < count).view(-1, *[1] * (context.ndim - 1))
-        return self.method.task.in_units(self.answer(inputs, context, count))[:-1]
+        return self.method.task.in_units(self.answer(inputs, context, count, *labels))[:-1]
 
     def read(self, x: Tensor) -> Tensor:
         for step in self.steps:
@@ -74,9 +78,12 @@ class Graph(nn.Module):
         return x
 
 
-def export(model: TrainedModel | Adaptation, path: str | PathLike[str]) -> dict[str, Any]:
+def export(
+    model: TrainedModel | Adaptation, path: str | PathLike[str], labels: bool = False
+) -> dict[str, Any]:
     """Writes .onnx or .pt2, with the inputs `x` and `context`. Gives the file's description.
 
+    With `labels`, it also takes `context_labels`: classes' places or targets, and NaN for none.
     The graph is first held to the model, so that no wrong one is written.
     """
     path = Path(path).expanduser()
@@ -95,11 +102,13 @@ def export(model: TrainedModel | Adaptation, path: str | PathLike[str]) -> dict[
         method = model.episodic(method) if isinstance(model, Adaptation) else method
         graph = Graph(method, trained.readers, name).eval()
         rows, inputs = _probe(trained, graph)
-        about = _description(trained, name, rows)
-        contents, run = _traced(graph, rows, json.dumps(about), path.suffix, name)
+        about = _description(trained, name, rows) | {"labels": labels}
+        shown = [_probed_labels(method, len(rows))] if labels else []
+        contents, run = _traced(graph, rows, shown, json.dumps(about), path.suffix, name)
         for count, size in ((len(rows) - 1, 0), (1, 1), (3, min(12, method.max_context or 12))):
-            expected = method.predict(inputs[:count], inputs[len(rows) - size :])
-            found = run(rows[:count], rows[len(rows) - size :])
+            last = slice(len(rows) - size, None)
+            expected = method.predict(inputs[:count], inputs[last], *(own[last] for own in shown))
+            found = run(rows[:count], rows[last], *(own[last] for own in shown))
             unit = method.task.std if isinstance(method.task, Regression) else 1
             allowed = TOLERANCE * unit * max(float(expected.abs().max()), 1e-3)
             if not found.allclose(method.task.in_units(expected), 1e-6, allowed):
@@ -110,18 +119,21 @@ def export(model: TrainedModel | Adaptation, path: str | PathLike[str]) -> dict[
 
 
 def _traced(
-    graph: Graph, rows: Tensor, about: str, suffix: str, name: str
-) -> tuple[bytes, Callable[[Tensor, Tensor], Tensor]]:
+    graph: Graph, rows: Tensor, labels: list[Tensor], about: str, suffix: str, name: str
+) -> tuple[bytes, Callable[..., Tensor]]:
     """The file's contents, and a function that runs them."""
-    lengths = {key: {0: torch.export.Dim.AUTO} for key in ("x", "context")}
-    example = rows[:5].clone(), rows[: min(3, graph.method.max_context or 3)].clone()
+    inputs, size = INPUTS[: 2 + len(labels)], min(3, graph.method.max_context or 3)
+    lengths = {key: {0: torch.export.Dim.AUTO} for key in inputs}
+    example = rows[:5].clone(), *(own[:size].clone() for own in (rows, *labels))
     try:
         program = torch.export.export(graph, example, dynamic_shapes=lengths, strict=False)
         if suffix == ".pt2":
             torch.export.save(program, buffer := io.BytesIO(), extra_files={KEY: about})
             return buffer.getvalue(), torch.export.load(io.BytesIO(buffer.getvalue())).module()
-        program = program.run_decompositions({torch.ops.aten.lgamma.default: _lgamma})
-        names: Any = {"input_names": ["x", "context"], "output_names": ["outputs"]}
+        program = program.run_decompositions(
+            {aten.lgamma.default: _lgamma, aten.linalg_solve.default: _solve}
+        )
+        names: Any = {"input_names": inputs, "output_names": ["outputs"]}
         converted = torch.onnx.export(program, dynamo=True, verbose=False, **names)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:300]
@@ -132,9 +144,21 @@ def _traced(
         node.metadata_props.clear()  # They hold tracebacks, with this machine's paths.
     contents = converted.model_proto.SerializeToString()
     session = import_extra("onnxruntime", "onnx").InferenceSession(contents)
-    return contents, lambda x, context: torch.from_numpy(
-        session.run(None, {"x": x.numpy(), "context": context.numpy()})[0]
-    )
+
+    def run(*given: Tensor) -> Tensor:
+        named = {key: values.numpy() for key, values in zip(inputs, given, strict=True)}
+        return torch.from_numpy(session.run(None, named)[0])
+
+    return contents, run
+
+
+def _solve(matrix: Tensor, wanted: Tensor) -> Tensor:
+    """ONNX has none. This is Gauss-Jordan, which needs no pivots for a positive definite matrix."""
+    both, size = torch.cat([matrix, wanted], -1), matrix.shape[-1]
+    for i, unit in enumerate(torch.eye(size)[..., None]):
+        row = both[..., i : i + 1, :] / both[..., i : i + 1, i : i + 1]
+        both = both - (both[..., i : i + 1] - unit) * row
+    return both[..., size:]
 
 
 def _lgamma(x: Tensor) -> Tensor:
@@ -166,6 +190,15 @@ def _probe(model: TrainedModel, graph: Graph) -> tuple[Tensor, Tensor]:
     rows = torch.tensor(np.array(list(numbers.values()), float).T).contiguous()
     cells = first.cells(pd.DataFrame(table), "The probe")
     return rows, torch.from_numpy(first.inputs(first.values(cells, "The probe"), "The probe"))
+
+
+def _probed_labels(method: Predictor, count: int) -> Tensor:
+    """Every other row has one."""
+    if not method.takes_labels:
+        raise UserError(NO_LABELS)
+    places = torch.arange(count)
+    labels = method.task.in_units((places // 2 % max(2, method.task.n_outputs)).float())
+    return labels.masked_fill(places % 2 == 1, torch.nan)
 
 
 def _probed_numbers(about: dict[str, Any], rng: np.random.Generator) -> np.ndarray:

@@ -80,10 +80,11 @@ def predictor_and_data(
     tested = data.parts(role, "in")[0]
     own.settle(tested.env.load(tested.indices[:PROBED_ROWS]), isinstance(data.task, Regression))
     names = names_of(module) if class_names is None else [as_name(n) for n in class_names]
-    data = _converted(data, task_of_outputs(data.task, own.call.n_classes, names), role)
     predictor = OwnPredictor(own, data.dataset.input_shape)
-    predictor.task = data.task
-    return predictor, data
+    predictor.task = task_of_outputs(data.task, own.call.n_classes, names)
+    if predictor.task == data.task:  # That one has the labels' types.
+        predictor.task = data.task
+    return predictor, _converted(data, predictor.task, role)
 
 
 def _as_given(

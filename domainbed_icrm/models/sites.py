@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm import notices
-from domainbed_icrm.core.predictor import Predictor, Stream, check_finite
+from domainbed_icrm.core.predictor import Predictor, Stream, check_finite, check_outputs, no_labels
 from domainbed_icrm.core.task import Classification, Task, as_name
-from domainbed_icrm.data.contents import row_keys
-from domainbed_icrm.data.environment import ArrayEnvironment, Split
+from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.ranges import Ranges, Shift
 from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.evaluation.scenario import Block, Scenario, Scene, block_size
+from domainbed_icrm.models.calibration import Calibration, Condition, surprise
 from domainbed_icrm.settings import Hparams, JobSettings
 
 if TYPE_CHECKING:
@@ -53,14 +52,26 @@ class Deployed(ABC):
     #: The domain of what has been observed, if its rows named one.
     _observed_domains: frozenset[str] = frozenset()
 
+    #: For sets and intervals. Only a model that a comparison has fitted has one.
+    calibration: Calibration | None = None
+
     @abstractmethod
-    def _outputs(self, x: Any, context: Any, labels: Any) -> Tensor:
+    def _outputs(self, x: Any, context: Any, labels: Tensor | None) -> Tensor:
         """After the `context`, or without one after what has been observed."""
+
+    @property
+    @abstractmethod
+    def _observed_counts(self) -> Condition:
+        """How many labels it has observed, and how many rows."""
 
     @property
     @abstractmethod
     def _lacks_context(self) -> bool:
         """True if the method could use unlabeled rows, and has observed none."""
+
+    @abstractmethod
+    def _targets(self, labels: Any) -> Tensor:
+        """Labels as the user has them -> `Task.targets`. A model that reads none refuses."""
 
     @abstractmethod
     def inputs(self, x: Any, name: str) -> Tensor:
@@ -73,7 +84,6 @@ class Deployed(ABC):
     @abstractmethod
     def task_of(self, n_outputs: int) -> Task: ...
 
-    @torch.no_grad()
     def predict(
         self,
         x: Any,
@@ -82,27 +92,75 @@ class Deployed(ABC):
         *,
         domain: Any = None,
         order: Any = None,
+        labels: Any = None,
     ) -> Tensor:
         """Logits [n, classes], or for regression [n, 1]. It changes nothing.
 
         A row's context is `context`, or else what has been observed. With `domain` it is other rows
-        of its own domain, and with `order` too, earlier ones. Both may name columns. A table's own
-        domain column is the default where there is no other context; `domain=False` ignores it.
-        `context_labels` are labels as the training data had them.
+        of its own domain, and with `order` too, earlier ones. A table's own domain column is the
+        default where there is no other context; `domain=False` ignores it.
+
+        `context_labels` are those of the context, and `labels` those of x, of which a row never
+        sees its own. None or NaN marks a row without one. The keywords may name columns.
         """
+        outputs, _ = self._predict(x, context, context_labels, domain, order, labels)
+        return outputs if isinstance(x, Tensor) else outputs.cpu()
+
+    @torch.no_grad()
+    def _predict(
+        self,
+        x: Any,
+        context: Any = None,
+        context_labels: Any = None,
+        domain: Any = None,
+        order: Any = None,
+        labels: Any = None,
+    ) -> tuple[Tensor, np.ndarray]:
+        """With the `Condition` of each row's context, or one for all."""
         if context_labels is not None and context is None:
             raise UserError("context_labels are the labels of a context, and none is given.")
-        if domain is None and context is None and self._lacks_context:
+        if domain is None and context is None and (self._lacks_context or labels is not None):
             domain = self.trained_on.column(x, "domain")
-        if domain is not None and domain is not False:
+        if labels is not None or (domain is not None and domain is not False):
             if context is not None:
-                raise UserError("Give domain, maybe with order; or else a context.")
-            outputs = self._by_domain(x, domain, order)
-        elif order is not None and order is not False:
+                raise UserError("Give domain, maybe with order and labels; or else a context.")
+            return self._by_domain(x, domain, order, labels)
+        if order is not None and order is not False:
             raise UserError("With order, give each row's domain too.")
-        else:
-            outputs = self._outputs(x, context, context_labels)
-        return outputs if isinstance(x, Tensor) else outputs.cpu()
+        shown = self._labels_of(context, context_labels)
+        counts = self._observed_counts if context is None else (count_known(shown), len(context))
+        return self._outputs(x, context, shown), np.array([counts])
+
+    def predict_set(self, x: Any, *context: Any, level: float = 0.9, **more: Any) -> np.ndarray:
+        """Booleans [n, classes]. It takes what `predict` does.
+
+        On average over new domains, though not at each, `level` of the sets hold the true class.
+        """
+        outputs, limits = self._with_limits(level, x, *context, **more)
+        if not isinstance(self.task_of(outputs.shape[1]), Classification):
+            raise UserError("A regression gives no sets. Use predict_interval.")
+        return surprise(outputs) <= limits
+
+    def predict_interval(
+        self, x: Any, *context: Any, level: float = 0.9, **more: Any
+    ) -> np.ndarray:
+        """A regression's lower and upper ends [n, 2], with the promise of `predict_set`."""
+        outputs, limits = self._with_limits(level, x, *context, **more)
+        if isinstance(self.task_of(outputs.shape[1]), Classification):
+            raise UserError("A classifier gives no intervals. Use predict_set.")
+        return outputs + limits * [-1, 1]
+
+    def _with_limits(self, level: float, *given: Any, **more: Any) -> tuple[np.ndarray, np.ndarray]:
+        if not self.calibration:
+            raise UserError(
+                "Sets and intervals are calibrated on held-out domains, and this model has had "
+                'none. Get one from `compare(data).fit()`, or an estimator with method="auto".'
+            )
+        outputs, conditions = self._predict(*given, **more)
+        return outputs.float().cpu().numpy(), self.calibration.limit(conditions, level)
+
+    def _labels_of(self, x: Any, labels: Any) -> Tensor | None:
+        return None if labels is None else self._targets(_column(x, labels, "labels"))
 
     def predict_proba(self, x: Any, *context: Any, **more: Any) -> np.ndarray:
         """Probabilities [n, classes], in the order of `class_names`. Called as `predict` is."""
@@ -136,9 +194,9 @@ class Deployed(ABC):
         ]
         return pd.DataFrame(rows, columns=["domain", *Shift._fields])
 
-    def _by_domain(self, x: Any, domain: Any, order: Any) -> Tensor:
-        """Neither the rows' order in `x` nor the other domains change a domain's outputs."""
-        from domainbed_icrm.eval_context import Evaluator
+    def _by_domain(self, x: Any, domain: Any, order: Any, labels: Any) -> tuple[Tensor, np.ndarray]:
+        """Labelled rows that name no domain are all of one."""
+        from domainbed_icrm.models.own_domain import predict_by_domain
 
         inputs = self.inputs(x, "x")
         method = self.predictor(inputs)
@@ -147,6 +205,8 @@ class Deployed(ABC):
             raise UserError(
                 "This model reads its context's labels, so give it those and a context."
             )
+        known = no_labels(inputs) if labels is None else self._labels_of(x, labels)
+        assert known is not None
         if order is None and method.uses_context and "order" in self.trained_on.headings:
             order = self.trained_on.column(x, "order")
             if order is None and len(inputs) > 1:
@@ -156,25 +216,17 @@ class Deployed(ABC):
                     "with domain=False it has none."
                 )
         if len(inputs) < 2:
-            return self._outputs(x, [], None)
-        sites, ranks = self._sites(x, domain, order)
+            return self._outputs(x, [], None), np.zeros((1, 2))
+        is_one = domain is None or domain is False
+        sites, ranks = self._sites(x, np.zeros(len(inputs)) if is_one else domain, order)
         check_finite(inputs, "x")
-        rows = (inputs.float() if inputs.is_floating_point() else inputs).cpu().numpy()
-        self._warn_if_far({f"The domain {name!r}": rows[own] for name, own in sites.items()})
+        self._warn_if_far({f"The domain {name!r}": inputs[own] for name, own in sites.items()})
         self._warn_of_outliers(method, inputs, "x", sites.values())
-        keys = (row_keys(rows.reshape(len(rows), -1)), *([] if ranks is None else [ranks]))
-        members = [own[np.lexsort([key[own] for key in keys])] for own in sites.values()]
-        places = np.concatenate(members)
-        environments = [
-            ArrayEnvironment("", None, rows[own], np.zeros(len(own)), lambda x: x.to(inputs.dtype))
-            for own in members
-        ]
-        size = min(max(JobSettings(self.hparams).context_sizes), method.max_context or np.inf)
-        scenario = OwnDomain(None if ranks is None else ranks[places])
-        splits = list(map(Split.whole, environments))
-        scores = Evaluator(method).score_all(splits, [int(size)], scenario, keep_logits=True)
-        outputs = torch.from_numpy(np.concatenate([score.logits for score in scores], 1)[0])
-        return outputs[places.argsort()].to(inputs.device)
+        size = max(JobSettings(self.hparams).context_sizes)
+        size = min(size, method.max_context or size)
+        given = known.cpu().numpy(), sites.values(), ranks, size
+        outputs, conditions = predict_by_domain(method, inputs, *given)
+        return method.task.in_units(check_outputs(outputs, {"x": inputs})), conditions
 
     def reading_for(self, stream: Stream, read: Reading) -> Reading:
         """`read`, for a stream whose context must stay of one domain."""
@@ -244,6 +296,10 @@ class Deployed(ABC):
         return rows_by_domain("x", _column(x, domain, "domain"), ranked, self.trained_on.date_order)
 
 
+def count_known(labels: Tensor | None) -> int:
+    return 0 if labels is None else int((~labels.isnan()).sum())
+
+
 def note_far_domains(ranges: Ranges | None, splits: Sequence[Split]) -> None:
     if ranges:
         samples = (split.sample(SAMPLED_ROWS) for split in splits)
@@ -268,26 +324,6 @@ def far_sentences(ranges: Ranges | None, named: Mapping[str, Tensor | np.ndarray
     ]
 
 
-class OwnDomain(Scenario):
-    """Other rows of the query's domain, none twice. With `ranks`, those just before it."""
-
-    def __init__(self, ranks: np.ndarray | None) -> None:
-        super().__init__()
-        self.ranks = ranks
-
-    def blocks(self, scene: Scene, sizes: Sequence[int]) -> Iterator[Block]:
-        rows = scene.rows
-        if self.ranks is None:
-            yield from super().blocks(scene, [min(sizes[0], len(rows) - block_size(len(rows)))])
-            return
-        for tied in np.split(rows, np.flatnonzero(np.diff(self.ranks[rows])) + 1):
-            context = np.arange(max(rows[0], tied[0] - sizes[0]), tied[0])
-            yield Block(tied, context, [(0, len(context))])
-
-    def context(self, scene: Scene, queries: np.ndarray, outside: np.ndarray) -> np.ndarray:
-        return scene.rng.permutation(outside)
-
-
 def _named_column(x: Any, headings: Sequence[str]) -> Series | None:
     """None unless x has all of them. Several make one value together."""
     if isinstance(x, Tensor | np.ndarray):
@@ -298,10 +334,10 @@ def _named_column(x: Any, headings: Sequence[str]) -> Series | None:
 
 
 def _column(x: Any, given: Any, meaning: str) -> Series:
-    """`given` is a heading, a list of them, or a value for each row."""
+    """`given` is a heading, for the domain maybe a list of them, or a value for each row."""
     from domainbed_icrm.reading import frames
 
-    headings = [given] if isinstance(given, str) else given
+    headings = [given] if isinstance(given, str) else given if meaning == "domain" else None
     if isinstance(headings, list | tuple) and all(isinstance(name, str) for name in headings):
         if (found := _named_column(x, headings)) is not None:
             return found

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,26 +15,37 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from domainbed_icrm.core.predictor import (
+    NO_LABELS,
     Predictor,
     Stream,
     as_inputs,
     check_outputs,
     evaluating,
     features_and_outputs,
+    latest,
     like_weights,
+    no_labels,
 )
 from domainbed_icrm.core.task import Task
 from domainbed_icrm.data.readers import Pixels, Reader
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.foreign.predictors import WithoutContext, as_predictor
 from domainbed_icrm.methods.base import Wrapper
-from domainbed_icrm.models.sites import Deployed, TrainedOn
+from domainbed_icrm.models.calibration import Calibration, Condition
+from domainbed_icrm.models.sites import Deployed, TrainedOn, count_known
 from domainbed_icrm.runtime.state import copy_module
-from domainbed_icrm.settings import JobSettings
+from domainbed_icrm.settings import MAX_CONTEXT, JobSettings
 from domainbed_icrm.storage.info import ModelInfo
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+
+class Observed(NamedTuple):
+    inputs: Tensor
+    labels: Tensor
+    #: From encoded queries to their outputs after those.
+    answer: Callable[[Tensor], Tensor]
 
 
 class TrainedModel(nn.Module, Deployed):
@@ -43,8 +54,7 @@ class TrainedModel(nn.Module, Deployed):
     settings = JobSettings()
     method: Any
     _has_ready_inputs = False
-    #: The inputs that `observe` has had, and what answers after them.
-    _observed: tuple[Tensor, Callable[[Tensor], Tensor]] | None = None
+    _observed: Observed | None = None
 
     def __init__(
         self, algorithm: Any, info: ModelInfo, history: Sequence[dict[str, Any]] = ()
@@ -103,16 +113,26 @@ class TrainedModel(nn.Module, Deployed):
     def _lacks_context(self) -> bool:
         return self.method.uses_context and not self.method.uses_labels and not self._observed
 
-    def _outputs(self, x: Any, context: Any, labels: Any) -> Tensor:
+    @property
+    def _observed_counts(self) -> Condition:
+        labels = self._observed.labels if self._observed else torch.zeros(0)
+        return count_known(labels), len(labels)
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return self.info.calibration
+
+    @calibration.setter
+    def calibration(self, calibration: Calibration | None) -> None:
+        self.info.calibration = calibration
+
+    def _outputs(self, x: Any, context: Any, labels: Tensor | None) -> Tensor:
         inputs, method = self.inputs(x, "x"), self.method
         method.check_inputs(inputs, "x")
-        if labels is not None:
-            method.check_reads_labels()
-            labels = self._targets(labels).to(inputs.device)
         if context is None and self._observed:
             self._one_domain(x, known=self._observed_domains)
             with evaluating(method):
-                outputs = self._observed[1](method.encode(inputs))
+                outputs = self._observed.answer(method.encode(inputs))
         elif context is not None and len(context) and method.uses_context:
             self._one_domain(x, context)
             outputs = method.predict(inputs, self._read_context(context, "context", method), labels)
@@ -122,17 +142,22 @@ class TrainedModel(nn.Module, Deployed):
         return self.task.in_units(check_outputs(outputs, {"x": inputs}))
 
     @torch.no_grad()
-    def observe(self, x: Any) -> Self:
-        """Reads unlabeled inputs once. The latest of them are then the context of `predict`."""
-        if len(x) and (method := self.method).uses_context:
-            domains = self._one_domain(x, known=self._observed_domains)
-            inputs = self._read_context(x, "x", method)
+    def observe(self, x: Any, labels: Any = None) -> Self:
+        """Reads inputs once, with any labels. The latest are then the context of `predict`."""
+        known, method = self._labels_of(x, labels), self.method
+        if not (len(x) and method.uses_context):
+            return self
+        domains = self._one_domain(x, known=self._observed_domains)
+        inputs = self._read_context(x, "x", method)
+        known = no_labels(inputs) if known is None else known
+        if self._observed:
             window = max(len(inputs), method.default_window())
-            if self._observed:
-                inputs = torch.cat([self._observed[0], inputs])[-window:]
-            with evaluating(method):
-                self._observed = inputs, method.with_context(inputs, None)
-            self._observed_domains = domains
+            known = torch.cat([self._observed.labels, known])
+            kept = latest(known, max(window, min(count_known(known), MAX_CONTEXT)))
+            inputs, known = torch.cat([self._observed.inputs, inputs])[kept], known[kept]
+        with evaluating(method):
+            answer = method.with_context(inputs, known if count_known(known) else None)
+        self._observed, self._observed_domains = Observed(inputs, known, answer), domains
         return self
 
     def reset(self) -> Self:
@@ -220,4 +245,6 @@ class TrainedModel(nn.Module, Deployed):
     def _targets(self, labels: Any) -> Tensor:
         from domainbed_icrm.reading.names import plain
 
-        return self.task.targets(labels, plain)
+        if not (self.method.uses_labels or self.method.takes_labels):
+            raise UserError(NO_LABELS)
+        return self.task.targets(labels, plain).to(like_weights(self).device)

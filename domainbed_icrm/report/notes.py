@@ -103,7 +103,7 @@ def _how_to_read(scored: Sequence[Scores]) -> Iterator[str]:
 
 def _on_scoring(pool: Pool, dataset: Dataset) -> Iterator[str]:
     if pool.has("uses_labels"):
-        yield "given the labels of the context, which no other row sees."
+        yield "given labels in the context, which no other row sees."
     if pool.has("uses_context") and pool.has("repeated_context"):
         yield "some environments have too few examples, so their contexts hold repeats."
     if pool.has("uses_context") and pool.has("short_context"):

@@ -11,6 +11,7 @@ from domainbed_icrm.data.ranges import Ranges
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.entries import AlgorithmEntry
+from domainbed_icrm.models.calibration import Calibration
 from domainbed_icrm.settings import Hparams
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class ModelInfo:
     ranges: Ranges | None = None
     #: Hashes of the examples that it was trained or chosen on.
     seen: Seen | None = None
+    calibration: Calibration | None = None
 
     @staticmethod
     def of(entry: AlgorithmEntry, task: Task, data: Domains, record: Record) -> "ModelInfo":

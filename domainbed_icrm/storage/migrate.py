@@ -46,20 +46,28 @@ def ranges(stored: Mapping[str, Any]) -> Stored:
 
 
 def adaptation(saved: Mapping[str, Any]) -> Stored:
-    """The first format does not say whether anything was observed, nor of which domain."""
+    """The first format does not say whether anything was observed, nor of which domain.
+
+    Until labels could be observed, no row had one.
+    """
     import torch  # `collect` reads records through this module, and needs none.
 
     about, tensors = saved["adaptation"], saved["model_dict"]
-    if "has_observed" in about:
+    if "counts" in about:
         return dict(saved)
-    observed = (own for name, own in tensors.items() if name.startswith("adaptation.observed."))
-    about = about | {
-        "has_observed": any(own.any() for own in observed),
+    observed = [own for name, own in tensors.items() if name.startswith("adaptation.observed.")]
+    n_rows = max((len(own) for own in observed if own.ndim), default=0)
+    has_observed = about.get("has_observed", any(own.any() for own in observed))
+    then: Stored = {
+        "counts": (0, max(1, n_rows) if has_observed else 0),
+        "calibration": None,
         "observed_domains": [],
         "headings": headings(saved.get("icrm", {}).get("headings", {})),
     }
-    tensors = tensors | {"adaptation.distances": torch.zeros(0)}
-    return dict(saved, adaptation=about, model_dict=tensors)
+    tensors = {"adaptation.distances": torch.zeros(0)} | tensors
+    if "adaptation.observed.observed" in tensors:
+        tensors["adaptation.observed.labels"] = torch.full((n_rows,), torch.nan)
+    return dict(saved, adaptation=then | about, model_dict=tensors)
 
 
 def generated(about: Mapping[str, Any]) -> Stored:

@@ -21,6 +21,7 @@ from domainbed_icrm.data.ranges import Ranges
 from domainbed_icrm.data.readers import Reader, Resized, Scaling
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.errors import UserError
+from domainbed_icrm.models.calibration import Calibration
 from domainbed_icrm.runtime.files import atomic_write
 from domainbed_icrm.runtime.hashing import checksum
 from domainbed_icrm.settings import Hparams
@@ -133,6 +134,7 @@ def contents_of(info: ModelInfo, weights: Mapping[str, Any]) -> dict[str, Any]:
             "headings": info.headings,
             "ranges": info.ranges and asdict(info.ranges),
             "seen": info.seen and info.seen.stored(),
+            "calibration": info.calibration and asdict(info.calibration),
             "readers": described(info.readers),
             "preprocessing": info.preprocessing and asdict(info.preprocessing),
         },
@@ -161,5 +163,6 @@ def info_of(saved: Mapping[str, Any], hparams: Hparams) -> ModelInfo:
         headings=migrate.headings(own.get("headings", {})),
         ranges=own.get("ranges") and Ranges(**migrate.ranges(own["ranges"])),
         seen=own.get("seen") and Seen.restored(own["seen"]),
+        calibration=own.get("calibration") and Calibration(**own["calibration"]),
         **{name: own[name] for name in plain if name in own},
     )

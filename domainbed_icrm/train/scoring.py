@@ -89,7 +89,7 @@ def _about_job(method: Predictor, data: Domains, settings: JobSettings, n_steps:
         "precision": settings.precision,
         "n_steps": n_steps,
         "uses_context": method.uses_context,
-        "uses_labels": method.uses_labels,
+        "uses_labels": method.uses_labels or bool(method.n_labels),
         "task": data.task.name,
         "fingerprint": data.fingerprint,
         "variant": data.dataset.variant,

@@ -18,7 +18,6 @@ SMALL = {"image_size": 16, "context_length": 4, "batch_size": 5, "checkpoint_fre
 def prepared(name, real_data, folder):
     if name == "ImageDomains":
         return real_data / "PACS"
-    pytest.importorskip("imagecorruptions")
     source = real_data
     if name == "CIFAR10C":
         sample = np.load(real_data / "cifar10_subset.npz")
@@ -39,7 +38,7 @@ def test_real_samples_train_and_collect(tmp_path, real_data, name):
     table = cli("collect", "--input_dir", tmp_path / "runs", "--format", "csv").ok()
     scored = [row for row in csv.DictReader(io.StringIO(table.out)) if row["mean"]]
     assert {(row["algorithm"], row["context"]) for row in scored} >= {("ERM", "0"), ("ICRM", "4")}
-    assert ("variant 'generated'" in table.err) == (name != "ImageDomains")
+    assert ("variant 'remade'" in table.err) == (name != "ImageDomains")
 
 
 def test_every_context_comes_from_its_querys_hospital(tmp_path, monkeypatch):

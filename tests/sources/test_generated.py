@@ -1,12 +1,17 @@
 import collections
+import itertools
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
+from torch import nn
 
-from domainbed_icrm import UserError
-from domainbed_icrm.sources import coco, corruptions
+import domainbed_icrm as icrm
+from domainbed_icrm import Domains, UserError
+from domainbed_icrm.sources import coco, corrupted_sets
+from domainbed_icrm.sources.recipe import read_generated
 from tests.data import layouts
 from tests.data.layouts import open_dataset, put, role_counts
 from tests.helpers import cli
@@ -19,6 +24,22 @@ def generate(name, data_dir, *sources, examples=1):
     )
 
 
+def published_tests(name, data_dir):
+    tests = [env for env in icrm.get_dataset_class(name).SPLIT if env.role == "test"]
+    if name == "TinyImageNetC":
+        for env, wnid in itertools.product(tests, ("n01", "n02")):
+            put(
+                data_dir / f"Tiny-ImageNet-C/{env.corruption}/{env.severity}/{wnid}/0.JPEG",
+                (9, 0, 0),
+            )
+        return data_dir / "Tiny-ImageNet-C"
+    (folder := data_dir / "CIFAR-10-C").mkdir(parents=True)
+    for env in tests:
+        np.save(folder / env.corruption, np.full((10, 32, 32, 3), 7, np.uint8))
+    np.save(folder / "labels", np.arange(10) % 2)
+    return folder
+
+
 @pytest.fixture
 def clean(tmp_path):
     images = np.random.RandomState(0).randint(256, size=(12, 32, 32, 3), dtype=np.uint8)
@@ -27,21 +48,62 @@ def clean(tmp_path):
     return layouts.clean_cifar(tmp_path / "clean", train, test)
 
 
-@pytest.mark.release
-def test_every_corruption_is_seeded(clean, tmp_path):
-    pytest.importorskip("imagecorruptions")
-    for name in "ab":
-        assert "variant: generated" in generate("CIFAR10C", tmp_path / name, clean).ok().out
+def test_every_corruption_is_seeded_whatever_the_number_of_cores(clean, tmp_path, monkeypatch):
+    monkeypatch.setattr(corrupted_sets, "IMAGES_PER_TASK", 1)
+    for name, cores in (("a", "1"), ("b", "2")):
+        monkeypatch.setenv("LOKY_MAX_CPU_COUNT", cores)
+        assert (
+            "variant: remade" in generate("CIFAR10C", tmp_path / name, clean, examples=2).ok().out
+        )
     assert layouts.snapshot(tmp_path / "a") == layouts.snapshot(tmp_path / "b")
     dataset = open_dataset("CIFAR10C", tmp_path / "a")
     assert role_counts(dataset) == [56, 17, 22]
     assert len({env.picture(0).tobytes() for env in dataset}) == 95
-    generate("CIFAR10C", tmp_path / "a", clean, examples=2).refused("with --examples 1")
+    generate("CIFAR10C", tmp_path / "a", clean).refused("with --examples 2")
+
+
+@pytest.mark.parametrize("name", ["CIFAR10C", "TinyImageNetC"])
+def test_the_published_test_set_is_enough_to_score_but_not_to_train(name, tmp_path):
+    published_tests(name, tmp_path)
+    data = Domains.from_name(name, tmp_path, image_size=8)
+    network = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, data.task.n_outputs))
+    scores = icrm.evaluate(network, data, [0], metrics="accuracy")
+    assert (scores.metric == "accuracy").sum() == 22
+    with pytest.raises(UserError, match=r"only the test set.*--generate"):
+        icrm.fit("ERM", data)
+
+
+def test_beside_the_published_test_set_only_the_rest_is_made(clean, tmp_path):
+    published = published_tests("CIFAR10C", tmp_path / "both")
+    assert "variant: remade_training" in generate("CIFAR10C", tmp_path / "both", clean).ok().out
+    made = read_generated(tmp_path / "both/CIFAR-10-C-generated")
+    assert {env.role for env in made.environments} == {"train", "val"}
+    dataset = open_dataset("CIFAR10C", tmp_path / "both")
+    assert role_counts(dataset) == [56, 17, 22]
+    assert dataset[-1].rows.path.parent == published
+    shutil.rmtree(published)
+    with pytest.raises(UserError, match="CIFAR-10-C/"):
+        open_dataset("CIFAR10C", tmp_path / "both")
+
+
+def test_what_the_first_recipe_made_opens_as_it_was(clean, tmp_path):
+    generate("CIFAR10C", tmp_path, clean).ok()
+    before, about = (
+        open_dataset("CIFAR10C", tmp_path),
+        tmp_path / "CIFAR-10-C-generated/generated.json",
+    )
+    stored = json.loads(about.read_text()) | {"format": 1}
+    del stored["variant"]
+    put(about, json.dumps(stored))
+    published_tests("CIFAR10C", tmp_path)
+    dataset = open_dataset("CIFAR10C", tmp_path)
+    assert (dataset.variant, dataset.fingerprint) == ("generated", before.fingerprint)
+    assert "224 pixels" in dataset.notes[0]
+    generate("CIFAR10C", tmp_path, clean).refused("earlier recipe")
 
 
 def test_the_roles_share_no_clean_image(clean, tmp_path, monkeypatch):
-    pytest.importorskip("imagecorruptions")
-    monkeypatch.setattr(corruptions, "corrupt", lambda library, image, env, row: image)
+    monkeypatch.setattr(corrupted_sets, "corrupt", lambda images, *_: images)
     generate("CIFAR10C", tmp_path, clean, examples=3).ok()
     seen = collections.defaultdict(set)
     for env in open_dataset("CIFAR10C", tmp_path):

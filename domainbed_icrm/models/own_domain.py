@@ -1,0 +1,96 @@
+"""Outputs for rows of many domains, where each row's context is drawn from its own."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed_icrm.core.predictor import Predictor
+from domainbed_icrm.data.contents import row_keys
+from domainbed_icrm.data.environment import ArrayEnvironment, Split
+from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.evaluation.scenario import Block, Scenario, Scene, Stage, block_size
+
+#: A context holds at most so many labelled rows. They may exceed its usual size.
+MAX_LABELS = 500
+
+
+def predict_by_domain(
+    method: Predictor,
+    inputs: Tensor,
+    labels: np.ndarray,
+    domains: Iterable[np.ndarray],
+    ranks: np.ndarray | None,
+    size: int,
+) -> tuple[Tensor, np.ndarray]:
+    """The outputs, and for each row the numbers of labels and of rows in its context.
+
+    `labels` has NaN for an unlabeled row, and `domains` each one's rows. Neither the rows' order
+    nor the other domains change a domain's outputs.
+    """
+    rows = (inputs.float() if inputs.is_floating_point() else inputs).cpu().numpy()
+    keys = [row_keys(rows.reshape(len(rows), -1)), *([] if ranks is None else [ranks])]
+    members = [own[np.lexsort([key[own] for key in keys])] for own in domains]
+    places = np.concatenate(members)
+    environments = [
+        ArrayEnvironment("", None, rows[own], labels[own], lambda x: x.to(inputs.dtype))
+        for own in members
+    ]
+    is_known = ~np.isnan(labels[places])
+    stage = Stage(list(map(Split.whole, environments)), n_labels=MAX_LABELS * int(is_known.any()))
+    scenario = OwnDomain(size, is_known, None if ranks is None else ranks[places])
+    queries, outputs, conditions = [], [], []
+    for blocks, logits in Evaluator(method).answers(stage, [max(size, stage.n_labels)], scenario):
+        for block, padded in zip(blocks, logits[0].float().cpu().numpy(), strict=True):
+            context = block.context[: block.columns[0][1]]
+            queries.append(block.queries)
+            outputs.append(padded[: len(block.queries)])
+            conditions += [(is_known[context].sum(), len(context))] * len(block.queries)
+    order = places[np.concatenate(queries)].argsort()
+    found = torch.from_numpy(np.concatenate(outputs)[order]).to(inputs.device)
+    return found, np.array(conditions)[order]
+
+
+class OwnDomain(Scenario):
+    """Other rows of the query's domain, none twice. With `ranks`, only earlier ones.
+
+    The labelled ones come first. Not even whether a query has a label changes its context.
+    """
+
+    def __init__(self, size: int, is_known: np.ndarray, ranks: np.ndarray | None) -> None:
+        super().__init__()
+        self.size, self.is_known, self.ranks = size, is_known, ranks
+
+    def blocks(self, scene: Scene, sizes: Sequence[int]) -> Iterator[Block]:
+        if self.ranks is None:
+            return self._at_random(scene)
+        return self._in_time(scene.rows, self.ranks[scene.rows])
+
+    def context(self, scene: Scene, queries: np.ndarray, outside: np.ndarray) -> np.ndarray:
+        return scene.rng.permutation(outside)
+
+    def _at_random(self, scene: Scene) -> Iterator[Block]:
+        shuffled = np.random.default_rng(0).permutation(scene.rows)
+        labelled = shuffled[self.is_known[shuffled]][: MAX_LABELS + 1]
+        size = min(self.size, len(scene.rows) - block_size(len(scene.rows)))
+        for block in super().blocks(scene, [size]):
+            lends_its_label = np.isin(block.queries, labelled)
+            yield self._block(block.queries[~lends_its_label], labelled[:MAX_LABELS], block.context)
+            for query in block.queries[lends_its_label, None]:
+                yield self._block(query, labelled[labelled != query][:MAX_LABELS], block.context)
+
+    def _in_time(self, rows: np.ndarray, ranks: np.ndarray) -> Iterator[Block]:
+        labelled = rows[self.is_known[rows]]
+        for tied in np.split(rows, np.flatnonzero(np.diff(ranks)) + 1):
+            earlier = labelled[: labelled.searchsorted(tied[0])][-MAX_LABELS:]
+            yield self._block(tied, earlier, np.arange(max(rows[0], tied[0] - self.size), tied[0]))
+
+    def _block(self, queries: np.ndarray, labelled: np.ndarray, usual: np.ndarray) -> Block:
+        """The last unlabeled rows of the `usual` context fill what room the labelled ones leave."""
+        context = usual
+        if len(labelled):
+            unlabeled = usual[~self.is_known[usual]]
+            surplus = max(0, len(labelled) + len(unlabeled) - self.size)
+            context = np.concatenate([labelled, unlabeled[surplus:]])
+        return Block(queries, context, [(0, len(context))])

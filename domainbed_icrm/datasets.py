@@ -57,13 +57,13 @@ CATALOGUE = [
     _published(
         "sources.cifar10c:CIFAR10C",
         "CIFAR-10; an environment is a corruption at one severity",
-        presets.corruptions(image_size=32, steps=4000, weight_decay=2e-5),
+        presets.corruptions(image_size=32, steps=5000),
         n_train_envs=56,
     ),
     _published(
         "sources.tiny_imagenet_c:TinyImageNetC",
         "Tiny ImageNet; an environment is a corruption at one severity",
-        presets.corruptions(image_size=64, steps=10_000, weight_decay=1e-4),
+        presets.corruptions(image_size=64, steps=10_000),
         n_train_envs=51,
     ),
     _published(

@@ -75,7 +75,12 @@ class Method(Predictor):
         """Made on first use, so that it has the layers that a subclass adds."""
         lr, decay = self.settings.lr, self.settings.weight_decay
         fused = (self.fused_adam and HAS_FUSED_ADAM) or None
-        return torch.optim.Adam(self.parameters(), lr, weight_decay=decay, fused=fused)
+        groups: dict[float, list[Tensor]] = {}
+        for name, weight in self.named_parameters():
+            # Decay would pull a normalisation's trust in its prior back to where it began.
+            groups.setdefault(0 if name.endswith(".worth") else decay, []).append(weight)
+        listed = [{"params": own, "weight_decay": rate} for rate, own in groups.items()]
+        return torch.optim.Adam(listed, lr, fused=fused)
 
     def update(self, minibatches: Minibatches | Batch, unlabeled: object = None) -> Losses:
         """DomainBed's step, on a list of (x, y) that are each from one environment."""

@@ -35,6 +35,8 @@ TRUSTS = (0.6, 0.0, 0.2, 1.0)
 MAX_FOLDS, TRIALS, TRIAL_CONTEXT, TRIAL_QUERIES = 4, 32, 100, 64
 #: Another trust must gain this much accuracy, and this many standard errors of that gain.
 MIN_GAIN, MIN_ERRORS = 0.005, 2
+#: The mean gain must make up for this much of the loss in that share of the worst domains.
+WORST_WEIGHT, WORST_SHARE = 0.25, 0.2
 
 
 class GaussianSettings(LabelSettings):
@@ -189,8 +191,8 @@ def _cross_validation_folds(rows: Examples) -> Iterator[tuple[Gaussians, Example
 
 
 def _search(folds: Sequence[tuple[Gaussians, Examples]]) -> Search | None:
-    """The usual trust stays unless another is clearly more accurate."""
-    rng, by_fold = np.random.default_rng(0), []
+    """The usual trust stays unless another is clearly more accurate, or none is worth the risk."""
+    rng, by_fold, domains = np.random.default_rng(0), [], []
     for gaussians, rows in folds:
         trials = list(_trials(rows.labels.numpy(), rows.domains.numpy(), TRIALS // len(folds), rng))
         if not trials:
@@ -200,19 +202,28 @@ def _search(folds: Sequence[tuple[Gaussians, Examples]]) -> Search | None:
         asked, given = (Rows(z[places], rows.outputs[places]) for places in (queries, context))
         answers = [_adapted(gaussians, asked, given, counted, trust) for trust in TRUSTS]
         by_fold.append((torch.stack(answers).argmax(-1) == rows.labels[queries]).float().mean(-1))
+        domains.append(rows.domains[queries[:, 0]])
     if not by_fold:
         return None
     accuracy = torch.cat(by_fold, 1)
     gains = accuracy - accuracy[0]
     least = (MIN_ERRORS * gains.std(1) / math.sqrt(gains.shape[1])).clamp_min(MIN_GAIN)
-    clear_gains = gains.mean(1).where(gains.mean(1) > least, 0)
-    chosen = TRUSTS[int(clear_gains.argmax())]
+    best = int(gains.mean(1).where(gains.mean(1) > least, 0).argmax())
+    over_base = accuracy[best] - accuracy[TRUSTS.index(0)]
+    is_worth_it = _outweighs_its_risk(over_base[::2], torch.cat(domains)[::2])  # The plain trials.
     return {
         "grid": {"gaussian_trust": list(TRUSTS)},
-        "chosen": {"gaussian_trust": chosen},
+        "chosen": {"gaussian_trust": TRUSTS[best] if is_worth_it else 0.0},
         "scores": accuracy.mean(1).tolist(),
         "by_default": True,
     }
+
+
+def _outweighs_its_risk(gains: Tensor, domains: Tensor) -> bool:
+    """Beside a better base, the Gaussians mend as many answers as they spoil: some domains lose."""
+    by_domain = torch.stack([gains[domains == own].mean() for own in domains.unique()])
+    worst = by_domain.sort().values[: math.ceil(WORST_SHARE * len(by_domain))]
+    return bool(by_domain.mean() + WORST_WEIGHT * worst.mean() > -MIN_GAIN)
 
 
 def _trials(

@@ -8,9 +8,9 @@ import numpy as np
 from domainbed_icrm import api, notices
 from domainbed_icrm.comparison.folds import Fold
 from domainbed_icrm.comparison.pieces import Recipe
+from domainbed_icrm.core.calibration import Condition, nonconformity
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.eval_context import open_evaluator
-from domainbed_icrm.models.calibration import Condition, nonconformity
 from domainbed_icrm.runtime.devices import Resources
 from domainbed_icrm.runtime.state import preserve_process
 

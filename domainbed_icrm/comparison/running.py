@@ -28,11 +28,11 @@ from domainbed_icrm.comparison.folds import Fold, folds_of, for_final_fit
 from domainbed_icrm.comparison.pieces import Outcome, Piece, Recipe, adapts, is_estimator
 from domainbed_icrm.comparison.summary import Column, summarise
 from domainbed_icrm.comparison.verdict import Comparison
+from domainbed_icrm.core.calibration import Calibration
 from domainbed_icrm.core.task import Classification, Metric
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.models.calibration import Calibration
 from domainbed_icrm.models.sites import Deployed
 from domainbed_icrm.reading.rows import TextRows
 from domainbed_icrm.runtime.files import cache_root

@@ -100,7 +100,8 @@ class Overlap(TypedDict):
     examples: int
     of: int
     n_pairs: int
-    #: [that environment, the test environment, the count], largest first.
+    #: The 100 largest, as [that environment, the test environment, the count]. An example is
+    #: traced to at most 8 environments.
     pairs: list[list[int]]
     #: One example's two places, as [environment, index].
     example: list[list[int]]
@@ -139,6 +140,7 @@ class Details(TypedDict):
     preset: str
     backbone: str
     precision: str
+    #: For DomainBed's datasets it covers only names and sizes.
     fingerprint: str
     #: Names data that differs from the published set, such as "generated".
     variant: str | None
@@ -150,6 +152,7 @@ class Details(TypedDict):
     n_steps: int
     context_sizes: list[int]
     #: For each test environment, by its index as text: the accuracy at each context size.
+    #: For regression it is minus the RMSE, as are the `_acc` keys, so higher is still better.
     context_acc: dict[str, list[float]]
     #: The environments whose contexts held repeats, for want of examples.
     repeated_context: list[int]
@@ -171,10 +174,11 @@ class Details(TypedDict):
     origin: NotRequired[Origin]
     #: The hub's commit of a pretrained backbone.
     backbone_revision: NotRequired[str | None]
-    #: A digest of the examples, where `fingerprint` covers only names and sizes.
+    #: A digest of the labels and of 64 examples in each environment, where `fingerprint` has none.
     content: NotRequired[str | None]
     #: None if the examples' content cannot be got at.
     overlap: NotRequired[Overlap | None]
+    #: Those that only the test data has.
     unseen_classes: NotRequired[list[str]]
     #: A digest of the bytes of all image files.
     files: NotRequired[str | None]

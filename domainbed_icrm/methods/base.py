@@ -80,7 +80,7 @@ class Method(Predictor):
             # Decay would pull a normalisation's trust in its prior back to where it began.
             groups.setdefault(0 if name.endswith(".worth") else decay, []).append(weight)
         listed = [{"params": own, "weight_decay": rate} for rate, own in groups.items()]
-        return torch.optim.Adam(listed, lr, fused=fused)
+        return torch.optim.Adam(listed, lr, weight_decay=decay, fused=fused)
 
     def update(self, minibatches: Minibatches | Batch, unlabeled: object = None) -> Losses:
         """DomainBed's step, on a list of (x, y) that are each from one environment."""

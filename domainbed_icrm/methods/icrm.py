@@ -16,8 +16,8 @@ from domainbed_icrm.entries import AlgorithmEntry
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.methods.base import Loss, Method
 from domainbed_icrm.networks.backbone import build_backbone
-from domainbed_icrm.networks.context_scaling import ContextScaling
-from domainbed_icrm.networks.following import (
+from domainbed_icrm.networks.context_scaling import (
+    ContextScaling,
     Sums,
     context_sums,
     follow_context,
@@ -26,7 +26,7 @@ from domainbed_icrm.networks.following import (
 )
 from domainbed_icrm.networks.gpt2 import GPT2Head, GPT2Settings, Memory
 from domainbed_icrm.registry.backbones import is_frozen_encoder, is_pretrained
-from domainbed_icrm.registry.presets import fixed, for_classes, for_vectors, table6
+from domainbed_icrm.registry.presets import fixed, for_classes, for_vectors, table6, unless_vectors
 from domainbed_icrm.settings import (
     BOOLEAN,
     FOR_A_CPU,
@@ -75,7 +75,10 @@ class ICRMSettings(GPT2Settings, BackboneSettings):
             return specs | fixed(backbone="release_convnet")
         if dataset in registry.host_entries("dataset"):
             small = registry.dataset(dataset).small_images
-            return specs if preset in FOR_A_CPU and small else specs | table6(small)
+            search = {} if preset in FOR_A_CPU and small else table6(small)
+            if preset == "tuned":
+                search = {name: unless_vectors(name, spec) for name, spec in search.items()}
+            return specs | search
         return specs
 
     @property

@@ -17,6 +17,7 @@ from domainbed_icrm import notices, registry
 from domainbed_icrm.adapt.base import Adapter, AdapterSettings, Learnt
 from domainbed_icrm.adapt.episodic import Episodic, check_task
 from domainbed_icrm.core import records
+from domainbed_icrm.core.calibration import Calibration, Condition
 from domainbed_icrm.core.outliers import OutlierRule
 from domainbed_icrm.core.predictor import (
     NO_LABELS,
@@ -38,7 +39,6 @@ from domainbed_icrm.errors import UserError
 from domainbed_icrm.foreign.hub import Transform
 from domainbed_icrm.foreign.own_model import Estimator, OwnModel, OwnPredictor
 from domainbed_icrm.foreign.predictors import WithoutContext
-from domainbed_icrm.models.calibration import Calibration, Condition
 from domainbed_icrm.models.sites import Deployed, count_known
 from domainbed_icrm.runtime.hashing import weights_digest
 from domainbed_icrm.settings import Hparams, check_values

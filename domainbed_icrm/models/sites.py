@@ -17,11 +17,12 @@ from domainbed_icrm.core.task import Classification, Task, as_name
 from domainbed_icrm.data.environment import Split
 from domainbed_icrm.data.ranges import Ranges, Shift
 from domainbed_icrm.errors import UserError, listing
-from domainbed_icrm.models.calibration import Calibration, Condition, surprise
 from domainbed_icrm.settings import Hparams, JobSettings
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
+
+    from domainbed_icrm.core.calibration import Calibration, Condition
 
 Reading = Callable[[Any, str], Tensor]
 #: So many of a test domain's rows show whether it lies far from training.
@@ -136,28 +137,28 @@ class Deployed(ABC):
 
         On average over new domains, though not at each, `level` of the sets hold the true class.
         """
-        outputs, limits = self._with_limits(level, x, *context, **more)
+        calibration, outputs, conditions = self._calibrated(x, *context, **more)
         if not isinstance(self.task_of(outputs.shape[1]), Classification):
             raise UserError("A regression gives no sets. Use predict_interval.")
-        return surprise(outputs) <= limits
+        return calibration.sets(outputs, conditions, level)
 
     def predict_interval(
         self, x: Any, *context: Any, level: float = 0.9, **more: Any
     ) -> np.ndarray:
         """A regression's lower and upper ends [n, 2], with the promise of `predict_set`."""
-        outputs, limits = self._with_limits(level, x, *context, **more)
+        calibration, outputs, conditions = self._calibrated(x, *context, **more)
         if isinstance(self.task_of(outputs.shape[1]), Classification):
             raise UserError("A classifier gives no intervals. Use predict_set.")
-        return outputs + limits * [-1, 1]
+        return calibration.intervals(outputs, conditions, level)
 
-    def _with_limits(self, level: float, *given: Any, **more: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _calibrated(self, *given: Any, **more: Any) -> tuple[Calibration, np.ndarray, np.ndarray]:
         if not self.calibration:
             raise UserError(
                 "Sets and intervals are calibrated on held-out domains, and this model has had "
                 'none. Get one from `compare(data).fit()`, or an estimator with method="auto".'
             )
         outputs, conditions = self._predict(*given, **more)
-        return outputs.float().cpu().numpy(), self.calibration.limit(conditions, level)
+        return self.calibration, outputs.float().cpu().numpy(), conditions
 
     def _labels_of(self, x: Any, labels: Any) -> Tensor | None:
         return None if labels is None else self._targets(_column(x, labels, "labels"))

@@ -31,7 +31,6 @@ from domainbed_icrm.data.readers import Pixels, Reader
 from domainbed_icrm.errors import UserError
 from domainbed_icrm.foreign.predictors import WithoutContext, as_predictor
 from domainbed_icrm.methods.base import Wrapper
-from domainbed_icrm.models.calibration import Calibration, Condition
 from domainbed_icrm.models.sites import Deployed, TrainedOn, count_known
 from domainbed_icrm.runtime.state import copy_module
 from domainbed_icrm.settings import MAX_CONTEXT, JobSettings
@@ -39,6 +38,8 @@ from domainbed_icrm.storage.info import ModelInfo
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+    from domainbed_icrm.core.calibration import Calibration, Condition
 
 
 class Observed(NamedTuple):

@@ -129,6 +129,15 @@ TUNED_VECTORS = {
 }
 
 
+def unless_vectors(name: str, usual: Hparam) -> Hparam:
+    """For a method's own default, which must not replace what `tuned` gives frozen features."""
+
+    def default(hparams: Hparams) -> object:
+        return TUNED_VECTORS[name].default(hparams) if hparams["vector_inputs"] else usual.default
+
+    return replace(usual, default=default) if name in TUNED_VECTORS else usual
+
+
 def is_quick_colored_mnist(dataset: str, preset: str) -> bool:
     return preset in FOR_A_CPU and dataset in ("ColoredMNIST", "ColoredMNISTShift")
 
@@ -200,7 +209,8 @@ def renditions(preset: str) -> dict[str, Hparam]:
     usual = paper_pictures(image_size=224, envs_per_step=0)
     if preset != "tuned":
         return usual(preset)
-    frozen = Hparam(True, rule=BOOLEAN, firm=True)
+    # Only an encoder gives vectors, so a backbone that starts untrained is not frozen.
+    frozen = Hparam(lambda hparams: hparams["vector_inputs"], rule=BOOLEAN, firm=True)
     return usual("paper") | fixed(backbone="facebook/dinov2-small") | {"freeze_backbone": frozen}
 
 

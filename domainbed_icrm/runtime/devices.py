@@ -18,7 +18,6 @@ from torch.optim.optimizer import (
 )
 
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.runtime.process import usable_cores
 from domainbed_icrm.settings import MAX_WORKERS, integer
 
 #: A fused optimizer must be built on the GPU before this, and algorithms are built on the CPU.
@@ -99,7 +98,9 @@ class Resources:
         if self.workers is not None or device.type == "cpu":
             return self.workers or 0
         n_processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        return min(MAX_DEFAULT_WORKERS, (usable_cores() - 1) // n_processes)
+        from joblib import cpu_count
+
+        return min(MAX_DEFAULT_WORKERS, (cpu_count() - 1) // n_processes)
 
 
 def choose_device(name: str = "auto") -> torch.device:

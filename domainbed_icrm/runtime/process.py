@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import os
 import platform
 import signal
 import sys
@@ -66,12 +65,6 @@ class StopSignal:
 
     def received(self) -> bool:
         return bool(self.number)
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def keep_freed_memory() -> None:

@@ -11,10 +11,10 @@ from domainbed_icrm.data.ranges import Ranges
 from domainbed_icrm.data.readers import Reader
 from domainbed_icrm.domains import Domains
 from domainbed_icrm.entries import AlgorithmEntry
-from domainbed_icrm.models.calibration import Calibration
 from domainbed_icrm.settings import Hparams
 
 if TYPE_CHECKING:
+    from domainbed_icrm.core.calibration import Calibration
     from domainbed_icrm.data.preprocessing import Preprocessing
 
 
@@ -44,7 +44,7 @@ class ModelInfo:
     ranges: Ranges | None = None
     #: Hashes of the examples that it was trained or chosen on.
     seen: Seen | None = None
-    calibration: Calibration | None = None
+    calibration: "Calibration | None" = None
 
     @staticmethod
     def of(entry: AlgorithmEntry, task: Task, data: Domains, record: Record) -> "ModelInfo":

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from domainbed_icrm import registry
 from domainbed_icrm.core import records
+from domainbed_icrm.core.calibration import Calibration
 from domainbed_icrm.core.task import Classification, Regression, Task
 from domainbed_icrm.data.features import Frozen
 from domainbed_icrm.data.leaks import Seen
@@ -21,7 +22,6 @@ from domainbed_icrm.data.ranges import Ranges
 from domainbed_icrm.data.readers import Reader, Resized, Scaling
 from domainbed_icrm.data.texts import Tokens
 from domainbed_icrm.errors import UserError
-from domainbed_icrm.models.calibration import Calibration
 from domainbed_icrm.runtime.files import atomic_write
 from domainbed_icrm.runtime.hashing import checksum
 from domainbed_icrm.settings import Hparams

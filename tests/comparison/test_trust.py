@@ -9,7 +9,7 @@ from scipy import stats
 
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
-from domainbed_icrm.models.calibration import Calibration
+from domainbed_icrm.core.calibration import Calibration
 
 rng = np.random.default_rng(0)
 SITE = np.arange(100 * 40) // 40

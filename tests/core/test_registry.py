@@ -264,3 +264,20 @@ os.chdir("fork")
 assert registry.algorithm("TENT").from_host
 """
     cold_python("-c", script, cwd=tmp_path, env={"PYTHONPATH": ""}).ok()
+
+
+@pytest.mark.parametrize("dataset", ["CIFAR10C", "TinyImageNetC"])
+def test_on_corruptions_tuned_gives_every_method_one_network_and_budget(dataset):
+    shared = ("backbone", "steps", "lr", "weight_decay", "batch_size", "env_transforms")
+    erm, ours = (icrm.default_hparams(name, dataset, preset="tuned") for name in ("ERM", "ICRM"))
+    assert [erm[name] for name in shared] == [ours[name] for name in shared]
+    assert ours["extended_inputs"]
+    assert ours["image_size"] == icrm.default_hparams("ERM", dataset)["image_size"]
+    assert not icrm.default_hparams("ICRM", dataset)["extended_inputs"]
+
+
+def test_on_imagenet_r_tuned_freezes_an_encoder_but_no_untrained_backbone():
+    usual = icrm.default_hparams("ERM", "ImageNetR", preset="tuned")
+    assert usual["freeze_backbone"] is usual["vector_inputs"] is True
+    untrained = icrm.default_hparams("ERM", "ImageNetR", preset="tuned", backbone="small_convnet")
+    assert not untrained["freeze_backbone"]

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
-from domainbed_icrm.networks.context_scaling import ContextScaling
-from domainbed_icrm.networks.following import (
+from domainbed_icrm.networks.context_scaling import (
     ContextBatchNorm,
+    ContextScaling,
     context_sums,
     follow_context,
     read_in_turn,

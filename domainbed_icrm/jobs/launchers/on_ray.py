@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from joblib import cpu_count
 from tqdm import tqdm
 
 from domainbed_icrm.errors import UserError, import_extra
 from domainbed_icrm.jobs.folder import BUSY
 from domainbed_icrm.jobs.launchers.local import DEFAULTS, LaunchOptions, RemoteCommand
-from domainbed_icrm.runtime.process import usable_cores
 
 #: How often a job is started again, from its resume point, after losing its node.
 RETRIES = 10
@@ -50,7 +50,7 @@ def launch(commands: Sequence[str], options: LaunchOptions = DEFAULTS) -> None:
     if address := options.ray_address or os.environ.get("RAY_ADDRESS"):
         return _run_on(jobs, options, address=address)
     with private_cluster_settings():
-        _run_on(jobs, options, address="local", include_dashboard=False, num_cpus=usable_cores())
+        _run_on(jobs, options, address="local", include_dashboard=False, num_cpus=cpu_count())
 
 
 def _run_on(jobs: Sequence[RemoteCommand], options: LaunchOptions, **cluster: Any) -> None:

@@ -12,12 +12,13 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from joblib import cpu_count
 from tqdm import tqdm
 
 from domainbed_icrm.errors import SignalledError, UserError
 from domainbed_icrm.jobs.launchers.local import DEFAULTS, POLL_SECONDS, LaunchOptions, argv_of
 from domainbed_icrm.jobs.sweep import TRAIN
-from domainbed_icrm.runtime.process import StopSignal, usable_cores
+from domainbed_icrm.runtime.process import StopSignal
 
 CAN_FORK = sys.platform == "linux"
 
@@ -58,7 +59,7 @@ def launch(commands: Sequence[str], options: LaunchOptions = DEFAULTS) -> None:
     # Windows cannot fork, and on macOS a child crashes if its parent has touched the GPU.
     context: Any = multiprocessing.get_context("forkserver" if CAN_FORK else "spawn")
     context.set_forkserver_preload(["domainbed_icrm.jobs.launchers.preload"])
-    free = plan_slots(len(commands), visible_gpus(), usable_cores(), options)
+    free = plan_slots(len(commands), visible_gpus(), cpu_count(), options)
     queue = deque(commands)
     running: dict[BaseProcess, dict[str, str]] = {}
     with StopSignal() as stop, tqdm(total=len(commands), unit="job", disable=None) as bar:

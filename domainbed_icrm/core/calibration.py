@@ -45,6 +45,12 @@ class Calibration:
             limits.append(scores[order][weights[order].cumsum().searchsorted(wanted)].tolist())
         return Calibration(conditions, limits)
 
+    def sets(self, logits: np.ndarray, given: np.ndarray, level: float) -> np.ndarray:
+        return surprise(logits) <= self.limit(given, level)
+
+    def intervals(self, outputs: np.ndarray, given: np.ndarray, level: float) -> np.ndarray:
+        return outputs + self.limit(given, level) * [-1, 1]
+
     def limit(self, given: np.ndarray, level: float) -> np.ndarray:
         """[rows, 1], for each row's condition [rows, 2]: that of the richest which it reaches."""
         if not (isinstance(level, float | np.floating) and 0 < level <= LEVELS[-1]):

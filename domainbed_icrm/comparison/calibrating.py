@@ -15,7 +15,7 @@ from domainbed_icrm.runtime.devices import Resources
 from domainbed_icrm.runtime.state import preserve_process
 
 #: Beside those of the comparison itself.
-SIZES, LABELS = (0, 5, 20, 50), (1, 5, 20, 50)
+SIZES, LABELS = (0, 5, 20, 50), (1, 5, 10, 20, 50)
 ROWS_OF_A_DOMAIN = 1000
 
 

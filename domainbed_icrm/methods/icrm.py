@@ -45,9 +45,9 @@ TOKEN_COST = 1 / 8
 
 
 TUNED_FOR = {
-    # Others' examples in a context would teach the first layers to distrust it.
-    "CIFAR10C": fixed(n_layer=1, n_embd=128, context_variety=0.0),
-    "TinyImageNetC": fixed(n_layer=1, n_embd=256, context_variety=0.0),
+    # More variety would teach the first layers to distrust the context.
+    "CIFAR10C": fixed(n_layer=1, n_embd=128, context_variety=0.1),
+    "TinyImageNetC": fixed(n_layer=1, n_embd=256, context_variety=0.1),
 }
 
 

@@ -197,7 +197,7 @@ def corruptions(image_size: int, steps: int) -> Defaults:
             return usual
         usual |= override(_reader("image_size"), fixed(image_size=image_size))
         usual |= quick_training(steps, "colour_convnet", lr=3e-3)
-        usual["weight_decay"] = replace(usual["weight_decay"], default=1e-4)
+        usual["weight_decay"] = replace(usual["weight_decay"], default=4e-4)
         # Scoring these test sets takes minutes, so only the end is scored.
         usual |= fixed(select_last=True, checkpoint_freq=steps)
         return usual | fixed(env_augmentation=1.0, env_transforms="flip+translate")

@@ -102,6 +102,8 @@ def figures(page: str, work_dir: Path) -> list[Path]:
     """The reports' own copies of the page's figures."""
     found = []
     for name in re.findall(r"!\[[^\]]*\]\(([^)]*)\)", page):
+        if name == "labels.png":  # few_labels.py draws it.
+            continue
         if len(copies := list(work_dir.glob(f"*/report/{name}"))) != 1:
             sys.exit(f"{len(copies)} reports in {work_dir} have {name}; exactly one should.")
         found += copies

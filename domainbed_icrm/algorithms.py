@@ -72,7 +72,6 @@ def _adapter(name: str, module: str, summary: str) -> AdapterEntry:
 def domainbed_adapters() -> list[AdapterEntry]:
     return [
         _adapter(WITH_LABELS, "icrm_gaussian", "class Gaussians that follow the context"),
-        _adapter(FINE_TUNE, "fine_tune", "the last layer, moved by the context's labels"),
         _adapter("TENT", "tent", "minimises the context's entropy"),
         _adapter("BN_Adapt", "bn_adapt", "BatchNorm statistics from the context"),
         _adapter("Bayesian_BN_Adapt", "bn_adapt", "training and context statistics, blended"),
@@ -82,6 +81,7 @@ def domainbed_adapters() -> list[AdapterEntry]:
         _adapter("SAR", "sar", "sharpness-aware entropy of confident examples"),
         _adapter("CoTTA", "cotta", "a mean teacher with augmentation and random restoring"),
         _adapter("ROID", "roid", "weighted self-training, weight ensembling and a class prior"),
+        _adapter(FINE_TUNE, "fine_tune", "the last layer, moved by the context's labels"),
     ]
 
 

@@ -263,5 +263,7 @@ def test_every_adapter_applies_to_any_checkpoint_and_idle_ones_are_reported(base
     assert len(scored) == 2 * len(registered("adapter"))
     for record in scored:
         (nll,) = record["icrm"]["metrics"]["nll"].values()
-        assert nll[0] == pytest.approx(own[0], rel=1e-4) != nll[1]
+        assert nll[0] == pytest.approx(own[0], rel=1e-4)
+        needs_labels = record["args"]["algorithm"] == "FineTune"
+        assert (nll[1] == pytest.approx(own[0], rel=1e-4)) == needs_labels
     assert re.search(r"SAR.*: kept no example in \d+ of", text(tmp_path / "job"))

@@ -25,7 +25,7 @@ def comparison(baseline, with_context, metric="accuracy", domains=None, sizes=No
     scores = pd.DataFrame(lines, columns=["method", "domain", "scenario", "context", "value"])
     names = {name: name for name in [*plain, "ERM", *with_context]}
     summary = Summary(dict(zip(domains, sizes or [100] * len(domains), strict=True)))
-    return Comparison(scores, names, registry.metric(metric), 4, summary, [], {}, None)
+    return Comparison(scores, names, registry.metric(metric), 4, 0, summary, [], {}, None)
 
 
 BASE = np.array([70.0, 75, 60, 80, 65, 72])

@@ -97,7 +97,7 @@ def test_context_labels_are_labels_also_where_they_are_numbers():
     stream = model.stream(5)
     stream.predict(x[:2], [1, 2])
     torch.testing.assert_close(stream.predict(x[2], 3), expected[2].detach())
-    with pytest.raises(UserError, match="holds 0, which is none of the model's classes"):
+    with pytest.raises(UserError, match="hold 0, which is none of the model's classes"):
         model.predict(x[:3], x[:2], [0, 1])
 
 

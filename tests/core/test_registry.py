@@ -180,11 +180,13 @@ def test_a_preset_for_a_cpu_gives_the_baselines_icrms_budget_and_help(dataset, p
 def test_only_tuned_makes_new_environments_and_it_is_quick_where_nothing_was_searched(dataset):
     found = {preset: hparams.values("ICRM", dataset, {"preset": preset}) for preset in PRESETS}
     of_erm = hparams.values("ERM", dataset, {"preset": "tuned"})["context_variety"]
-    assert (found["tuned"]["context_variety"], of_erm) == (0 if found["tuned"]["task"] else 0.15, 0)
+    is_corrupted = dataset in ("CIFAR10C", "TinyImageNetC")
+    variety = 0 if found["tuned"]["task"] else 0.1 if is_corrupted else 0.15
+    assert (found["tuned"]["context_variety"], of_erm) == (variety, 0)
     tuned = found.pop("tuned")
     assert not any(v["env_augmentation"] or v["context_variety"] for v in found.values())
     searched = dataset in ("FEMNIST", "RareGroupRotatedMNIST", "RotatedDigits", "ArrayDomains")
-    searched |= tuned["vector_inputs"]
+    searched |= tuned["vector_inputs"] or is_corrupted
     assert bool(tuned["env_augmentation"]) == searched
     if not searched and dataset != "ColoredMNISTShift":
         assert (

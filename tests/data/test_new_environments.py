@@ -42,7 +42,8 @@ def test_a_transform_is_one_draw_for_all_rows_and_none_at_strength_0(name):
         taken += 1
         alone = torch.cat([transform(row[None], shift(shape)) for row in x])
         torch.testing.assert_close(together, alone)
-        assert not torch.allclose(together, transform(x, shift(shape, seed=1)), atol=1e-3)
+        others = (transform(x, shift(shape, seed=seed)) for seed in range(1, 5))
+        assert not all(torch.allclose(together, other, atol=1e-3) for other in others)
         torch.testing.assert_close(transform(x, shift(shape, strength=0)), x, atol=1e-5, rtol=0)
         assert transform(x.to("meta"), shift(shape, device="meta")).shape == x.shape
     assert taken

@@ -121,7 +121,7 @@ def test_a_stream_carries_its_state_on_until_it_is_reset():
                 )
             assert_close(found[block.queries], adapted.step(x[block.queries]))
         assert begun == n_streams
-    with pytest.raises(UserError, match="reads its context's labels"):
+    with pytest.raises(UserError, match="its own context where that shows its labels"):
         logits_of(trained("ICRM_Supervised"), splits, "online")
 
 
@@ -192,7 +192,7 @@ def test_a_context_may_span_environments(algorithm, monkeypatch):
     x, stage = torch.cat([s.env.load(s.indices) for s in splits]), Stage(splits)
     expected = np.empty(20, int)
     for block in Everywhere().plan(stage, [6]):
-        given = torch.from_numpy(stage.labels[block.context])
+        given = torch.from_numpy(stage.labels[block.context]) if model.uses_labels else None
         expected[block.queries] = model.predict(x[block.queries], x[block.context], given).argmax(1)
     scores = Evaluator(model).score_all(splits, [6], Everywhere())
     assert np.concatenate([score.predictions[0] for score in scores]).tolist() == expected.tolist()
@@ -269,12 +269,13 @@ def test_an_adapter_changes_a_copy_of_any_module_until_it_is_reset(name):
     network, x = plain_network(), inputs(5)
     before, adapted = state.capture(network), builders.adapted(network, name)
     fresh = adapted.predict(x)
-    after = adapted.observe(3 * inputs(32, seed=1).numpy().astype(np.float64)).predict(x)
+    y = None if adapted.adapter.unlabeled_tasks else np.arange(32) % 2
+    after = adapted.observe(3 * inputs(32, seed=1).numpy().astype(np.float64), y).predict(x)
     assert not torch.allclose(after, fresh)
     assert torch.equal(adapted.predict(x), after)
     assert_close(torch.cat([adapted.predict(row) for row in x.split(1)]), after)
     assert torch.equal(adapted.reset().predict(x), fresh)
-    assert_close(adapted.predict(x, context=3 * inputs(32, seed=1)), after)
+    assert_close(adapted.predict(x, 3 * inputs(32, seed=1), y), after)
     assert torch.equal(adapted.predict(x), fresh)
     assert same(state.capture(network), before)
     assert network.training

@@ -21,7 +21,7 @@ def statistics(images):
 
 @pytest.mark.parametrize("name", ["cifar10c", "tinyimagenetc"])
 def test_real_images_come_out_as_under_the_published_scripts(real_data, name):
-    """Each figure is taken relative to the mildest JPEG's, as these are not the same images."""
+    """Each figure is taken relative to the mildest brightness's, as these are not the same images."""
     expected = json.loads((real_data / f"{name}_statistics.json").read_text())
     if name == "cifar10c":
         images, split = np.load(real_data / "cifar10_subset.npz")["test_images"][::5], CIFAR_SPLIT
@@ -31,7 +31,9 @@ def test_real_images_come_out_as_under_the_published_scripts(real_data, name):
         split = TINY_SPLIT
     rng = np.random.default_rng(0)
     found = {env.name: statistics(corrupt(images, *env[1:], rng)) for env in split}
-    unit = np.array(expected["jpeg_compression-1"]) / found["jpeg_compression-1"]
+    if name == "cifar10c":  # These images have been through JPEG, whose steps then add up.
+        found = {key: own for key, own in found.items() if not key.startswith("jpeg")}
+    unit = np.array(expected["brightness-1"]) / found["brightness-1"]
     for environment, figures in found.items():
         assert figures * unit == pytest.approx(expected[environment], rel=0.25), environment
 

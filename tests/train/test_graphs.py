@@ -216,9 +216,9 @@ def test_a_job_resumes_in_its_precision_and_without_a_graph_if_it_began_so(tmp_p
     data = icrm.Domains.from_arrays(x, x[:, 0] > 0, np.arange(60) % 3, test=2)
 
     def fit():
-        return icrm.fit("ICRM", data, steps=3, output_dir=tmp_path)
+        return icrm.fit("ICRM", data, steps=3, checkpoint_freq=1, output_dir=tmp_path)
 
-    stopped_at(1, fit)
+    stopped_at(2, fit)
     saved = checkpoints.load(tmp_path / "resume.pt")
     del saved["setting"]["cuda_graph"]
     checkpoints.save(tmp_path / "resume.pt", saved)

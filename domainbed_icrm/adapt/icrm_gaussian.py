@@ -210,7 +210,7 @@ def _search(folds: Sequence[tuple[Gaussians, Examples]]) -> Search | None:
     least = (MIN_ERRORS * gains.std(1) / math.sqrt(gains.shape[1])).clamp_min(MIN_GAIN)
     best = int(gains.mean(1).where(gains.mean(1) > least, 0).argmax())
     over_base = accuracy[best] - accuracy[TRUSTS.index(0)]
-    is_worth_it = _outweighs_its_risk(over_base[::2], torch.cat(domains)[::2])  # The plain trials.
+    is_worth_it = outweighs_its_risk(over_base[::2], torch.cat(domains)[::2])  # The plain trials.
     return {
         "grid": {"gaussian_trust": list(TRUSTS)},
         "chosen": {"gaussian_trust": TRUSTS[best] if is_worth_it else 0.0},
@@ -219,7 +219,7 @@ def _search(folds: Sequence[tuple[Gaussians, Examples]]) -> Search | None:
     }
 
 
-def _outweighs_its_risk(gains: Tensor, domains: Tensor) -> bool:
+def outweighs_its_risk(gains: Tensor, domains: Tensor) -> bool:
     """Beside a better base, the Gaussians mend as many answers as they spoil: some domains lose."""
     by_domain = torch.stack([gains[domains == own].mean() for own in domains.unique()])
     worst = by_domain.sort().values[: math.ceil(WORST_SHARE * len(by_domain))]

@@ -88,11 +88,12 @@ class Wording:
         sentences = [*self._of_context(), *self._of_labels()]
         sentences += [*self._of_the_constant(), *self._of_the_data()]
         low, high, chance = found.expected
+        way = found.with_labels_over(found.recommended)
+        given = " with those labels" if way else ""
         sentences.append(
-            f"At one new domain, expect {found.metric.name} from {self.number(low)} to "
+            f"At one new domain{given}, expect {found.metric.name} from {self.number(low)} to "
             f"{self.number(high)}, with a chance of {chance:.0%}."
         )
-        way = found.with_labels_over(found.recommended)
         if way in (None, found.recommended):
             return " ".join([*sentences, f"Use {found.recommended}."])
         return " ".join([*sentences, f"Use {way} with labels, and {found.recommended} without."])
@@ -175,9 +176,9 @@ class Wording:
             f"With {found.labels} labelled rows of a new domain, {leader} gains {gain} ({low} to "
             f"{high}) over {found.recommended} without any."
         )
-        for name in others:
-            gains = found.signed(name, LABELLED) - found.signed(found.recommended)
-            yield f"{name} gains {self.number(found.mean(gains), '+')}."
+        scores = [found.mean(found.by_domain[found.column(name, LABELLED)]) for name in others]
+        named = (f"{name} has {self.number(own)}" for name, own in zip(others, scores, strict=True))
+        yield f"With the same labels, {' and '.join(named)}."
 
     def _of_the_constant(self) -> Iterator[str]:
         found = self.found

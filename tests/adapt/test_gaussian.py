@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
 from domainbed_icrm.adapt.gaussians import Gaussians
-from domainbed_icrm.adapt.icrm_gaussian import ICRM_Gaussian
+from domainbed_icrm.adapt.icrm_gaussian import ICRM_Gaussian, outweighs_its_risk
 from tests.builders import same
 from tests.helpers import cli, records
 
@@ -153,6 +153,15 @@ def test_it_does_not_adapt_where_that_harms_the_validation_domains():
     assert means(adaptation, data) == [100, 100]
     assert icrm.evaluate(adaptation, data).attrs["search"] == adaptation.search
     assert means(icrm.adapt(Radius(), NAME, source=data, gaussian_trust=1), data)[1] < 100
+
+
+@pytest.mark.parametrize(
+    ("usual", "worst", "adapts"), [(2, -8, False), (5, -8, True), (0, -1, True)]
+)
+def test_the_search_sees_the_worst_domains(usual, worst, adapts):
+    """In the first case the mean gain is 0, which alone would keep the usual trust."""
+    gains = torch.tensor([usual] * 8 + [worst] * 2) / 100
+    assert outweighs_its_risk(gains, torch.arange(10)) == adapts
 
 
 def test_too_few_domains_and_no_source_are_named(erm):

@@ -41,13 +41,8 @@ def test_the_verdict_says_what_labels_buy(found, tmp_path):
     values = found.table[found.table.scenario == "labelled"].set_index("method").value
     assert values["ICRM_Gaussian"] < 0.7 < 1 < values["LabelsAlone"]
     assert found.best in ("ICRM_Gaussian", "FineTune")
-    for words in (
-        "With 5 labelled rows",
-        "FineTune gains",
-        "LabelsAlone gains",
-        "with labels, and",
-    ):
-        assert words in found.verdict or words.startswith(found.best)
+    for words in ("With 5 labelled rows", "LabelsAlone has", f"Use {found.best} with labels, and"):
+        assert words in found.verdict
     assert "With 5 labels" in found.to_html(tmp_path / "page.html").read_text()
 
 
@@ -58,7 +53,7 @@ def test_the_range_is_that_of_a_new_domain(found, model):
     assert scores.value[scores.metric == "rmse"].between(low, high).mean() == pytest.approx(
         chance, abs=0.15
     )
-    assert "At one new domain, expect rmse from" in found.verdict
+    assert "At one new domain with those labels, expect rmse from" in found.verdict
 
 
 def test_intervals_cover_new_sites_and_narrow_with_labels(model, tmp_path):

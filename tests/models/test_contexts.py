@@ -147,7 +147,7 @@ def test_labels_that_a_model_cannot_use_are_refused(name):
     for call in (model.predict, model.predict_proba, model.predict_labels):
         with pytest.raises(icrm.UserError, match=r"cannot use labels.*ICRM_Gaussian"):
             call(NEW[:5], NEW[5:], NEW.label[5:])
-    with pytest.raises(icrm.UserError, match="cannot use a context's labels"):
+    with pytest.raises(icrm.UserError, match="cannot use labels"):
         model.stream().predict(NEW[:5], NEW.label[:5])
 
 

@@ -21,7 +21,7 @@ def statistics(images):
 
 @pytest.mark.parametrize("name", ["cifar10c", "tinyimagenetc"])
 def test_real_images_come_out_as_under_the_published_scripts(real_data, name):
-    """Each figure is taken relative to the mildest brightness's, as these are not the same images."""
+    """Each figure is relative to the mildest brightness's, as these are not the same images."""
     expected = json.loads((real_data / f"{name}_statistics.json").read_text())
     if name == "cifar10c":
         images, split = np.load(real_data / "cifar10_subset.npz")["test_images"][::5], CIFAR_SPLIT

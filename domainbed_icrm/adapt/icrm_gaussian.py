@@ -83,10 +83,10 @@ class ICRM_Gaussian(FromRows, isolates=True):
         search = None
         if settings.gaussian_trust is None and settings.adapter_search is not False:
             if held := cls.examples(model, val):
-                folds = [(fitted, held._replace(features=(held.features - centre) @ axes))]
-            else:
-                folds = list(_cross_validation_folds(rows))
-            search = _search(folds)
+                held = held._replace(features=(held.features - centre) @ axes)
+                search = _search([(fitted, held)], weighs_risk=True)
+            else:  # A stand-in cannot show that the base is better than the Gaussians.
+                search = _search(list(_cross_validation_folds(rows)), weighs_risk=False)
         trust = torch.tensor(search["chosen"]["gaussian_trust"] if search else TRUSTS[0])
         learnt = fitted._replace(basis=axes @ fitted.basis)._asdict()
         return learnt | {"centre": centre, "trust": trust}, search
@@ -190,7 +190,7 @@ def _cross_validation_folds(rows: Examples) -> Iterator[tuple[Gaussians, Example
         yield fitted, held._replace(outputs=everywhere)
 
 
-def _search(folds: Sequence[tuple[Gaussians, Examples]]) -> Search | None:
+def _search(folds: Sequence[tuple[Gaussians, Examples]], weighs_risk: bool) -> Search | None:
     """The usual trust stays unless another is clearly more accurate, or none is worth the risk."""
     rng, by_fold, domains = np.random.default_rng(0), [], []
     for gaussians, rows in folds:
@@ -209,8 +209,8 @@ def _search(folds: Sequence[tuple[Gaussians, Examples]]) -> Search | None:
     gains = accuracy - accuracy[0]
     least = (MIN_ERRORS * gains.std(1) / math.sqrt(gains.shape[1])).clamp_min(MIN_GAIN)
     best = int(gains.mean(1).where(gains.mean(1) > least, 0).argmax())
-    over_base = accuracy[best] - accuracy[TRUSTS.index(0)]
-    is_worth_it = outweighs_its_risk(over_base[::2], torch.cat(domains)[::2])  # The plain trials.
+    plain = (accuracy[best] - accuracy[TRUSTS.index(0)])[::2], torch.cat(domains)[::2]
+    is_worth_it = not weighs_risk or outweighs_its_risk(*plain)
     return {
         "grid": {"gaussian_trust": list(TRUSTS)},
         "chosen": {"gaussian_trust": TRUSTS[best] if is_worth_it else 0.0},

@@ -75,7 +75,8 @@ def _how_to_read(scored: Sequence[Scores]) -> Iterator[str]:
     else:
         yield f"Report the numbers under --selection {rule}."
     hparams = [row.pool.runs[0].hparams for row in rows]
-    if rule == "last" and any(h.get("select_last") and not h.get("vector_inputs") for h in hparams):
+    avoids_holdout = any(h.get("select_last") and not h.get("vector_inputs") for h in hparams)
+    if rule == "last" and avoids_holdout and "val" not in dataset.data.roles:
         yield (
             "Held-out training data rewards the shortcut that this dataset tests, so it does not "
             "choose the checkpoint. Among several draws it still has to choose."

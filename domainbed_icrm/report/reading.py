@@ -159,8 +159,8 @@ def _count_lost_checkpoints(run: Run) -> int:
     every = run.hparams.get("checkpoint_freq")
     if not run.details or type(every) is not int or every < 1:
         return 0
-    # A job that stops where its pilot did has no checkpoint at step 0.
-    due = range(every if "pilot" in run.details else 0, run.checkpoints[-1].step, every)
+    skips_step_0 = "pilot" in run.details or run.hparams.get("select_last")
+    due = range(every if skips_step_0 else 0, run.checkpoints[-1].step, every)
     return len(due) - sum(checkpoint.step in due for checkpoint in run.checkpoints)
 
 

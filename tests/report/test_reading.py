@@ -39,6 +39,14 @@ def test_a_truncated_line_is_skipped_and_its_file_named(tmp_path):
     assert "1 of 1 jobs unfinished" in text(tmp_path)
 
 
+def test_a_job_that_scores_only_its_end_lacks_nothing_and_tests_no_shortcut(tmp_path):
+    data = icrm.Domains.from_name("GaussianShift")
+    icrm.fit("ERM", data, preset="quick", steps=3, select_last=True, output_dir=tmp_path)
+    assert icrm.load(tmp_path).history.step.tolist() == [2]
+    assert load_results(tmp_path).warnings == []
+    assert "shortcut" not in text(tmp_path)
+
+
 def test_a_job_with_a_pilot_lacks_only_the_records_that_it_wrote(tmp_path):
     icrm.fit("ERM", of_patients(patients(), test="h0"), output_dir=tmp_path / "default")
     assert load_results(tmp_path / "default").warnings == []

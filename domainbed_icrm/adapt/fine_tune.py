@@ -51,7 +51,9 @@ def fine_tuned(
     """
     wanted = one_hot(labels, context.outputs.shape[-1])
     known = wanted.sum(-1, keepdim=True)
-    squares = mean_of_labelled(context.features.square().sum(-1) + 0 * labels)
+    squares = mean_of_labelled(
+        context.features.square().sum(-1).masked_fill(labels.isnan(), torch.nan)
+    )
     basis = context.features.mT * (freedom / squares.clamp_min(1e-12) * known.mT)
     kernel = context.features @ basis + known.mT
     # The loss curves by at most half of the kernel.
@@ -75,6 +77,7 @@ class LabelsAlone(FineTune, isolates=True):
             return queries.outputs
         if self.regresses:
             return mean_of_labelled(labels).expand_as(queries.outputs)
-        distances = torch.cdist(queries.features, context.features) + 0 * labels[:, None]
-        nearest = labels.gather(1, distances.nan_to_num(torch.inf).argmin(-1))
+        distances = torch.cdist(queries.features, context.features)
+        distances = distances.masked_fill(labels.isnan()[:, None], torch.inf)
+        nearest = labels.gather(1, distances.argmin(-1))
         return one_hot(nearest, queries.outputs.shape[-1])

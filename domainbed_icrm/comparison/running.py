@@ -70,14 +70,10 @@ def compare(
     many of those examples. Other keywords are hyperparameters. If it is interrupted, the same call
     goes on from the folds that had finished.
     """
-    folds, seed = (
-        api.checked_count("folds", folds, 2, math.inf),
-        fitting.checked_seeds(seed=seed)["seed"],
-    )
-    context, jobs = (
-        api.checked_count("context", context, 1),
-        jobs and api.checked_count("jobs", jobs, 1, math.inf),
-    )
+    folds = api.checked_count("folds", folds, 2, math.inf)
+    context = api.checked_count("context", context, 1)
+    jobs = jobs and api.checked_count("jobs", jobs, 1, math.inf)
+    seed = fitting.checked_seeds(seed=seed)["seed"]
     labels = api.checked_count("labels", labels, 0, context)
     with preserve_process(str(device)) as place, notices.collecting() as notes:
         parts = folds_of(fitting.as_domains(data), folds, seed)

@@ -463,6 +463,8 @@ class Stream:
     def _score(self, query: Tensor, outliers: Tensor) -> Tensor:
         context = torch.cat([query[:0], *self._encoded])
         labels = torch.stack(self._labels) if self._labels else None
+        if labels is not None and labels.isnan().all():  # That spares a fit to no labels.
+            labels = None
         if outliers.any():
             context, labels = context[~outliers], None if labels is None else labels[~outliers]
         return self.method.ask(query, context, [len(context)], labels)[0]

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 class Observed(NamedTuple):
     inputs: Tensor
     labels: Tensor
+    n_labels: int
     #: From encoded queries to their outputs after those.
     answer: Callable[[Tensor], Tensor]
 
@@ -116,8 +117,7 @@ class TrainedModel(nn.Module, Deployed):
 
     @property
     def _observed_counts(self) -> Condition:
-        labels = self._observed.labels if self._observed else torch.zeros(0)
-        return count_known(labels), len(labels)
+        return (self._observed.n_labels, len(self._observed.inputs)) if self._observed else (0, 0)
 
     @property
     def calibration(self) -> Calibration | None:
@@ -156,9 +156,11 @@ class TrainedModel(nn.Module, Deployed):
             known = torch.cat([self._observed.labels, known])
             kept = latest(known, max(window, min(count_known(known), MAX_CONTEXT)))
             inputs, known = torch.cat([self._observed.inputs, inputs])[kept], known[kept]
+        n_labels = count_known(known)
         with evaluating(method):
-            answer = method.with_context(inputs, known if count_known(known) else None)
-        self._observed, self._observed_domains = Observed(inputs, known, answer), domains
+            answer = method.with_context(inputs, known if n_labels else None)
+        self._observed = Observed(inputs, known, n_labels, answer)
+        self._observed_domains = domains
         return self
 
     def reset(self) -> Self:

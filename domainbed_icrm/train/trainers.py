@@ -1,5 +1,7 @@
 """Trainers: one step of an algorithm, with its schedule, precision and processes."""
 
+import gc
+import importlib
 import math
 import os
 from collections import deque
@@ -45,6 +47,8 @@ class Group:
     @contextmanager
     def joined(self, device: torch.device) -> Iterator[None]:
         if self.size > 1:
+            # The first optimizer imports it. By then its default arguments would hold the group.
+            importlib.import_module("torch.distributed.nn")
             self._device = device
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
         try:
@@ -182,6 +186,11 @@ class GradientTrainer(Trainer):
     def descend(self) -> None:
         """The gradients are there, summed over passes and processes."""
         self.algorithm.optimizer.step()
+
+    def close(self) -> None:
+        super().close()
+        if vars(self).pop("_replica", None) is not None:
+            gc.collect()  # It refers to itself, and would keep the group's threads running.
 
     def _shared(self, part: Batch, is_last: bool) -> Loss:
         # Processes may make unequal numbers of passes, so only the last may meet the others.

@@ -165,6 +165,18 @@ def test_two_gloo_processes_match_one(name, tmp_path, monkeypatch):
         check_two_processes_match_one(name, tmp_path)
 
 
+# A thread of Gloo's that outlives Python now and then aborts a process whose job is done.
+LISTS_THREADS = """
+import atexit
+from pathlib import Path
+from domainbed_icrm.cli.main import main
+
+tasks = Path("/proc/self/task")
+atexit.register(lambda: print([file.read_text() for file in tasks.glob("*/comm")]))
+raise SystemExit(main())
+"""
+
+
 def check_two_processes_match_one(name, tmp_path):
     # Five sequences: the shares are uneven, and so are ICRM's numbers of passes.
     chosen = {"envs_per_step": 5, "batch_size": 7, "sequences_per_pass": 1}
@@ -174,7 +186,9 @@ def check_two_processes_match_one(name, tmp_path):
     job = ["--algorithm", name, "--dataset", "GaussianShift", "--steps", 8, "--output_dir", "two"]
     job += ["--hparams", tiny(**chosen), "--device", "cpu"]
     env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    python(*torchrun, "-m", "domainbed_icrm", "train", *job, cwd=tmp_path, env=env).ok()
+    (tmp_path / "command.py").write_text(LISTS_THREADS)
+    shown = python(*torchrun, "command.py", "train", *job, cwd=tmp_path, env=env).ok()
+    assert "pt_gloo" not in shown.out
     one, two = (tmp_path / folder for folder in ("one", "two"))
     assert "cpu x 2" in (two / "out.txt").read_text()
     assert [r["loss"] for r in records(two)] == pytest.approx([r["loss"] for r in records(one)])

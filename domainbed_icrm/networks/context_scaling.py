@@ -188,7 +188,9 @@ class ContextBatchNorm(_BatchNorm):
 def _moments(x: Tensor) -> Tensor:
     mean, square = x, x * x
     if positions := tuple(range(2, x.ndim)):
-        mean, square = mean.mean(positions), square.mean(positions)
+        # The gradient of `mean` would be written out in full, and not in the channels-last layout.
+        count = math.prod(x.shape[2:])
+        mean, square = mean.sum(positions) / count, square.sum(positions) / count
     return torch.stack([torch.ones_like(mean), mean, square])
 
 

@@ -190,14 +190,13 @@ def paper_pictures(image_size: int, envs_per_step: int, **values: object) -> Def
     return defaults
 
 
-def corruptions(image_size: int, steps: int) -> Defaults:
+def corruptions(image_size: int, steps: int, backbone: str, lr: float) -> Defaults:
     def defaults(preset: str) -> dict[str, Hparam]:
         usual = paper_pictures(image_size, envs_per_step=10)(preset)
         if preset != "tuned":
             return usual
         usual |= override(_reader("image_size"), fixed(image_size=image_size))
-        usual |= quick_training(steps, "colour_convnet", lr=3e-3)
-        usual["weight_decay"] = replace(usual["weight_decay"], default=4e-4)
+        usual |= quick_training(steps, backbone, lr) | fixed(freeze_bn=False)
         # Scoring these test sets takes minutes, so only the end is scored.
         usual |= fixed(select_last=True, checkpoint_freq=steps)
         return usual | fixed(env_augmentation=1.0, env_transforms="flip+translate")

@@ -57,13 +57,13 @@ CATALOGUE = [
     _published(
         "sources.cifar10c:CIFAR10C",
         "CIFAR-10; an environment is a corruption at one severity",
-        presets.corruptions(image_size=32, steps=5000, backbone="colour_convnet", lr=6e-3),
+        presets.corruptions(image_size=32, steps=5000, lr=6e-3),
         n_train_envs=56,
     ),
     _published(
         "sources.tiny_imagenet_c:TinyImageNetC",
         "Tiny ImageNet; an environment is a corruption at one severity",
-        presets.corruptions(image_size=64, steps=1200, backbone="timm/resnet18.a1_in1k", lr=1e-3),
+        presets.corruptions(image_size=64, steps=1200, lr=1e-3),
         n_train_envs=51,
     ),
     _published(

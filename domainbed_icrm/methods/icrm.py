@@ -26,7 +26,14 @@ from domainbed_icrm.networks.context_scaling import (
 )
 from domainbed_icrm.networks.gpt2 import GPT2Head, GPT2Settings, Memory
 from domainbed_icrm.registry.backbones import is_frozen_encoder, is_pretrained
-from domainbed_icrm.registry.presets import fixed, for_classes, for_vectors, table6, unless_vectors
+from domainbed_icrm.registry.presets import (
+    CORRUPTION_BACKBONES,
+    fixed,
+    for_classes,
+    for_vectors,
+    table6,
+    unless_vectors,
+)
 from domainbed_icrm.settings import (
     BOOLEAN,
     FOR_A_CPU,
@@ -45,16 +52,17 @@ TOKEN_COST = 1 / 8
 
 
 TUNED_FOR = {
-    # More variety would teach the first layers to distrust the context.
-    "CIFAR10C": fixed(n_layer=1, n_embd=128, context_variety=0.1),
-    "TinyImageNetC": fixed(n_layer=1, n_embd=256, context_variety=0.1),
+    # Variety would teach the first layers to distrust the context.
+    "CIFAR10C": fixed(n_layer=1, n_embd=128, context_variety=0.0),
+    "TinyImageNetC": fixed(n_layer=1, n_embd=256, context_variety=0.0),
 }
 
 
 def _extends_by_default(hparams: Hparams) -> bool:
     """Another backbone may take only the inputs' own width, or have no BatchNorm."""
-    takes_any = hparams["backbone"] in ("tuned_mlp", "by_shape") or is_frozen_encoder(hparams)
-    return bool(hparams["vector_inputs"] and takes_any) or hparams["backbone"] == "colour_convnet"
+    if hparams["vector_inputs"]:
+        return hparams["backbone"] in ("tuned_mlp", "by_shape") or is_frozen_encoder(hparams)
+    return hparams["backbone"] in CORRUPTION_BACKBONES.values() and not hparams["freeze_bn"]
 
 
 class ICRMSettings(GPT2Settings, BackboneSettings):

@@ -190,13 +190,18 @@ def paper_pictures(image_size: int, envs_per_step: int, **values: object) -> Def
     return defaults
 
 
-def corruptions(image_size: int, steps: int, backbone: str, lr: float) -> Defaults:
+#: By the images' size. The second has seen ImageNet, from which Tiny ImageNet is cut.
+CORRUPTION_BACKBONES = {32: "colour_convnet", 64: "timm/resnet18.a1_in1k"}
+
+
+def corruptions(image_size: int, steps: int, lr: float) -> Defaults:
     def defaults(preset: str) -> dict[str, Hparam]:
         usual = paper_pictures(image_size, envs_per_step=10)(preset)
         if preset != "tuned":
             return usual
         usual |= override(_reader("image_size"), fixed(image_size=image_size))
-        usual |= quick_training(steps, backbone, lr) | fixed(freeze_bn=False)
+        usual |= quick_training(steps, CORRUPTION_BACKBONES[image_size], lr)
+        usual["freeze_bn"] = Hparam(False, rule=BOOLEAN, firm=True)
         # Scoring these test sets takes minutes, so only the end is scored.
         usual |= fixed(select_last=True, checkpoint_freq=steps)
         return usual | fixed(env_augmentation=1.0, env_transforms="flip+translate")

@@ -13,8 +13,11 @@ FLAGSHIP = "ICRM"
 WITH_LABELS, FINE_TUNE = "ICRM_Gaussian", "FineTune"
 #: What `compare` tries: the simplest first, and those that read context last.
 CONSTANT, LINEAR, CENTRED = "Constant", "LinearModel", "CentredLinear"
-WITHOUT_CONTEXT = (CONSTANT, LINEAR, "BoostedTrees", BASELINE)
+TREES = "BoostedTrees"
+WITHOUT_CONTEXT = (CONSTANT, LINEAR, TREES, BASELINE)
 WITH_CONTEXT = (CENTRED, "ContextNorm", FLAGSHIP, WITH_LABELS)
+#: Those that take no steps, from the quickest.
+AT_ONCE = (CONSTANT, LINEAR, CENTRED, TREES)
 
 
 def _method(name: str, summary: str, distributed: bool = True, **more: Any) -> AlgorithmEntry:
@@ -57,7 +60,7 @@ def domainbed_algorithms() -> list[AlgorithmEntry]:
         _method(CONSTANT, "the training mean, or the commonest class", **classical),
         _method(LINEAR, "logistic or ridge regression", **linear),
         _method(CENTRED, "a linear model on inputs standardised by the context", **linear),
-        _method("BoostedTrees", "gradient-boosted trees", **classical),
+        _method(TREES, "gradient-boosted trees", **classical),
         _method("ERM", "empirical risk minimisation", stand_in=True, has_settings=False),
         _method("IRM", "invariant risk minimisation", **penalised),
         _method("VREx", "variance risk extrapolation", **penalised),

@@ -340,6 +340,13 @@ class Domains:
         """What chooses checkpoints and settings."""
         return self.parts("val", "in") or self.parts("train", "out")
 
+    def only_validation(self) -> Domains:
+        """With no other split, and so with no test domain."""
+        kept = set(self.validation())
+        splits = [{name: s for name, s in parts.items() if s in kept} for parts in self.splits]
+        roles: list[Role] = ["train" if role == "test" else role for role in self.roles]
+        return replace(self, roles=roles, splits=splits)
+
     def spare(self) -> list[Split]:
         """Where a lone test environment finds another's examples."""
         return (self.parts("val", "in") or self.parts("train", "in"))[:1]

@@ -87,7 +87,9 @@ def folds_of(data: Domains, count: int, seed: int) -> list[Fold]:
             "reserved": reserved,
         }
         sources = [replace(WithoutTests(**shared), roles=own) for own in roles]
-    return list(map(Fold, sources, parts))
+    return [
+        Fold(replace(own, is_fold=True), part) for own, part in zip(sources, parts, strict=True)
+    ]
 
 
 def for_final_fit(data: Domains) -> Domains:

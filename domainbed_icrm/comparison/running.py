@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import pandas as pd
 from domainbed_icrm import __version__, api, fitting, notices, registry
 from domainbed_icrm.adapt.fine_tune import LabelsAlone
 from domainbed_icrm.algorithms import (
+    AT_ONCE,
     BASELINE,
     CENTRED,
     CONSTANT,
@@ -28,6 +29,7 @@ from domainbed_icrm.comparison.folds import Fold, folds_of, for_final_fit
 from domainbed_icrm.comparison.pieces import Outcome, Piece, Recipe, adapts, is_estimator
 from domainbed_icrm.comparison.summary import Column, summarise
 from domainbed_icrm.comparison.verdict import Comparison
+from domainbed_icrm.comparison.wording import early_rows
 from domainbed_icrm.core.calibration import Calibration
 from domainbed_icrm.core.task import Classification, Metric
 from domainbed_icrm.domains import Domains
@@ -47,6 +49,8 @@ DOMAINS_FOR_CONTEXT = 3
 #: Where one of two classes has less than this share, accuracy says little.
 RARE = 0.1
 WAYS_WITH_LABELS = {WITH_LABELS: WITH_LABELS, FINE_TUNE: FINE_TUNE, "LabelsAlone": LabelsAlone}
+#: From the results so far to what is shown above the progress bar.
+Lines = Callable[[list[Any]], list[str]]
 
 
 def compare(
@@ -88,7 +92,14 @@ def compare(
         recipe = Recipe(context, labels, seed, str(place), _usual_hparams(data, hparams) | hparams)
     pieces = [Piece(fold, own, metric, recipe) for own in _by_training(named) for fold in parts]
     n_jobs = jobs or (min(joblib.cpu_count(), USUAL_JOBS) if place.type == "cpu" else 1)
-    outcomes = _run_all(pieces, _cache_folder(data, pieces[0]), n_jobs, progress)
+
+    def rows_of(finished: list[Outcome]) -> list[str]:
+        latest = finished[-len(parts) :]
+        if len(finished) % len(parts) or any(outcome.failed for outcome in latest):
+            return []
+        return early_rows(_scores(latest, list(named)), summary, entry, labels)
+
+    outcomes = _run_all(pieces, _cache_folder(data, pieces[0]), n_jobs, progress, rows_of)
 
     for name, why in {name: why for own in outcomes for name, why in own.failed.items()}.items():
         if name in asked or name == BASELINE:
@@ -214,11 +225,16 @@ def _named(methods: Any) -> dict[str, Any]:
 
 
 def _by_training(methods: dict[str, Any]) -> list[dict[str, Any]]:
-    """Adapters share the baseline's weights. The slowest are usually last, and so start first."""
+    """Adapters share the baseline's weights.
+
+    Those that take no steps come first, to show their rows. Of the rest, the slowest are usually
+    named last, and so start next.
+    """
     groups: dict[str, dict[str, Any]] = {}
     for name, method in methods.items():
         groups.setdefault(BASELINE if adapts(method) else name, {})[name] = method
-    return list(reversed(groups.values()))
+    quick = [groups.pop(name) for name in AT_ONCE if name in groups]
+    return [*quick, *reversed(groups.values())]
 
 
 def _cache_folder(data: Domains, piece: Piece) -> Path | None:
@@ -234,7 +250,7 @@ def _cache_folder(data: Domains, piece: Piece) -> Path | None:
 
 
 def _run_all(
-    pieces: Sequence[Piece], folder: Path | None, n_jobs: int, progress: bool | None
+    pieces: Sequence[Piece], folder: Path | None, n_jobs: int, progress: bool | None, lines: Lines
 ) -> list[Outcome]:
     remembered = joblib.Memory(folder, verbose=0).cache(_run, ignore=["piece"])
     calls = [
@@ -243,13 +259,15 @@ def _run_all(
         )
         for piece in pieces
     ]
-    outcomes = _in_parallel("Comparing", calls, n_jobs, progress)
+    outcomes = _in_parallel("Comparing", calls, n_jobs, progress, lines)
     if folder:
         shutil.rmtree(folder, ignore_errors=True)
     return outcomes
 
 
-def _in_parallel(title: str, calls: list[Any], n_jobs: int, progress: bool | None) -> list[Any]:
+def _in_parallel(
+    title: str, calls: list[Any], n_jobs: int, progress: bool | None, lines: Lines | None = None
+) -> list[Any]:
     results, n_jobs = [], min(n_jobs, len(calls))
     with (
         notices.progress_bar(title, len(calls), show=progress, unit=" fits") as bar,
@@ -259,6 +277,9 @@ def _in_parallel(title: str, calls: list[Any], n_jobs: int, progress: bool | Non
         for result in pool(calls):
             results.append(result)
             bar.update()
+            if lines and not bar.disable:
+                for line in lines(results):
+                    bar.write(line, bar.fp)
     return results
 
 

@@ -19,6 +19,8 @@ Column = tuple[str, str, int]
 #: A column's numbers are put into so many bins, of so many rows at most, to see what it explains.
 BINS, ROWS = 20, 20_000
 MOST = 0.5
+#: A domain of this many examples counts half as much as a very large one.
+HALF_WEIGHT = 50
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Summary:
     left_out: dict[str, str] = field(default_factory=dict)
     #: The columns that alone explain most of the target's variance, each with its share.
     strong: dict[str, float] = field(default_factory=dict)
+
+    def weights(self, domains: pd.Index) -> pd.Series:
+        """As in a meta-analysis: large domains count alike, and a tiny one is mostly noise."""
+        sizes = pd.Series(self.sizes)[domains]
+        weights = sizes / (sizes + HALF_WEIGHT)
+        return weights / weights.sum()
 
 
 def summarise(data: Domains, used: Domains) -> Summary:

@@ -21,8 +21,6 @@ from domainbed_icrm.errors import UserError
 RISK = 0.05
 #: More domains than these would hardly narrow an interval.
 SIMULATIONS, SIMULATED_DOMAINS = 10_000, 60
-#: A domain of this many examples counts half as much as a very large one.
-HALF_WEIGHT = 50
 #: With fewer domains one of them can decide a mean, so a lead over a linear model must be in each.
 ENOUGH_FOR_A_MEAN = 4
 #: Methods may tie if they are closer than this: in points, or else as a share of the score.
@@ -249,10 +247,7 @@ class Comparison:
 
     @cached_property
     def _weights(self) -> pd.Series:
-        """As in a meta-analysis: large domains count alike, and a tiny one is mostly noise."""
-        sizes = pd.Series(self.data.sizes)[self.by_domain.index]
-        weights = sizes / (sizes + HALF_WEIGHT)
-        return weights / weights.sum()
+        return self.data.weights(self.by_domain.index)
 
     @cached_property
     def _effective_count(self) -> float:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from domainbed_icrm.algorithms import CENTRED, CONSTANT
-from domainbed_icrm.comparison.summary import LABELLED, OTHER, PLAIN, SKEWED
+from domainbed_icrm.comparison.summary import LABELLED, OTHER, PLAIN, SKEWED, Summary
+from domainbed_icrm.entries import MetricEntry
 from domainbed_icrm.errors import decimals_for, listing, printable
 
 if TYPE_CHECKING:
@@ -67,10 +68,8 @@ class Wording:
 
     @property
     def cells(self) -> pd.DataFrame:
-        found, size = self.found, self.found.context
-        titles = {(PLAIN, 0): "No context", (PLAIN, size): f"Context {size}"}
-        titles |= {(SKEWED, size): "Skewed", (OTHER, size): "Another's"}
-        titles[LABELLED, size] = f"With {found.labels} labels"
+        found = self.found
+        titles = _titles(found.context, found.labels)
         rows: dict[str, dict[str, str]] = {name: {} for name in found.scores.method.unique()}
         for (name, scenario, own_size), values in found.by_domain.items():
             rows[name][titles[scenario, own_size]] = self.number(found.mean(values))
@@ -208,6 +207,25 @@ class Wording:
                 f"The column {name!r} alone explains {share:.0%} of the target{also}. Drop any "
                 "column that will not be known before the target is."
             )
+
+
+def early_rows(scores: pd.DataFrame, data: Summary, metric: MetricEntry, labels: int) -> list[str]:
+    """A line for each method that has finished, while others still run."""
+    titles, lines = _titles(scores.context.max(), labels), []
+    for name, own in scores.dropna().groupby("method", sort=False):
+        cells = []
+        for column, rows in own.set_index("domain").groupby(["scenario", "context"], sort=False):
+            mean = (data.weights(rows.index) * rows.value).sum()
+            cells.append(f"{titles[column]} {mean:{'.1f' if metric.percent else '.4g'}}")
+        lines.append(f"{printable(name):14} {metric.name}: {', '.join(cells)}")
+    return lines
+
+
+def _titles(size: int, labels: int) -> dict[tuple[str, int], str]:
+    titles = {(PLAIN, 0): "No context"}
+    titles.setdefault((PLAIN, size), f"Context {size}")
+    titles |= {(SKEWED, size): "Skewed", (OTHER, size): "Another's"}
+    return titles | {(LABELLED, size): f"With {labels} labels"}
 
 
 def _wrapped(text: str) -> str:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 MIN_ROWS = 10
+LEFT_OUT = "Rows that lie far beyond all others are left out of contexts."
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,17 @@ class OutlierRule:
         return x.abs().amax(1)
 
     def limit(self, distances: Tensor, count: Tensor | int) -> Tensor:
-        """For a context of `count` rows. Any further distances must be infinite."""
-        count = torch.as_tensor(count, device=distances.device)
-        usual = distances.sort().values.gather(0, ((count - 1) * 9 // 10).clamp_min(0).view(1))
+        """[..., 1], for contexts of `count` [...] rows. Any further distances must be infinite."""
+        count = torch.as_tensor(count, device=distances.device)[..., None]
+        usual = distances.sort().values.gather(-1, ((count - 1) * 9 // 10).clamp_min(0))
         if self.least:
             return (self.factor * usual).clamp_min(self.least)
         # A few rows, or rows that are nearly all 0, give no scale.
         return (self.factor * usual).masked_fill((usual == 0) | (count < MIN_ROWS), torch.inf)
+
+    def suspects(self, distances: Tensor) -> Tensor:
+        """The only ones among these rows that can be outliers in a context of them."""
+        return distances > max(self.least, self.factor * float(distances.min()))
 
     def outliers(self, distances: Tensor) -> Tensor:
         """Which of a context's rows are."""

@@ -193,7 +193,7 @@ class Predictor(nn.Module):
         super().__init_subclass__(**more)
         cls.stateless = stateless
         # A shortcut that was written for an ancestor's `answer` would pass over a newer one.
-        for name in ("blockwise", "precompute", "stream"):
+        for name in ("blockwise", "answer_among", "precompute", "stream"):
             if name not in next(vars(c) for c in cls.__mro__ if vars(c).keys() & {name, "answer"}):
                 setattr(cls, name, getattr(Predictor, name))
 
@@ -242,6 +242,13 @@ class Predictor(nn.Module):
     def blockwise(self) -> Blockwise | None:
         """A faster way to the logits of `answer`, if there is one."""
         return None
+
+    def answer_among(self, queries: Tensor, rows: Tensor, visible: Tensor) -> Tensor:
+        """Logits [queries, classes], each with its `visible` [queries, rows] rows as context.
+
+        A method defines it if contexts that overlap can share their work.
+        """
+        raise NotImplementedError
 
     def answer_together(self, x: Tensor) -> Tensor:
         """Logits for inputs that are their own context, as some methods were published."""

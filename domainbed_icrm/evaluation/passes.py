@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from domainbed_icrm import notices
+from domainbed_icrm.core.outliers import LEFT_OUT
 from domainbed_icrm.core.predictor import Blockwise, Predictor, Shape, like_weights
 from domainbed_icrm.data.loading import Loader, Pending, in_batches, prefetched
 from domainbed_icrm.evaluation.scenario import Block, Stage
@@ -195,7 +196,7 @@ class Passes:
         rule = self.method.outlier_rule
         parts = in_batches(np.arange(self.stage.n_rows), ROWS_TO_MEASURE)
         distances = torch.cat([rule.distances(self._request(part)()) for part in parts]).cpu()
-        is_suspect = (distances > max(rule.least, rule.factor * float(distances.min()))).numpy()
+        is_suspect = rule.suspects(distances).numpy()
         for block in blocks:
             if not is_suspect[block.context].any():
                 yield block
@@ -205,7 +206,7 @@ class Passes:
                 context = block.context[:prefix]
                 kept = context[~rule.outliers(distances[context]).numpy()]
                 if len(kept) < prefix:
-                    notices.caveat("Rows that lie far beyond all others are left out of contexts.")
+                    notices.caveat(LEFT_OUT)
                     yield replace(block, context=kept, columns=[(column, len(kept))])
                 else:
                     whole.append((column, prefix))

@@ -32,6 +32,10 @@ class ScaledByContext(Predictor):
         width = math.prod(self.input_shape)
         return Blockwise(self.encode, self.ask, width, 1, 1 / 8, self._answer_each)
 
+    def answer_among(self, queries: Tensor, rows: Tensor, visible: Tensor) -> Tensor:
+        standardised = self.scaling.by_subsets(queries, rows, visible)
+        return self.network(self._in_training_units(standardised))
+
     def _answer_each(self, queries: Tensor, context: Tensor, lengths: Tensor) -> Tensor:
         x = self._in_training_units(self.scaling.by_prefixes(queries, context, lengths))
         return self.network(x.flatten(0, 1)).unflatten(0, queries.shape[:2])

@@ -6,10 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from domainbed_icrm.core.predictor import Predictor
+from domainbed_icrm import notices
+from domainbed_icrm.core.outliers import LEFT_OUT, OutlierRule
+from domainbed_icrm.core.predictor import Predictor, evaluating
 from domainbed_icrm.data.contents import row_keys
 from domainbed_icrm.data.environment import ArrayEnvironment, Split
 from domainbed_icrm.eval_context import Evaluator
+from domainbed_icrm.evaluation.passes import default_width
 from domainbed_icrm.evaluation.scenario import Block, Scenario, Scene, Stage, block_size
 
 #: A context holds at most so many labelled rows. They may exceed its usual size.
@@ -33,6 +36,11 @@ def predict_by_domain(
     keys = [row_keys(rows.reshape(len(rows), -1)), *([] if ranks is None else [ranks])]
     members = [own[np.lexsort([key[own] for key in keys])] for own in domains]
     places = np.concatenate(members)
+    if ranks is not None and method.stateless and method.overrides("answer_among"):
+        starts, ends = _windows([ranks[own] for own in members], size)
+        found, lengths = _in_windows(method, inputs[places], starts, ends)
+        order = places.argsort()
+        return found[order], np.stack([np.zeros_like(lengths), lengths], 1)[order]
     environments = [
         ArrayEnvironment("", None, rows[own], labels[own], lambda x: x.to(inputs.dtype))
         for own in members
@@ -50,6 +58,46 @@ def predict_by_domain(
     order = places[np.concatenate(queries)].argsort()
     found = torch.from_numpy(np.concatenate(outputs)[order]).to(inputs.device)
     return found, np.array(conditions)[order]
+
+
+def _windows(ranks_by_domain: list[np.ndarray], size: int) -> tuple[Tensor, Tensor]:
+    """Where each row's context starts and ends, with the domains' sorted rows end to end."""
+    counts = [len(ranks) for ranks in ranks_by_domain]
+    firsts = np.repeat(np.cumsum(counts) - counts, counts)
+    n_earlier = np.concatenate([ranks.searchsorted(ranks) for ranks in ranks_by_domain])
+    starts = firsts + np.maximum(0, n_earlier - size)
+    return torch.from_numpy(starts), torch.from_numpy(firsts + n_earlier)
+
+
+def _in_windows(
+    method: Predictor, inputs: Tensor, starts: Tensor, ends: Tensor
+) -> tuple[Tensor, np.ndarray]:
+    """The outputs, and the length of each context. Neighbours read their shared rows once."""
+    outputs, lengths = [], []
+    width = default_width(method.input_shape, torch.device("cpu"))
+    with evaluating(method):
+        for first in range(0, len(inputs), width):
+            own = slice(first, first + width)
+            span = torch.arange(int(starts[own][0]), int(ends[own][-1]))
+            visible = (starts[own, None] <= span) & (span < ends[own, None])
+            rows, visible = inputs[span], visible.to(inputs.device)
+            if method.has_outliers and len(rows):
+                visible = _without_outliers(method.outlier_rule, rows, visible)
+            queries = method.encode(inputs[own])
+            outputs.append(method.answer_among(queries, method.encode(rows), visible))
+            lengths.append(visible.sum(1))
+    return torch.cat(outputs).float(), torch.cat(lengths).cpu().numpy()
+
+
+def _without_outliers(rule: OutlierRule, rows: Tensor, visible: Tensor) -> Tensor:
+    distances = rule.distances(rows)
+    if not rule.suspects(distances).any():
+        return visible
+    limits = rule.limit(distances.where(visible, torch.inf), visible.sum(1))
+    is_outlier = visible & (distances > limits)
+    if is_outlier.any():
+        notices.caveat(LEFT_OUT)
+    return visible & ~is_outlier
 
 
 class OwnDomain(Scenario):

@@ -133,6 +133,12 @@ class ContextScaling(nn.Module):
             x, running.gather(self.axis, places.expand(3, *lengths.shape, *self.mean.shape))
         )
 
+    def by_subsets(self, x: Tensor, rows: Tensor, visible: Tensor) -> Tensor:
+        """Each example by its `visible` [examples, rows] rows."""
+        moments = self.moments(rows).nan_to_num()  # A hidden outlier's square may be infinite.
+        sums = visible.to(moments.dtype) @ moments.flatten(2)
+        return self(x, sums.unflatten(2, self.mean.shape))
+
     def running(self, x: Tensor) -> Tensor:
         """The moments of each prefix, from the empty one to the whole."""
         padding = (0, 0) * (-self.axis - 1) + (1, 0)

@@ -34,6 +34,8 @@ class Source(ABC):
     data_dir: str | None = None
     #: For a dataset whose domains have no fixed roles. None is DomainBed's default, the first.
     test_envs: list[int] | None = None
+    #: True in a comparison, which scores the test domains itself and reads no training's history.
+    is_fold: bool = False
 
     @property
     def name(self) -> str:

@@ -198,7 +198,7 @@ class Loop:
         if training.method.adapter_class:
             evaluator, search = self._prepare_adapter(is_last)
             hparams = hparams if evaluator is self.evaluator else hparams | evaluator.method.hparams
-        record = score_job(evaluator, training.data, hparams, training.n_steps)
+        record = score_job(evaluator, training.scored, hparams, training.n_steps)
         if search:
             record[records.KEY]["search"] = search
         return record | {"hparams": dict(registry.for_checkout(hparams))}

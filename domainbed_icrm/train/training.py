@@ -65,6 +65,8 @@ class Training:
         self.read_hparams = set(self.hparams.read)
         self._check_method()
         self._cache_features(workers)
+        #: What each checkpoint scores.
+        self.scored = self.data.only_validation() if experiment.source.is_fold else self.data
         self.loader = Loader(self.data.environments, workers, device)
         self.trainer = trainer_class(self.entry)(self.algorithm, self.hparams, device, self.group)
         #: The labelled batches of a step, and then any unlabeled test examples.

@@ -3,6 +3,7 @@
 import html
 import pickle
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -66,6 +67,31 @@ def test_it_finds_a_real_gain_in_other_processes_and_best_is_what_fit_takes():
     found = icrm.compare(data, ["LinearModel", "ContextNorm"], 2, steps=150, jobs=2)
     assert "Context helps." in str(found)
     assert icrm.fit(found.best, data, steps=1).args["algorithm"] == "ContextNorm"
+
+
+@pytest.mark.parametrize("options", [{}, {"preset": "quick", "checkpoint_freq": 5, "lr": 0.3}])
+def test_a_folds_model_is_the_same_though_its_checkpoints_score_only_validation(options):
+    source = folds_of(of_patients(FRAME), 2, 0)[0].source
+    spared, whole = (
+        icrm.fit("ERM", icrm.Domains.of(replace(source, is_fold=is_fold)), steps=30, **options)
+        for is_fold in (True, False)
+    )
+    assert "test@0" in whole.history
+    assert "test@0" not in spared.history
+    assert ("validation" in spared.history) == bool(options)
+    assert spared.predict(FRAME).equal(whole.predict(FRAME))
+
+
+def test_the_quick_methods_rows_show_first_and_agree_with_the_table(capsys):
+    data, methods = of_patients(FRAME), ["ERM", "CentredLinear"]
+    cells = icrm.compare(data, methods, 2, progress=True, **QUICK).cells
+    rows = re.findall(r"(\w+) +accuracy: (.*)", capsys.readouterr().err)
+    assert [name for name, _ in rows] == ["Constant", "CentredLinear", "ERM"]
+    for name, text in rows:
+        shown = cells.loc[name].iloc[:-1]
+        assert text == ", ".join(f"{title} {cell}" for title, cell in shown.items() if cell)
+    icrm.compare(data, ["LinearModel"], 2, **QUICK)
+    assert capsys.readouterr() == ("", "")
 
 
 def test_after_an_interruption_only_the_unfinished_folds_run(monkeypatch):

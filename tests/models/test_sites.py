@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from torch.testing import assert_close
 
 import domainbed_icrm as icrm
+from domainbed_icrm.core.predictor import Predictor
 from tests.builders import of_patients, patients
 from tests.helpers import cold_python
 
@@ -23,11 +24,11 @@ NAMES = ["ICRM", "ContextNorm", "ARM_CML", "ICRM_Gaussian", "adapted"]
 
 
 @cache
-def model_of(name, order=None):
+def model_of(name, order=None, size=5):
     data = of_patients(FRAME, order=order)
     if name == "adapted":
         return icrm.adapt(model_of("ERM", order), "ICRM_Gaussian", source=data, gaussian_trust=1)
-    return icrm.fit(name, data, steps=20, context_sizes=[5], gaussian_trust=1)
+    return icrm.fit(name, data, steps=20, context_sizes=[size], gaussian_trust=1)
 
 
 def has_context(model, outputs, query, context):
@@ -70,6 +71,23 @@ def test_with_an_order_the_context_is_only_the_latest_of_the_earlier_rows(name):
     close(model.predict(changed, domain="hospital")[:96], together[:96])
     with pytest.raises(icrm.UserError, match="give each row's order"):
         model.predict(FRAME.drop(columns="day"), domain="hospital")
+
+
+@pytest.mark.parametrize("name", ["ContextNorm", "CentredLinear"])
+@settings(max_examples=10)
+@given(seed=st.integers(0, 2**16), n_days=st.sampled_from([1, 4, 400]), typo=st.integers(0, 9))
+def test_shared_windows_give_what_each_context_gives_alone(name, seed, n_days, typo):
+    model, rng = model_of(name, "day", 20), np.random.default_rng(seed)
+    frame = FRAME.sample(300, replace=True, random_state=seed, ignore_index=True)
+    frame = frame.assign(day=rng.integers(n_days, size=300), pressure=rng.normal(120, 9, 300))
+    frame.loc[rng.integers(300, size=3), "pressure"] *= 10.0**typo
+    with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
+        warnings.simplefilter("ignore", icrm.IcrmWarning)
+        shared, shared_conditions = model._predict(frame)
+        patch.setattr(type(model.method), "answer_among", Predictor.answer_among)
+        alone, conditions = model._predict(frame)
+    close(shared, alone)
+    assert shared_conditions.tolist() == conditions.tolist()
 
 
 def test_probabilities_and_labels_are_numpy_in_the_users_own_words():

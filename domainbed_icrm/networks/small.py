@@ -164,21 +164,17 @@ class LargestOfEachChannel(nn.Module):
 def colour_convnet(input_shape: Shape, hparams: Hparams) -> Backbone:
     """Five convolutions. Pooling comes before BatchNorm, which then has a quarter of the work."""
 
-    def block(n_in: int, n_out: int, pool: int, stride: int = 1) -> list[nn.Module]:
-        convolution = nn.Conv2d(n_in, n_out, 3, stride, 1, bias=False)
+    def block(n_in: int, n_out: int, pool: int) -> list[nn.Module]:
+        convolution = nn.Conv2d(n_in, n_out, 3, padding=1, bias=False)
         if n_in > channels:  # As many channels as can start by passing on, which speeds learning.
             nn.init.dirac_(convolution.weight[:n_in])
         pooling = [nn.MaxPool2d(pool)] if pool > 1 else []
         return [convolution, *pooling, nn.BatchNorm2d(n_out), nn.ReLU(True)]
 
-    channels, is_large = (
-        image_channels(input_shape, "colour_convnet", 16),
-        min(input_shape[1:]) >= 64,
-    )
-    width = 256 if is_large else 128
-    layers = block(channels, 32, 2, 2 if is_large else 1) + block(32, 64, 2) + block(64, 64, 1)
-    layers += block(64, 128, 2) + block(128, width, 1)
-    return _from_scratch([*layers, LargestOfEachChannel()], width, hparams)
+    channels = image_channels(input_shape, "colour_convnet", 16)
+    layers = block(channels, 32, 2) + block(32, 64, 2) + block(64, 64, 1)
+    layers += block(64, 128, 2) + block(128, 128, 1)
+    return _from_scratch([*layers, LargestOfEachChannel()], 128, hparams)
 
 
 def same_size_convolutions(channels: int, width: int, out_channels: int) -> list[nn.Module]:

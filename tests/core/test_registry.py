@@ -181,7 +181,7 @@ def test_only_tuned_makes_new_environments_and_it_is_quick_where_nothing_was_sea
     found = {preset: hparams.values("ICRM", dataset, {"preset": preset}) for preset in PRESETS}
     of_erm = hparams.values("ERM", dataset, {"preset": "tuned"})["context_variety"]
     is_corrupted = dataset in ("CIFAR10C", "TinyImageNetC")
-    variety = 0 if found["tuned"]["task"] else 0.1 if is_corrupted else 0.15
+    variety = 0 if found["tuned"]["task"] or is_corrupted else 0.15
     assert (found["tuned"]["context_variety"], of_erm) == (variety, 0)
     tuned = found.pop("tuned")
     assert not any(v["env_augmentation"] or v["context_variety"] for v in found.values())
@@ -270,10 +270,20 @@ assert registry.algorithm("TENT").from_host
 
 @pytest.mark.parametrize("dataset", ["CIFAR10C", "TinyImageNetC"])
 def test_on_corruptions_tuned_gives_every_method_one_network_and_budget(dataset):
-    shared = ("backbone", "steps", "lr", "weight_decay", "batch_size", "env_transforms")
+    shared = (
+        "backbone",
+        "steps",
+        "lr",
+        "weight_decay",
+        "batch_size",
+        "env_transforms",
+        "freeze_bn",
+    )
     erm, ours = (icrm.default_hparams(name, dataset, preset="tuned") for name in ("ERM", "ICRM"))
     assert [erm[name] for name in shared] == [ours[name] for name in shared]
     assert ours["extended_inputs"]
+    # Adam's decay would leave the attention's weights near 0.
+    assert not ours["weight_decay"]
     assert ours["image_size"] == icrm.default_hparams("ERM", dataset)["image_size"]
     assert not icrm.default_hparams("ICRM", dataset)["extended_inputs"]
 

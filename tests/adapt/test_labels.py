@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import domainbed_icrm as icrm
 from domainbed_icrm import Domains, UserError
-from tests.helpers import cli
+from tests.helpers import cli, sampled
 
 NAME, TESTS = "ICRM_Gaussian", [16, 17, 18, 19]
 rng = np.random.default_rng(0)
@@ -210,6 +210,7 @@ def test_labels_that_cannot_be_used_are_refused(model, erm, data, task):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("task", sampled(["regression", "classification"], 2), indirect=True)
 def test_an_export_takes_labels(adapted, task, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     about = icrm.export(adapted, tmp_path / "model.onnx", labels=True)

@@ -74,7 +74,7 @@ class Method(Predictor):
     def optimizer(self) -> torch.optim.Optimizer:
         """Made on first use, so that it has the layers that a subclass adds."""
         lr, decay = self.settings.lr, self.settings.weight_decay
-        fused = (self.fused_adam and HAS_FUSED_ADAM) or None
+        fused = ((self.fused_adam or self.settings.vector_inputs) and HAS_FUSED_ADAM) or None
         groups: dict[float, list[Tensor]] = {}
         for name, weight in self.named_parameters():
             # Decay would pull a normalisation's trust in its prior back to where it began.

@@ -101,6 +101,15 @@ def _transforms(height: int, width: int, size: int, dtype: torch.dtype) -> tuple
     return tuple(matrix.to(dtype).contiguous() for matrix in matrices)
 
 
+class Dropout(nn.Dropout):
+    """On a CPU, uniform numbers take a third of the time of torch's Bernoulli draws."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p):
+            return x
+        return x * torch.rand_like(x).ge_(self.p).div_(1 - self.p)
+
+
 class AdaptivePool(nn.AdaptiveAvgPool2d):
     """MPS has torch's only where the output's size divides the input's."""
 
@@ -122,7 +131,7 @@ def _from_scratch(layers: list[nn.Module], n_outputs: int, hparams: Hparams) -> 
             "Choose resnet18, resnet50 or a timm model."
         )
     if rate := JobSettings(hparams).feature_dropout:
-        layers = [*layers, nn.Dropout(rate)]
+        layers = [*layers, Dropout(rate)]
     return Backbone(nn.Sequential(*layers), n_outputs, hparams)
 
 
@@ -202,7 +211,7 @@ def tuned_mlp(input_shape: Shape, hparams: Hparams) -> Backbone:
     settings = JobSettings(hparams)
     n_inputs = math.prod(input_shape)
     inputs = [nn.Flatten(), SoftClip(n_inputs), InputNoise(settings.input_noise)]
-    first = [nn.Linear(n_inputs, 128), nn.ReLU(), nn.Dropout(settings.feature_dropout)]
+    first = [nn.Linear(n_inputs, 128), nn.ReLU(), Dropout(settings.feature_dropout)]
     layers: list[nn.Module] = [*inputs, *first, nn.Linear(128, 128), nn.ReLU()]
     return _from_scratch(layers, 128, hparams)
 

@@ -22,7 +22,7 @@ from domainbed_icrm.notices import progress_bar
 from domainbed_icrm.runtime.state import load_weights
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.storage.info import ModelInfo
-from domainbed_icrm.train.pilot import divide_outputs, run_pilots
+from domainbed_icrm.train.pilot import divide_outputs, run_pilot
 from domainbed_icrm.train.scoring import (
     facts_of,
     history_line,
@@ -114,7 +114,7 @@ class Loop:
         if not (pilot := self.progress.pilot):
             # A process that stopped alone would leave the others waiting.
             heartbeat = self._abandon_evaluation_if_asked if self.group.size == 1 else lambda: None
-            pilot = self.progress.pilot = run_pilots(self.training, heartbeat, show_progress)
+            pilot = self.progress.pilot = run_pilot(self.training, heartbeat, show_progress)
             # Processes on unlike devices may find different values.
             pilot["steps"] = int(self.group.total(pilot["steps"] if self.group.is_main else 0))
         self.training.stop_after(pilot["steps"])

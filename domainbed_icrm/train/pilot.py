@@ -1,11 +1,12 @@
-"""Early stopping and calibration, from pilot runs that hold out whole domains.
+"""Early stopping and calibration, from a pilot run that holds out whole domains.
 
-A model is always surer of its own domains than it should be of a new one. The pilots show after
-how many steps, and at what temperature, it serves a new one best. The job then trains on them all.
+A model is always surer of its own domains than it should be of a new one. The pilot shows after
+how many steps, and at what temperature, it serves a new one best. The job then trains on them all:
+from the pilot's weights, unless those have overfitted.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -31,23 +32,23 @@ from domainbed_icrm.train.unused import Watched
 STEPS_PER_ROOT, USUAL_STEPS = 13, 500
 #: A cycle of the rate takes this many to settle.
 MIN_STEPS = 300
-#: A pilot holds out one domain in so many. Fewer than many domains get a second pilot.
-HELD_OUT_OF, MANY_DOMAINS = 4, 10
+#: The pilot holds out one domain in so many.
+HELD_OUT_OF = 4
 #: A pilot is scored so many times, on so many examples of so many domains at most.
 LOOKS, MAX_EXAMPLES, MAX_DOMAINS = 5, 1000, 20
 #: The held-out loss is noisy, so it must have risen by this factor to cut the training short.
 RISE = 1.05
 
 
-def run_pilots(training: Training, heartbeat: Callable[[], object], progress: bool | None) -> Pilot:
+def run_pilot(training: Training, heartbeat: Callable[[], object], progress: bool | None) -> Pilot:
     planned, least = _planned_steps(training)
     length = min(planned, max(least, planned // 2))
     looks = sorted({math.ceil(length * (number + 1) / LOOKS) for number in range(LOOKS)})
     found: Pilot = {"planned": planned, "steps": planned, "temperature": 1.0, "losses": []}
-    folds = [fold for fold in _folds(training) if fold.validation()]
-    if not folds:
+    data = _with_validation(training)
+    if not data.validation():
         return found
-    with notices.progress_bar("Pilot", length * len(folds), show=progress) as bar:
+    with notices.progress_bar("Pilot", length, show=progress) as bar:
 
         def between() -> None:
             heartbeat()
@@ -56,20 +57,26 @@ def run_pilots(training: Training, heartbeat: Callable[[], object], progress: bo
         # A test-time method trains exactly as its base does.
         size = 0 if training.method.adapter_class else max(training.settings.context_sizes)
         try:
-            runs = [_run(training, fold, looks, size, between) for fold in folds]
+            pilot, outputs, targets = _run(training, data, looks, size, between)
         except DivergedError:  # The job itself then says at which step.
             return found
-    outputs, targets = (np.concatenate(part, -2) for part in zip(*runs, strict=True))
     if not len(targets):
         return found
     losses, temperatures = zip(
-        *(training.method.task.calibrated(o, targets[:, 0]) for o in outputs), strict=True
+        *(training.method.task.calibrated(o, targets) for o in outputs), strict=True
     )
+    best = len(looks) - 1
     if losses[-1] > RISE * min(losses):
         # A whole cycle's mean rate is half of its peak, so it takes twice the steps to get as far.
         found["steps"] = min(planned, max(least, 2 * looks[int(np.argmin(losses))]))
-    temperature = temperatures[min(len(looks) - 1, int(np.searchsorted(looks, found["steps"])))]
-    return found | {"temperature": temperature, "losses": [round(loss, 4) for loss in losses]}
+        best = min(best, int(np.searchsorted(looks, found["steps"])))
+    if found["steps"] == planned:
+        _copy_weights(pilot, training.algorithm)
+        found["steps"] = min(planned, max(least, planned - length))
+    return found | {
+        "temperature": temperatures[best],
+        "losses": [round(loss, 4) for loss in losses],
+    }
 
 
 def _planned_steps(training: Training) -> tuple[int, int]:
@@ -82,26 +89,22 @@ def _planned_steps(training: Training) -> tuple[int, int]:
     return min(training.n_steps, sized), least
 
 
-def _folds(training: Training) -> Iterator[Domains]:
+def _with_validation(training: Training) -> Domains:
     """The data with some training domains for validation, unless it has its own or too few."""
     data = training.original
     train = np.random.default_rng(training.experiment.trial_seed).permutation(data.indices("train"))
     # Others' methods may compare domains, and so need two.
     fewest = 1 if isinstance(training.method, Method) or training.entry.name == BASELINE else 2
     if "val" in data.roles or len(train) <= fewest:
-        yield data
-        return
-    count = max(1, len(train) // HELD_OUT_OF)
-    n_pilots = 2 if len(train) < MANY_DOMAINS else 1
-    for number in range(n_pilots):
-        held = train[number * count : (number + 1) * count]
-        yield replace(data, roles=["val" if i in held else r for i, r in enumerate(data.roles)])
+        return data
+    held = train[: max(1, len(train) // HELD_OUT_OF)]
+    return replace(data, roles=["val" if i in held else role for i, role in enumerate(data.roles)])
 
 
 def _run(
     job: Training, data: Domains, looks: list[int], size: int, between: Callable[[], None]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The held-out outputs [looks, examples, n_outputs], and the targets [examples, 1]."""
+) -> tuple[torch.nn.Module, np.ndarray, np.ndarray]:
+    """The trained algorithm, its held-out outputs [looks, examples, n], and their targets."""
     splits = data.validation()
     splits = splits[:: math.ceil(len(splits) / MAX_DOMAINS)]
     # Each domain has the same say, and enough examples for a context.
@@ -123,7 +126,16 @@ def _run(
                     outputs.append(np.concatenate([s.logits for s in scores], 1))
     targets = np.concatenate([split.labels for split in splits])
     learnable = np.isin(targets, data.targets("train")) | (data.task.name == "regression")
-    return np.concatenate(outputs)[:, learnable], targets[learnable, None]
+    return pilot.algorithm, np.concatenate(outputs)[:, learnable], targets[learnable]
+
+
+@torch.no_grad()
+def _copy_weights(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """Buffers hold statistics of the job's own data. A layer may have a row for each domain."""
+    learnt = dict(source.named_parameters())
+    for name, weight in target.named_parameters():
+        if name in learnt and learnt[name].shape == weight.shape:
+            weight.copy_(learnt[name])
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """The defaults for tables and vectors: their steps, early stopping and calibration."""
 
+import copy
 import json
 
 import numpy as np
@@ -85,7 +86,7 @@ def test_the_job_is_a_plain_one_of_the_pilots_steps_divided_by_its_temperature(
     short, data, name, monkeypatch
 ):
     planned = {"planned": 40, "steps": 12, "temperature": 2.5, "losses": []}
-    monkeypatch.setattr(loop, "run_pilots", lambda *_: dict(planned))
+    monkeypatch.setattr(loop, "run_pilot", lambda *_: dict(planned))
     model, plain = icrm.fit(name, data), icrm.fit(name, data, steps=12)
     assert "pilot" not in plain.record["icrm"]
     assert (found(model), model.record["step"]) == (planned, 11)
@@ -94,28 +95,30 @@ def test_the_job_is_a_plain_one_of_the_pilots_steps_divided_by_its_temperature(
 
 @pytest.mark.parametrize(
     ("losses", "steps", "temperature"),
-    [([9, 8, 7, 6, 5], 40, 5), ([9, 8, 7, 6, 6.2], 40, 5), ([9, 5, 7, 8, 9], 16, 4)],
+    [([9, 8, 7, 6, 5], 20, 5), ([9, 8, 7, 6, 6.2], 20, 5), ([9, 5, 7, 8, 9], 16, 4)],
 )
 def test_only_a_clear_rise_stops_it_early(short, data, monkeypatch, losses, steps, temperature):
     answers = iter(zip(losses, range(1, 6), strict=True))
     monkeypatch.setattr(type(data.task), "calibrated", lambda *_: next(answers))
     expected = {"planned": 40, "steps": steps, "temperature": temperature, "losses": losses}
-    assert pilot.run_pilots(built(data), bool, False) == expected
+    training = built(data)
+    untrained = copy.deepcopy(training.algorithm.state_dict())
+    assert pilot.run_pilot(training, bool, False) == expected
+    starts_again = same(training.algorithm.state_dict(), untrained)
+    assert starts_again == (temperature < 5)
 
 
 def test_steps_grow_with_the_data_and_leave_a_penalty_time_to_act(short, data):
     many = Domains.from_arrays(RNG.normal(size=(4500, 2)), np.arange(4500) % 2, np.arange(4500) % 5)
-    assert pilot.run_pilots(built(many), bool, False)["planned"] == (0.8 * 4500) ** 0.5
+    assert pilot.run_pilot(built(many), bool, False)["planned"] == (0.8 * 4500) ** 0.5
     assert (
-        pilot.run_pilots(built(data, "IRM", irm_penalty_anneal_iters=30), bool, False)["steps"]
-        == 60
+        pilot.run_pilot(built(data, "IRM", irm_penalty_anneal_iters=30), bool, False)["steps"] == 60
     )
 
 
-def test_pilots_hold_out_whole_training_domains_and_never_read_the_test(short, data):
-    folds = list(pilot._folds(built(data)))
-    assert len({tuple(fold.indices("val")) for fold in folds}) == 2
-    assert all(fold.roles.count("val") == 1 and fold.roles[5] == "test" for fold in folds)
+def test_the_pilot_holds_out_whole_training_domains_and_never_reads_the_test(short, data):
+    roles = pilot._with_validation(built(data)).roles
+    assert (roles.count("val"), roles[5]) == (1, "test")
     other = Domains.from_arrays(X + 5 * (SITE == 5)[:, None], Y ^ (SITE == 5), SITE, test=5)
     first, second = (icrm.fit("ERM", given) for given in (data, other))
     assert found(first) == found(second)
@@ -166,7 +169,7 @@ def test_a_stopped_job_keeps_its_pilot_and_jobs_that_stop_apart_share_a_row(
         with pytest.raises(ZeroDivisionError):
             train("stopped")
     with monkeypatch.context() as patch:
-        patch.delattr(loop, "run_pilots")
+        patch.delattr(loop, "run_pilot")
         assert "Resuming" in train("stopped").ok().out
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "sweep/calm")
     monkeypatch.setattr(pilot, "USUAL_STEPS", 50)

@@ -1,10 +1,9 @@
 """The processor time of `compare` and of default fits, against an earlier release's.
 
-    git worktree add ../release 818905a
-    python benchmarks/against_release.py FOLDER ../release
+    python benchmarks/against_release.py FOLDER PYTHON
 
-FOLDER holds the suite's .npz files. Each measurement has a process of its own, whose imports are
-not counted; those of its workers are.
+FOLDER holds the suite's .npz files, and PYTHON's environment has the release. Each measurement has
+a process of its own, whose imports are not counted; those of its workers are.
 """
 
 import argparse
@@ -12,6 +11,7 @@ import json
 import os
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -73,13 +73,12 @@ def cross_validating(path: Path) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("release", type=Path)
+    parser.add_argument("python")
     args = parser.parse_args()
 
     def then_and_now(path: Path, **variables: str) -> list[dict[str, float]]:
-        trees = (args.release.resolve(), Path(__file__).resolve().parents[1])
-        environments = (os.environ | variables | {"PYTHONPATH": str(tree)} for tree in trees)
-        return [in_new_process("against_release.py", path, env=env) for env in environments]
+        measure = partial(in_new_process, "against_release.py", path, env=os.environ | variables)
+        return [measure(python=args.python), measure()]
 
     met = []
     for name in COMPARED:

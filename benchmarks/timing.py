@@ -40,9 +40,11 @@ def report_first_step(*_: object) -> None:
     os._exit(0)
 
 
-def in_new_process(script: str, *args: object, env: Any = None) -> dict[str, Any]:
+def in_new_process(
+    script: str, *args: object, env: Any = None, python: str = sys.executable
+) -> dict[str, Any]:
     """Run a script of this folder; its last line of output is JSON."""
-    command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, args)]
+    command = [python, str(Path(__file__).with_name(script)), *map(str, args)]
     return json.loads(subprocess.check_output(command, text=True, env=env).splitlines()[-1])
 
 

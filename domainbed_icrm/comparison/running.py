@@ -38,12 +38,15 @@ from domainbed_icrm.errors import UserError, listing
 from domainbed_icrm.models.sites import Deployed
 from domainbed_icrm.reading.rows import TextRows
 from domainbed_icrm.runtime.files import cache_root
+from domainbed_icrm.runtime.process import import_for_good
 from domainbed_icrm.runtime.state import preserve_process
 from domainbed_icrm.settings import Hparams
 from domainbed_icrm.train.unused import UNUSED
 
 #: Each process holds the data, so more must be asked for.
 USUAL_JOBS = 8
+#: Any optimizer imports the second.
+NEEDED_BY_WORKERS = (__name__, "torch._dynamo", "sklearn.ensemble")
 #: A network must train on two domains to learn how they differ.
 DOMAINS_FOR_CONTEXT = 3
 #: Where one of two classes has less than this share, accuracy says little.
@@ -269,9 +272,11 @@ def _in_parallel(
     title: str, calls: list[Any], n_jobs: int, progress: bool | None, lines: Lines | None = None
 ) -> list[Any]:
     results, n_jobs = [], min(n_jobs, len(calls))
+    threads = max(1, joblib.cpu_count() // n_jobs)
+    start = {"initializer": import_for_good, "initargs": NEEDED_BY_WORKERS}
     with (
         notices.progress_bar(title, len(calls), show=progress, unit=" fits") as bar,
-        joblib.parallel_config("loky", inner_max_num_threads=max(1, joblib.cpu_count() // n_jobs)),
+        joblib.parallel_config("loky", inner_max_num_threads=threads, **start),
     ):
         pool = joblib.Parallel(n_jobs, return_as="generator", batch_size=1, max_nbytes=None)
         for result in pool(calls):

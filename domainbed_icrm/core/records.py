@@ -72,12 +72,12 @@ class Selection(TypedDict):
 class Pilot(TypedDict):
     """What `early_stopping` has found on held-out domains."""
 
-    #: The steps that the amount of data calls for, and those that the job takes.
+    #: The steps that the amount of data calls for, and those that the job takes after its pilot.
     planned: int
     steps: int
     #: The outputs are divided by it.
     temperature: float
-    #: The calibrated loss after each equal part of a pilot.
+    #: The calibrated loss after each round of the pilot.
     losses: list[float]
 
 

@@ -110,9 +110,9 @@ class BoostedTrees(FittedByScikitLearn, stateless=True):
     def forward(self, x: Tensor) -> Tensor:
         nodes = torch.arange(0, len(self.value), N_NODES, device=x.device).expand(x.shape[0], -1)
         for _ in range(MAX_DEPTH):
-            goes_right = x.gather(1, self.feature[nodes]) > self.threshold[nodes]
-            nodes = self.children_of[2 * nodes + goes_right.long()]
-        return self.value[nodes].unflatten(1, (-1, self.n_outputs)).sum(1) + self.bias
+            goes_right = x.gather(1, _at(self.feature, nodes)) > _at(self.threshold, nodes)
+            nodes = _at(self.children_of, 2 * nodes + goes_right.long())
+        return _at(self.value, nodes).unflatten(1, (-1, self.n_outputs)).sum(1) + self.bias
 
     def fit_domains(self, inputs: list[Tensor], y: np.ndarray, ordered: bool, seed: int) -> None:
         from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
@@ -148,3 +148,8 @@ class BoostedTrees(FittedByScikitLearn, stateless=True):
             (self.value, first, np.where(is_leaf, nodes["value"], 0)),
         ):
             buffer[start : start + len(values)] = buffer.new_tensor(values)
+
+
+def _at(values: Tensor, places: Tensor) -> Tensor:
+    """`values[places]`, in half the time."""
+    return values.index_select(0, places.flatten()).view(places.shape)

@@ -56,4 +56,7 @@ class ContextNorm(ScaledByContext, ERM, stateless=True):
         self.scaling = ContextScaling(input_shape)
 
     def logits(self, batch: Batch) -> Tensor:
-        return self.network(torch.cat([self._scaled(x, x) for x in batch.groups(batch.x)]))
+        if len(set(batch.sizes)) > 1:
+            return self.network(torch.cat([self._scaled(x, x) for x in batch.groups(batch.x)]))
+        x = batch.stacked(batch.x)
+        return self.network(self._scaled(x, x).flatten(0, 1))

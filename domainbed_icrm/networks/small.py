@@ -102,12 +102,15 @@ def _transforms(height: int, width: int, size: int, dtype: torch.dtype) -> tuple
 
 
 class Dropout(nn.Dropout):
-    """On a CPU, uniform numbers take a third of the time of torch's Bernoulli draws."""
+    """On a CPU, torch's draws take a quarter of a small network's step. Here one serves 4 units."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p):
-            return x
-        return x * torch.rand_like(x).ge_(self.p).div_(1 - self.p)
+        if not (self.training and x.is_cpu):
+            return super().forward(x)
+        draws = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
+        quarters = draws.view(torch.int16)[: x.numel()].view(x.shape)
+        kept = quarters.float().ge_((self.p - 0.5) * 2**16)
+        return x * kept.div_(1 - self.p).to(x.dtype)
 
 
 class AdaptivePool(nn.AdaptiveAvgPool2d):
@@ -124,14 +127,16 @@ class AdaptivePool(nn.AdaptiveAvgPool2d):
         return down.T @ x @ across
 
 
-def _from_scratch(layers: list[nn.Module], n_outputs: int, hparams: Hparams) -> Backbone:
+def _from_scratch(
+    layers: list[nn.Module], n_outputs: int, hparams: Hparams, dropout: type = nn.Dropout
+) -> Backbone:
     if (weights := hparams.get("weights", "none")) not in ("pretrained", "none"):
         raise UserError(
             f"The backbone {hparams['backbone']} trains from scratch and cannot load {weights}. "
             "Choose resnet18, resnet50 or a timm model."
         )
     if rate := JobSettings(hparams).feature_dropout:
-        layers = [*layers, Dropout(rate)]
+        layers = [*layers, dropout(rate)]
     return Backbone(nn.Sequential(*layers), n_outputs, hparams)
 
 
@@ -213,7 +218,7 @@ def tuned_mlp(input_shape: Shape, hparams: Hparams) -> Backbone:
     inputs = [nn.Flatten(), SoftClip(n_inputs), InputNoise(settings.input_noise)]
     first = [nn.Linear(n_inputs, 128), nn.ReLU(), Dropout(settings.feature_dropout)]
     layers: list[nn.Module] = [*inputs, *first, nn.Linear(128, 128), nn.ReLU()]
-    return _from_scratch(layers, 128, hparams)
+    return _from_scratch(layers, 128, hparams, Dropout)
 
 
 def _over_time(n_in: int, n_out: int, stride: int = 1) -> list[nn.Module]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import importlib
 import platform
 import signal
 import sys
@@ -95,3 +96,11 @@ def starting_up() -> Iterator[None]:
         yield
         gc.freeze()
         gc.unfreeze()  # That moves them to the oldest generation, unwalked.
+
+
+def import_for_good(*modules: str) -> None:
+    """For a worker. Its collector then never walks their objects, also not when it exits."""
+    with collector_paused():
+        for name in modules:
+            importlib.import_module(name)
+        gc.freeze()

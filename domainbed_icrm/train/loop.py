@@ -115,6 +115,7 @@ class Loop:
             # A process that stopped alone would leave the others waiting.
             heartbeat = self._abandon_evaluation_if_asked if self.group.size == 1 else lambda: None
             pilot = self.progress.pilot = run_pilot(self.training, heartbeat, show_progress)
+            self._first_weights = _weight_sum(self.training)
             # Processes on unlike devices may find different values.
             pilot["steps"] = int(self.group.total(pilot["steps"] if self.group.is_main else 0))
         self.training.stop_after(pilot["steps"])

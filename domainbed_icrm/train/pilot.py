@@ -1,13 +1,15 @@
 """Early stopping and calibration, from a pilot run that holds out whole domains.
 
-A model is always surer of its own domains than it should be of a new one. The pilot shows after
-how many steps, and at what temperature, it serves a new one best. The job then trains on them all:
-from the pilot's weights, unless those have overfitted.
+A model is always surer of its own domains than it should be of a new one. The pilot trains in
+rounds for as long as that serves a new domain better, and finds the temperature that suits one.
+The job then goes on from its best weights, on all the domains.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -34,49 +36,51 @@ STEPS_PER_ROOT, USUAL_STEPS = 13, 500
 MIN_STEPS = 300
 #: The pilot holds out one domain in so many.
 HELD_OUT_OF = 4
-#: A pilot is scored so many times, on so many examples of so many domains at most.
-LOOKS, MAX_EXAMPLES, MAX_DOMAINS = 5, 1000, 20
-#: The held-out loss is noisy, so it must have risen by this factor to cut the training short.
-RISE = 1.05
+#: The pilot's first round takes one in so many of the planned steps.
+FIRST_ROUND_OF = 16
+#: It is scored on so many examples of so many domains at most.
+MAX_EXAMPLES, MAX_DOMAINS = 1000, 20
 
 
 def run_pilot(training: Training, heartbeat: Callable[[], object], progress: bool | None) -> Pilot:
+    """Leaves the best round's weights in `training`, and gives the steps that remain."""
     planned, least = _planned_steps(training)
-    length = min(planned, max(least, planned // 2))
-    looks = sorted({math.ceil(length * (number + 1) / LOOKS) for number in range(LOOKS)})
     found: Pilot = {"planned": planned, "steps": planned, "temperature": 1.0, "losses": []}
     data = _with_validation(training)
     if not data.validation():
         return found
-    with notices.progress_bar("Pilot", length, show=progress) as bar:
+    ends, best_loss, best_end = _ends_of_rounds(planned, least), math.inf, planned
 
-        def between() -> None:
-            heartbeat()
-            bar.update()
+    def between() -> None:
+        heartbeat()
+        bar.update()
 
-        # A test-time method trains exactly as its base does.
-        size = 0 if training.method.adapter_class else max(training.settings.context_sizes)
-        try:
-            pilot, outputs, targets = _run(training, data, looks, size, between)
-        except DivergedError:  # The job itself then says at which step.
-            return found
-    if not len(targets):
-        return found
-    losses, temperatures = zip(
-        *(training.method.task.calibrated(o, targets) for o in outputs), strict=True
-    )
-    best = len(looks) - 1
-    if losses[-1] > RISE * min(losses):
-        # A whole cycle's mean rate is half of its peak, so it takes twice the steps to get as far.
-        found["steps"] = min(planned, max(least, 2 * looks[int(np.argmin(losses))]))
-        best = min(best, int(np.searchsorted(looks, found["steps"])))
-    if found["steps"] == planned:
-        _copy_weights(pilot, training.algorithm)
-        found["steps"] = min(planned, max(least, planned - length))
-    return found | {
-        "temperature": temperatures[best],
-        "losses": [round(loss, 4) for loss in losses],
-    }
+    with (
+        notices.progress_bar("Pilot", ends[-1], show=progress) as bar,
+        preserve_state(),
+        notices.held(),
+        suppress(DivergedError),  # The job itself then says at which step.
+        closing(_rounds(training, data, ends, between)) as rounds,
+    ):
+        for end, algorithm, loss, temperature in rounds:
+            found["losses"].append(round(loss, 4))
+            found["temperature"] = temperature  # The last round is the nearest to the job's length.
+            if not loss < best_loss:
+                found["steps"] = max(least, best_end)
+                break
+            best_loss, best_end = loss, end
+            _copy_weights(algorithm, training.algorithm)
+            found["steps"] = max(least, planned - end)
+    return found
+
+
+def _ends_of_rounds(planned: int, least: int) -> list[int]:
+    """There are at least two. Each doubles the steps so far, up to half of those planned."""
+    first = max(math.ceil(least / 2), planned // FIRST_ROUND_OF)
+    ends = [first, 2 * first]
+    while 2 * ends[-1] <= planned // 2:
+        ends.append(2 * ends[-1])
+    return ends
 
 
 def _planned_steps(training: Training) -> tuple[int, int]:
@@ -86,7 +90,7 @@ def _planned_steps(training: Training) -> tuple[int, int]:
     starts = [v for k, v in training.hparams.items() if k.endswith("penalty_anneal_iters")]
     least = max([MIN_STEPS, *(2 * int(start) for start in starts)])
     sized = max(least, USUAL_STEPS, round(STEPS_PER_ROOT * math.sqrt(n_examples)))
-    return min(training.n_steps, sized), least
+    return min(training.n_steps, sized), min(training.n_steps, least)
 
 
 def _with_validation(training: Training) -> Domains:
@@ -101,32 +105,36 @@ def _with_validation(training: Training) -> Domains:
     return replace(data, roles=["val" if i in held else role for i, role in enumerate(data.roles)])
 
 
-def _run(
-    job: Training, data: Domains, looks: list[int], size: int, between: Callable[[], None]
-) -> tuple[torch.nn.Module, np.ndarray, np.ndarray]:
-    """The trained algorithm, its held-out outputs [looks, examples, n], and their targets."""
+def _rounds(
+    job: Training, data: Domains, ends: list[int], between: Callable[[], None]
+) -> Generator[tuple[int, torch.nn.Module, float, float], None, None]:
+    """After each: its end, the algorithm, and its held-out loss at its best temperature."""
+    # A test-time method trains exactly as its base does.
+    size = 0 if job.method.adapter_class else max(job.settings.context_sizes)
     splits = data.validation()
     splits = splits[:: math.ceil(len(splits) / MAX_DOMAINS)]
     # Each domain has the same say, and enough examples for a context.
     splits = [split.sample(max(MAX_EXAMPLES // len(splits), 2 * size)) for split in splits]
-    outputs = []
-    with preserve_state(), notices.held():
-        seed_everything(job.seed)
-        setup = Setup(Watched(job.hparams), data, job.seed)
-        pilot = Training(job.experiment, job.device, Group(alone=True), setup=setup)
-        pilot.stop_after(looks[-1])
-        evaluator = Evaluator(pilot.method, job.experiment.trial_seed, pilot.loader)
-        with pilot.running():
-            for step in range(looks[-1]):
-                pilot.step(step)
-                between()
-                if step + 1 in looks:
-                    with pilot.autocast():
-                        scores = evaluator.score_all(splits, [size], keep_logits=True)
-                    outputs.append(np.concatenate([s.logits for s in scores], 1))
     targets = np.concatenate([split.labels for split in splits])
     learnable = np.isin(targets, data.targets("train")) | (data.task.name == "regression")
-    return pilot.algorithm, np.concatenate(outputs)[:, learnable], targets[learnable]
+    if not learnable.any():
+        return
+    seed_everything(job.seed)
+    setup = Setup(Watched(job.hparams), data, job.seed)
+    pilot = Training(job.experiment, job.device, Group(alone=True), setup=setup)
+    evaluator = Evaluator(pilot.method, job.experiment.trial_seed, pilot.loader)
+    with pilot.running():
+        for start, end in pairwise([0, *ends]):
+            # The rate falls to 0 in each round, so that the weights have settled when it is scored.
+            pilot.stop_after(end)
+            for step in range(start, end):
+                pilot.step(step)
+                between()
+            with pilot.autocast():
+                scores = evaluator.score_all(splits, [size], keep_logits=True)
+            [outputs] = np.concatenate([score.logits for score in scores], 1)
+            judged = job.method.task.calibrated(outputs[learnable], targets[learnable])
+            yield end, pilot.algorithm, *judged
 
 
 @torch.no_grad()

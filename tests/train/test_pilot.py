@@ -94,18 +94,36 @@ def test_the_job_is_a_plain_one_of_the_pilots_steps_divided_by_its_temperature(
 
 
 @pytest.mark.parametrize(
-    ("losses", "steps", "temperature"),
-    [([9, 8, 7, 6, 5], 20, 5), ([9, 8, 7, 6, 6.2], 20, 5), ([9, 5, 7, 8, 9], 16, 4)],
+    ("losses", "best", "steps"),
+    [([9, 8, 7, 6], 3, 40), ([9, 8, 7, 7.1], 2, 20), ([9, 9.1], 0, 10), ([9, np.nan], 0, 10)],
 )
-def test_only_a_clear_rise_stops_it_early(short, data, monkeypatch, losses, steps, temperature):
-    answers = iter(zip(losses, range(1, 6), strict=True))
+def test_the_job_goes_on_from_the_last_round_that_helped(
+    short, data, monkeypatch, losses, best, steps
+):
+    monkeypatch.setattr(pilot, "USUAL_STEPS", 80)
+    answers, weights = iter(zip(losses, range(1, 5), strict=False)), []
     monkeypatch.setattr(type(data.task), "calibrated", lambda *_: next(answers))
-    expected = {"planned": 40, "steps": steps, "temperature": temperature, "losses": losses}
+    rounds = pilot._rounds
+
+    def watched(*args):
+        for result in rounds(*args):
+            weights.append(copy.deepcopy(dict(result[1].named_parameters())))
+            yield result
+
+    monkeypatch.setattr(pilot, "_rounds", watched)
     training = built(data)
-    untrained = copy.deepcopy(training.algorithm.state_dict())
-    assert pilot.run_pilot(training, bool, False) == expected
-    starts_again = same(training.algorithm.state_dict(), untrained)
-    assert starts_again == (temperature < 5)
+    planned = pilot.run_pilot(training, bool, False)
+    assert (planned["steps"], planned["temperature"]) == (steps, len(losses))
+    np.testing.assert_equal(planned["losses"], losses)
+    kept = dict(training.algorithm.named_parameters())
+    assert [same(kept, own) for own in weights] == [n == best for n in range(len(losses))]
+
+
+def test_the_pilot_leaves_the_job_the_statistics_of_all_its_domains(short, data):
+    training = built(data, "ICRM")
+    before = copy.deepcopy(dict(training.algorithm.named_buffers()))
+    pilot.run_pilot(training, bool, False)
+    assert same(dict(training.algorithm.named_buffers()), before)
 
 
 def test_steps_grow_with_the_data_and_leave_a_penalty_time_to_act(short, data):
@@ -135,7 +153,7 @@ def test_the_pilot_holds_out_whole_training_domains_and_never_reads_the_test(sho
 def test_the_hosts_algorithms_and_map_are_calibrated_too(short, host, data, name, monkeypatch):
     def fit(temperature):
         monkeypatch.setattr("domainbed_icrm.core.task.TEMPERATURES", (temperature,))
-        monkeypatch.setattr(pilot, "RISE", np.inf)
+        monkeypatch.setattr(pilot, "_ends_of_rounds", lambda *_: [10])
         return icrm.fit(name, data)
 
     plain, cooled = fit(1.0), fit(2.0)
@@ -147,7 +165,7 @@ def test_the_hosts_algorithms_and_map_are_calibrated_too(short, host, data, name
 def test_one_or_two_training_domains_are_enough(short, name, n_train):
     kept = n_train >= SITE
     model = icrm.fit(name, Domains.from_arrays(X[kept], Y[kept], SITE[kept], test=n_train))
-    assert len(found(model)["losses"]) == pilot.LOOKS
+    assert len(found(model)["losses"]) >= 2
 
 
 def test_a_stopped_job_keeps_its_pilot_and_jobs_that_stop_apart_share_a_row(

@@ -105,7 +105,7 @@ class Dropout(nn.Dropout):
     """On a CPU, torch's draws take a quarter of a small network's step. Here one serves 4 units."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and x.is_cpu):
+        if not (self.training and self.p and x.is_cpu):
             return super().forward(x)
         draws = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
         quarters = draws.view(torch.int16)[: x.numel()].view(x.shape)

@@ -31,13 +31,13 @@ from domainbed_icrm.train.training import Training
 from domainbed_icrm.train.unused import Watched
 
 #: n training examples get this many steps times the root of n, but no fewer than are usual.
-STEPS_PER_ROOT, USUAL_STEPS = 13, 500
-#: A cycle of the rate takes this many to settle.
-MIN_STEPS = 300
+STEPS_PER_ROOT, USUAL_STEPS = 13, 600
+#: The job takes at least this many after its pilot, to learn the domains that were held out.
+MIN_STEPS = 200
 #: The pilot holds out one domain in so many.
 HELD_OUT_OF = 4
-#: The pilot's first round takes one in so many of the planned steps.
-FIRST_ROUND_OF = 16
+#: The pilot's first round takes one in so many of the planned steps, and no fewer than these.
+FIRST_ROUND_OF, SHORTEST_ROUND = 16, 150
 #: It is scored on so many examples of so many domains at most.
 MAX_EXAMPLES, MAX_DOMAINS = 1000, 20
 
@@ -76,7 +76,8 @@ def run_pilot(training: Training, heartbeat: Callable[[], object], progress: boo
 
 def _ends_of_rounds(planned: int, least: int) -> list[int]:
     """There are at least two. Each doubles the steps so far, up to half of those planned."""
-    first = max(math.ceil(least / 2), planned // FIRST_ROUND_OF)
+    first = max(SHORTEST_ROUND, least // 2, planned // FIRST_ROUND_OF)
+    first = min(first, math.ceil(planned / 2))
     ends = [first, 2 * first]
     while 2 * ends[-1] <= planned // 2:
         ends.append(2 * ends[-1])

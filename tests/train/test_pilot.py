@@ -29,7 +29,8 @@ def data():
 
 @pytest.fixture
 def short(monkeypatch):
-    for name, value in (("USUAL_STEPS", 40), ("MIN_STEPS", 10), ("STEPS_PER_ROOT", 1)):
+    values = {"USUAL_STEPS": 40, "MIN_STEPS": 10, "SHORTEST_ROUND": 5, "STEPS_PER_ROOT": 1}
+    for name, value in values.items():
         monkeypatch.setattr(pilot, name, value)
 
 

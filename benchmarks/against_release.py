@@ -18,6 +18,7 @@ import numpy as np
 from joblib.externals.loky import get_reusable_executor
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.model_selection import GroupKFold, cross_val_score
+from threadpoolctl import threadpool_limits
 from timing import in_new_process, verdict
 
 import domainbed_icrm as icrm
@@ -66,7 +67,8 @@ def cross_validating(path: Path) -> float:
     y = file["label" if "label" in file else "target"]
     trees = HistGradientBoostingClassifier() if "label" in file else HistGradientBoostingRegressor()
     started = processor_seconds()
-    cross_val_score(trees, file["x"], y, groups=file["domain"], cv=GroupKFold(4))
+    with threadpool_limits(1):  # On data this small, more threads mostly wait.
+        cross_val_score(trees, file["x"], y, groups=file["domain"], cv=GroupKFold(4))
     return processor_seconds() - started
 
 

@@ -72,7 +72,7 @@ class Selection(TypedDict):
 class Pilot(TypedDict):
     """What `early_stopping` has found on held-out domains."""
 
-    #: The steps that the amount of data calls for, and those that the job takes after its pilot.
+    #: The most steps that the amount of data calls for, and those that the job takes itself.
     planned: int
     steps: int
     #: The outputs are divided by it.

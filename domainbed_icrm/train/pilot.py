@@ -30,26 +30,27 @@ from domainbed_icrm.train.trainers import Group
 from domainbed_icrm.train.training import Training
 from domainbed_icrm.train.unused import Watched
 
-#: n training examples get this many steps times the root of n, but no fewer than are usual.
-STEPS_PER_ROOT, USUAL_STEPS = 13, 600
+#: With n training examples, a pilot takes up to this many steps times the root of n.
+STEPS_PER_ROOT = 8
+#: Its first round takes one in so many of those, and no fewer than a cycle of the rate needs.
+FIRST_ROUND_OF, SHORTEST_ROUND = 8, 150
 #: The job takes at least this many after its pilot, to learn the domains that were held out.
 MIN_STEPS = 200
 #: The pilot holds out one domain in so many.
 HELD_OUT_OF = 4
-#: The pilot's first round takes one in so many of the planned steps, and no fewer than these.
-FIRST_ROUND_OF, SHORTEST_ROUND = 16, 150
 #: It is scored on so many examples of so many domains at most.
 MAX_EXAMPLES, MAX_DOMAINS = 1000, 20
 
 
 def run_pilot(training: Training, heartbeat: Callable[[], object], progress: bool | None) -> Pilot:
-    """Leaves the best round's weights in `training`, and gives the steps that remain."""
-    planned, least = _planned_steps(training)
+    """Leaves the best round's weights in `training`, which is to take as many steps again."""
+    # A penalty must have the time to act.
+    starts = [v for k, v in training.hparams.items() if k.endswith("penalty_anneal_iters")]
+    least = min(training.n_steps, max([MIN_STEPS, *(2 * int(start) for start in starts)]))
+    ends = _ends_of_rounds(training, least)
+    planned = min(training.n_steps, 2 * ends[-1])
     found: Pilot = {"planned": planned, "steps": planned, "temperature": 1.0, "losses": []}
-    data = _with_validation(training)
-    if not data.validation():
-        return found
-    ends, best_loss, best_end = _ends_of_rounds(planned, least), math.inf, planned
+    best_loss = math.inf
 
     def between() -> None:
         heartbeat()
@@ -60,38 +61,28 @@ def run_pilot(training: Training, heartbeat: Callable[[], object], progress: boo
         preserve_state(),
         notices.held(),
         suppress(DivergedError),  # The job itself then says at which step.
-        closing(_rounds(training, data, ends, between)) as rounds,
+        closing(_rounds(training, ends, between)) as rounds,
     ):
         for end, algorithm, loss, temperature in rounds:
             found["losses"].append(round(loss, 4))
             found["temperature"] = temperature  # The last round is the nearest to the job's length.
             if not loss < best_loss:
-                found["steps"] = max(least, best_end)
                 break
-            best_loss, best_end = loss, end
+            best_loss, found["steps"] = loss, min(planned, max(least, end))
             _copy_weights(algorithm, training.algorithm)
-            found["steps"] = max(least, planned - end)
     return found
 
 
-def _ends_of_rounds(planned: int, least: int) -> list[int]:
-    """There are at least two. Each doubles the steps so far, up to half of those planned."""
-    first = max(SHORTEST_ROUND, least // 2, planned // FIRST_ROUND_OF)
-    first = min(first, math.ceil(planned / 2))
+def _ends_of_rounds(training: Training, least: int) -> list[int]:
+    """There are at least two, and each doubles the steps so far."""
+    n_examples = sum(map(len, training.original.parts("train", "in")))
+    most = min(training.n_steps // 2, round(STEPS_PER_ROOT * math.sqrt(n_examples)))
+    first = max(SHORTEST_ROUND, math.ceil(least / 2), most // FIRST_ROUND_OF)
+    first = min(first, math.ceil(training.n_steps / 2))
     ends = [first, 2 * first]
-    while 2 * ends[-1] <= planned // 2:
+    while 2 * ends[-1] <= most:
         ends.append(2 * ends[-1])
     return ends
-
-
-def _planned_steps(training: Training) -> tuple[int, int]:
-    """The steps that the amount of data calls for, and the fewest that stopping early may leave."""
-    n_examples = sum(map(len, training.original.parts("train", "in")))
-    # A penalty must have the time to act.
-    starts = [v for k, v in training.hparams.items() if k.endswith("penalty_anneal_iters")]
-    least = max([MIN_STEPS, *(2 * int(start) for start in starts)])
-    sized = max(least, USUAL_STEPS, round(STEPS_PER_ROOT * math.sqrt(n_examples)))
-    return min(training.n_steps, sized), min(training.n_steps, least)
 
 
 def _with_validation(training: Training) -> Domains:
@@ -107,12 +98,14 @@ def _with_validation(training: Training) -> Domains:
 
 
 def _rounds(
-    job: Training, data: Domains, ends: list[int], between: Callable[[], None]
+    job: Training, ends: list[int], between: Callable[[], None]
 ) -> Generator[tuple[int, torch.nn.Module, float, float], None, None]:
     """After each: its end, the algorithm, and its held-out loss at its best temperature."""
     # A test-time method trains exactly as its base does.
     size = 0 if job.method.adapter_class else max(job.settings.context_sizes)
-    splits = data.validation()
+    data = _with_validation(job)
+    if not (splits := data.validation()):
+        return
     splits = splits[:: math.ceil(len(splits) / MAX_DOMAINS)]
     # Each domain has the same say, and enough examples for a context.
     splits = [split.sample(max(MAX_EXAMPLES // len(splits), 2 * size)) for split in splits]

@@ -97,6 +97,8 @@ class Training:
     def stop_after(self, n_steps: int) -> None:
         """The schedule then ends there too. The hyperparameter `steps` stays as the limit."""
         self.n_steps = self.trainer.n_steps = n_steps
+        for feed in self.feeds:
+            feed.n_steps = n_steps
 
     def warn(self) -> None:
         """Warns of whatever would make its numbers mean something other than was meant."""

@@ -29,8 +29,7 @@ def data():
 
 @pytest.fixture
 def short(monkeypatch):
-    values = {"USUAL_STEPS": 40, "MIN_STEPS": 10, "SHORTEST_ROUND": 5, "STEPS_PER_ROOT": 1}
-    for name, value in values.items():
+    for name, value in (("MIN_STEPS", 10), ("SHORTEST_ROUND", 5), ("STEPS_PER_ROOT", 1)):
         monkeypatch.setattr(pilot, name, value)
 
 
@@ -101,7 +100,7 @@ def test_the_job_is_a_plain_one_of_the_pilots_steps_divided_by_its_temperature(
 def test_the_job_goes_on_from_the_last_round_that_helped(
     short, data, monkeypatch, losses, best, steps
 ):
-    monkeypatch.setattr(pilot, "USUAL_STEPS", 80)
+    monkeypatch.setattr(pilot, "STEPS_PER_ROOT", 2)
     answers, weights = iter(zip(losses, range(1, 5), strict=False)), []
     monkeypatch.setattr(type(data.task), "calibrated", lambda *_: next(answers))
     rounds = pilot._rounds
@@ -129,7 +128,8 @@ def test_the_pilot_leaves_the_job_the_statistics_of_all_its_domains(short, data)
 
 def test_steps_grow_with_the_data_and_leave_a_penalty_time_to_act(short, data):
     many = Domains.from_arrays(RNG.normal(size=(4500, 2)), np.arange(4500) % 2, np.arange(4500) % 5)
-    assert pilot.run_pilot(built(many), bool, False)["planned"] == (0.8 * 4500) ** 0.5
+    few, more = (pilot.run_pilot(built(given), bool, False) for given in (data, many))
+    assert (few["planned"], more["planned"]) == (40, 112)
     assert (
         pilot.run_pilot(built(data, "IRM", irm_penalty_anneal_iters=30), bool, False)["steps"] == 60
     )
@@ -191,7 +191,6 @@ def test_a_stopped_job_keeps_its_pilot_and_jobs_that_stop_apart_share_a_row(
         patch.delattr(loop, "run_pilot")
         assert "Resuming" in train("stopped").ok().out
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "sweep/calm")
-    monkeypatch.setattr(pilot, "USUAL_STEPS", 50)
     monkeypatch.setattr(pilot, "MIN_STEPS", 50)
     train("sweep/longer", trial=1).ok()
     assert records(tmp_path / "sweep/longer")[-1]["step"] == 49

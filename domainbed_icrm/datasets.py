@@ -57,7 +57,7 @@ CATALOGUE = [
     _published(
         "sources.cifar10c:CIFAR10C",
         "CIFAR-10; an environment is a corruption at one severity",
-        presets.corruptions(image_size=32, steps=5000, lr=6e-3),
+        presets.corruptions(image_size=32, steps=5000, lr=6e-3, precision="auto"),
         n_train_envs=56,
     ),
     _published(

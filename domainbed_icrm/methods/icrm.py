@@ -77,7 +77,7 @@ class ICRMSettings(GPT2Settings, BackboneSettings):
     def specs(cls, dataset: str = "", preset: str = PRESETS[0]) -> dict[str, Hparam]:
         specs = super().specs(dataset, preset)
         if preset == "tuned":  # Without it, label shift makes context worse than none.
-            specs["context_variety"] = for_classes(lambda hparams: 0.15)
+            specs["context_variety"] = for_classes(lambda hp: 0.25 if hp["vector_inputs"] else 0.15)
             specs = override(specs, TUNED_FOR.get(dataset, {}))
         if preset == "release" and dataset in ("FEMNIST", "RareGroupRotatedMNIST", "RotatedDigits"):
             return specs | fixed(backbone="release_convnet")

@@ -194,7 +194,7 @@ def paper_pictures(image_size: int, envs_per_step: int, **values: object) -> Def
 CORRUPTION_BACKBONES = {32: "colour_convnet", 64: "timm/resnet18.a1_in1k"}
 
 
-def corruptions(image_size: int, steps: int, lr: float) -> Defaults:
+def corruptions(image_size: int, steps: int, lr: float, **values: object) -> Defaults:
     def defaults(preset: str) -> dict[str, Hparam]:
         usual = paper_pictures(image_size, envs_per_step=10)(preset)
         if preset != "tuned":
@@ -204,7 +204,7 @@ def corruptions(image_size: int, steps: int, lr: float) -> Defaults:
         usual["freeze_bn"] = Hparam(False, rule=BOOLEAN, firm=True)
         # Scoring these test sets takes minutes, so only the end is scored.
         usual |= fixed(select_last=True, checkpoint_freq=steps)
-        return usual | fixed(env_augmentation=1.0, env_transforms="flip+translate")
+        return usual | fixed(env_augmentation=1.0, env_transforms="flip+translate", **values)
 
     return defaults
 

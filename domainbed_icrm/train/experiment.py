@@ -166,7 +166,7 @@ def _precision(experiment: Experiment, hparams: Hparams) -> str:
     if experiment.method.base:  # A wrapper's finite differences need every digit.
         return "fp32"
     asked = JobSettings(hparams).precision
-    is_default = asked == "auto_gpu" and "precision" not in experiment.chosen
+    is_default = asked in ("auto", "auto_gpu") and "precision" not in experiment.chosen
     return "fp32" if is_default and not _runs_only_our_code(experiment.method, hparams) else asked
 
 

@@ -16,7 +16,9 @@ from domainbed_icrm.entries import AlgorithmEntry, BackboneEntry
 from domainbed_icrm.methods.erm import ERM
 from domainbed_icrm.methods.penalised import VREx
 from domainbed_icrm.networks.small import mlp
+from domainbed_icrm.registry import presets
 from domainbed_icrm.runtime.devices import choose_precision
+from domainbed_icrm.settings import Hparam
 from domainbed_icrm.storage import checkpoints
 from domainbed_icrm.train import graphs
 from domainbed_icrm.train.experiment import set_up
@@ -249,6 +251,14 @@ def test_a_plugins_code_gets_bf16_only_on_request():
         assert precision_of("ICRM", backbone="mine", feature_dropout=0) == "fp32"
         assert precision_of("ICRM", backbone="mlp") == "bf16"
         assert precision_of("Mine", precision="auto_gpu") == "bf16"
+
+
+def test_a_presets_auto_is_bf16_on_a_cpu_that_has_it_and_for_our_code_alone(monkeypatch):
+    monkeypatch.setattr("domainbed_icrm.runtime.devices.has_fast_bf16", lambda device: True)
+    assert icrm.default_hparams("ICRM", "CIFAR10C", preset="tuned")["precision"] == "auto"
+    monkeypatch.setitem(presets.TUNED_VECTORS, "precision", Hparam("auto"))
+    with offering(algorithms=[AlgorithmEntry("Mine", Counting)]):
+        assert [precision_of(name) for name in ("ICRM", "Mine")] == ["bf16", "fp32"]
 
 
 @pytest.mark.usefixtures("precision_of_a_card", "host")

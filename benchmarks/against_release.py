@@ -3,7 +3,8 @@
     python benchmarks/against_release.py FOLDER PYTHON
 
 FOLDER holds the suite's .npz files, and PYTHON's environment has the release. Each measurement has
-a process of its own, whose imports are not counted; those of its workers are.
+a process of its own, whose imports are not counted; those of its workers are. The two sides take
+turns, since a shared machine's speed drifts.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from joblib.externals.loky import get_reusable_executor
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.model_selection import GroupKFold, cross_val_score
@@ -24,6 +26,7 @@ from timing import in_new_process, verdict
 import domainbed_icrm as icrm
 
 COMPARED, FITTED = ("emg_uci", "school"), ("ERM", "ICRM")
+TURNS = 3
 
 
 def processor_seconds() -> float:
@@ -78,9 +81,10 @@ def main() -> int:
     parser.add_argument("python")
     args = parser.parse_args()
 
-    def then_and_now(path: Path, **variables: str) -> list[dict[str, float]]:
+    def then_and_now(path: Path, **variables: str) -> list[pd.Series]:
         measure = partial(in_new_process, "against_release.py", path, env=os.environ | variables)
-        return [measure(python=args.python), measure()]
+        turns = [(measure(python=args.python), measure()) for _ in range(TURNS)]
+        return [pd.DataFrame(side).mean() for side in zip(*turns, strict=True)]
 
     met = []
     for name in COMPARED:

@@ -181,7 +181,8 @@ def test_only_tuned_makes_new_environments_and_it_is_quick_where_nothing_was_sea
     found = {preset: hparams.values("ICRM", dataset, {"preset": preset}) for preset in PRESETS}
     of_erm = hparams.values("ERM", dataset, {"preset": "tuned"})["context_variety"]
     is_corrupted = dataset in ("CIFAR10C", "TinyImageNetC")
-    variety = 0 if found["tuned"]["task"] or is_corrupted else 0.15
+    usual = 0.25 if found["tuned"]["vector_inputs"] else 0.15
+    variety = 0 if found["tuned"]["task"] or is_corrupted else usual
     assert (found["tuned"]["context_variety"], of_erm) == (variety, 0)
     tuned = found.pop("tuned")
     assert not any(v["env_augmentation"] or v["context_variety"] for v in found.values())

@@ -1,7 +1,7 @@
 """Early stopping and calibration, from a pilot run that holds out whole domains.
 
 A model is always surer of its own domains than it should be of a new one. The pilot trains in
-rounds for as long as that serves a new domain better, and finds the temperature that suits one.
+rounds until a new domain is served worse, and finds the temperature that suits one.
 The job then goes on from its best weights, on all the domains.
 """
 
@@ -32,8 +32,11 @@ from domainbed_icrm.train.unused import Watched
 
 #: With n training examples, a pilot takes up to this many steps times the root of n.
 STEPS_PER_ROOT = 8
-#: Its first round takes one in so many of those, and no fewer than a cycle of the rate needs.
-FIRST_ROUND_OF, SHORTEST_ROUND = 8, 150
+#: Its first round passes so often over the examples, since a rise before that would be noise.
+#: It is never shorter than a cycle of the rate needs.
+FIRST_EPOCHS, SHORTEST_ROUND = 4, 150
+#: The held-out loss must rise by this factor to end it. A hard problem begins with a plateau.
+RISE = 1.01
 #: The job takes at least this many after its pilot, to learn the domains that were held out.
 MIN_STEPS = 200
 #: The pilot holds out one domain in so many.
@@ -66,10 +69,11 @@ def run_pilot(training: Training, heartbeat: Callable[[], object], progress: boo
         for end, algorithm, loss, temperature in rounds:
             found["losses"].append(round(loss, 4))
             found["temperature"] = temperature  # The last round is the nearest to the job's length.
-            if not loss < best_loss:
+            if loss < best_loss:
+                best_loss, found["steps"] = loss, min(planned, max(least, end))
+                _copy_weights(algorithm, training.algorithm)
+            elif loss > RISE * best_loss:
                 break
-            best_loss, found["steps"] = loss, min(planned, max(least, end))
-            _copy_weights(algorithm, training.algorithm)
     return found
 
 
@@ -77,7 +81,8 @@ def _ends_of_rounds(training: Training, least: int) -> list[int]:
     """There are at least two, and each doubles the steps so far."""
     n_examples = sum(map(len, training.original.parts("train", "in")))
     most = min(training.n_steps // 2, round(STEPS_PER_ROOT * math.sqrt(n_examples)))
-    first = max(SHORTEST_ROUND, math.ceil(least / 2), most // FIRST_ROUND_OF)
+    for_epochs = round(FIRST_EPOCHS * n_examples / training.examples_per_step)
+    first = max(SHORTEST_ROUND, math.ceil(least / 2), min(for_epochs, most // 2))
     first = min(first, math.ceil(training.n_steps / 2))
     ends = [first, 2 * first]
     while 2 * ends[-1] <= most:

@@ -95,12 +95,19 @@ def test_the_job_is_a_plain_one_of_the_pilots_steps_divided_by_its_temperature(
 
 @pytest.mark.parametrize(
     ("losses", "best", "steps"),
-    [([9, 8, 7, 6], 3, 40), ([9, 8, 7, 7.1], 2, 20), ([9, 9.1], 0, 10), ([9, np.nan], 0, 10)],
+    [
+        ([9, 8, 7, 6], 3, 40),
+        ([9, 8, 7, 7.1], 2, 20),
+        ([9, 9.2], 0, 10),
+        ([9, 9.01, 9.02, 5], 3, 40),
+        ([9, np.nan, 9.2], 0, 10),
+    ],
 )
-def test_the_job_goes_on_from_the_last_round_that_helped(
+def test_the_job_goes_on_from_the_best_round_and_a_plateau_ends_nothing(
     short, data, monkeypatch, losses, best, steps
 ):
     monkeypatch.setattr(pilot, "STEPS_PER_ROOT", 2)
+    monkeypatch.setattr(pilot, "FIRST_EPOCHS", 0)
     answers, weights = iter(zip(losses, range(1, 5), strict=False)), []
     monkeypatch.setattr(type(data.task), "calibrated", lambda *_: next(answers))
     rounds = pilot._rounds
@@ -129,10 +136,18 @@ def test_the_pilot_leaves_the_job_the_statistics_of_all_its_domains(short, data)
 def test_steps_grow_with_the_data_and_leave_a_penalty_time_to_act(short, data):
     many = Domains.from_arrays(RNG.normal(size=(4500, 2)), np.arange(4500) % 2, np.arange(4500) % 5)
     few, more = (pilot.run_pilot(built(given), bool, False) for given in (data, many))
-    assert (few["planned"], more["planned"]) == (40, 112)
+    assert (few["planned"], more["planned"]) == (32, 120)
     assert (
         pilot.run_pilot(built(data, "IRM", irm_penalty_anneal_iters=30), bool, False)["steps"] == 60
     )
+
+
+def test_a_large_table_is_not_judged_before_it_has_been_read_a_few_times():
+    rows = np.arange(48_000)
+    large = Domains.from_arrays(RNG.normal(size=(len(rows), 2)), rows % 2, rows % 5)
+    training = built(large, train_holdout=False)
+    first, *_ = pilot._ends_of_rounds(training, pilot.MIN_STEPS)
+    assert first * training.examples_per_step > 3 * len(rows)
 
 
 def test_the_pilot_holds_out_whole_training_domains_and_never_reads_the_test(short, data):

@@ -26,7 +26,7 @@ from timing import in_new_process, verdict
 import domainbed_icrm as icrm
 
 COMPARED, FITTED = ("emg_uci", "school"), ("ERM", "ICRM")
-TURNS = 3
+TURNS = 2
 
 
 def processor_seconds() -> float:

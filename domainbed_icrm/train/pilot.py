@@ -138,10 +138,13 @@ def _rounds(
 
 @torch.no_grad()
 def _copy_weights(source: torch.nn.Module, target: torch.nn.Module) -> None:
-    """Buffers hold statistics of the job's own data. A layer may have a row for each domain."""
+    """The job keeps its statistics, and frozen weights, whose features it may have cached.
+
+    A layer may have a row for each domain, and so another shape.
+    """
     learnt = dict(source.named_parameters())
     for name, weight in target.named_parameters():
-        if name in learnt and learnt[name].shape == weight.shape:
+        if weight.requires_grad and name in learnt and learnt[name].shape == weight.shape:
             weight.copy_(learnt[name])
 
 

@@ -126,11 +126,13 @@ def test_the_job_goes_on_from_the_best_round_and_a_plateau_ends_nothing(
     assert [same(kept, own) for own in weights] == [n == best for n in range(len(losses))]
 
 
-def test_the_pilot_leaves_the_job_the_statistics_of_all_its_domains(short, data):
+def test_the_pilot_leaves_the_job_its_statistics_and_its_frozen_weights(short, data):
     training = built(data, "ICRM")
-    before = copy.deepcopy(dict(training.algorithm.named_buffers()))
+    frozen = training.algorithm.featurizer.requires_grad_(False)
+    kept = dict(training.algorithm.named_buffers()) | dict(frozen.named_parameters())
+    before = copy.deepcopy(kept)
     pilot.run_pilot(training, bool, False)
-    assert same(dict(training.algorithm.named_buffers()), before)
+    assert same(kept, before)
 
 
 def test_steps_grow_with_the_data_and_leave_a_penalty_time_to_act(short, data):

@@ -54,7 +54,10 @@ def with_typo(frame, row=0, columns=FEATURES):
 def test_one_row_a_thousand_times_too_large_changes_few_other_labels(name, seed, row, columns):
     model, site = trained(name), sites(["new"], 100, seed)
     others, typo = site.drop(index=row), with_typo(site, row, columns)
-    assert (model.predict_labels(others, site) != model.predict_labels(others, typo)).mean() <= 0.03
+    found = model.predict_labels(others, typo)
+    assert np.array_equal(found, model.predict_labels(others, others))
+    # These change because the context has lost a good row.
+    assert (found != model.predict_labels(others, site)).sum() <= 3
 
 
 @pytest.mark.parametrize("name", METHODS)

@@ -18,7 +18,7 @@ from timing import in_new_process, verdict
 
 #: Of a default job.
 N_STEPS, N_CHECKPOINTS = 5001, 51
-#: The least ratios to the authors' code.
+#: The least ratios to the authors' code. A CPU's come from one EPYC; other processors give less.
 TARGETS = {"cpu": {"step": 4.1, "evaluation": 16.8}, "cuda": {"step": 1, "evaluation": 20}}
 #: DomainBed's default ResNet-50 would take a CPU half a minute a step.
 PACS = {"cpu": (12, {"resnet18": True, "batch_size": 8}), "cuda": (200, {})}

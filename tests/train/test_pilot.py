@@ -183,7 +183,7 @@ def test_the_hosts_algorithms_and_map_are_calibrated_too(short, host, data, name
 def test_one_or_two_training_domains_are_enough(short, name, n_train):
     kept = n_train >= SITE
     model = icrm.fit(name, Domains.from_arrays(X[kept], Y[kept], SITE[kept], test=n_train))
-    assert len(found(model)["losses"]) >= 2
+    assert len(found(model)["losses"]) == 2
 
 
 def test_a_stopped_job_keeps_its_pilot_and_jobs_that_stop_apart_share_a_row(
